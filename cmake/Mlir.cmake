@@ -1,0 +1,43 @@
+# Finds MLIR and links it statically, so that the binaries run on machines without LLVM.
+find_package(MLIR REQUIRED CONFIG)
+if(NOT LLVM_VERSION_MAJOR EQUAL 22)
+  message(FATAL_ERROR "attnc needs LLVM and MLIR 22; found ${LLVM_PACKAGE_VERSION}")
+endif()
+list(APPEND CMAKE_MODULE_PATH ${MLIR_CMAKE_DIR} ${LLVM_CMAKE_DIR})
+include(TableGen)
+
+include_directories(SYSTEM ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS}
+  ${PROJECT_BINARY_DIR}/generated)
+
+llvm_map_components_to_libnames(ATTNC_LLVM_LIBRARIES core support passes nvptxcodegen nvptxdesc
+  nvptxinfo frontendopenmp bitreader bitwriter asmparser transformutils)
+
+# Debian's MLIR archives name the shared LLVM library; they get the static components instead.
+get_directory_property(imported IMPORTED_TARGETS)
+list(FILTER imported INCLUDE REGEX "^MLIR")
+foreach(target IN LISTS imported)
+  get_target_property(libraries ${target} INTERFACE_LINK_LIBRARIES)
+  if(libraries)
+    list(REMOVE_ITEM libraries LLVM "$<LINK_ONLY:LLVM>")
+    set_target_properties(${target} PROPERTIES INTERFACE_LINK_LIBRARIES "${libraries}")
+  endif()
+endforeach()
+
+# attnc_tablegen(target source.td output flag [output flag]...) writes under build/generated.
+function(attnc_tablegen target source)
+  file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/${source})
+  get_filename_component(folder ${PROJECT_BINARY_DIR}/generated/${folder} DIRECTORY)
+  file(MAKE_DIRECTORY ${folder})
+  list(TRANSFORM MLIR_INCLUDE_DIRS PREPEND -I OUTPUT_VARIABLE includes)
+  set(outputs)
+  while(ARGN)
+    list(POP_FRONT ARGN output flag)
+    add_custom_command(OUTPUT ${folder}/${output}
+      COMMAND ${LLVM_TOOLS_BINARY_DIR}/mlir-tblgen ${flag} ${includes} -I${PROJECT_SOURCE_DIR}
+        ${CMAKE_CURRENT_SOURCE_DIR}/${source} --write-if-changed -o ${folder}/${output}
+        -d ${folder}/${output}.d
+      DEPENDS ${source} DEPFILE ${folder}/${output}.d)
+    list(APPEND outputs ${folder}/${output})
+  endwhile()
+  add_custom_target(${target} DEPENDS ${outputs})
+endfunction()

@@ -1,0 +1,28 @@
+attnc_tablegen(attnc_attn_generated attn/AttnOps.td
+  AttnOps.h.inc -gen-op-decls AttnOps.cpp.inc -gen-op-defs
+  AttnDialect.h.inc -gen-dialect-decls AttnDialect.cpp.inc -gen-dialect-defs
+  AttnEnums.h.inc -gen-enum-decls AttnEnums.cpp.inc -gen-enum-defs)
+attnc_tablegen(attnc_tile_generated tile/TileOps.td
+  TileOps.h.inc -gen-op-decls TileOps.cpp.inc -gen-op-defs
+  TileDialect.h.inc -gen-dialect-decls TileDialect.cpp.inc -gen-dialect-defs
+  TileEnums.h.inc -gen-enum-decls TileEnums.cpp.inc -gen-enum-defs
+  TileTypes.h.inc -gen-typedef-decls TileTypes.cpp.inc -gen-typedef-defs)
+
+add_library(attnc_dialect STATIC
+  Dialects.cpp
+  Expr.cpp
+  attn/AttnOps.cpp
+  attn/Dependence.cpp
+  parser/EmitExpressions.cpp
+  parser/EmitStatements.cpp
+  parser/Lexer.cpp
+  parser/Operators.cpp
+  parser/Parser.cpp
+  parser/Program.cpp
+  tile/TileOps.cpp
+  tile/TileTypes.cpp)
+add_dependencies(attnc_dialect attnc_attn_generated attnc_tile_generated)
+target_link_libraries(attnc_dialect PUBLIC MLIRArithDialect MLIRMathDialect MLIRSCFDialect MLIRIR
+  ${ATTNC_LLVM_LIBRARIES})
+# Everything that uses MLIR reuses this precompiled header.
+target_precompile_headers(attnc_dialect PRIVATE Dialects.h)

@@ -1,0 +1,38 @@
+#ifndef ATTNC_DIALECT_ATTN_ATTNOPS_H
+#define ATTNC_DIALECT_ATTN_ATTNOPS_H
+
+#include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/Dialect.h"
+#include "mlir/IR/OpImplementation.h"
+#include "mlir/IR/SymbolTable.h"
+#include "mlir/Interfaces/InferIntRangeInterface.h"
+#include "mlir/Interfaces/InferTypeOpInterface.h"
+#include "mlir/Interfaces/SideEffectInterfaces.h"
+
+#include "dialect/attn/AttnDialect.h.inc"
+#include "dialect/attn/AttnEnums.h.inc"
+
+#define GET_OP_CLASSES
+#include "dialect/attn/AttnOps.h.inc"
+
+namespace attnc::attn {
+
+/// Sizes and positions stay below this in magnitude, so the difference of two fits 32 bits.
+constexpr int64_t kPositionLimit = int64_t{1} << 30;
+
+/// The order of a function's arguments.
+enum Argument : uint8_t { kBatch, kHead, kQuery, kKey, kScore };
+
+/// Bounds functions take the box's last positions after its first, then the summaries.
+enum BoundsArgument : uint8_t { kLastQuery = 4, kLastKey, kFirstSummary };
+
+/// The declaration of the tensor that `user` names.
+template <typename Op>
+TensorOp declarationOf(Op user) {
+  return mlir::SymbolTable::lookupNearestSymbolFrom<TensorOp>(user, user.getTensorAttr());
+}
+
+} // namespace attnc::attn
+
+#endif

@@ -1,0 +1,257 @@
+#ifndef ATTNC_ATTN_OPS
+#define ATTNC_ATTN_OPS
+
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpBase.td"
+include "mlir/IR/SymbolInterfaces.td"
+include "mlir/Interfaces/InferIntRangeInterface.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Attn_Dialect : Dialect {
+  let name = "attn";
+  let cppNamespace = "::attnc::attn";
+  let summary = "An attention problem and its mask, score and sink functions";
+  let description = [{
+    A module holds the program's parameters, its functions and one `attn.problem`. Functions are
+    straight-line scalar code: `arith` and `math` ops, and the ops here whose meaning differs from
+    upstream's. Every op is defined for every input. The dialect knows no GPU.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect"];
+  let hasConstantMaterializer = 1;
+}
+
+def Attn_Builtin : I32EnumAttr<"Builtin", "a property of the call or of the sequence", [
+    I32EnumAttrCase<"Batch", 0, "batch">, I32EnumAttrCase<"Heads", 1, "heads">,
+    I32EnumAttrCase<"KvHeads", 2, "kv_heads">, I32EnumAttrCase<"QLen", 3, "q_len">,
+    I32EnumAttrCase<"KvLen", 4, "kv_len">, I32EnumAttrCase<"QStart", 5, "q_start">,
+    I32EnumAttrCase<"KvStart", 6, "kv_start">, I32EnumAttrCase<"QOffset", 7, "q_offset">,
+    I32EnumAttrCase<"KvOffset", 8, "kv_offset">]> {
+  let cppNamespace = "::attnc::attn";
+}
+
+def Attn_Axis : I32EnumAttr<"Axis", "an axis of the score matrix", [
+    I32EnumAttrCase<"Q", 0, "q">, I32EnumAttrCase<"Kv", 1, "kv">]> {
+  let cppNamespace = "::attnc::attn";
+}
+
+def Attn_Access : I32EnumAttr<"Access", "how a load's address moves across a tile", [
+    I32EnumAttrCase<"Rows", 0, "rows">, I32EnumAttrCase<"Table", 1, "table">]> {
+  let cppNamespace = "::attnc::attn";
+}
+
+class Attn_Op<string mnemonic, list<Trait> traits = []> : Op<Attn_Dialect, mnemonic, traits>;
+defvar InfersRange = DeclareOpInterfaceMethods<InferIntRangeInterface, ["inferResultRanges"]>;
+defvar UsesSymbol = DeclareOpInterfaceMethods<SymbolUserOpInterface>;
+defvar InModule = HasParent<"::mlir::ModuleOp">;
+
+//===-- Declarations ----------------------------------------------------------------------------===//
+
+def Attn_ProblemOp : Attn_Op<"problem", [InModule]> {
+  let summary = "The attention that the functions modify";
+  let arguments = (ins TypeAttrOf<AnyTypeOf<[F16, BF16]>>:$dtype,
+                       ConfinedAttr<I64Attr, [IntPositive]>:$head_dim,
+                       ConfinedAttr<I64Attr, [IntPositive]>:$v_head_dim, UnitAttr:$packed,
+                       OptionalAttr<ConfinedAttr<DenseI64ArrayAttr, [DenseArrayCount<2>,
+                           DenseArrayStrictlyPositive<DenseI64ArrayAttr>]>>:$list_block);
+  let assemblyFormat = [{
+    $dtype `head_dim` $head_dim `v_head_dim` $v_head_dim (`packed` $packed^)?
+    (`list_block` $list_block^)? attr-dict
+  }];
+}
+
+def Attn_ScalarOp : Attn_Op<"scalar", [InModule, Symbol]> {
+  let summary = "A run-time scalar";
+  let arguments = (ins SymbolNameAttr:$sym_name, TypeAttrOf<AnyTypeOf<[I1, I32, F32]>>:$type,
+                       OptionalAttr<F64Attr>:$fallback);
+  let assemblyFormat = "$sym_name `:` $type (`default` $fallback^)? attr-dict";
+}
+
+def Attn_TensorOp : Attn_Op<"tensor", [InModule, Symbol]> {
+  let summary = "A captured tensor";
+  let description = [{
+    Each size is an integer or a name: a built-in's, or one that the bound tensor defines.
+    The one `internal` tensor is the table of block lists, which a generated kernel fills for
+    each sequence and head.
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name,
+                       TypeAttrOf<AnyTypeOf<[I1, I8, I32, I64, F16, BF16, F32]>>:$type,
+                       ArrayAttr:$sizes, UnitAttr:$internal);
+  let assemblyFormat = "(`internal` $internal^)? $sym_name `:` $type $sizes attr-dict";
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The type of a loaded element: 16-bit floats and bytes widen to 32 bits.
+    ::mlir::Type getLoadedType();
+    std::optional<int64_t> getConstantSize(unsigned dimension);
+  }];
+}
+
+//===-- Functions -------------------------------------------------------------------------------===//
+
+class Attn_FunctionOp<string mnemonic>
+    : Attn_Op<mnemonic, [InModule, IsolatedFromAbove, SingleBlock, InfersRange]> {
+  let regions = (region SizedRegion<1>:$code);
+  let assemblyFormat = "attr-dict-with-keyword $code";
+  let hasRegionVerifier = 1;
+}
+
+def Attn_MaskOp : Attn_FunctionOp<"mask"> {
+  let summary = "(b, h, q, kv: i32) -> i1, true where the pair is visible";
+}
+
+def Attn_ScoreOp : Attn_FunctionOp<"score"> {
+  let summary = "(b, h, q, kv: i32, s: f32) -> f32, the pair's logit";
+  let description = [{
+    `s` is the dot product times the scale times `input_factor`, and the logit is the result times
+    `output_factor`. A schedule folds both factors into multiplications that it does anyway.
+  }];
+  let arguments = (ins DefaultValuedOptionalAttr<F32Attr, "1.0f">:$input_factor,
+                       DefaultValuedOptionalAttr<F32Attr, "1.0f">:$output_factor);
+}
+
+def Attn_SinkOp : Attn_FunctionOp<"sink"> {
+  let summary = "(b, h: i32) -> f32, one more logit in each row's softmax";
+}
+
+def Attn_SummaryOp : Attn_FunctionOp<"summary"> {
+  let summary = "(b, h, q, kv: i32) -> i64..., the mask's values that follow one axis only";
+  let description = [{
+    The plan takes the minimum and the maximum of each result over every tile along `axis`, and
+    passes them to `attn.mask_bounds`.
+  }];
+  let arguments = (ins Attn_Axis:$axis);
+  let assemblyFormat = "$axis attr-dict-with-keyword $code";
+}
+
+def Attn_MaskBoundsOp : Attn_FunctionOp<"mask_bounds"> {
+  let summary = "(b, h, q_first, kv_first, q_last, kv_last: i32, summaries: i64...) -> (i1, i1)";
+  let description = [{
+    The mask over a box of pairs. The first result is true only if every pair is visible, and the
+    second is false only if none is. Summaries come as minimum and maximum, those along q first.
+  }];
+}
+
+def Attn_ScoreBoundsOp : Attn_FunctionOp<"score_bounds"> {
+  let summary = "(b, h, q_first, kv_first, q_last, kv_last: i32) -> i1";
+  let description = [{
+    True only if each of the score's loads that is marked `saturates` reads one element over the
+    whole box.
+  }];
+}
+
+def Attn_YieldOp : Attn_Op<"yield", [Pure, Terminator]> {
+  let summary = "A function's results";
+  let arguments = (ins Variadic<AnyType>:$values);
+  let assemblyFormat = "$values attr-dict `:` type($values)";
+}
+
+//===-- Reading parameters ----------------------------------------------------------------------===//
+
+def Attn_BuiltinOp : Attn_Op<"builtin", [Pure, InfersRange]> {
+  let summary = "A built-in size or position";
+  let arguments = (ins Attn_Builtin:$which);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$which attr-dict";
+}
+
+def Attn_ReadOp : Attn_Op<"read", [Pure, UsesSymbol]> {
+  let summary = "A scalar's value";
+  let arguments = (ins FlatSymbolRefAttr:$scalar);
+  let results = (outs AnyTypeOf<[I1, I32, F32]>:$result);
+  let assemblyFormat = "$scalar attr-dict `:` type($result)";
+}
+
+def Attn_SizeOp : Attn_Op<"size", [Pure, UsesSymbol, InfersRange]> {
+  let summary = "One size of the bound tensor";
+  let arguments = (ins FlatSymbolRefAttr:$tensor, I64Attr:$dimension);
+  let results = (outs I64:$result);
+  let assemblyFormat = "$tensor `[` $dimension `]` attr-dict";
+}
+
+def Attn_LoadOp : Attn_Op<"load", [Pure, UsesSymbol]> {
+  let summary = "A captured tensor's element";
+  let description = [{
+    A negative index counts from the end. An index outside the tensor reads 0.
+    `access` and `saturates` are findings of `attn-classify-loads` and do not change the meaning.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$tensor, Variadic<I64>:$indices,
+                       OptionalAttr<Attn_Access>:$access,
+                       UnitAttr:$saturates);
+  let results = (outs AnyTypeOf<[I1, I32, I64, F32]>:$result);
+  let assemblyFormat = [{
+    ($access^)? (`saturates` $saturates^)? $tensor `[` $indices `]` attr-dict `:` type($result)
+  }];
+}
+
+def Attn_FetchOp : Attn_Op<"fetch", [Pure, UsesSymbol]> {
+  let summary = "An `attn.load` whose indices have been wrapped and compared with the sizes";
+  let description = [{ Reads 0, and touches no memory, unless `inside` holds. }];
+  let arguments = (ins FlatSymbolRefAttr:$tensor, I1:$inside, Variadic<I64>:$indices,
+                       OptionalAttr<Attn_Access>:$access,
+                       UnitAttr:$saturates);
+  let results = (outs AnyTypeOf<[I1, I32, I64, F32]>:$result);
+  let assemblyFormat = [{
+    ($access^)? (`saturates` $saturates^)? $tensor `[` $indices `]` `if` $inside attr-dict `:`
+    type($result)
+  }];
+}
+
+def Attn_CheckIndexOp : Attn_Op<"check_index", [UsesSymbol]> {
+  let summary = "Asks the simulator to warn if `taken` holds and the index is outside the tensor";
+  let arguments = (ins FlatSymbolRefAttr:$tensor, I1:$taken, Variadic<I64>:$indices);
+  let assemblyFormat = "$tensor `[` $indices `]` `if` $taken attr-dict";
+}
+
+//===-- Arithmetic as Python does it ------------------------------------------------------------===//
+
+class Attn_BinaryOp<string mnemonic, TypeConstraint type>
+    : Attn_Op<mnemonic, [Pure, SameOperandsAndResultType]> {
+  let arguments = (ins type:$lhs, type:$rhs);
+  let results = (outs type:$result);
+  let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($result)";
+  let hasFolder = 1;
+}
+
+def Attn_FloorDivOp : Attn_BinaryOp<"floordiv", AnyTypeOf<[I64, F32]>> {
+  let summary = "Division rounded down; an integer divided by 0 gives 0";
+}
+
+def Attn_ModOp : Attn_BinaryOp<"mod", AnyTypeOf<[I64, F32]>> {
+  let summary = "The remainder, with the divisor's sign; an integer modulo 0 gives 0";
+}
+
+def Attn_ShlOp : Attn_BinaryOp<"shl", I64> {
+  let summary = "Left shift; a count outside 0 to 63 shifts every bit out";
+}
+
+def Attn_ShrOp : Attn_BinaryOp<"shr", I64> {
+  let summary = "Arithmetic right shift; a count outside 0 to 63 shifts every bit out";
+}
+
+def Attn_ToIntOp : Attn_Op<"to_int", [Pure]> {
+  let summary = "Rounds towards 0 and saturates; NaN gives 0";
+  let arguments = (ins F32:$operand);
+  let results = (outs I64:$result);
+  let assemblyFormat = "$operand attr-dict";
+  let hasFolder = 1;
+}
+
+def Attn_SigmoidOp : Attn_Op<"sigmoid", [Pure]> {
+  let summary = "1 / (1 + exp(-x))";
+  let arguments = (ins F32:$operand, UnitAttr:$approximate);
+  let results = (outs F32:$result);
+  let assemblyFormat = "(`approximate` $approximate^)? $operand attr-dict";
+}
+
+def Attn_DistanceOp : Attn_Op<"distance", [Pure]> {
+  let summary = "float(kv - from), to within one rounding";
+  let description = [{
+    `from` is the same along a row, so a schedule converts one difference for each row and adds the
+    columns' small constant steps as floats.
+  }];
+  let arguments = (ins I32:$kv, I32:$from);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$kv `,` $from attr-dict";
+}
+
+#endif

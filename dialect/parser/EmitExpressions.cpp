@@ -1,0 +1,337 @@
+// The emitter's expressions.
+#include "dialect/parser/Emitter.h"
+#include "dialect/parser/Operators.h"
+#include "llvm/ADT/StringExtras.h"
+
+namespace attnc::syntax {
+
+std::optional<attn::Builtin> builtinNamed(std::string_view name) {
+  std::optional<attn::Builtin> builtin = attn::symbolizeBuiltin(name);
+  return builtin < attn::Builtin::QOffset ? builtin : std::nullopt;
+}
+
+Expr Emitter::asNumber(const Object &object, const Token &at) {
+  if (const auto *number = object.as<Expr>())
+    return *number;
+  throw SourceError(at.at, "expected a number or a bool, found " + object.kind());
+}
+
+Tuple Emitter::makeTuple(std::vector<Object> items, const Token &at) {
+  int depth = 1;
+  for (const Object &item : items)
+    if (const auto *inner = item.as<Tuple>())
+      depth = std::max(depth, inner->depth + 1);
+  if (depth > kMaxNesting)
+    throw SourceError(at.at, "nesting is deeper than the limit of 200");
+  return {std::make_shared<std::vector<Object>>(std::move(items)), depth};
+}
+
+Object Emitter::evaluate(const Expression &expression) {
+  auto nested = enter(expression.token);
+  ArrayRef<Expression> parts = expression.operands;
+  switch (expression.kind) {
+  case Expression::Atom:
+    return atom(expression.token);
+  case Expression::Unary:
+    return applyUnary(expression.token, number(parts[0]));
+  case Expression::Binary: {
+    Expr result = number(parts[0]);
+    for (auto [op, operand] : llvm::zip(expression.operators, parts.drop_front()))
+      result = applyBinary(op, result, number(operand));
+    return result;
+  }
+  case Expression::Comparison:
+    return comparison(expression);
+  case Expression::Logical:
+    return logical(expression);
+  case Expression::Conditional:
+    return conditional(parts[1], parts[0], parts[2]);
+  case Expression::Call:
+    return callExpression(expression);
+  case Expression::Subscript: {
+    Object result = evaluate(parts[0]);
+    for (const Expression &index : parts.drop_front()) {
+      bool several = index.kind == Expression::Tuple && result.as<Tensor>();
+      for (const Expression &each : several ? ArrayRef(index.operands) : ArrayRef(index)) {
+        if (result.as<Expr>() && (several || &index != &parts[1]))
+          throw SourceError(each.token.at, "too many indices");
+        result = subscript(result, evaluate(each), expression.token);
+      }
+    }
+    return result;
+  }
+  case Expression::Tuple:
+  case Expression::Generator: {
+    std::vector<Object> items;
+    if (expression.kind == Expression::Tuple) {
+      for (const Expression &part : parts)
+        items.push_back(evaluate(part));
+    } else {
+      iterate(expression, taken.like(true), [&](const Object &item, const Expr &included) {
+        if (!included.asConstantInt())
+          throw SourceError(expression.token.at, "only any, all and sum can filter at run time");
+        items.push_back(item);
+        return true;
+      });
+    }
+    return makeTuple(std::move(items), expression.token);
+  }
+  case Expression::Loop:
+  case Expression::Filter:
+    break;
+  }
+  llvm_unreachable("clauses stand only inside generators");
+}
+
+Object Emitter::atom(const Token &token) {
+  switch (token.kind) {
+  case Token::Int:
+    return Expr(token.integer).materialized(b, b.getI64Type());
+  case Token::Float:
+    return Expr(token.real).materialized(b, b.getF32Type());
+  case Token::Keyword:
+    return taken.like(token.text == "True");
+  case Token::Name:
+    return lookUp(token);
+  default:
+    throw SourceError(token.at, "strings are allowed only as docstrings");
+  }
+}
+
+Object Emitter::lookUp(const Token &name) {
+  for (Scope *names : {&scope(), &globals}) {
+    auto found = names->find(name.text);
+    if (found == names->end())
+      continue;
+    if (const auto *unusable = found->second.as<Unusable>())
+      throw SourceError(name.at, quoted(name.text) + " " + unusable->reason);
+    return found->second;
+  }
+  if (std::optional<attn::Builtin> builtin = builtinNamed(name.text))
+    return Expr(b, attn::BuiltinOp::create(b, *builtin)).i64();
+  if (name.text == "inf")
+    return Expr(HUGE_VAL).materialized(b, b.getF32Type());
+  if (isNumericFunction(name.text) ||
+      llvm::is_contained({"where", "range", "any", "all", "sum"}, name.text))
+    return BuiltinFunction{name.text};
+  throw SourceError(name.at, "name " + quoted(name.text) + " is not defined");
+}
+
+Object Emitter::evaluateIf(const Expr &condition, const Expression &expression) {
+  llvm::SaveAndRestore narrowed(taken, taken & condition);
+  return evaluate(expression);
+}
+
+Object Emitter::conditional(const Expression &condition, const Expression &x, const Expression &y) {
+  Expr holds = truthOf(number(condition));
+  if (std::optional<int64_t> known = holds.asConstantInt())
+    return evaluate(*known ? x : y);
+  Object first = evaluateIf(holds, x);
+  Object second = evaluateIf(~holds, y);
+  Object result = merge(holds, first, second, condition.token);
+  if (result.as<Unusable>())
+    throw SourceError(condition.token.at,
+                      "cannot choose at run time between " + first.kind() + " and " + second.kind());
+  return result;
+}
+
+Expr Emitter::comparison(const Expression &chain) {
+  Expr left = number(chain.operands[0]), result = taken.like(true);
+  for (auto [op, operand] : llvm::zip(chain.operators, llvm::drop_begin(chain.operands))) {
+    Expr right = asNumber(evaluateIf(result, operand), operand.token);
+    result = result & applyBinary(op, left, right);
+    left = right;
+  }
+  return result;
+}
+
+/// As in Python, the result is the operand that decides.
+Expr Emitter::logical(const Expression &chain) {
+  bool isAnd = chain.token.text == "and";
+  Expr result = number(chain.operands[0]);
+  for (const Expression &operand : llvm::drop_begin(chain.operands)) {
+    Expr goesOn = isAnd ? truthOf(result) : ~truthOf(result);
+    if (goesOn.asConstantInt() == 0)
+      break;
+    Expr next = asNumber(evaluateIf(goesOn, operand), operand.token);
+    if (result.type().isInteger(1) && next.type().isInteger(1))
+      result = isAnd ? result & next : result | next;
+    else
+      result = choose(goesOn, next, result);
+  }
+  return result;
+}
+
+Object Emitter::subscript(const Object &base, const Object &index, const Token &at) {
+  if (!base.as<Tensor>() && !base.as<Tuple>())
+    throw SourceError(at.at, "cannot index " + base.kind());
+  if (!index.as<Expr>() || index.as<Expr>()->isFloat())
+    throw SourceError(at.at, "an index must be an integer, not " + index.kind());
+  locate(at);
+  Expr position = index.as<Expr>()->i64();
+  if (const auto *tuple = base.as<Tuple>())
+    return tupleItem(*tuple, position, at);
+
+  Tensor tensor = *base.as<Tensor>();
+  tensor.indices.push_back(position);
+  if (tensor.indices.size() < tensor.declaration.getSizes().size())
+    return tensor;
+  StringRef name = tensor.declaration.getSymName();
+  attn::CheckIndexOp::create(b, name, taken, unwrap(tensor.indices));
+  Expr element(
+      b, attn::LoadOp::create(b, tensor.declaration.getLoadedType(), name, unwrap(tensor.indices), attn::AccessAttr()));
+  return element.type().isInteger(32) ? element.i64() : element;
+}
+
+/// A run-time index outside the tuple reads 0, as it does in a tensor.
+Object Emitter::tupleItem(const Tuple &tuple, const Expr &index, const Token &at) {
+  auto size = static_cast<int64_t>(tuple.items->size());
+  Expr wrapped = select(index < 0, index + size, index);
+  if (std::optional<int64_t> known = wrapped.asConstantInt()) {
+    if (*known < 0 || *known >= size)
+      throw SourceError(at.at, "the index is outside this tuple of " + std::to_string(size));
+    return (*tuple.items)[*known];
+  }
+  Expr result = taken.like(false);
+  for (auto [position, item] : llvm::enumerate(*tuple.items)) {
+    locate(at);
+    result = choose(equal(wrapped, position), asNumber(item, at), result);
+  }
+  return result;
+}
+
+//===-- Calls and iteration -------------------------------------------------------------------===//
+
+Object Emitter::callExpression(const Expression &expression) {
+  Object callee = evaluate(expression.operands[0]);
+  ArrayRef<Expression> arguments = ArrayRef(expression.operands).drop_front();
+  if (const auto *builtin = callee.as<BuiltinFunction>())
+    return callBuiltin({Token::Name, expression.token.at, builtin->name}, arguments);
+  if (!callee.as<Helper>())
+    throw SourceError(expression.token.at, "cannot call " + callee.kind());
+  std::vector<Object> values;
+  for (const Expression &argument : arguments)
+    values.push_back(evaluate(argument));
+  return call(*callee.as<Helper>()->definition, values, expression.token);
+}
+
+Object Emitter::callBuiltin(Token name, ArrayRef<Expression> arguments) {
+  if (name.text == "range")
+    return range(name, arguments);
+  if (!isNumericFunction(name.text)) {
+    size_t count = name.text == "where" ? 3 : 1;
+    if (arguments.size() != count)
+      throw SourceError(name.at, quoted(name.text) + " takes " + std::to_string(count) +
+                                     " argument(s), but got " + std::to_string(arguments.size()));
+    return count == 3 ? conditional(arguments[0], arguments[1], arguments[2])
+                      : aggregate(name, arguments[0]);
+  }
+  if (name.text == "float" && arguments.size() == 1 && arguments[0].kind == Expression::Atom &&
+      arguments[0].token.kind == Token::String) {
+    double value = 0;
+    if (!llvm::to_float(StringRef(arguments[0].token.text), value))
+      throw SourceError(arguments[0].token.at, "this string is not a float");
+    return Expr(value).materialized(b, b.getF32Type());
+  }
+
+  Exprs values;
+  if (arguments.size() == 1 && (name.text == "min" || name.text == "max")) {
+    Object items = evaluate(arguments[0]);
+    if (!items.as<Tuple>())
+      throw SourceError(name.at, quoted(name.text) + " takes at least 2 numbers, or a tuple");
+    for (const Object &item : *items.as<Tuple>()->items)
+      values.push_back(asNumber(item, name));
+  } else {
+    for (const Expression &argument : arguments)
+      values.push_back(number(argument));
+  }
+  return applyFunction(name, values);
+}
+
+Range Emitter::range(const Token &name, ArrayRef<Expression> arguments) {
+  if (arguments.empty() || arguments.size() > 3)
+    throw SourceError(name.at, "'range' takes 1 to 3 arguments");
+  SmallVector<int64_t, 3> bounds;
+  for (const Expression &argument : arguments) {
+    std::optional<int64_t> bound = number(argument).asConstantInt();
+    if (!bound)
+      throw SourceError(argument.token.at, "'range' needs constant integers: loops are unrolled");
+    bounds.push_back(*bound);
+  }
+  if (bounds.size() == 1)
+    return {0, bounds[0], 1};
+  if (bounds.size() == 3 && bounds[2] == 0)
+    throw SourceError(arguments[2].token.at, "a range's step cannot be 0");
+  return {bounds[0], bounds[1], bounds.size() == 3 ? bounds[2] : 1};
+}
+
+Expr Emitter::aggregate(const Token &name, const Expression &items) {
+  llvm::SaveAndRestore outerTaken(taken);
+  bool isSum = name.text == "sum", isAny = name.text == "any";
+  Expr result = taken.like(!isSum && !isAny);
+  iterate(items, taken.like(true), [&](const Object &item, const Expr &included) {
+    Expr value = asNumber(item, items.token);
+    if (isSum) {
+      Token plus{Token::Symbol, name.at, "+"};
+      result = applyBinary(plus, result, choose(included, value, value.like(0)));
+      return true;
+    }
+    Expr decides = included & (isAny ? truthOf(value) : ~truthOf(value));
+    result = isAny ? result | decides : result & ~decides;
+    taken = taken & ~decides;
+    return true;
+  });
+  return isSum && result.type().isInteger(1) ? result.i64() : result;
+}
+
+bool Emitter::iterate(const Expression &items, const Expr &included, Visitor visit) {
+  if (items.kind == Expression::Generator)
+    return generate(items, 1, included, visit);
+  Object sequence = evaluate(items);
+  if (const auto *tuple = sequence.as<Tuple>()) {
+    return llvm::all_of(*tuple->items, [&](const Object &item) {
+      locate(items.token);
+      return visit(item, included);
+    });
+  }
+  const auto *range = sequence.as<Range>();
+  if (!range)
+    throw SourceError(items.token.at, "expected a range or a tuple, found " + sequence.kind());
+  for (int64_t i = range->start; range->step > 0 ? i < range->stop : i > range->stop;) {
+    locate(items.token);
+    if (!visit(Expr(i).materialized(b, b.getI64Type()), included))
+      return false;
+    if (llvm::AddOverflow(i, range->step, i))
+      break;
+  }
+  return true;
+}
+
+bool Emitter::generate(const Expression &generator, size_t clause, const Expr &included,
+                       Visitor visit) {
+  auto nested = enter(generator.token);
+  if (clause == generator.operands.size())
+    return visit(evaluateIf(included, generator.operands[0]), included);
+  const Expression &current = generator.operands[clause];
+  if (current.kind == Expression::Filter) {
+    Expr passes = truthOf(asNumber(evaluateIf(included, current.operands[0]), current.token));
+    return passes.asConstantInt() == 0 || generate(generator, clause + 1, included & passes, visit);
+  }
+  return iterate(current.operands[1], included, [&](const Object &item, const Expr &kept) {
+    // The generator's variables are its own: neither its consumer nor later code sees them.
+    Scope outer = scope();
+    steps += static_cast<int64_t>(outer.size()) / 8;
+    assign(current.operands[0], item);
+    auto outside = [&](const Object &value, const Expr &passed) {
+      std::swap(scope(), outer);
+      bool goesOn = visit(value, passed);
+      std::swap(scope(), outer);
+      return goesOn;
+    };
+    bool goesOn = generate(generator, clause + 1, kept, outside);
+    scope() = std::move(outer);
+    return goesOn;
+  });
+}
+
+} // namespace attnc::syntax

@@ -1,0 +1,177 @@
+#include "dialect/parser/Operators.h"
+
+#include "dialect/attn/Arithmetic.h"
+
+#include <map>
+
+namespace attnc::syntax {
+namespace {
+
+bool isBool(const Expr &x) { return x.type().isInteger(1); }
+Expr asNumber(const Expr &x) { return isBool(x) ? x.i64() : x; }
+
+std::pair<Expr, Expr> promoted(const Expr &x, const Expr &y) {
+  if (x.type() == y.type())
+    return {x, y};
+  return x.isFloat() || y.isFloat() ? std::pair(x.f32(), y.f32()) : std::pair(x.i64(), y.i64());
+}
+
+Expr repeatedProduct(Expr base, uint64_t exponent) {
+  Expr result = base.like(1);
+  for (; exponent != 0; exponent >>= 1) {
+    if (exponent & 1)
+      result = result * base;
+    if (exponent > 1)
+      base = base * base;
+  }
+  return result;
+}
+
+Expr power(const Token &op, const Expr &x, const Expr &y) {
+  if (!x.isFloat()) {
+    std::optional<int64_t> exponent = y.asConstantInt();
+    if (!exponent)
+      throw SourceError(op.at, "'**' of integers needs a constant exponent; write the base as a "
+                               "float (2.0 ** n), or use 1 << n");
+    if (*exponent >= 0)
+      return repeatedProduct(x, *exponent);
+  }
+  Expr base = x.f32(), exponent = y.f32();
+  std::optional<double> knownBase = base.asConstantFloat();
+  std::optional<double> knownExponent = exponent.asConstantFloat();
+  if (knownBase && knownExponent)
+    return base.like(std::pow(*knownBase, *knownExponent));
+  if (knownExponent == 2)
+    return base * base;
+  return knownBase == 2 ? emit<math::Exp2Op>(exponent) : emit<math::PowFOp>(base, exponent);
+}
+
+/// As in Python, a NaN is the result only if it comes first.
+Expr extreme(bool largest, const Expr &first, const Expr &second) {
+  auto [x, y] = promoted(first, second);
+  if (isBool(x))
+    return largest ? x | y : x & y;
+  if (std::optional<double> bound = y.asConstantFloat(); bound && !std::isnan(*bound))
+    return largest ? emit<arith::MaximumFOp>(x, y) : emit<arith::MinimumFOp>(x, y);
+  Expr result = largest ? max(x, y) : min(x, y);
+  return x.isFloat() ? select(isNan(x), x, result) : result;
+}
+
+struct Function {
+  size_t fewest, most;
+  std::function<Expr(ArrayRef<Expr>)> emit;
+};
+
+/// Constants are folded in fp64 and rounded once, which is what a kernel computes too.
+template <typename Op>
+Function mathFunction(double (*fold)(double)) {
+  return {1, 1, [fold](ArrayRef<Expr> v) {
+            Expr x = v[0].f32();
+            std::optional<double> constant = x.asConstantFloat();
+            return constant ? x.like(fold(*constant)) : emit<Op>(x);
+          }};
+}
+
+Function extremeFunction(bool largest) {
+  return {1, SIZE_MAX, [largest](ArrayRef<Expr> v) {
+            Expr result = v[0];
+            for (const Expr &x : v.drop_front())
+              result = extreme(largest, result, x);
+            return result;
+          }};
+}
+
+const std::map<std::string_view, Function> &functions() {
+  using Args = ArrayRef<Expr>;
+  static const std::map<std::string_view, Function> table = {
+      {"abs", {1, 1, [](Args v) { return v[0].isFloat() ? abs(v[0]) : emit<math::AbsIOp>(v[0].i64()); }}},
+      {"min", extremeFunction(false)},
+      {"max", extremeFunction(true)},
+      {"clamp", {3, 3, [](Args v) { return extreme(false, extreme(true, v[0], v[1]), v[2]); }}},
+      {"bool", {1, 1, [](Args v) { return truthOf(v[0]); }}},
+      {"float", {1, 1, [](Args v) { return v[0].f32(); }}},
+      {"int", {1, 1, [](Args v) { return v[0].isFloat() ? emit<attn::ToIntOp>(v[0]) : v[0].i64(); }}},
+      {"floor",
+       {1, 1,
+        [](Args v) {
+          return v[0].isFloat() ? emit<attn::ToIntOp>(emit<math::FloorOp>(v[0])) : v[0].i64();
+        }}},
+      {"sqrt", mathFunction<math::SqrtOp>(::sqrt)},
+      {"exp", mathFunction<math::ExpOp>(::exp)},
+      {"exp2", mathFunction<math::Exp2Op>(::exp2)},
+      {"log", mathFunction<math::LogOp>(::log)},
+      {"log2", mathFunction<math::Log2Op>(::log2)},
+      {"tanh", mathFunction<math::TanhOp>(::tanh)},
+      {"sigmoid", mathFunction<attn::SigmoidOp>(attn::sigmoid)},
+      {"erf", mathFunction<math::ErfOp>(::erf)},
+      {"sin", mathFunction<math::SinOp>(::sin)},
+      {"cos", mathFunction<math::CosOp>(::cos)},
+  };
+  return table;
+}
+
+} // namespace
+
+Expr truthOf(const Expr &x) { return isBool(x) ? x : unequal(x, 0); }
+
+Expr choose(const Expr &condition, const Expr &x, const Expr &y) {
+  if (std::optional<int64_t> known = condition.asConstantInt())
+    return *known ? x : y;
+  auto [taken, otherwise] = promoted(x, y);
+  return select(condition, taken, otherwise);
+}
+
+Expr applyUnary(const Token &op, const Expr &x) {
+  if (op.text == "not")
+    return ~truthOf(x);
+  if (op.text != "~")
+    return op.text == "-" ? -asNumber(x) : asNumber(x);
+  if (x.isFloat())
+    throw SourceError(op.at, "'~' needs an integer or a bool, not a float");
+  return ~x;
+}
+
+Expr applyBinary(const Token &op, const Expr &lhs, const Expr &rhs) {
+  using Rule = Expr (*)(const Expr &, const Expr &);
+  static const std::map<std::string_view, Rule> onBits = {
+      {"&", operator&}, {"|", operator|}, {"^", operator^}};
+  static const std::map<std::string_view, Rule> onNumbers = {
+      {"+", operator+},
+      {"-", operator-},
+      {"*", operator*},
+      {"/", [](const Expr &x, const Expr &y) { return x.f32() / y.f32(); }},
+      {"//", emit<attn::FloorDivOp>},
+      {"%", emit<attn::ModOp>},
+      {"<<", emit<attn::ShlOp>},
+      {">>", emit<attn::ShrOp>},
+      {"<", operator<},
+      {"<=", operator<=},
+      {">", operator>},
+      {">=", operator>=},
+      {"==", equal},
+      {"!=", unequal}};
+
+  auto [x, y] = promoted(lhs, rhs);
+  bool bitwise = onBits.contains(op.text);
+  if (x.isFloat() && (bitwise || op.text == "<<" || op.text == ">>"))
+    throw SourceError(op.at, quoted(op.text) + " needs integers or bools, not floats");
+  if (bitwise)
+    return onBits.at(op.text)(x, y);
+  x = asNumber(x);
+  y = asNumber(y);
+  return op.text == "**" ? power(op, x, y) : onNumbers.at(op.text)(x, y);
+}
+
+bool isNumericFunction(std::string_view name) { return functions().contains(name); }
+
+Expr applyFunction(const Token &name, ArrayRef<Expr> arguments) {
+  const Function &function = functions().at(name.text);
+  if (arguments.size() < function.fewest || arguments.size() > function.most)
+    throw SourceError(name.at, quoted(name.text) + " takes " +
+                                   (function.most > function.fewest ? "at least " : "") +
+                                   std::to_string(function.fewest) + " argument(s), but got " +
+                                   std::to_string(arguments.size()));
+  return function.emit(arguments);
+}
+
+} // namespace attnc::syntax

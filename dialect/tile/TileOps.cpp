@@ -1,0 +1,237 @@
+#include "dialect/tile/TileOps.h"
+
+#include "mlir/IR/Builders.h"
+
+using namespace mlir;
+using namespace attnc::tile;
+
+#define GET_OP_CLASSES
+#include "dialect/tile/TileOps.cpp.inc"
+
+/// Zero outside a role.
+static int64_t teamWarps(Operation *op) {
+  auto role = op->getParentOfType<RoleOp>();
+  return role ? static_cast<int64_t>(role.getWarps()) : 0;
+}
+
+//===-- Structure -----------------------------------------------------------------------------===//
+
+SharedLayout::SharedLayout(KernelOp kernel) {
+  // Buffers go first: they need 1,024-byte alignment, and their sizes keep it.
+  for (AllocOp alloc : kernel.getOps<AllocOp>()) {
+    if (auto buffer = dyn_cast<BufferType>(alloc.getType())) {
+      spans[alloc] = {bytes, buffer.getStages() * buffer.getStageBytes()};
+      bytes += spans[alloc].bytes;
+    }
+  }
+  for (AllocOp alloc : kernel.getOps<AllocOp>()) {
+    if (isa<BufferType>(alloc.getType()))
+      continue;
+    auto words = dyn_cast<WordsType>(alloc.getType());
+    int64_t size = words ? 4 * words.getCount() : 8 * cast<BarriersType>(alloc.getType()).getCount();
+    spans[alloc] = {bytes, llvm::divideCeilSigned(size, 16) * 16};
+    bytes += spans[alloc].bytes;
+  }
+}
+
+int64_t KernelOp::getThreads() {
+  int64_t warps = 0;
+  for (RoleOp role : getOps<RoleOp>())
+    warps += static_cast<int64_t>(role.getTeams() * role.getWarps());
+  bool movesRegisters = llvm::any_of(getOps<RoleOp>(), [](RoleOp r) { return r.getRegisters(); });
+  if (movesRegisters)
+    warps = llvm::divideCeilSigned(warps, kWarpgroupWarps) * kWarpgroupWarps;
+  return warps * kWarpThreads;
+}
+
+LogicalResult KernelOp::verifyRegions() {
+  for (Type type : getBody()->getArgumentTypes())
+    if (!type.isInteger(32) && !type.isInteger(64) && !isa<TensorMapType>(type))
+      return emitOpError("arguments must be i32, i64 or tensor maps");
+  for (Operation &op : *getBody())
+    if (!isa<AllocOp, RoleOp>(op) && !op.hasTrait<OpTrait::ConstantLike>())
+      return op.emitOpError("must be inside a role");
+  if (getThreads() == 0 || getThreads() > 1024)
+    return emitOpError("must have 1 to 32 warps");
+
+  uint64_t first = 0;
+  std::optional<uint64_t> registers;
+  for (RoleOp role : getOps<RoleOp>()) {
+    if (first % kWarpgroupWarps != 0 && (role.getRegisters() != registers || role.getWarps() > 1))
+      return role.emitOpError("shares a warpgroup, so it needs teams of one warp and the same "
+                              "registers as the role before it");
+    first += role.getTeams() * role.getWarps();
+    registers = role.getRegisters();
+  }
+  return success();
+}
+
+LogicalResult RoleOp::verifyRegions() {
+  if (getBody()->getNumArguments() != 1 || !getBody()->getArgument(0).getType().isInteger(32))
+    return emitOpError("must take the team's index as an i32");
+  uint64_t registers = getRegisters().value_or(24);
+  if (registers < 24 || registers > 256 || registers % 8 != 0)
+    return emitOpError("registers must be a multiple of 8 from 24 to 256");
+
+  auto warps = static_cast<int64_t>(getWarps());
+  WalkResult result = getCode().walk([&](Operation *op) -> WalkResult {
+    for (Type type : op->getResultTypes()) {
+      auto tile = dyn_cast<RegType>(type);
+      if (!tile)
+        continue;
+      bool fits = tile.getLayout() == Layout::Mma
+                      ? warps == kWarpgroupWarps
+                      : tile.getColumns() == 1 || tile.getColumns() % (warps * kWarpThreads) == 0;
+      if (!fits)
+        return op->emitOpError("gives a tile that does not spread over ") << warps << " warps";
+    }
+    return WalkResult::advance();
+  });
+  return failure(result.wasInterrupted());
+}
+
+//===-- Tiles in memory -----------------------------------------------------------------------===//
+
+LogicalResult CopyOp::verify() {
+  return teamWarps(*this) == 1 ? success() : emitOpError("must be issued by a team of one warp");
+}
+
+LogicalResult TakeTicketOp::verify() {
+  return teamWarps(*this) == 1 ? success() : emitOpError("must be issued by a team of one warp");
+}
+
+LogicalResult LoadOperandOp::verify() {
+  BufferType buffer = getBuffer().getType();
+  RegType tile = getType();
+  if (tile.getLayout() != Layout::Mma || tile.getRows() != buffer.getRows() ||
+      tile.getColumns() != buffer.getColumns() || tile.getElement() != buffer.getElement() ||
+      tile.getColumns() % 16 != 0)
+    return emitOpError("must give a whole stage as an mma tile with a multiple of 16 columns");
+  return success();
+}
+
+static LogicalResult verifyRows(Operation *op, RegType tile, RegType addresses, RegType valid) {
+  Builder builder(op);
+  RegType column = tile.with(tile.getRows(), 1);
+  if (tile.getLayout() != Layout::Mma || tile.getColumns() % 8 != 0 ||
+      addresses != column.with(builder.getI64Type()) || valid != column.with(builder.getI1Type()))
+    return op->emitOpError("needs an mma tile, and an i64 address and an i1 for each row");
+  return success();
+}
+
+LogicalResult LoadRowsOp::verify() {
+  Type element = getType().getElement();
+  if (!isa<FloatType>(element) || element.getIntOrFloatBitWidth() > 32)
+    return emitOpError("must give floats of 16 or 32 bits");
+  return verifyRows(*this, getType(), getAddresses().getType(), getValid().getType());
+}
+
+int64_t StoreRowsOp::getStagingBytesPerWarp() {
+  auto role = (*this)->getParentOfType<RoleOp>();
+  auto warps = static_cast<int64_t>(role ? role.getTeams() * role.getWarps() : 1);
+  return 4 * getStaging().getType().getCount() / warps;
+}
+
+LogicalResult StoreRowsOp::verify() {
+  if (getTile().getType().getElement().getIntOrFloatBitWidth() != 16)
+    return emitOpError("must store 16-bit elements");
+  if (getStagingBytesPerWarp() != 256 && getStagingBytesPerWarp() != 512)
+    return emitOpError("needs 256 or 512 bytes of staging for each warp of the role");
+  return verifyRows(*this, getTile().getType(), getAddresses().getType(), getValid().getType());
+}
+
+void LoadOp::getEffects(SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {
+  if (!getConstant())
+    effects.emplace_back(MemoryEffects::Read::get());
+}
+
+//===-- Products ------------------------------------------------------------------------------===//
+
+int64_t MatmulOp::getDepth() {
+  BufferType rhs = getRhs().getType();
+  return getTransposeRhs() ? rhs.getColumns() : rhs.getRows();
+}
+
+LogicalResult MatmulOp::verify() {
+  BufferType rhs = getRhs().getType();
+  RegType result = getType().getTile();
+  if (isa<BufferType>(getLhs().getType()) != static_cast<bool>(getLhsStage()))
+    return emitOpError("needs a stage for a left operand in shared memory, and only then");
+  auto matches = [&](auto lhs) {
+    return lhs && lhs.getRows() == result.getRows() && lhs.getColumns() == getDepth() &&
+           lhs.getElement() == rhs.getElement();
+  };
+  int64_t columns = getTransposeRhs() ? rhs.getRows() : rhs.getColumns();
+  if (!(matches(dyn_cast<BufferType>(getLhs().getType())) ||
+        matches(dyn_cast<RegType>(getLhs().getType()))) ||
+      columns != result.getColumns())
+    return emitOpError("has operands whose shapes or elements do not match");
+  if (getDepth() % 16 != 0 || columns > 256)
+    return emitOpError("needs a depth that is a multiple of 16, and at most 256 columns");
+  if (result.getLayout() != Layout::Mma || !result.getElement().isF32() ||
+      (getAccumulator() && getAccumulator().getType() != result))
+    return emitOpError("accumulates in an mma tile of f32");
+  return success();
+}
+
+//===-- Register tiles ------------------------------------------------------------------------===//
+
+LogicalResult IotaOp::verify() {
+  int64_t across = getIndex() == Index::Row ? getType().getColumns() : getType().getRows();
+  if (across != 1 || !getType().getElement().isInteger(32))
+    return emitOpError("must give a single row or column of i32");
+  return success();
+}
+
+RegType MapOp::getDomain() {
+  RegType domain;
+  for (Type type : llvm::concat<Type>(getInputs().getTypes(), getOutputs().getTypes())) {
+    auto tile = cast<RegType>(type);
+    domain = !domain ? tile
+                     : domain.with(std::max(domain.getRows(), tile.getRows()),
+                                   std::max(domain.getColumns(), tile.getColumns()));
+  }
+  return domain;
+}
+
+LogicalResult MapOp::verifyRegions() {
+  RegType domain = getDomain();
+  if (!domain)
+    return emitOpError("needs an input or an output");
+  SmallVector<Type> arguments, results;
+  for (Type type : getInputs().getTypes()) {
+    auto tile = cast<RegType>(type);
+    if (tile.getLayout() != domain.getLayout() ||
+        (tile.getRows() != 1 && tile.getRows() != domain.getRows()) ||
+        (tile.getColumns() != 1 && tile.getColumns() != domain.getColumns()))
+      return emitOpError("has inputs that do not broadcast to one shape and layout");
+    arguments.push_back(tile.getElement());
+  }
+  for (Type type : getOutputs().getTypes()) {
+    results.push_back(cast<RegType>(type).getElement());
+    if (type != domain.with(results.back()))
+      return emitOpError("must give outputs of the whole shape");
+  }
+  auto yield = dyn_cast<YieldOp>(getBody()->back());
+  if (!llvm::equal(getBody()->getArgumentTypes(), arguments) || !yield ||
+      !llvm::equal(yield.getOperandTypes(), results))
+    return emitOpError("must take and yield the tiles' elements");
+  for (Operation &op : getBody()->without_terminator()) {
+    bool scalar = isa<TileDialect>(op.getDialect())
+                      ? isa<LoadOp, StoreOp, ReadOp, WriteOp, WarnOp, BlockIdOp>(op)
+                      : op.getNumRegions() == 0;
+    if (!scalar)
+      return op.emitOpError("is not straight-line scalar code, so it cannot be in a map");
+  }
+  return success();
+}
+
+LogicalResult ReduceRowsOp::verify() {
+  RegType tile = getTile().getType();
+  int64_t columns = getType().getColumns();
+  if (tile.getLayout() != Layout::Mma || !tile.getElement().isF32() || tile.getColumns() == 1 ||
+      getCombiner() == Combiner::Or || (columns != 1 && columns != 4) ||
+      getType() != tile.with(tile.getRows(), columns))
+    return emitOpError("must add or compare an mma tile of f32 down to 1 or 4 columns");
+  return success();
+}

@@ -1,0 +1,42 @@
+#ifndef ATTNC_DIALECT_TILE_TILEOPS_H
+#define ATTNC_DIALECT_TILE_TILEOPS_H
+
+#include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/IR/BuiltinTypes.h"
+#include "mlir/IR/Dialect.h"
+#include "mlir/IR/OpImplementation.h"
+#include "mlir/IR/SymbolTable.h"
+#include "mlir/Interfaces/InferTypeOpInterface.h"
+#include "mlir/Interfaces/SideEffectInterfaces.h"
+#include "llvm/ADT/MapVector.h"
+
+#include "dialect/tile/TileDialect.h.inc"
+#include "dialect/tile/TileEnums.h.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "dialect/tile/TileTypes.h.inc"
+
+#define GET_OP_CLASSES
+#include "dialect/tile/TileOps.h.inc"
+
+namespace attnc::tile {
+
+constexpr int64_t kWarpThreads = 32;
+constexpr int64_t kWarpgroupWarps = 4;
+/// The rows of one `wgmma`, and so the unit in which `mma` tiles grow.
+constexpr int64_t kMmaRows = 64;
+
+/// Where a kernel's allocations lie. The planner and the lowering both count from this.
+struct SharedLayout {
+  struct Span {
+    int64_t offset, bytes;
+  };
+  llvm::MapVector<AllocOp, Span> spans;
+  int64_t bytes = 0;
+
+  explicit SharedLayout(KernelOp kernel);
+};
+
+} // namespace attnc::tile
+
+#endif

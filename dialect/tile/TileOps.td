@@ -1,0 +1,296 @@
+#ifndef ATTNC_TILE_OPS
+#define ATTNC_TILE_OPS
+
+include "dialect/tile/TileTypes.td"
+include "mlir/IR/SymbolInterfaces.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+class Tile_Op<string mnemonic, list<Trait> traits = []> : Op<Tile_Dialect, mnemonic, traits>;
+// Synchronisation orders the memory accesses around it, so it counts as reading and writing.
+defvar Orders = MemoryEffects<[MemRead, MemWrite]>;
+defvar Tile_Scalar = AnyTypeOf<[I8, I32, I64, F16, BF16, F32]>;
+
+//===-- Structure -------------------------------------------------------------------------------===//
+
+def Tile_KernelOp : Tile_Op<"kernel", [IsolatedFromAbove, NoTerminator, SingleBlock, Symbol]> {
+  let summary = "A kernel: its arguments, shared memory and roles";
+  let description = [{
+    Becomes a PTX `.entry`. Roles take the block's warps in order. Barriers are initialised before
+    any role starts. `residents` blocks must fit one multiprocessor.
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, DefaultValuedOptionalAttr<I64Attr, "1">:$residents);
+  let regions = (region SizedRegion<1>:$code);
+  let assemblyFormat = "$sym_name attr-dict-with-keyword $code";
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{ int64_t getThreads(); }];
+}
+
+def Tile_RoleOp : Tile_Op<"role", [HasParent<"KernelOp">, NoTerminator, SingleBlock,
+                                   RecursiveMemoryEffects]> {
+  let summary = "Code run by `teams` teams of `warps` warps; the argument is the team's index";
+  let description = [{
+    `registers` becomes `setmaxnreg`, so roles that share a warpgroup must agree on it.
+  }];
+  let arguments = (ins StrAttr:$title, ConfinedAttr<I64Attr, [IntPositive]>:$teams,
+                       ConfinedAttr<I64Attr, [IntPositive]>:$warps,
+                       OptionalAttr<I64Attr>:$registers);
+  let regions = (region SizedRegion<1>:$code);
+  let assemblyFormat = [{
+    $title `teams` $teams `warps` $warps (`registers` $registers^)? attr-dict-with-keyword $code
+  }];
+  let hasRegionVerifier = 1;
+}
+
+def Tile_AllocOp : Tile_Op<"alloc", [HasParent<"KernelOp">]> {
+  let summary = "Shared memory for the life of the block";
+  let arguments = (ins StrAttr:$title);
+  let results = (outs Res<AnyTypeOf<[Tile_BufferType, Tile_WordsType, Tile_BarriersType]>, "",
+                          [MemAlloc]>:$result);
+  let assemblyFormat = "$title attr-dict `:` type($result)";
+}
+
+def Tile_BlockIdOp : Tile_Op<"block_id", [Pure]> {
+  let summary = "`%ctaid.x`";
+  let results = (outs I32:$result);
+  let assemblyFormat = "attr-dict";
+}
+
+//===-- Synchronisation -------------------------------------------------------------------------===//
+
+def Tile_ArriveOp : Tile_Op<"arrive", [Orders]> {
+  let summary = "`mbarrier.arrive`, once for each warp of the team, if `condition` holds";
+  let arguments = (ins Tile_BarriersType:$barriers, I32:$index, I1:$condition);
+  let assemblyFormat = [{
+    $barriers `[` $index `]` `if` $condition attr-dict `:` qualified(type($barriers))
+  }];
+}
+
+def Tile_AwaitOp : Tile_Op<"await", [Orders]> {
+  let summary = "`mbarrier.try_wait.parity` until the phase of this parity has completed";
+  let description = [{ On a fresh barrier, parity 1 counts as completed. }];
+  let arguments = (ins Tile_BarriersType:$barriers, I32:$index, I32:$parity);
+  let assemblyFormat = [{
+    $barriers `[` $index `]` `parity` $parity attr-dict `:` qualified(type($barriers))
+  }];
+}
+
+def Tile_MeetOp : Tile_Op<"meet", [Orders]> {
+  let summary = "`bar.sync` of `warps` warps on a named barrier, or `bar.arrive` if `passing`";
+  let arguments = (ins I32:$id, I64Attr:$warps, UnitAttr:$passing);
+  let assemblyFormat = "(`passing` $passing^)? $id `warps` $warps attr-dict";
+}
+
+def Tile_AwaitPreviousKernelOp : Tile_Op<"await_previous_kernel", [Orders]> {
+  let summary = "`griddepcontrol.wait`: what the previous kernel wrote is visible from here on";
+  let assemblyFormat = "attr-dict";
+}
+
+def Tile_StartNextKernelOp : Tile_Op<"start_next_kernel", [Orders]> {
+  let summary = "`griddepcontrol.launch_dependents`: the next kernel may start its set-up";
+  let assemblyFormat = "attr-dict";
+}
+
+//===-- Tiles in memory -------------------------------------------------------------------------===//
+
+def Tile_CopyOp : Tile_Op<"copy", [Orders]> {
+  let summary = "`cp.async.bulk.tensor` of one stage, which arrives on a barrier when it lands";
+  let description = [{
+    Rows and columns past the tensor map's sizes give zeros. That is also how a copy stops at the
+    end of a packed sequence: its map has a row dimension that ends where the sequence does.
+  }];
+  let arguments = (ins Tile_TensorMapType:$map, I32:$row, I32:$head, I32:$batch,
+                       Tile_BufferType:$buffer, I32:$stage, Tile_BarriersType:$barriers,
+                       I32:$index);
+  let assemblyFormat = [{
+    $map `[` $row `,` $head `,` $batch `]` `to` $buffer `[` $stage `]` `signals` $barriers
+    `[` $index `]` attr-dict `:` qualified(type($buffer)) `,` qualified(type($barriers))
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_PrefetchOp : Tile_Op<"prefetch", [Orders]> {
+  let summary = "`cp.async.bulk.prefetch.tensor`: brings what a copy will read into L2";
+  let arguments = (ins Tile_TensorMapType:$map, I32:$row, I32:$head, I32:$batch,
+                       Tile_BufferType:$buffer);
+  let assemblyFormat = [{
+    $map `[` $row `,` $head `,` $batch `]` `for` $buffer attr-dict `:` qualified(type($buffer))
+  }];
+}
+
+def Tile_LoadOperandOp : Tile_Op<"load_operand", [MemoryEffects<[MemRead]>]> {
+  let summary = "`ldmatrix` of a stage, to serve as the left operand of products";
+  let arguments = (ins Tile_BufferType:$buffer, I32:$stage);
+  let results = (outs Tile_RegType:$result);
+  let assemblyFormat = [{
+    $buffer `[` $stage `]` attr-dict `:` qualified(type($buffer)) `->` qualified(type($result))
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_LoadRowsOp : Tile_Op<"load_rows", [MemoryEffects<[MemRead]>]> {
+  let summary = "Vector `ld.global` of consecutive elements from each row's address";
+  let description = [{
+    Rows that are not `valid` give zeros. Addresses are aligned to two elements.
+  }];
+  let arguments = (ins Tile_RegType:$addresses, Tile_RegType:$valid);
+  let results = (outs Tile_RegType:$result);
+  let assemblyFormat = [{
+    $addresses `if` $valid attr-dict `:` functional-type(operands, results)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_StoreRowsOp : Tile_Op<"store_rows", [MemoryEffects<[MemWrite]>]> {
+  let summary = "Vector `st.global` of each `valid` row of a 16-bit tile to its address";
+  let description = [{
+    Addresses are aligned to 16 bytes. Each warp regroups its rows with `stmatrix` in its share of
+    `staging`: 512 bytes give 16-byte stores, and 256 give 8-byte ones.
+  }];
+  let arguments = (ins Tile_RegType:$tile, Tile_RegType:$addresses, Tile_RegType:$valid,
+                       Tile_WordsType:$staging);
+  let assemblyFormat = [{
+    $tile `to` $addresses `if` $valid `through` $staging attr-dict `:` type(operands)
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{ int64_t getStagingBytesPerWarp(); }];
+}
+
+//===-- Products --------------------------------------------------------------------------------===//
+
+def Tile_MatmulOp : Tile_Op<"matmul", [Orders, AttrSizedOperandSegments]> {
+  let summary = "One committed group of `wgmma.mma_async`: lhs x rhs + accumulator";
+  let description = [{
+    The left operand is a register tile or a stage. The stages are read until `tile.wait`.
+  }];
+  let arguments = (ins AnyTypeOf<[Tile_RegType, Tile_BufferType]>:$lhs, Optional<I32>:$lhs_stage,
+                       Tile_BufferType:$rhs, I32:$rhs_stage, UnitAttr:$transpose_rhs,
+                       Optional<Tile_RegType>:$accumulator);
+  let results = (outs Tile_PendingType:$result);
+  let assemblyFormat = [{
+    $lhs (`[` $lhs_stage^ `]`)? `,` $rhs `[` $rhs_stage `]` (`transposed` $transpose_rhs^)?
+    (`plus` $accumulator^ `:` qualified(type($accumulator)))? attr-dict `from` type($lhs) `,`
+    qualified(type($rhs)) `->` qualified(type($result))
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The size of the summed dimension.
+    int64_t getDepth();
+  }];
+}
+
+def Tile_WaitOp : Tile_Op<"wait", [Orders, TypesMatchWith<"the result is the pending tile",
+    "pending", "result", "::llvm::cast<PendingType>($_self).getTile()">]> {
+  let summary = "`wgmma.wait_group`, leaving the `later` most recent products in flight";
+  let arguments = (ins Tile_PendingType:$pending, I64Attr:$later);
+  let results = (outs Tile_RegType:$result);
+  let assemblyFormat = "$pending `later` $later attr-dict `:` qualified(type($pending))";
+}
+
+//===-- Register tiles --------------------------------------------------------------------------===//
+
+def Tile_IotaOp : Tile_Op<"iota", [Pure]> {
+  let summary = "Indices of rows or columns";
+  let description = [{
+    A column's index is `thread_column + column_step`. The first is the same for all of a thread's
+    columns and the second is known at compile time, which lets arithmetic on it fold.
+  }];
+  let arguments = (ins Tile_Index:$index);
+  let results = (outs Tile_RegType:$result);
+  let assemblyFormat = "$index attr-dict `:` qualified(type($result))";
+  let hasVerifier = 1;
+}
+
+def Tile_MapOp : Tile_Op<"map", [SingleBlock, RecursiveMemoryEffects, RecursivelySpeculatable]> {
+  let summary = "Straight-line scalar code on each element";
+  let description = [{
+    The body may use the role's scalars. A thread computes each distinct value once, so whatever
+    follows only the row or only the column is not repeated for each element.
+  }];
+  let arguments = (ins Variadic<Tile_RegType>:$inputs);
+  let results = (outs Variadic<Tile_RegType>:$outputs);
+  let regions = (region SizedRegion<1>:$code);
+  let assemblyFormat = "$inputs attr-dict `:` functional-type($inputs, $outputs) $code";
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The shape and layout to which all inputs and outputs broadcast.
+    RegType getDomain();
+  }];
+}
+
+def Tile_YieldOp : Tile_Op<"yield", [Pure, Terminator, HasParent<"MapOp">]> {
+  let summary = "A map's results for one element";
+  let arguments = (ins Variadic<AnyType>:$values);
+  let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
+}
+
+def Tile_ReduceRowsOp : Tile_Op<"reduce_rows", [Pure]> {
+  let summary = "Combines each row of an `mma` tile of floats";
+  let description = [{
+    A result of 4 columns stays within each thread. One of 1 column adds two `shfl.sync`.
+    `max` and `min` ignore NaN.
+  }];
+  let arguments = (ins Tile_Combiner:$combiner, Tile_RegType:$tile);
+  let results = (outs Tile_RegType:$result);
+  let assemblyFormat = "$combiner $tile attr-dict `:` functional-type($tile, $result)";
+  let hasVerifier = 1;
+}
+
+def Tile_ReduceOp : Tile_Op<"reduce", [Pure, TypesMatchWith<"the result is an element", "tile",
+    "result", "::llvm::cast<RegType>($_self).getElement()">]> {
+  let summary = "Combines a tile of integers, by `vote.sync`, `redux.sync` or `shfl.sync`";
+  let description = [{
+    Each warp combines only its own elements. In a team of several warps the result may therefore
+    only choose between two ways of computing the same thing.
+  }];
+  let arguments = (ins Tile_Combiner:$combiner, Tile_RegType:$tile);
+  let results = (outs AnyTypeOf<[I1, I32, I64]>:$result);
+  let assemblyFormat = "$combiner $tile attr-dict `:` qualified(type($tile))";
+}
+
+//===-- Scalars in memory: for each element in a map, otherwise once for the team ---------------===//
+
+def Tile_LoadOp : Tile_Op<"load", [AllTypesMatch<["otherwise", "result"]>,
+                                   DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
+  let summary = "Predicated `ld.global`; `.nc` if no kernel of this call writes the address";
+  let arguments = (ins I64:$address, I1:$condition, Tile_Scalar:$otherwise, UnitAttr:$constant);
+  let results = (outs Tile_Scalar:$result);
+  let assemblyFormat = [{
+    (`constant` $constant^)? $address `if` $condition `else` $otherwise attr-dict `:` type($result)
+  }];
+}
+
+def Tile_StoreOp : Tile_Op<"store", [MemoryEffects<[MemWrite]>]> {
+  let summary = "Predicated `st.global`";
+  let arguments = (ins Tile_Scalar:$value, I64:$address, I1:$condition);
+  let assemblyFormat = "$value `to` $address `if` $condition attr-dict `:` type($value)";
+}
+
+def Tile_TakeTicketOp : Tile_Op<"take_ticket", [Orders]> {
+  let summary = "`atom.global.add` of 1 by a team of one warp; gives the old value";
+  let arguments = (ins I64:$address);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$address attr-dict";
+  let hasVerifier = 1;
+}
+
+def Tile_ReadOp : Tile_Op<"read", [MemoryEffects<[MemRead]>]> {
+  let summary = "`ld.shared`";
+  let arguments = (ins Tile_WordsType:$words, I32:$index);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$words `[` $index `]` attr-dict `:` qualified(type($words))";
+}
+
+def Tile_WriteOp : Tile_Op<"write", [MemoryEffects<[MemWrite]>]> {
+  let summary = "`st.shared`";
+  let arguments = (ins I32:$value, Tile_WordsType:$words, I32:$index);
+  let assemblyFormat = "$value `to` $words `[` $index `]` attr-dict `:` qualified(type($words))";
+}
+
+def Tile_WarnOp : Tile_Op<"warn", [MemoryEffects<[MemWrite]>]> {
+  let summary = "The simulator reports the message at this op's location; a GPU does nothing";
+  let arguments = (ins I1:$condition, StrAttr:$message);
+  let assemblyFormat = "$message `if` $condition attr-dict";
+}
+
+#endif

@@ -1,0 +1,50 @@
+#include "dialect/tile/TileOps.h"
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/DialectImplementation.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace attnc::tile;
+
+#include "dialect/tile/TileDialect.cpp.inc"
+#include "dialect/tile/TileEnums.cpp.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "dialect/tile/TileTypes.cpp.inc"
+
+void TileDialect::initialize() {
+  addTypes<
+#define GET_TYPEDEF_LIST
+#include "dialect/tile/TileTypes.cpp.inc"
+      >();
+  addOperations<
+#define GET_OP_LIST
+#include "dialect/tile/TileOps.cpp.inc"
+      >();
+}
+
+LogicalResult RegType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t rows,
+                              int64_t columns, Type element, Layout layout) {
+  if (rows < 1 || columns < 1 || !element.isIntOrFloat())
+    return emitError() << "a tile needs positive sizes and integer or float elements";
+  if (layout == Layout::Lanes) {
+    if (columns != 1 && columns % kWarpThreads != 0)
+      return emitError() << "a lanes tile has 1 column or a multiple of 32";
+    return success();
+  }
+  if (rows != 1 && rows % kMmaRows != 0)
+    return emitError() << "an mma tile has 1 row or a multiple of 64";
+  if (columns != 1 && columns != 4 && columns % 8 != 0)
+    return emitError() << "an mma tile has 1 column, 4, or a multiple of 8";
+  return success();
+}
+
+LogicalResult BufferType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t stages,
+                                 int64_t rows, int64_t columns, Type element) {
+  if (!element.isF16() && !element.isBF16())
+    return emitError() << "a buffer holds f16 or bf16";
+  // The swizzle repeats every 8 rows, and one copy moves at most 256.
+  if (stages < 1 || rows < 8 || rows > 256 || rows % 8 != 0 || columns < 8 || columns % 8 != 0)
+    return emitError() << "a buffer has stages of 8 to 256 rows, and sizes that are multiples of 8";
+  return success();
+}

@@ -1,0 +1,111 @@
+#ifndef ATTNC_TILE_TYPES
+#define ATTNC_TILE_TYPES
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpBase.td"
+
+def Tile_Dialect : Dialect {
+  let name = "tile";
+  let cppNamespace = "::attnc::tile";
+  let summary = "Explicit asynchronous kernels over whole tiles";
+  let description = [{
+    A kernel is a set of roles, each run by one or more teams of warps. A role's code is uniform:
+    its scalars, loops and branches (`arith`, `scf`) are the same in every thread of a team.
+    Whatever differs between threads is a register tile, and per-thread code is the body of a
+    `tile.map`. Global addresses are plain i64 values.
+  }];
+  let useDefaultTypePrinterParser = 1;
+}
+
+def Tile_Layout : I32Enum<"Layout", "how a register tile is spread over a team", [
+    I32EnumCase<"Mma", 0, "mma">, I32EnumCase<"Lanes", 1, "lanes">]> {
+  let cppNamespace = "::attnc::tile";
+}
+
+def Tile_Combiner : I32EnumAttr<"Combiner", "a reduction's operator", [
+    I32EnumAttrCase<"Add", 0, "add">, I32EnumAttrCase<"Max", 1, "max">,
+    I32EnumAttrCase<"Min", 2, "min">, I32EnumAttrCase<"Or", 3, "or">]> {
+  let cppNamespace = "::attnc::tile";
+}
+
+def Tile_Index : I32EnumAttr<"Index", "what an iota counts", [
+    I32EnumAttrCase<"Row", 0, "row">, I32EnumAttrCase<"ThreadColumn", 1, "thread_column">,
+    I32EnumAttrCase<"ColumnStep", 2, "column_step">]> {
+  let cppNamespace = "::attnc::tile";
+}
+
+class Tile_Type<string name, string typeMnemonic> : TypeDef<Tile_Dialect, name> {
+  let mnemonic = typeMnemonic;
+}
+
+def Tile_RegType : Tile_Type<"Reg", "reg"> {
+  let summary = "a register tile";
+  let description = [{
+    `mma` is the tensor cores' layout for a team of four warps. In every 64 rows, warp `w` holds
+    rows `16w` to `16w + 15`; lane `l` holds rows `l / 4` and `l / 4 + 8` of those, and columns
+    `2 (l % 4)` and the next in every 8. A tile of 4 columns has one for each lane of a quad.
+
+    In `lanes`, thread `t` of a team of `n` holds columns `t`, `t + n`, ... of every row.
+
+    A size of 1 is replicated over the threads, and broadcasts in a `tile.map`.
+  }];
+  let parameters = (ins "int64_t":$rows, "int64_t":$columns, "::mlir::Type":$element,
+                        EnumParameter<Tile_Layout>:$layout);
+  let assemblyFormat = "`<` $rows `,` $columns `,` $element `,` $layout `>`";
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    RegType with(::mlir::Type element) const {
+      return get(getContext(), getRows(), getColumns(), element, getLayout());
+    }
+    RegType with(int64_t rows, int64_t columns) const {
+      return get(getContext(), rows, columns, getElement(), getLayout());
+    }
+  }];
+}
+
+def Tile_PendingType : Tile_Type<"Pending", "pending"> {
+  let summary = "an accumulator in flight";
+  let parameters = (ins "RegType":$tile);
+  let assemblyFormat = "`<` $tile `>`";
+}
+
+def Tile_BufferType : Tile_Type<"Buffer", "buffer"> {
+  let summary = "stages of a matrix in shared memory";
+  let description = [{
+    A stage is stored as panels of 128 bytes a row, in the 128-byte swizzle. The last panel is
+    whole even if the columns do not fill it.
+  }];
+  let parameters = (ins "int64_t":$stages, "int64_t":$rows, "int64_t":$columns,
+                        "::mlir::Type":$element);
+  let assemblyFormat = "`<` $stages `,` $rows `,` $columns `,` $element `>`";
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    static constexpr int64_t kPanelRowBytes = 128;
+    int64_t getPanelColumns() const {
+      return kPanelRowBytes * 8 / getElement().getIntOrFloatBitWidth();
+    }
+    int64_t getPanels() const { return llvm::divideCeilSigned(getColumns(), getPanelColumns()); }
+    int64_t getPanelBytes() const { return getRows() * kPanelRowBytes; }
+    int64_t getStageBytes() const { return getPanels() * getPanelBytes(); }
+  }];
+}
+
+def Tile_WordsType : Tile_Type<"Words", "words"> {
+  let summary = "32-bit words in shared memory";
+  let parameters = (ins "int64_t":$count);
+  let assemblyFormat = "`<` $count `>`";
+}
+
+def Tile_BarriersType : Tile_Type<"Barriers", "barriers"> {
+  let summary = "mbarriers in shared memory";
+  let description = [{ A phase completes after `arrivals` warps and copies have arrived. }];
+  let parameters = (ins "int64_t":$count, "int64_t":$arrivals);
+  let assemblyFormat = "`<` $count `,` `arrivals` $arrivals `>`";
+}
+
+def Tile_TensorMapType : Tile_Type<"TensorMap", "tensor_map"> {
+  let summary = "a TMA descriptor of a four-dimensional tensor";
+}
+
+#endif

@@ -1,0 +1,26 @@
+// The compiler from end to end. Everything here throws Error.
+#ifndef ATTNC_LOWERING_COMPILE_H
+#define ATTNC_LOWERING_COMPILE_H
+
+#include "attnc/compiler.h"
+#include "lowering/Schedule.h"
+
+namespace attnc {
+
+/// The program with its `attn.problem`, before any pass.
+OwningOpRef<ModuleOp> parse(MLIRContext &context, const Bundle &bundle);
+
+/// From a bundle's source and problem to `tile` kernels. With `audits` they also check indices.
+Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, int32_t arch, const Tiles &wanted,
+                       bool audits);
+
+struct Compiled {
+  Bundle bundle;
+  /// What the options ask for: text, or the serialised bundle.
+  std::string output;
+};
+Compiled compile(std::string_view source, const attnc_compile_options &options);
+
+} // namespace attnc
+
+#endif

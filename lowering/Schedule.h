@@ -1,0 +1,22 @@
+#ifndef ATTNC_LOWERING_SCHEDULE_H
+#define ATTNC_LOWERING_SCHEDULE_H
+
+#include "dialect/Dialects.h"
+#include "runtime/Bundle.h"
+
+namespace attnc {
+
+struct Scheduled {
+  /// One `tile.kernel` for each of the variant's kernels, in order.
+  OwningOpRef<ModuleOp> kernels;
+  /// Without code.
+  Variant variant;
+};
+
+/// Plans and builds the kernels of an expanded program. `audit` is its copy with index checks, for
+/// the simulator, or null. Throws an Error.
+Scheduled schedule(ModuleOp program, ModuleOp audit, int32_t arch, const Tiles &wanted);
+
+} // namespace attnc
+
+#endif

@@ -1,0 +1,44 @@
+/* The attnc compiler: from source text to a bundle. The conventions of attnc/runtime.h apply. */
+#ifndef ATTNC_COMPILER_H
+#define ATTNC_COMPILER_H
+
+/* NOLINTBEGIN(modernize-*, performance-enum-size, readability-identifier-naming): this is C. */
+#include "attnc/runtime.h"
+
+typedef enum attnc_emit {
+  ATTNC_EMIT_BUNDLE = 0,
+  ATTNC_EMIT_SIMULATOR_BUNDLE = 1, /* without GPU code, and so much quicker to make */
+  ATTNC_EMIT_ATTN = 2,             /* the rest are text, whose form may change between releases */
+  ATTNC_EMIT_TILE = 3,
+  ATTNC_EMIT_LLVM = 4,
+  ATTNC_EMIT_PTX = 5
+} attnc_emit;
+
+typedef struct attnc_compile_options {
+  size_t struct_size;
+  const char *file_name; /* for messages */
+  int32_t emit;
+  int32_t arch;  /* default 90 */
+  int32_t dtype; /* default ATTNC_BF16 */
+  int32_t head_dim;
+  int32_t v_head_dim; /* default head_dim */
+  int32_t packed;
+  /* The queries and keys in a block of the caller's block lists. */
+  int32_t list_block_q, list_block_kv;
+  /* Each is honoured or refused. The planner picks those left at 0. */
+  int32_t block_m, block_n, stages, warps;
+} attnc_compile_options;
+
+typedef struct attnc_output attnc_output;
+
+ATTNC_API attnc_status attnc_compile(const char *source, size_t source_size,
+                                     const attnc_compile_options *options, attnc_output **output);
+ATTNC_API void attnc_output_free(attnc_output *output);
+
+/* What `emit` asked for. It lives as long as the output, and a NUL follows it. */
+ATTNC_API const void *attnc_output_data(const attnc_output *output, size_t *size);
+/* The same as a handle, which lives as long as the output. For text it has no GPU code. */
+ATTNC_API const attnc_bundle *attnc_output_bundle(const attnc_output *output);
+
+/* NOLINTEND(modernize-*, performance-enum-size, readability-identifier-naming) */
+#endif

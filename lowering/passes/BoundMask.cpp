@@ -1,0 +1,104 @@
+#include "dialect/attn/Dependence.h"
+#include "lowering/passes/Intervals.h"
+#include "lowering/passes/Passes.h"
+
+namespace attnc {
+
+#define GEN_PASS_DEF_BOUNDMASK
+#include "lowering/passes/Passes.h.inc"
+
+namespace {
+
+using attn::Dependence;
+
+/// Each takes 16 bytes of the plan for every tile along its axis. Further ones go undecided.
+constexpr size_t kMaxSummaries = 8;
+
+/// Turns a float's bits into an integer with the same order, and back.
+Expr flipNegative(const Expr &bits) { return bits ^ ((bits >> 31) & INT32_MAX); }
+
+Expr toOrderedInteger(const Expr &x) {
+  return (x.isFloat() ? flipNegative(x.bitcast(x.builder().getI32Type())) : x).i64();
+}
+
+Interval fromOrderedIntegers(const Expr &low, const Expr &high, Type type) {
+  if (type.isInteger(1))
+    return {low > 0, high > 0};
+  if (!type.isF32())
+    return {low, high};
+  // NaNs sort beyond the infinities, so any in the tile is at one end.
+  Expr first = flipNegative(low.i32()).bitcast(type), last = flipNegative(high.i32()).bitcast(type);
+  return {select(isNan(last), last, first), select(isNan(first), first, last)};
+}
+
+/// The last values that follow `axis` alone, among those with a load along it behind them.
+SmallVector<Value> findSummaries(Block &mask, const Dependence &dependence, unsigned axis) {
+  unsigned other = axis ^ (Dependence::OnQuery | Dependence::OnKey);
+  DenseSet<Value> loaded;
+  SmallVector<Value> found;
+  for (Operation &op : mask.without_terminator()) {
+    Value value = op.getResult(0);
+    bool followsLoad = isa<attn::LoadOp>(op) ||
+                       llvm::any_of(op.getOperands(), [&](Value v) { return loaded.contains(v); });
+    if (!followsLoad || !dependence.any(value, axis) || dependence.any(value, other))
+      continue;
+    loaded.insert(value);
+    bool isLast = llvm::any_of(value.getUsers(), [&](Operation *user) {
+      return isa<attn::YieldOp>(user) || dependence.any(user->getResult(0), other);
+    });
+    if (isLast && found.size() < kMaxSummaries)
+      found.push_back(value);
+  }
+  return found;
+}
+
+void addSummary(ModuleOp module, Block &mask, attn::Axis axis, ArrayRef<Value> values) {
+  ImplicitLocOpBuilder b(mask.getParentOp()->getLoc(), module.getContext());
+  auto summary = addFunction<attn::SummaryOp>(b, module, 4);
+  summary.setAxis(axis);
+  IRMapping mapping;
+  mapping.map(mask.getArguments(), summary.getBody()->getArguments());
+  for (Operation *op : attn::sliceOf(mask, values))
+    b.clone(*op, mapping);
+  attn::YieldOp::create(b, llvm::map_to_vector(values, [&](Value value) -> Value {
+                          return toOrderedInteger(Expr(b, mapping.lookup(value)));
+                        }));
+}
+
+struct BoundMask : impl::BoundMaskBase<BoundMask> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    auto mask = findOp<attn::MaskOp>(module);
+    if (!mask)
+      return;
+    Block &body = *mask.getBody();
+    if (!body.getOps<attn::CheckIndexOp>().empty()) {
+      mask.emitOpError("still has index checks; run attn-drop-checks first");
+      return signalPassFailure();
+    }
+
+    Dependence dependence(body);
+    SmallVector<Value> summarised;
+    for (attn::Axis axis : {attn::Axis::Q, attn::Axis::Kv}) {
+      SmallVector<Value> values = findSummaries(
+          body, dependence, axis == attn::Axis::Q ? Dependence::OnQuery : Dependence::OnKey);
+      if (!values.empty())
+        addSummary(module, body, axis, values);
+      summarised.append(values);
+    }
+
+    ImplicitLocOpBuilder b(mask.getLoc(), &getContext());
+    Block &bounds = *addFunction<attn::MaskBoundsOp>(b, module, attn::kFirstSummary).getBody();
+    IntervalEmitter intervals(b, body);
+    for (Value value : summarised) {
+      Expr low(b, bounds.addArgument(b.getI64Type(), b.getLoc()));
+      Expr high(b, bounds.addArgument(b.getI64Type(), b.getLoc()));
+      intervals.assume(value, fromOrderedIntegers(low, high, value.getType()));
+    }
+    Interval visible = intervals.of(body.getTerminator()->getOperand(0));
+    attn::YieldOp::create(b, unwrap({visible.low, visible.high}));
+  }
+};
+
+} // namespace
+} // namespace attnc

@@ -1,0 +1,111 @@
+#include "dialect/attn/Dependence.h"
+#include "lowering/passes/Intervals.h"
+#include "lowering/passes/Passes.h"
+
+namespace attnc {
+
+#define GEN_PASS_DEF_CLASSIFYLOADS
+#include "lowering/passes/Passes.h.inc"
+
+namespace {
+
+using attn::Dependence;
+
+constexpr unsigned kAcrossRow = Dependence::OnKey | Dependence::OnScore;
+constexpr unsigned kAcrossTile = kAcrossRow | Dependence::OnQuery;
+/// For all of a program's tables together. Each is held twice, for this tile of queries and the next.
+constexpr int64_t kTableWords = 1024;
+/// Looking further for what could saturate would take quadratic time.
+constexpr int kMaxLoads = 16;
+
+/// Whether `index` is kv plus something that a row shares.
+bool stepsWithKey(Value index, Block &score, const Dependence &dependence) {
+  while (Operation *op = index.getDefiningOp()) {
+    bool commutes = isa<arith::AddIOp>(op);
+    if (isa<arith::ExtSIOp>(op) || ((commutes || isa<arith::SubIOp>(op)) &&
+                                    !dependence.any(op->getOperand(1), kAcrossRow)))
+      index = op->getOperand(0);
+    else if (commutes && !dependence.any(op->getOperand(0), kAcrossRow))
+      index = op->getOperand(1);
+    else
+      return false;
+  }
+  return index == score.getArgument(attn::kKey);
+}
+
+bool readsRows(attn::LoadOp load, const Dependence &dependence) {
+  return load.getType().isF32() &&
+         stepsWithKey(load.getIndices().back(), *load->getBlock(), dependence) &&
+         llvm::none_of(load.getIndices().drop_back(),
+                       [&](Value index) { return dependence.any(index, kAcrossRow); });
+}
+
+/// The size of the slice that a tile can read, or more than fits.
+int64_t sliceWords(attn::LoadOp load, const Dependence &dependence) {
+  constexpr int64_t kTooMany = kTableWords + 1;
+  int64_t words = load.getType().isInteger(64) ? kTooMany : 1;
+  for (auto [dimension, index] : llvm::enumerate(load.getIndices()))
+    if (dependence.any(index, kAcrossTile))
+      words *= std::min(declarationOf(load).getConstantSize(dimension).value_or(kTooMany), kTooMany);
+  return words == 0 ? kTooMany : words;
+}
+
+bool maySaturate(attn::LoadOp load, const Dependence &dependence) {
+  return !dependence.any(load, Dependence::OnScore) &&
+         llvm::any_of(attn::sliceOf(*load->getBlock(), load.getIndices()), [&](Operation *op) {
+           return isa<arith::MinSIOp, arith::MaxSIOp, arith::MinimumFOp, arith::MaximumFOp,
+                      arith::SelectOp>(op) &&
+                  dependence.all(op->getResult(0), Dependence::OnQuery | Dependence::OnKey);
+         });
+}
+
+struct ClassifyLoads : impl::ClassifyLoadsBase<ClassifyLoads> {
+  void runOnOperation() override {
+    auto score = findOp<attn::ScoreOp>(getOperation());
+    if (!score)
+      return;
+    Block &body = *score.getBody();
+    Dependence dependence(body);
+    // One tile of rows is all that the registers have room for.
+    bool hasRows = false;
+    int64_t freeWords = kTableWords;
+    int seen = 0;
+    SmallVector<attn::LoadOp> saturating;
+    for (attn::LoadOp load : body.getOps<attn::LoadOp>()) {
+      if (!dependence.any(load, kAcrossRow) || ++seen > kMaxLoads)
+        continue;
+      if (!hasRows && readsRows(load, dependence)) {
+        load.setAccess(attn::Access::Rows);
+        hasRows = true;
+        continue;
+      }
+      if (int64_t words = sliceWords(load, dependence); words <= freeWords) {
+        load.setAccess(attn::Access::Table);
+        freeWords -= words;
+      }
+      if (maySaturate(load, dependence)) {
+        load.setSaturates(true);
+        saturating.push_back(load);
+      }
+    }
+    if (saturating.empty())
+      return;
+
+    ImplicitLocOpBuilder b(score.getLoc(), &getContext());
+    Block &bounds =
+        *addFunction<attn::ScoreBoundsOp>(b, getOperation(), attn::kFirstSummary).getBody();
+    IntervalEmitter intervals(b, body);
+    Expr flat = Expr(true).materialized(b, b.getI1Type());
+    for (attn::LoadOp load : saturating)
+      for (Value index : load.getIndices())
+        flat = flat & intervals.of(index).isPoint();
+    attn::YieldOp::create(b, Value(flat));
+    for (attn::LoadOp copy : bounds.getOps<attn::LoadOp>()) {
+      copy.setAccess(std::nullopt);
+      copy.setSaturates(false);
+    }
+  }
+};
+
+} // namespace
+} // namespace attnc

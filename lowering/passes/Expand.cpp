@@ -1,0 +1,136 @@
+#include "dialect/attn/Dependence.h"
+#include "lowering/passes/MathLibrary.h"
+#include "lowering/passes/Passes.h"
+
+namespace attnc {
+
+#define GEN_PASS_DEF_EXPAND
+#include "lowering/passes/Passes.h.inc"
+
+namespace {
+
+struct Division {
+  Expr quotient, rest;
+};
+
+Division divideIntegers(const Expr &x, const Expr &y) {
+  if (int64_t known = y.asConstantInt().value_or(0); known > 0 && llvm::isPowerOf2_64(known))
+    return {x >> llvm::Log2_64(known), x & (known - 1)};
+  // The hardware's division is undefined for 0, and for -1 under the most negative number.
+  Expr trivial = equal(y, 0) | equal(y, -1), divisor = select(trivial, 1, y);
+  Expr quotient = emit<arith::DivSIOp>(x, divisor), rest = emit<arith::RemSIOp>(x, divisor);
+  Expr roundedUp = ((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0));
+  return {select(trivial, select(equal(y, 0), 0, -x), quotient - roundedUp.i64()),
+          rest + select(roundedUp, y, 0)};
+}
+
+/// Exact while the quotient is below 2^52.
+Division divideFloats(const Expr &x32, const Expr &y32) {
+  Expr x = x32.f64(), y = y32.f64(), estimate = emit<math::FloorOp>(x / y);
+  Expr rest = select(equal(estimate, 0), x, fma(-estimate, y, x));
+  Expr roundedUp = ((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0));
+  return {select(roundedUp, estimate - 1, estimate).f32(), select(roundedUp, rest + y, rest).f32()};
+}
+
+Division divide(const Expr &x, const Expr &y) {
+  return x.isFloat() ? divideFloats(x, y) : divideIntegers(x, y);
+}
+
+Expr shiftCount(const Expr &count) { return emit<arith::MinUIOp>(count, 63); }
+
+Expr toInteger(const Expr &x) {
+  constexpr double kLargestBelow = 0x1p63 - 0x1p39;
+  Expr converted = clamp(x, -0x1p63, kLargestBelow).i64();
+  return select(isNan(x), 0, select(x > kLargestBelow, INT64_MAX, converted));
+}
+
+struct CheckedIndex {
+  SmallVector<Value> indices;
+  Expr inside;
+};
+
+template <typename Op>
+CheckedIndex checkIndex(Op op, ImplicitLocOpBuilder &b) {
+  attn::TensorOp tensor = declarationOf(op);
+  CheckedIndex result{{}, Expr(true).materialized(b, b.getI1Type())};
+  for (auto [dimension, index] : llvm::enumerate(wrap(b, op.getIndices()))) {
+    std::optional<int64_t> known = tensor.getConstantSize(dimension);
+    Expr size = known ? index.like(*known) : Expr(b, attn::SizeOp::create(b, op.getTensor(), dimension));
+    Expr wrapped = select(index < 0, index + size, index);
+    result.indices.push_back(wrapped);
+    result.inside = result.inside & within(wrapped, size);
+  }
+  return result;
+}
+
+Expr expandArithmetic(Operation *op, ArrayRef<Expr> v, ImplicitLocOpBuilder &b) {
+  return llvm::TypeSwitch<Operation *, Expr>(op)
+      .Case([&](attn::FloorDivOp) { return divide(v[0], v[1]).quotient; })
+      .Case([&](attn::ModOp) { return divide(v[0], v[1]).rest; })
+      .Case([&](attn::ShlOp) { return select(within(v[1], 64), v[0] << shiftCount(v[1]), 0); })
+      .Case([&](attn::ShrOp) { return v[0] >> shiftCount(v[1]); })
+      .Case([&](attn::ToIntOp) { return toInteger(v[0]); })
+      .Case([&](math::AbsIOp) { return abs(v[0]); })
+      .Case([&](attn::LoadOp load) {
+        auto [indices, inside] = checkIndex(load, b);
+        return Expr(b, attn::FetchOp::create(b, load.getType(), load.getTensor(), inside, indices,
+                                             load.getAccessAttr(), load.getSaturates()));
+      })
+      .Default(Expr());
+}
+
+Expr expandMath(Operation *op, ArrayRef<Expr> v) {
+  auto flagged = dyn_cast<arith::ArithFastMathInterface>(op);
+  auto sigmoid = dyn_cast<attn::SigmoidOp>(op);
+  bool approximate = sigmoid ? sigmoid.getApproximate()
+                             : flagged && flagged.getFastMathFlagsAttr() &&
+                                   flagged.getFastMathFlagsAttr().getValue() == arith::FastMathFlags::afn;
+  MathLibrary library(approximate ? MathLibrary::Approximate : MathLibrary::Precise);
+  return llvm::TypeSwitch<Operation *, Expr>(op)
+      .Case([&](math::ExpOp) { return library.exp(v[0]); })
+      .Case([&](math::Exp2Op) { return library.exp2(v[0]); })
+      .Case([&](math::LogOp) { return library.log(v[0]); })
+      .Case([&](math::Log2Op) { return library.log2(v[0]); })
+      .Case([&](math::PowFOp) { return library.pow(v[0], v[1]); })
+      .Case([&](attn::SigmoidOp) { return library.sigmoid(v[0]); })
+      .Case([&](math::TanhOp) { return library.tanh(v[0]); })
+      .Case([&](math::ErfOp) { return library.erf(v[0]); })
+      .Case([&](math::SinOp) { return library.sin(v[0]); })
+      .Case([&](math::CosOp) { return library.cos(v[0]); })
+      .Default(Expr());
+}
+
+/// The hardware's tanh is good to 2^-11, which is lost in the rounding of scores to bf16 only.
+DenseSet<Operation *> findHardwareTanh(ModuleOp module) {
+  DenseSet<Operation *> found;
+  auto problem = findOp<attn::ProblemOp>(module);
+  auto score = findOp<attn::ScoreOp>(module);
+  if (!problem || !score || !problem.getDtype().isBF16())
+    return found;
+  attn::Dependence dependence(*score.getBody());
+  for (math::TanhOp tanh : score.getOps<math::TanhOp>())
+    if (tanh.getFastmath() == arith::FastMathFlags::afn &&
+        dependence.any(tanh, attn::Dependence::OnScore))
+      found.insert(tanh);
+  return found;
+}
+
+struct Expand : impl::ExpandBase<Expand> {
+  void runOnOperation() override {
+    DenseSet<Operation *> kept = findHardwareTanh(getOperation());
+    for (Block *function : functionsOf(getOperation())) {
+      rewriteEach(*function, [&](Operation *op, ArrayRef<Expr> v, ImplicitLocOpBuilder &b) -> Expr {
+        if (auto check = dyn_cast<attn::CheckIndexOp>(op)) {
+          // From here on, `taken` alone says whether to warn.
+          check.getTakenMutable().assign(Expr(b, check.getTaken()) & ~checkIndex(check, b).inside);
+          return {};
+        }
+        Expr expanded = expandArithmetic(op, v, b);
+        return !expanded.isNull() || kept.contains(op) ? expanded : expandMath(op, v);
+      });
+    }
+  }
+};
+
+} // namespace
+} // namespace attnc

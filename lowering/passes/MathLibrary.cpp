@@ -1,0 +1,103 @@
+#include "lowering/passes/MathLibrary.h"
+
+#include <numbers>
+
+namespace attnc {
+namespace {
+
+namespace numbers = std::numbers;
+
+/// The sum of `terms` terms c[n] x^n, where c[0] = 1 and c[n] = c[n - 1] * ratio(n).
+Expr series(const Expr &x, int terms, function_ref<double(double n)> ratio) {
+  SmallVector<double> coefficients = {1};
+  for (int n = 1; n < terms; ++n)
+    coefficients.push_back(coefficients.back() * ratio(n));
+  Expr sum = x.like(coefficients.pop_back_val());
+  for (double coefficient : llvm::reverse(coefficients))
+    sum = fma(sum, x, coefficient);
+  return sum;
+}
+
+Expr nearestInteger(const Expr &x) { return emit<math::FloorOp>(x + 0.5); }
+Expr withSignOf(const Expr &size, const Expr &x) { return emit<math::CopySignOp>(size, x); }
+
+} // namespace
+
+Expr MathLibrary::powerOfTwo(const Expr &x) const {
+  if (!precise)
+    return approximate<math::Exp2Op>(x);
+  Expr bounded = clamp(x, -1000, 1000), whole = nearestInteger(bounded);
+  Expr fraction = series(bounded - whole, 14, [](double n) { return numbers::ln2 / n; });
+  Expr scale = ((whole.i32().i64() + 1023) << 52).bitcast(x.type());
+  return select(isNan(x), x, fraction * scale);
+}
+
+Expr MathLibrary::binaryLog(const Expr &x) const {
+  if (!precise)
+    return approximate<math::Log2Op>(x);
+  // x = mantissa * 2^exponent, with the mantissa between sqrt(1/2) and sqrt(2).
+  Expr bits = x.bitcast(x.builder().getI64Type());
+  Expr exponent = (bits - std::bit_cast<int64_t>(numbers::sqrt2 / 2)) >> 52;
+  Expr mantissa = (bits - (exponent << 52)).bitcast(x.type());
+  Expr z = (mantissa - 1) / (mantissa + 1);
+  Expr atanh = z * series(z * z, 11, [](double n) { return (2 * n - 1) / (2 * n + 1); });
+  Expr regular = fma(atanh, 2 * numbers::log2e, exponent.i32().f64());
+  Expr irregular = select(equal(x, 0), -HUGE_VAL, select(x < 0, std::nan(""), x));
+  return select((x > 0) & (x < HUGE_VAL), regular, irregular);
+}
+
+Expr MathLibrary::exp(const Expr &x) const { return powerOfTwo(wide(x) * numbers::log2e).f32(); }
+Expr MathLibrary::log(const Expr &x) const { return (binaryLog(wide(x)) * numbers::ln2).f32(); }
+
+Expr MathLibrary::pow(const Expr &x, const Expr &y) const {
+  Expr size = powerOfTwo(binaryLog(wide(abs(x))) * wide(y)).f32();
+  size = select(equal(y, 0) | equal(x, 1) | (equal(x, -1) & ~isNan(y)), 1, size);
+  auto isWhole = [](const Expr &z) { return equal(emit<math::FloorOp>(z), z); };
+  Expr result = select(isWhole(y) & ~isWhole(y * 0.5), withSignOf(size, x), size);
+  return select((x < 0) & (x > -HUGE_VAL) & ~isWhole(y), std::nan(""), result);
+}
+
+Expr MathLibrary::sigmoid(const Expr &x) const {
+  return reciprocal(1 + powerOfTwo(wide(x) * -numbers::log2e)).f32();
+}
+
+Expr MathLibrary::tanh(const Expr &x) const {
+  Expr z = wide(x), square = z * z;
+  Expr far = fma(reciprocal(1 + powerOfTwo(z * (2 * numbers::log2e))), -2, 1);
+  // That form cancels near 0, where the series needs few terms.
+  Expr near = fma(fma(fma(square, -17.0 / 315, 2.0 / 15), square, -1.0 / 3), square * z, z);
+  return select(abs(z) < (precise ? 0.015 : 0.15), near, far).f32();
+}
+
+Expr MathLibrary::erf(const Expr &x) const {
+  Expr z = min(wide(abs(x)), 4), square = z * z; // erf(4) rounds to 1
+  Expr gaussian = powerOfTwo(square * -numbers::log2e);
+  auto bySeries = [&](int terms) {
+    return z * (2 * numbers::inv_sqrtpi) * gaussian *
+           series(square, terms, [](double n) { return 2 / (2 * n + 1); });
+  };
+  if (precise)
+    return select(isNan(x), x, withSignOf(bySeries(64).f32(), x));
+  // Formula 7.1.26 of Abramowitz and Stegun, whose error is absolute; hence the series near 0.
+  Expr t = reciprocal(fma(z, 0.3275911, 1)), tail = t.like(1.061405429);
+  for (double coefficient : {-1.453152027, 1.421413741, -0.284496736, 0.254829592})
+    tail = fma(tail, t, coefficient);
+  return select(isNan(x), x, withSignOf(select(z < 0.25, bySeries(4), 1 - tail * t * gaussian), x));
+}
+
+/// The reduction is exact enough for arguments below 2^45.
+Expr MathLibrary::sine(const Expr &x, int quarters) const {
+  constexpr double kPiRest = 0x1.1a62633145c07p-53; // what the double nearest to pi leaves out
+  Expr z = x.f64();
+  Expr halves = nearestInteger(fma(z, numbers::inv_pi, 0.5 * quarters));
+  Expr turns = halves - 0.5 * quarters;
+  Expr rest = clamp(fma(turns, -kPiRest, fma(turns, -numbers::pi, z)), -2, 2);
+  Expr value = precise ? (rest * series(rest * rest, 12, [](double n) {
+                            return -1 / (2 * n * (2 * n + 1));
+                          })).f32()
+                       : approximate<math::SinOp>(rest.f32());
+  Expr even = equal(emit<math::FloorOp>(halves * 0.5) * 2, halves);
+  return select(abs(x) < HUGE_VAL, select(even, value, -value), std::nan(""));
+}
+
+} // namespace attnc

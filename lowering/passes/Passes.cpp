@@ -1,0 +1,65 @@
+#include "lowering/passes/Passes.h"
+
+#include "mlir/Pass/PassManager.h"
+#include "mlir/Transforms/Passes.h"
+
+namespace attnc {
+
+#define GEN_PASS_DEF_DROPCHECKS
+#include "lowering/passes/Passes.h.inc"
+
+namespace {
+
+struct DropChecks : impl::DropChecksBase<DropChecks> {
+  void runOnOperation() override {
+    getOperation().walk([](attn::CheckIndexOp check) { check.erase(); });
+  }
+};
+
+void addCleanUp(OpPassManager &passes) {
+  passes.addPass(createCanonicalizerPass());
+  passes.addPass(createCSEPass());
+}
+
+} // namespace
+
+void addPreparationPasses(OpPassManager &passes) {
+  passes.addPass(createApplyBlockLists());
+  passes.addPass(createDropChecks());
+  addCleanUp(passes);
+  passes.addPass(createBoundMask());
+  passes.addPass(createClassifyLoads());
+  passes.addPass(createRelaxFloats());
+  passes.addPass(createExpand());
+  passes.addPass(createNarrowInts());
+  addCleanUp(passes);
+}
+
+void addAuditPasses(OpPassManager &passes) {
+  passes.addPass(createApplyBlockLists());
+  passes.addPass(createExpand());
+  passes.addPass(createNarrowInts());
+  addCleanUp(passes);
+}
+
+void rewriteEach(Block &block,
+                 function_ref<Expr(Operation *, ArrayRef<Expr>, ImplicitLocOpBuilder &)> rewrite) {
+  for (Operation &op : llvm::make_early_inc_range(block)) {
+    ImplicitLocOpBuilder b(op.getLoc(), &op);
+    Expr replacement = rewrite(&op, wrap(b, op.getOperands()), b);
+    if (replacement.isNull())
+      continue;
+    op.getResult(0).replaceAllUsesWith(replacement);
+    op.erase();
+  }
+}
+
+SmallVector<Block *> functionsOf(ModuleOp module) {
+  SmallVector<Block *> bodies;
+  for (Operation &op : module.getOps())
+    if (op.getNumRegions() == 1)
+      bodies.push_back(&op.getRegion(0).front());
+  return bodies;
+}
+
+} // namespace attnc

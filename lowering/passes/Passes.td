@@ -1,0 +1,94 @@
+#ifndef ATTNC_PASSES
+#define ATTNC_PASSES
+
+include "mlir/Pass/PassBase.td"
+
+class AttnPass<string name> : Pass<name, "::mlir::ModuleOp"> {
+  let dependentDialects = ["::mlir::arith::ArithDialect", "::mlir::math::MathDialect"];
+}
+
+def ApplyBlockLists : AttnPass<"attn-apply-block-lists"> {
+  let summary = "Makes the caller's block lists part of the mask";
+  let description = [{
+    If the problem has `list_block [Q, KV]`, `mask(...)` becomes
+
+        class = table[row // Q, column // KV]
+        class == FULL or (class == PARTIAL and mask(...))
+
+    where `row` and `column` count from the start of the call's chunk.
+  }];
+}
+
+def DropChecks : AttnPass<"attn-drop-checks"> {
+  let summary = "Removes `attn.check_index`, which only the simulator acts on";
+}
+
+def BoundMask : AttnPass<"attn-bound-mask"> {
+  let summary = "Adds the mask's interval form, from which the plan classes tiles";
+  let description = [{
+    `kv <= q` gives an `attn.mask_bounds` that yields `kv_last <= q_first` and `kv_first <= q_last`.
+    A value that is loaded along one axis, such as `document[q]`, gets an `attn.summary`, and the
+    bounds use its minimum and maximum over the tile.
+  }];
+}
+
+def ClassifyLoads : AttnPass<"attn-classify-loads"> {
+  let summary = "Finds the score's loads that have something cheaper than a gather";
+  let description = [{
+    - `rows`: the last index is `kv` plus something that a row shares, as in `bias[h, q, kv]`.
+    - `table`: the indices that vary within a tile have small constant sizes, as in
+      `table[h, clamp(kv - q, -128, 128) + 128]`. That slice fits shared memory.
+    - `saturates`: the index may be one value over a whole tile. An `attn.score_bounds` says when.
+  }];
+}
+
+def RelaxFloats : AttnPass<"attn-relax-floats"> {
+  let summary = "Allows cheaper forms of the score's floats that decide nothing";
+  let description = [{
+    `30 * tanh(s / 30)` becomes an approximate `tanh(s)` with `input_factor` 1/30 and
+    `output_factor` 30, and `float(kv - q)` an `attn.distance`. Floats that feed a comparison or
+    an integer are left as written, and so are those that a row computes once.
+  }];
+}
+
+def Expand : AttnPass<"attn-expand"> {
+  let summary = "Spells out Python's arithmetic, index checks and math functions";
+  let description = [{
+    `attn.floordiv %a, 128` becomes a shift, an `attn.load` its index checks and an `attn.fetch`,
+    and a `math.log` that may not be approximated a polynomial in fp64. What remains of `math` is
+    what the hardware has.
+  }];
+}
+
+def NarrowInts : AttnPass<"attn-narrow-ints"> {
+  let summary = "Computes in 32 bits what provably fits them, and folds what ranges decide";
+  let description = [{
+    It uses upstream's range inference, but narrows only when the values fit as signed numbers.
+    `arith-int-range-narrowing` also narrows unsigned ranges and shift counts, which changes the
+    results of signed ops.
+  }];
+}
+
+def Schedule : AttnPass<"attn-schedule"> {
+  let summary = "Replaces the expanded program by its `tile` kernels";
+  let description = [{ The planner chooses the options that are left at 0. }];
+  let options = [
+    Option<"arch", "arch", "int", "90", "The architecture's number">,
+    Option<"blockM", "block-m", "int", "0", "Queries in a tile">,
+    Option<"blockN", "block-n", "int", "0", "Keys in a tile">,
+    Option<"stages", "stages", "int", "0", "Tiles of K and of V in flight">,
+    Option<"warps", "warps", "int", "0", "Computing warps">
+  ];
+  let dependentDialects = ["::attnc::tile::TileDialect", "::mlir::arith::ArithDialect",
+                           "::mlir::math::MathDialect", "::mlir::scf::SCFDialect"];
+}
+
+def TileToLLVM : Pass<"tile-to-llvm", "::mlir::ModuleOp"> {
+  let summary = "Turns each kernel into one thread's code";
+  let description = [{
+    A register tile becomes the scalars that one thread holds, and each `tile` op NVVM ops or inline
+    PTX. `arith`, `math` and `scf` ops remain for upstream's conversions.
+  }];
+}
+
+#endif

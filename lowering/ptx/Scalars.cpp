@@ -1,0 +1,98 @@
+// Arithmetic and memory accesses on single values.
+#include "lowering/ptx/ThreadEmitter.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+
+namespace attnc {
+namespace {
+
+using arith::FastMathFlags;
+
+/// The special function unit's instruction for `op`, or empty.
+StringRef approximation(Operation *op) {
+  auto flagged = dyn_cast<arith::ArithFastMathInterface>(op);
+  if (!flagged || !flagged.getFastMathFlagsAttr())
+    return {};
+  FastMathFlags flags = flagged.getFastMathFlagsAttr().getValue();
+  if (flags != FastMathFlags::afn)
+    return isa<arith::DivFOp>(op) && flags == FastMathFlags::arcp ? "rcp.approx.ftz.f32 " : "";
+  return llvm::TypeSwitch<Operation *, StringRef>(op)
+      .Case([](math::Exp2Op) { return "ex2.approx.ftz.f32 "; })
+      .Case([](math::Log2Op) { return "lg2.approx.f32 "; })
+      .Case([](math::TanhOp) { return "tanh.approx.f32 "; })
+      .Case([](math::SinOp) { return "sin.approx.f32 "; })
+      .Case([](math::SqrtOp) { return "sqrt.approx.f32 "; })
+      .Case([](arith::DivFOp) { return "div.full.f32 "; })
+      .Default(StringRef());
+}
+
+/// PTX has no 8-bit registers, and inline assembly no 16-bit floats.
+Expr toRegister(const Expr &value) {
+  if (value.type().getIntOrFloatBitWidth() > 16)
+    return value;
+  Type i16 = value.builder().getI16Type();
+  return value.isFloat() ? value.bitcast(i16) : value.to(i16);
+}
+
+int64_t bitsOf(const Expr &value) { return value.type().getIntOrFloatBitWidth(); }
+
+} // namespace
+
+Value ThreadEmitter::sharedPointer(const Expr &address) {
+  return LLVM::IntToPtrOp::create(b, b.getType<LLVM::LLVMPointerType>(3), Value(address));
+}
+
+Expr ThreadEmitter::emitLoad(tile::LoadOp load, ArrayRef<Expr> operands) {
+  const Expr &address = operands[0], &condition = operands[1], &otherwise = operands[2];
+  Expr fallback = toRegister(otherwise);
+  Ptx ptx(b);
+  ptx.onlyIf(condition) << (load.getConstant() ? "ld.global.nc.b" : "ld.global.b") << bitsOf(otherwise)
+                        << " " << Ptx::InOut{fallback, false} << ", [" << address << "];";
+  Expr loaded = (load.getConstant() ? ptx.pure() : ptx.ordered()).front();
+  return otherwise.isFloat() ? loaded.bitcast(otherwise.type()) : loaded.to(otherwise.type());
+}
+
+void ThreadEmitter::emitStore(const Expr &value, const Expr &address, const Expr &condition) {
+  (Ptx(b).onlyIf(condition) << "st.global.b" << bitsOf(value) << " [" << address << "], "
+                            << toRegister(value) << ";")
+      .pinned();
+}
+
+Expr ThreadEmitter::emitTicket(const Expr &address) {
+  Expr unused = i32(0);
+  Exprs ticket = (Ptx(b).onlyIf(equal(lane, 0)) << "atom.relaxed.gpu.global.add.u32 "
+                                                << Ptx::InOut{unused, false} << ", [" << address << "], 1;")
+                     .ordered();
+  return shuffle("idx", ticket[0], 0);
+}
+
+Expr ThreadEmitter::emitScalar(Operation *op, ArrayRef<Expr> v, bool inMap) {
+  if (auto load = dyn_cast<tile::LoadOp>(op))
+    return emitLoad(load, v);
+  if (isa<tile::ReadOp>(op))
+    return {b, LLVM::LoadOp::create(b, b.getI32Type(), sharedPointer(v[0] + v[1] * 4))};
+  if (isa<tile::BlockIdOp>(op))
+    return emitOp(op).front();
+  if (isa<tile::StoreOp>(op))
+    emitStore(v[0], v[1], inMap ? v[2] : v[2] & equal(lane | warpInTeam(), 0));
+  if (isa<tile::WriteOp>(op))
+    LLVM::StoreOp::create(b, v[0], sharedPointer(v[1] + v[2] * 4));
+  if (isa<tile::TileDialect>(op->getDialect()))
+    return {};
+
+  if (StringRef instruction = approximation(op); !instruction.empty()) {
+    Ptx ptx(b);
+    ptx << instruction << Ptx::Out{b.getF32Type()};
+    for (const Expr &operand : instruction.starts_with("rcp") ? v.drop_front() : v)
+      ptx << ", " << operand;
+    return (ptx << ";").pure().front();
+  }
+  Operation *copy = b.insert(op->clone());
+  copy->setOperands(unwrap(v));
+  SmallVector<Value> folded;
+  if (failed(b.tryFold(copy, folded)) || folded.empty())
+    return {b, copy->getResult(0)};
+  copy->erase();
+  return {b, folded[0]};
+}
+
+} // namespace attnc

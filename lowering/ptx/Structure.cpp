@@ -1,0 +1,238 @@
+// Kernels, roles and control flow, and the pass itself.
+#include "lowering/passes/Passes.h"
+#include "lowering/ptx/ThreadEmitter.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+namespace attnc {
+
+#define GEN_PASS_DEF_TILETOLLVM
+#include "lowering/passes/Passes.h.inc"
+
+using tile::kWarpThreads;
+
+constexpr StringLiteral kSharedSymbol = "shared_memory";
+constexpr unsigned kSharedSpace = 3;
+
+Fragment::Fragment(tile::RegType type, int64_t teamThreads)
+    : rows(type.getRows()), columns(std::max<int64_t>(type.getColumns() / teamThreads, 1)),
+      isPacked(false) {
+  if (type.getLayout() != tile::Layout::Mma)
+    return;
+  rows = std::max<int64_t>(2 * type.getRows() / tile::kMmaRows, 1);
+  columns = std::max<int64_t>(type.getColumns() / 4, 1);
+  isPacked = columns > 1 && (type.getElement().isF16() || type.getElement().isBF16());
+}
+
+ThreadEmitter::ThreadEmitter(tile::KernelOp kernel)
+    : b(kernel.getLoc(), kernel), kernel(kernel), shared(kernel) {}
+
+void ThreadEmitter::lower(tile::KernelOp kernel) { ThreadEmitter(kernel).emitFunction(); }
+
+void ThreadEmitter::emitFunction() {
+  SmallVector<Type> types;
+  for (Type type : kernel.getBody()->getArgumentTypes())
+    types.push_back(isa<tile::TensorMapType>(type) ? b.getType<LLVM::LLVMPointerType>() : type);
+  auto function = LLVM::LLVMFuncOp::create(
+      b, kernel.getSymName(), LLVM::LLVMFunctionType::get(b.getType<LLVM::LLVMVoidType>(), types));
+  function->setAttr("nvvm.kernel", b.getUnitAttr());
+  function->setAttr("nvvm.maxntid",
+                    b.getDenseI32ArrayAttr({static_cast<int32_t>(kernel.getThreads()), 1, 1}));
+  SmallVector<tile::RoleOp> roles(kernel.getOps<tile::RoleOp>());
+  // ptxas honours setmaxnreg only if it knows the registers that a block starts with.
+  if (llvm::any_of(roles, [](tile::RoleOp role) { return role.getWarps() > 1; }))
+    function->setAttr("nvvm.minctasm", b.getI32IntegerAttr(static_cast<int32_t>(kernel.getResidents())));
+
+  entry = function.addEntryBlock(b);
+  b.setInsertionPointToEnd(entry);
+  for (auto [index, argument] : llvm::enumerate(kernel.getBody()->getArguments())) {
+    lowered[argument] = {Expr(b, entry->getArgument(index))};
+    if (!isa<tile::TensorMapType>(argument.getType()))
+      continue;
+    function.setArgAttr(index, "llvm.byval", TypeAttr::get(LLVM::LLVMArrayType::get(b.getI8Type(), 128)));
+    function.setArgAttr(index, "llvm.align", b.getI64IntegerAttr(64));
+    function.setArgAttr(index, "nvvm.grid_constant", b.getUnitAttr());
+  }
+  for (Operation &op : kernel.getOps())
+    if (op.hasTrait<OpTrait::ConstantLike>())
+      lowered[op.getResult(0)] = emitOp(&op);
+  emitPrologue();
+  emitRoles(roles, 0, false);
+  LLVM::ReturnOp::create(b, ValueRange());
+}
+
+void ThreadEmitter::emitPrologue() {
+  thread = {b, NVVM::ThreadIdXOp::create(b, b.getI32Type())};
+  lane = thread % kWarpThreads;
+  // The shuffle tells ptxas that branches on this are the same across a warp.
+  warp = shuffle("idx", thread / kWarpThreads, 0);
+  if (shared.spans.empty())
+    return;
+
+  Value pointer =
+      LLVM::AddressOfOp::create(b, b.getType<LLVM::LLVMPointerType>(kSharedSpace), kSharedSymbol);
+  Expr base(b, LLVM::PtrToIntOp::create(b, b.getI32Type(), pointer));
+  for (auto [alloc, span] : shared.spans)
+    lowered[alloc] = {base + span.offset};
+  auto hasBarriers = [](auto &entry) { return isa<tile::BarriersType>(tile::AllocOp(entry.first).getType()); };
+  if (llvm::none_of(shared.spans, hasBarriers))
+    return;
+
+  Expr first = equal(thread, 0);
+  for (auto [index, argument] : llvm::enumerate(kernel.getBody()->getArguments()))
+    if (isa<tile::TensorMapType>(argument.getType()))
+      (Ptx(b).onlyIf(first) << "prefetch.tensormap [" << scalar(argument) << "];").pinned();
+  for (auto [alloc, span] : llvm::make_filter_range(shared.spans, hasBarriers)) {
+    auto type = cast<tile::BarriersType>(alloc.getType());
+    (Ptx(b).onlyIf(thread < type.getCount()) << "mbarrier.init.shared::cta.b64 ["
+                                             << scalar(alloc) + thread * 8 << "], " << type.getArrivals() << ";")
+        .ordered();
+  }
+  NVVM::FenceMbarrierInitOp::create(b);
+  NVVM::Barrier0Op::create(b);
+}
+
+/// A chain of branches on the warp's index. All warps of a warpgroup must reach one and the same
+/// setmaxnreg, so roles that share a warpgroup branch apart only after it.
+void ThreadEmitter::emitRoles(ArrayRef<tile::RoleOp> roles, int64_t firstWarp, bool hasRegisters) {
+  if (roles.empty())
+    return;
+  tile::RoleOp role = roles.front();
+  bool setsRegisters = role.getRegisters() && !hasRegisters;
+  size_t count = 0;
+  int64_t endWarp = firstWarp;
+  do {
+    tile::RoleOp member = roles[count++];
+    endWarp += static_cast<int64_t>(member.getTeams() * member.getWarps());
+  } while (setsRegisters && count < roles.size() && endWarp % tile::kWarpgroupWarps != 0);
+  if (setsRegisters)
+    endWarp = llvm::divideCeilSigned(endWarp, tile::kWarpgroupWarps) * tile::kWarpgroupWarps;
+
+  OpBuilder::InsertionGuard guard(b);
+  if (endWarp * kWarpThreads < kernel.getThreads()) {
+    auto branch = scf::IfOp::create(b, warp < endWarp, /*withElseRegion=*/true);
+    b.setInsertionPointToStart(branch.elseBlock());
+    emitRoles(roles.drop_front(count), endWarp, hasRegisters);
+    b.setInsertionPointToStart(branch.thenBlock());
+  }
+  if (setsRegisters) {
+    constexpr uint64_t kRegisterFile = 65536;
+    uint64_t registers = role.getRegisters().value_or(0);
+    bool grows = registers * kernel.getThreads() * kernel.getResidents() > kRegisterFile;
+    NVVM::SetMaxRegisterOp::create(b, registers, grows ? NVVM::SetMaxRegisterAction::increase
+                                                       : NVVM::SetMaxRegisterAction::decrease);
+    emitRoles(roles.take_front(count), firstWarp, true);
+    return;
+  }
+  teamWarps = static_cast<int64_t>(role.getWarps());
+  warpInRole = warp - firstWarp;
+  lowered[role.getBody()->getArgument(0)] = {role.getTeams() == 1 ? i32(0) : warpInRole / teamWarps};
+  emitBlock(*role.getBody());
+}
+
+void ThreadEmitter::emitBlock(Block &block) {
+  for (Operation &op : block) {
+    if (isa<scf::SCFDialect>(op.getDialect())) {
+      emitControlFlow(&op);
+    } else if (auto map = dyn_cast<tile::MapOp>(op)) {
+      emitMap(map);
+    } else {
+      Exprs registers = emitOp(&op);
+      if (op.getNumResults() == 1)
+        lowered[op.getResult(0)] = std::move(registers);
+    }
+  }
+}
+
+SmallVector<Type> ThreadEmitter::registerTypes(Type type) {
+  if (auto pending = dyn_cast<tile::PendingType>(type))
+    type = pending.getTile();
+  auto tile = dyn_cast<tile::RegType>(type);
+  if (!tile)
+    return {type};
+  Fragment fragment = fragmentOf(tile);
+  return SmallVector<Type>(fragment.registers(), fragment.isPacked ? b.getI32Type() : tile.getElement());
+}
+
+void ThreadEmitter::distribute(ValueRange from, ValueRange registers) {
+  for (Value value : from) {
+    size_t count = registerTypes(value.getType()).size();
+    lowered[value] = wrap(b, registers.take_front(count));
+    registers = registers.drop_front(count);
+  }
+}
+
+/// The same op, with each tile among its operands, results and block arguments spread out.
+void ThreadEmitter::emitControlFlow(Operation *op) {
+  OperationState state(b.getLoc(), op->getName());
+  for (Value operand : op->getOperands())
+    state.addOperands(unwrap(lowered.at(operand)));
+  for (Type type : op->getResultTypes())
+    state.addTypes(registerTypes(type));
+  for (Region &region : op->getRegions()) {
+    Region *copy = state.addRegion();
+    if (region.empty())
+      continue;
+    OpBuilder::InsertionGuard guard(b);
+    Block *block = b.createBlock(copy);
+    for (Type type : region.getArgumentTypes())
+      for (Type registerType : registerTypes(type))
+        block->addArgument(registerType, b.getLoc());
+    distribute(region.getArguments(), block->getArguments());
+    emitBlock(region.front());
+  }
+  distribute(op->getResults(), b.OpBuilder::create(state)->getResults());
+}
+
+Exprs ThreadEmitter::emitOp(Operation *op) {
+  Exprs result;
+  llvm::TypeSwitch<Operation *>(op)
+      .Case([&](tile::BlockIdOp) { result = {Expr(b, NVVM::BlockIdXOp::create(b, b.getI32Type()))}; })
+      .Case([&](tile::ArriveOp op) { emitArrive(op); })
+      .Case([&](tile::AwaitOp op) { emitAwait(op); })
+      .Case([&](tile::MeetOp op) {
+        (Ptx(b) << (op.getPassing() ? "bar.arrive " : "bar.sync ") << scalar(op.getId()) << ", "
+                << static_cast<int64_t>(op.getWarps()) * kWarpThreads << ";")
+            .ordered();
+      })
+      .Case([&](tile::AwaitPreviousKernelOp) { (Ptx(b) << "griddepcontrol.wait;").ordered(); })
+      .Case([&](tile::StartNextKernelOp) { (Ptx(b) << "griddepcontrol.launch_dependents;").pinned(); })
+      .Case([&](tile::CopyOp op) { emitCopy(op); })
+      .Case([&](tile::PrefetchOp op) { emitPrefetch(op); })
+      .Case([&](tile::LoadOperandOp op) { result = emitLoadOperand(op); })
+      .Case([&](tile::LoadRowsOp op) { result = emitLoadRows(op); })
+      .Case([&](tile::StoreRowsOp op) { emitStoreRows(op); })
+      .Case([&](tile::MatmulOp op) { result = emitMatmul(op); })
+      .Case([&](tile::WaitOp op) { result = emitWait(op); })
+      .Case([&](tile::IotaOp op) { result = emitIota(op); })
+      .Case([&](tile::ReduceRowsOp op) { result = emitReduceRows(op); })
+      .Case([&](tile::ReduceOp op) { result = {emitReduce(op)}; })
+      .Case([&](tile::TakeTicketOp op) { result = {emitTicket(scalar(op.getAddress()))}; })
+      .Default([&](Operation *op) {
+        Exprs operands = llvm::map_to_vector<4>(op->getOperands(), [&](Value v) { return scalar(v); });
+        result = {emitScalar(op, operands, false)};
+      });
+  return result;
+}
+
+namespace {
+
+struct TileToLLVM : impl::TileToLLVMBase<TileToLLVM> {
+  void getDependentDialects(DialectRegistry &registry) const override {
+    registerDialects(registry);
+    registry.insert<LLVM::LLVMDialect, NVVM::NVVMDialect>();
+  }
+
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    auto b = ImplicitLocOpBuilder::atBlockBegin(module.getLoc(), module.getBody());
+    LLVM::GlobalOp::create(b, LLVM::LLVMArrayType::get(b.getI8Type(), 0), false,
+                           LLVM::Linkage::External, kSharedSymbol, Attribute(), 1024, kSharedSpace);
+    for (tile::KernelOp kernel : llvm::make_early_inc_range(module.getOps<tile::KernelOp>())) {
+      ThreadEmitter::lower(kernel);
+      kernel.erase();
+    }
+  }
+};
+
+} // namespace
+} // namespace attnc

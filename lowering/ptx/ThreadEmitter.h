@@ -1,0 +1,97 @@
+// Rewrites a `tile.kernel` as the code of one thread.
+#ifndef ATTNC_LOWERING_PTX_THREADEMITTER_H
+#define ATTNC_LOWERING_PTX_THREADEMITTER_H
+
+#include "lowering/ptx/InlinePtx.h"
+
+namespace attnc {
+
+/// A thread's share of a register tile. Its registers are kept row by row.
+struct Fragment {
+  Fragment(tile::RegType type, int64_t teamThreads);
+
+  int64_t rows, columns;
+  /// Wide `mma` tiles of 16-bit floats keep two neighbouring columns in each i32.
+  bool isPacked;
+
+  int64_t registersPerRow() const { return isPacked ? columns / 2 : columns; }
+  int64_t registers() const { return rows * registersPerRow(); }
+};
+
+class ThreadEmitter {
+public:
+  /// Puts an `llvm.func` of the same name before the kernel.
+  static void lower(tile::KernelOp kernel);
+
+private:
+  explicit ThreadEmitter(tile::KernelOp kernel);
+
+  ImplicitLocOpBuilder b;
+  tile::KernelOp kernel;
+  tile::SharedLayout shared;
+  /// A scalar has one entry, a tile its fragment's registers, an allocation its address.
+  DenseMap<Value, Exprs> lowered;
+  Block *entry = nullptr;
+  Expr thread, lane, warp;
+  // Of the role being lowered.
+  int64_t teamWarps = 1;
+  Expr warpInRole;
+
+  Expr i32(int64_t value) { return Expr(value).materialized(b, b.getI32Type()); }
+  Expr scalar(Value value) const { return lowered.at(value).front(); }
+  Fragment fragmentOf(Type type) const {
+    return {cast<tile::RegType>(type), teamWarps * tile::kWarpThreads};
+  }
+  Expr warpInTeam() const { return warpInRole % teamWarps; }
+
+  // Structure.cpp
+  void emitFunction();
+  void emitPrologue();
+  void emitRoles(ArrayRef<tile::RoleOp> roles, int64_t firstWarp, bool hasRegisters);
+  void emitBlock(Block &block);
+  void emitControlFlow(Operation *op);
+  Exprs emitOp(Operation *op);
+  SmallVector<Type> registerTypes(Type type);
+  void distribute(ValueRange from, ValueRange registers);
+
+  // Scalars.cpp. In a map each thread acts for itself; elsewhere one acts for the team.
+  Expr emitScalar(Operation *op, ArrayRef<Expr> operands, bool inMap);
+  Expr emitLoad(tile::LoadOp load, ArrayRef<Expr> operands);
+  void emitStore(const Expr &value, const Expr &address, const Expr &condition);
+  Expr emitTicket(const Expr &address);
+  Value sharedPointer(const Expr &address);
+
+  // Maps.cpp
+  Exprs emitIota(tile::IotaOp iota);
+  void emitMap(tile::MapOp map);
+  /// These give each output's elements.
+  SmallVector<Exprs> unrollMap(tile::MapOp map, ArrayRef<Exprs> inputs, ArrayRef<int> axes);
+  SmallVector<Exprs> rollMap(tile::MapOp map, ArrayRef<Exprs> inputs);
+  Exprs elementsOf(Value tile);
+  Exprs registersOf(Type type, ArrayRef<Expr> elements);
+
+  // Reductions.cpp
+  Exprs emitReduceRows(tile::ReduceRowsOp reduce);
+  Expr emitReduce(tile::ReduceOp reduce);
+  Expr shuffle(StringRef mode, const Expr &value, int64_t lanes);
+
+  // Transfers.cpp
+  Expr stageAddress(Value buffer, Value stage) const;
+  Expr barrierAddress(Value barriers, Value index) const;
+  void emitArrive(tile::ArriveOp arrive);
+  void emitAwait(tile::AwaitOp await);
+  void emitCopy(tile::CopyOp copy);
+  void emitPrefetch(tile::PrefetchOp prefetch);
+  Exprs emitLoadOperand(tile::LoadOperandOp load);
+  Exprs emitLoadRows(tile::LoadRowsOp load);
+  void emitStoreRows(tile::StoreRowsOp store);
+  void syncWarp();
+
+  // Wgmma.cpp
+  Exprs emitMatmul(tile::MatmulOp matmul);
+  Exprs emitWait(tile::WaitOp wait);
+};
+
+} // namespace attnc
+
+#endif

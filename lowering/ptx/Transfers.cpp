@@ -1,0 +1,150 @@
+// Barriers, and the movement of whole tiles.
+#include "lowering/ptx/ThreadEmitter.h"
+
+namespace attnc {
+
+Expr ThreadEmitter::stageAddress(Value buffer, Value stage) const {
+  return scalar(buffer) + scalar(stage) * cast<tile::BufferType>(buffer.getType()).getStageBytes();
+}
+
+Expr ThreadEmitter::barrierAddress(Value barriers, Value index) const {
+  return scalar(barriers) + scalar(index) * 8;
+}
+
+void ThreadEmitter::syncWarp() { (Ptx(b) << "bar.warp.sync -1;").ordered(); }
+
+void ThreadEmitter::emitArrive(tile::ArriveOp arrive) {
+  // One lane arrives for the others' accesses too. A warpgroup's lanes have met in a product since.
+  if (teamWarps == 1)
+    syncWarp();
+  (Ptx(b).onlyIf(equal(lane, 0) & scalar(arrive.getCondition()))
+   << "mbarrier.arrive.shared::cta.b64 _, [" << barrierAddress(arrive.getBarriers(), arrive.getIndex())
+   << "];")
+      .ordered();
+}
+
+void ThreadEmitter::emitAwait(tile::AwaitOp await) {
+  (Ptx(b) << "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, ["
+          << barrierAddress(await.getBarriers(), await.getIndex()) << "], " << scalar(await.getParity())
+          << "; @!done bra again; }")
+      .ordered();
+}
+
+/// Opens a block whose instructions can be predicated on `@one`, which holds in a single lane.
+static Ptx &electOne(Ptx &ptx) { return ptx << "{ .reg .pred one; elect.sync _|one, -1;"; }
+
+/// One box for each panel.
+void ThreadEmitter::emitCopy(tile::CopyOp copy) {
+  tile::BufferType type = copy.getBuffer().getType();
+  Expr target = stageAddress(copy.getBuffer(), copy.getStage());
+  Expr barrier = barrierAddress(copy.getBarriers(), copy.getIndex());
+  Ptx ptx(b);
+  electOne(ptx) << "\n\t@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [" << barrier << "], "
+                << type.getStageBytes() << ";";
+  for (int64_t panel = 0; panel < type.getPanels(); ++panel)
+    ptx << "\n\t@one cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes ["
+        << target + panel * type.getPanelBytes() << "], [" << scalar(copy.getMap()) << ", "
+        << Ptx::Vector{{i32(panel * type.getPanelColumns()), scalar(copy.getRow()),
+                        scalar(copy.getHead()), scalar(copy.getBatch())}}
+        << "], [" << barrier << "];";
+  (ptx << " }").ordered();
+}
+
+void ThreadEmitter::emitPrefetch(tile::PrefetchOp prefetch) {
+  tile::BufferType type = prefetch.getBuffer().getType();
+  Ptx ptx(b);
+  electOne(ptx);
+  for (int64_t panel = 0; panel < type.getPanels(); ++panel)
+    ptx << "\n\t@one cp.async.bulk.prefetch.tensor.4d.L2.global [" << scalar(prefetch.getMap()) << ", "
+        << Ptx::Vector{{i32(panel * type.getPanelColumns()), scalar(prefetch.getRow()),
+                        scalar(prefetch.getHead()), scalar(prefetch.getBatch())}}
+        << "];";
+  (ptx << " }").pinned();
+}
+
+Exprs ThreadEmitter::emitLoadOperand(tile::LoadOperandOp load) {
+  tile::BufferType type = load.getBuffer().getType();
+  Fragment fragment = fragmentOf(load.getType());
+  int64_t perRow = fragment.registersPerRow();
+  Expr firstRow = stageAddress(load.getBuffer(), load.getStage()) +
+                  (warpInTeam() * 16 + lane % 16) * tile::BufferType::kPanelRowBytes;
+  Exprs registers(fragment.registers());
+  // A register holds a thread's part of 8 columns, which are 16 bytes: the swizzle's unit.
+  for (int64_t row = 0; row < fragment.rows; row += 2) {
+    for (int64_t unit = 0; unit < perRow; unit += 2) {
+      Expr address = firstRow + ((lane / 16 + unit % 8) ^ (lane % 8)) * 16 +
+                     (unit / 8 * type.getPanelBytes() +
+                      row / 2 * tile::kMmaRows * tile::BufferType::kPanelRowBytes);
+      Exprs loaded = (Ptx(b) << "ldmatrix.sync.aligned.m8n8.x4.shared.b16 "
+                             << Ptx::Out{b.getI32Type(), 4} << ", [" << address << "];")
+                         .ordered();
+      for (int64_t i = 0; i < 4; ++i)
+        registers[(row + i % 2) * perRow + unit + i / 2] = loaded[i];
+    }
+  }
+  return registers;
+}
+
+Exprs ThreadEmitter::emitLoadRows(tile::LoadRowsOp load) {
+  Fragment fragment = fragmentOf(load.getType());
+  int64_t pairBytes = fragment.isPacked ? 4 : 8;
+  Exprs zeros(pairBytes / 4, fragment.isPacked ? i32(0) : i32(0).f32()), registers;
+  for (auto [address, valid] : llvm::zip(lowered.at(load.getAddresses()), lowered.at(load.getValid()))) {
+    Expr first = address + (lane % 4 * pairBytes).i64();
+    for (int64_t pair = 0; pair < fragment.columns / 2; ++pair)
+      registers.append((Ptx(b).onlyIf(valid) << (fragment.isPacked ? "ld.global.nc.b32 " : "ld.global.nc.v2.f32 ")
+                                             << Ptx::InOut{zeros, !fragment.isPacked} << ", [" << first
+                                             << "+" << pair * 4 * pairBytes << "];")
+                           .pinned());
+  }
+  return registers;
+}
+
+/// A quad holds 16 bytes of a row in each register, as one 8 x 8 matrix. Through shared memory, each
+/// lane trades its 4 bytes of several matrices for consecutive bytes of one.
+void ThreadEmitter::emitStoreRows(tile::StoreRowsOp store) {
+  constexpr int64_t kMatrixBytes = 128;
+  Fragment fragment = fragmentOf(store.getTile().getType());
+  int64_t perRow = fragment.registersPerRow(), most = store.getStagingBytesPerWarp() / kMatrixBytes;
+  Expr staging = scalar(store.getStaging()) + warpInRole * store.getStagingBytesPerWarp();
+
+  auto regroup = [&](ArrayRef<Expr> matrices) {
+    int64_t count = std::ssize(matrices);
+    if (count == 1)
+      return Exprs(matrices);
+    // Rotating each matrix's rows keeps both sides free of bank conflicts.
+    auto place = [&](const Expr &matrix, const Expr &row) {
+      return staging + matrix * kMatrixBytes + (row + matrix * (8 / count)) % 8 * 16;
+    };
+    (Ptx(b) << "stmatrix.sync.aligned.m8n8.x" << count << ".shared.b16 ["
+            << place(lane / 8 % count, lane % 8) << "], " << Ptx::Vector{matrices} << ";")
+        .ordered();
+    syncWarp();
+    Expr byte = lane % 4 * (4 * count);
+    Exprs words = (Ptx(b) << "ld.shared.v" << count << ".b32 " << Ptx::Out{b.getI32Type(), count}
+                          << ", [" << place(byte / 16, lane / 4) + byte % 16 << "];")
+                      .ordered();
+    syncWarp();
+    return words;
+  };
+
+  for (int64_t row = 0; row < fragment.rows; ++row) {
+    // A row's stores come after all its loads, which can then overlap.
+    SmallVector<std::pair<int64_t, Exprs>> pieces;
+    for (int64_t unit = 0; unit < perRow; unit += std::ssize(pieces.back().second)) {
+      auto count = std::min<size_t>(most, llvm::bit_floor<uint64_t>(perRow - unit));
+      pieces.emplace_back(unit, regroup(ArrayRef(lowered.at(store.getTile())).slice(row * perRow + unit, count)));
+    }
+    for (auto &[unit, words] : pieces) {
+      int64_t count = std::ssize(words);
+      Expr address = lowered.at(store.getAddresses())[row] + (lane % 4 * (4 * count)).i64();
+      Ptx ptx(b);
+      ptx.onlyIf(lowered.at(store.getValid())[row]) << "st.global";
+      if (count > 1)
+        ptx << ".v" << count;
+      (ptx << ".b32 [" << address << "+" << unit * 16 << "], " << Ptx::Vector{words} << ";").pinned();
+    }
+  }
+}
+
+} // namespace attnc

@@ -1,0 +1,107 @@
+// Products on Hopper's tensor cores. Accumulators pass through the fence and the wait as tied
+// operands, which NVVM's ops do not do; otherwise LLVM moves their uses into the asynchronous part.
+#include "lowering/ptx/ThreadEmitter.h"
+
+namespace attnc {
+namespace {
+
+/// One instruction's depth.
+constexpr int64_t kStep = 16;
+
+/// A matrix descriptor's upper word: 1,024 bytes between groups of 8 rows, and the 128-byte swizzle.
+constexpr int64_t kDescriptorHigh = 1024 / 16 | 1 << 30;
+
+/// A stage as an operand, whose descriptors count in units of 16 bytes.
+struct SharedOperand {
+  tile::BufferType type;
+  Expr low;
+  /// Whether the summed dimension runs along its rows in memory.
+  bool depthInColumns;
+
+  SharedOperand(Value buffer, const Expr &address, bool depthInColumns)
+      : type(cast<tile::BufferType>(buffer.getType())), depthInColumns(depthInColumns) {
+    int64_t toNextPanel = depthInColumns ? 16 : type.getPanelBytes();
+    low = (address & 0x3FFFF) / 16 + (toNextPanel / 16 << 16);
+  }
+
+  Expr at(int64_t depth, int64_t row = 0) const {
+    constexpr int64_t kRowBytes = tile::BufferType::kPanelRowBytes;
+    int64_t columns = type.getPanelColumns();
+    int64_t offset = depthInColumns ? depth / columns * type.getPanelBytes() +
+                                          depth % columns * kRowBytes / columns + row * kRowBytes
+                                    : depth * kRowBytes;
+    return low + offset / 16;
+  }
+};
+
+/// The instruction's order of the registers of 64 rows: by groups of `width` in a row, then by row.
+SmallVector<int64_t> instructionOrder(int64_t block, int64_t perRow, int64_t first, int64_t end,
+                                      int64_t width) {
+  SmallVector<int64_t> order;
+  for (int64_t group = first; group < end; group += width)
+    for (int64_t row : {2 * block, 2 * block + 1})
+      for (int64_t i = 0; i < width; ++i)
+        order.push_back(row * perRow + group + i);
+  return order;
+}
+
+Exprs pick(ArrayRef<Expr> registers, ArrayRef<int64_t> order) {
+  return llvm::map_to_vector<4>(order, [&](int64_t index) { return registers[index]; });
+}
+
+} // namespace
+
+Exprs ThreadEmitter::emitMatmul(tile::MatmulOp matmul) {
+  tile::RegType type = matmul.getType().getTile();
+  Fragment result = fragmentOf(type);
+  StringRef element = matmul.getRhs().getType().getElement().isBF16() ? ".bf16" : ".f16";
+  SharedOperand rhs(matmul.getRhs(), stageAddress(matmul.getRhs(), matmul.getRhsStage()),
+                    matmul.getTransposeRhs());
+  std::optional<SharedOperand> lhs;
+  if (matmul.getLhsStage())
+    lhs.emplace(matmul.getLhs(), stageAddress(matmul.getLhs(), matmul.getLhsStage()), true);
+
+  Exprs sums = matmul.getAccumulator() ? lowered.at(matmul.getAccumulator()) : Exprs();
+  sums = (Ptx(b).holding(sums) << "wgmma.fence.sync.aligned;").ordered();
+  sums.resize(result.registers());
+
+  for (int64_t block = 0; block < result.rows / 2; ++block) {
+    SmallVector<int64_t> order = instructionOrder(block, result.columns, 0, result.columns, 2);
+    Exprs accumulator = pick(sums, order);
+    for (int64_t depth = 0; depth < matmul.getDepth(); depth += kStep) {
+      // Starting with a scale of 0 saves zeroing the accumulator.
+      bool adds = depth > 0 || matmul.getAccumulator();
+      Ptx ptx(b);
+      ptx << "{ .reg .b64 a, b; mov.b64 b, {" << rhs.at(depth) << ", " << kDescriptorHigh << "};";
+      if (lhs)
+        ptx << " mov.b64 a, {" << lhs->at(depth, block * tile::kMmaRows) << ", " << kDescriptorHigh << "};";
+      ptx << "\n\twgmma.mma_async.sync.aligned.m64n" << type.getColumns() << "k16.f32" << element
+          << element << " ";
+      if (adds)
+        ptx << Ptx::InOut{accumulator};
+      else
+        ptx << Ptx::Out{b.getF32Type(), std::ssize(order)};
+      if (lhs)
+        ptx << ", a";
+      else
+        ptx << ", "
+            << Ptx::Vector{pick(lowered.at(matmul.getLhs()),
+                                instructionOrder(block, matmul.getDepth() / 8, depth / 8, depth / 8 + 2, 1))};
+      ptx << ", b, " << (adds ? "1" : "0") << ", 1, 1" << (lhs ? ", 0" : "")
+          << (rhs.depthInColumns ? ", 0; }" : ", 1; }");
+      accumulator = ptx.pinned();
+    }
+    for (auto [index, sum] : llvm::zip(order, accumulator))
+      sums[index] = sum;
+  }
+  (Ptx(b) << "wgmma.commit_group.sync.aligned;").ordered();
+  return sums;
+}
+
+Exprs ThreadEmitter::emitWait(tile::WaitOp wait) {
+  return (Ptx(b).holding(lowered.at(wait.getPending()))
+          << "wgmma.wait_group.sync.aligned " << static_cast<int64_t>(wait.getLater()) << ";")
+      .ordered();
+}
+
+} // namespace attnc

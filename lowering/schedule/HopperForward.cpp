@@ -1,0 +1,404 @@
+// One warp hands out work and loads Q, one loads K and one V. Each team of four computing warps owns
+// some rows of the tile. The stream of key tiles runs on from one work item into the next, so the
+// tensor cores never drain between items.
+#include "lowering/schedule/HopperForward.h"
+
+#include "lowering/schedule/Logits.h"
+#include "lowering/schedule/Results.h"
+#include "lowering/schedule/Softmax.h"
+
+namespace attnc {
+
+int64_t ForwardConfig::loadingRegisters() const {
+  return teams() * residents > 2 ? 32 : teams() == 2 && !getenv("ATTNC_R24") ? 40 : 24;
+}
+
+int64_t ForwardConfig::computingRegisters() const {
+  // A block starts with an even share for each warpgroup, and can only redistribute that.
+  constexpr int64_t kForOneThreadOfEachWarpgroup = 512, kUnit = 8, kMost = 248;
+  int64_t warpgroups = teams() + 1;
+  int64_t atStart = kForOneThreadOfEachWarpgroup / (warpgroups * residents) / kUnit * kUnit;
+  return std::min((atStart * warpgroups - loadingRegisters()) / teams() / kUnit * kUnit, kMost);
+}
+
+namespace {
+
+using tile::kWarpgroupWarps;
+
+struct SharedMemory {
+  SharedMemory(KernelBuilder &b, const Program &program, const ForwardConfig &config)
+      : workSlots(program.scoreLoads(attn::Access::Table).empty() ? 4 : 2),
+        queries(b, "Q", config.teams() * config.queryStages, kWarpgroupWarps),
+        keys(b, "K", config.tiles.stages, config.tiles.warps),
+        values(b, "V", config.tiles.stages, config.tiles.warps),
+        work(b, "work", workSlots, config.tiles.warps + 2), tables(b, program, workSlots) {
+    attn::ProblemOp problem = program.problem;
+    auto buffer = [&](StringRef title, int64_t stages, int64_t rows, uint64_t columns) {
+      return b.allocate(title, b.getType<tile::BufferType>(stages, rows, static_cast<int64_t>(columns),
+                                                           problem.getDtype()));
+    };
+    uint64_t depth = llvm::alignTo(problem.getHeadDim(), 16);
+    q = buffer("Q", config.teams() * config.queryStages, config.teamRows(), depth);
+    k = buffer("K", config.tiles.stages, config.tiles.blockN, depth);
+    v = buffer("V", config.tiles.stages, config.tiles.blockN, problem.getVHeadDim());
+    staging = b.words("output", config.tiles.warps * config.stagingBytes / 4);
+    items = b.words("work items", workSlots * WorkItem::kWords);
+    keyTiles = b.words("key tiles", config.tiles.stages);
+    wanted = b.allocate("work wanted", b.getType<tile::BarriersType>(1, 1));
+  }
+
+  int64_t workSlots;
+  Ring queries, keys, values, work;
+  ScoreTables tables;
+  Value q, k, v, staging, items;
+  /// For each stage of K: twice its first key, plus 1 if it must be masked.
+  Value keyTiles;
+  /// The K loader arrives here near the end of each item. Taking work any earlier would unbalance
+  /// the multiprocessors.
+  Value wanted;
+};
+
+class HopperForward {
+public:
+  HopperForward(ModuleOp module, const Program &program, const Program *audit,
+                const ForwardConfig &config, const Plan &plan, const WorkOrder &order, Formulas &host)
+      : b(module, "forward", host), program(program), audit(audit), config(config), plan(plan),
+        order(order), shared(b, program, config),
+        logits(b, program, audit, shared.tables, config.tiles.blockN),
+        blocks(min(order.items, host[Quantity::Multiprocessors] * config.residents)) {}
+
+  Kernel build() {
+    b.kernel.setResidents(config.residents);
+    std::optional<int64_t> computing, loading;
+    if (config.teams() * config.residents > 1) {
+      computing = config.computingRegisters();
+      loading = config.loadingRegisters();
+    }
+    b.role("compute", config.teams(), kWarpgroupWarps, computing, [&](const Expr &index) {
+      team = index;
+      compute();
+    });
+    b.role("hand out work", 1, 1, loading, [&](const Expr &) { handOutWork(); });
+    b.role("load K", 1, 1, loading, [&](const Expr &) { loadTiles(Role::K, shared.keys, shared.k); });
+    b.role("load V", 1, 1, loading, [&](const Expr &) { loadTiles(Role::V, shared.values, shared.v); });
+    return b.finish(Kernel::Stage::Forward, blocks, true);
+  }
+
+private:
+  KernelBuilder b;
+  const Program &program;
+  const Program *audit;
+  const ForwardConfig &config;
+  const Plan &plan;
+  const WorkOrder &order;
+  SharedMemory shared;
+  Logits logits;
+  Host blocks;
+  Expr team;
+
+  WorkItem itemAt(const Expr &number) {
+    return WorkItem::read(b, shared.items, shared.work.slot(number));
+  }
+  /// Waits for an item. One without tiles ends the work.
+  Expr hasItem(const Expr &number) {
+    shared.work.awaitFull(number);
+    return itemAt(number).tiles > 0;
+  }
+  Site siteOf(const WorkItem &item) const { return {item.sequence, item.head, &plan.blockTable}; }
+
+  //===-- Loading -----------------------------------------------------------------------------===//
+
+  /// An empty tensor is never read, but its map must be valid.
+  TensorMapOf<Host> describe(Role role, Value buffer) {
+    auto type = cast<tile::BufferType>(buffer.getType());
+    HostOperand tensor = b.host[role];
+    return {select(0 < tensor.size(2), tensor.address(), b.host[Role::Q].address()),
+            {tensor.size(3), max(tensor.size(2), 1), tensor.size(1), tensor.size(0)},
+            {type.getPanelColumns(), type.getRows(), 1, 1},
+            {tensor.stride(2), tensor.stride(1), tensor.stride(0)}};
+  }
+
+  void loadQueries(const WorkItem &item, const Expr &number) {
+    TensorMapOf<Host> layout = describe(Role::Q, shared.q);
+    layout.box[1] = min(1 << order.rowBits, config.teamRows());
+    layout.box[2] = config.teamRows() / layout.box[1];
+    Value map = b.tensorMap(layout);
+    // Rows of a following sequence come along, but a row affects only its own results.
+    auto forTeams = [&](function_ref<void(Expr use, Expr row, Expr head, Expr batch)> body) {
+      b.forRange(0, config.teams(), {}, [&](const Expr &index) {
+        auto [head, row] = splitRow(item, index * config.teamRows());
+        body(number * config.teams() + index, item.sequence.q.start + row, head,
+             program.isPacked() ? b.i32(0) : item.sequence.index);
+      });
+    };
+    if (config.queryStages == 1 && !config.queriesInRegisters) {
+      forTeams([&](const Expr &, const Expr &row, const Expr &head, const Expr &batch) {
+        tile::PrefetchOp::create(b, map, row, head, batch, shared.q);
+      });
+    }
+    forTeams([&](const Expr &use, const Expr &row, const Expr &head, const Expr &batch) {
+      shared.queries.awaitFree(use);
+      shared.queries.copy(use, map, row, head, batch, shared.q);
+    });
+  }
+
+  void handOutWork() {
+    tile::AwaitPreviousKernelOp::create(b);
+    Expr ticket = b.blockId(), number = b.i32(0);
+    auto publish = [&](const WorkItem &item) {
+      shared.work.awaitFree(number);
+      item.write(b, shared.items, shared.work.slot(number));
+      if (!item.head.isNull())
+        shared.tables.fill(shared.work.slot(number), siteOf(item));
+      shared.work.publish(number);
+    };
+    b.whileLoop(
+        {&ticket, &number}, [&] { return ticket < b.arg32(order.items); },
+        [&] {
+          WorkItem item = order.item(b, ticket);
+          b.when(
+              item.tiles > 0, {&number},
+              [&] {
+                publish(item);
+                loadQueries(itemAt(number), number);
+                tile::AwaitOp::create(b, shared.wanted, b.i32(0), number & 1);
+                number = number + 1;
+              },
+              [&] { storeEmptyResults(b, program, audit, item); });
+          // Items without a plan are all alike, and need no counter.
+          if (plan.isNeeded)
+            ticket = {b, tile::TakeTicketOp::create(b, b.arg64(b.host[Quantity::WorkspaceAddress]))};
+          ticket = ticket + b.arg32(blocks);
+        });
+    WorkItem end;
+    end.tiles = b.i32(0);
+    publish(end);
+  }
+
+  void loadTiles(Role role, const Ring &ring, Value buffer) {
+    // TMA zeroes only what lies past the end of a dimension. A packed sequence is therefore given
+    // the last rows of a window as long as the longest one, and the outermost dimension slides that
+    // window to where the sequence ends.
+    TensorMapOf<Host> layout = describe(role, buffer);
+    Host window = max(b.host[Quantity::KvLen], 1);
+    if (program.isPacked()) {
+      layout.address = layout.address - window * layout.strides[0];
+      layout.sizes[3] = layout.sizes[1] + 1;
+      layout.strides[2] = layout.strides[0];
+      layout.sizes[1] = window;
+    }
+    Value map = b.tensorMap(layout);
+
+    Expr number = b.i32(0), step = b.i32(0);
+    auto loadItem = [&] {
+      WorkItem item = itemAt(number);
+      const Extent &keys = item.sequence.kv;
+      Expr firstRow = program.isPacked() ? b.arg32(window) - keys.length : b.i32(0);
+      Expr batch = program.isPacked() ? keys.start + keys.length : item.sequence.index;
+      TileCursor cursor(b, plan, item);
+      b.forRange(0, item.tiles, cursor.state(), [&](const Expr &index) {
+        auto [tile, isPartial] = cursor.next(index);
+        Expr firstKey = min(tile * config.tiles.blockN, keys.length), use = step + index;
+        ring.awaitFree(use);
+        if (role == Role::K) {
+          constexpr int kLead = 3;
+          tile::ArriveOp::create(b, shared.wanted, b.i32(0), equal(index, max(item.tiles - kLead, 0)));
+          Expr masked = isPartial | (firstKey + config.tiles.blockN > keys.length) |
+                        Logits::scalesInMask(b, program);
+          b.write(2 * firstKey + masked.i32(), shared.keyTiles, ring.slot(use));
+        }
+        ring.copy(use, map, firstRow + firstKey, item.kvHead, batch, buffer);
+      });
+      shared.work.release(number);
+      step = step + item.tiles;
+      number = number + 1;
+    };
+    b.whileLoop({&number, &step}, [&] { return hasItem(number); }, loadItem);
+  }
+
+  //===-- Computing ---------------------------------------------------------------------------===//
+
+  /// The head of a tile's row, and its row in the sequence.
+  std::pair<Expr, Expr> splitRow(const WorkItem &item, const Expr &tileRow) {
+    if (!Logits::allowsSharedTiles(program))
+      return {item.head, item.firstRow + tileRow};
+    return {item.head + (tileRow >> b.arg32(order.rowBits)),
+            item.firstRow + (tileRow & b.arg32((1 << order.rowBits) - 1))};
+  }
+
+  Expr teamRows() {
+    return team * config.teamRows() + b.iota(tile::Index::Row, config.teamRows(), tile::Layout::Mma);
+  }
+
+  Rows rowsOf(const Expr &number) {
+    WorkItem item = itemAt(number);
+    auto [head, row] = splitRow(item, teamRows());
+    Expr offset = item.sequence.q.offset, first = offset + item.firstRow + team * config.teamRows();
+    return {siteOf(item),
+            head,
+            clampPosition(offset + row),
+            (row < item.sequence.q.length) & (head < item.head + item.heads),
+            clampPosition(first),
+            clampPosition(first + (config.teamRows() - 1))};
+  }
+
+  /// Teams take turns at the tensor cores, so that one's softmax runs under another's products.
+  void takeTurn() {
+    if (config.teams() > 1 && !getenv("ATTNC_NOPP"))
+      b.meet(team + 1, 2 * kWarpgroupWarps);
+  }
+  void passTurn() {
+    if (config.teams() > 1 && !getenv("ATTNC_NOPP"))
+      b.meet((team + 1) % config.teams() + 1, 2 * kWarpgroupWarps, /*passing=*/true);
+  }
+
+  /// What a team holds between tiles: the last tile's weights are yet to be multiplied by V.
+  struct State {
+    /// The current item, and the tiles of keys taken so far.
+    Expr number, step;
+    Expr queries;
+    Exprs rowTerms;
+    Softmax softmax;
+    Expr weights, output;
+
+    SmallVector<Expr *> ofTile() { return {&step, &softmax.top, &softmax.sum, &weights, &output}; }
+    SmallVector<Expr *> all() {
+      SmallVector<Expr *> fields = ofTile();
+      fields.append({&number, &queries});
+      llvm::append_range(fields, llvm::make_pointer_range(rowTerms));
+      return fields;
+    }
+  };
+
+  Expr queryUse(const State &state) const { return state.number * config.teams() + team; }
+
+  State open(const Expr &number, const Expr &step) {
+    State state{number, step};
+    state.rowTerms = logits.rowTerms(rowsOf(number));
+    shared.queries.awaitFull(queryUse(state));
+    if (config.queriesInRegisters) {
+      auto buffer = cast<tile::BufferType>(shared.q.getType());
+      Type type = b.getType<tile::RegType>(buffer.getRows(), buffer.getColumns(), buffer.getElement(),
+                                           tile::Layout::Mma);
+      state.queries = {b, tile::LoadOperandOp::create(b, type, shared.q, shared.queries.slot(queryUse(state)))};
+    }
+    return state;
+  }
+
+  Value multiplyKeys(const State &state) {
+    KernelBuilder::Stage keys{shared.k, shared.keys.slot(state.step)};
+    if (config.queriesInRegisters)
+      return b.matmul(state.queries, {}, keys, true);
+    return b.matmul(shared.q, shared.queries.slot(queryUse(state)), keys, true);
+  }
+
+  Value multiplyValues(const State &state) {
+    shared.values.awaitFull(state.step - 1);
+    return b.matmul(state.weights, {}, {shared.v, shared.values.slot(state.step - 1)}, false,
+                    state.output);
+  }
+
+  /// Takes `state` through one tile of keys while `previous`, if any, multiplies its last weights
+  /// by V. Gives that product, and the correction that this tile asks of it.
+  std::pair<Expr, Expr> advance(State &state, const State *previous, const Expr &isLastTile) {
+    shared.keys.awaitFull(state.step);
+    if (previous)
+      takeTurn();
+    Value scores = multiplyKeys(state), pending;
+    if (previous) {
+      pending = multiplyValues(*previous);
+      passTurn();
+    }
+    Expr keyTile = b.read(shared.keyTiles, shared.keys.slot(state.step));
+    Logits::Tile tile{rowsOf(state.number), state.rowTerms, shared.work.slot(state.number), keyTile / 2};
+    logits.prepare(tile);
+
+    Expr products = b.wait(scores, previous ? 1 : 0);
+    shared.keys.release(state.step);
+    if (!config.queriesInRegisters)
+      shared.queries.release(queryUse(state), isLastTile);
+    else if (state.softmax.top.isNull())
+      shared.queries.release(queryUse(state));
+    Expr scored = logits.score(tile, products);
+    b.when(unequal(keyTile & 1, 0), {&scored}, [&] {
+      tile.rows = rowsOf(state.number); // read again here, to hold no registers in full tiles
+      scored = logits.mask(tile, scored);
+    });
+    auto [weights, correction] = state.softmax.advance(b, scored, logits.factor());
+
+    Expr output;
+    if (previous) {
+      output = b.wait(pending);
+      shared.values.release(state.step - 1);
+    }
+    state.weights = weights.to(attn::ProblemOp(program.problem).getDtype());
+    state.step = state.step + 1;
+    return {output, correction};
+  }
+
+  /// Starts an item with its first tile, and meanwhile finishes the previous one.
+  State begin(const Expr &number, const State *previous) {
+    State state = open(number, previous ? previous->step : b.i32(0));
+    Expr output = advance(state, previous, equal(itemAt(number).tiles, 1)).first;
+    if (previous)
+      finish(*previous, output);
+    state.output = b.splat(b.f32(0), config.teamRows(), cast<tile::BufferType>(shared.v.getType()).getColumns());
+    return state;
+  }
+
+  void finish(const State &state, const Expr &output) {
+    Rows rows = rowsOf(state.number);
+    Expr sink = Logits::sink(b, program, audit, rows.site, rows.head, rows.isReal);
+    auto [normaliser, lse] = state.softmax.finish(b, logits.factor(), sink);
+    storeResults(b, program, rows.site.sequence, rows.head,
+                 splitRow(itemAt(state.number), teamRows()).second, rows.isReal, output * normaliser,
+                 lse, shared.staging);
+    shared.work.release(state.number);
+  }
+
+  void compute() {
+    b.when(hasItem(b.i32(0)), {}, [&] {
+      b.when(equal(team, config.teams() - 1), {}, [&] { passTurn(); });
+      State state = begin(b.i32(0), nullptr);
+      auto finishTiles = [&] {
+        Expr end = state.step + itemAt(state.number).tiles - 1;
+        b.whileLoop(
+            state.ofTile(), [&] { return state.step < end; },
+            [&] {
+              State previous = state;
+              auto [output, correction] = advance(state, &previous, equal(state.step + 1, end));
+              state.output = output * correction;
+            });
+        return hasItem(state.number + 1);
+      };
+      b.whileLoop(state.all(), finishTiles, [&] {
+        State previous = state;
+        State next = begin(state.number + 1, &previous);
+        for (auto [to, from] : llvm::zip(state.all(), next.all()))
+          *to = *from;
+      });
+      finish(state, b.wait(multiplyValues(state)));
+    });
+  }
+};
+
+} // namespace
+
+SharedUse measureHopperForward(const Program &program, const ForwardConfig &config) {
+  OwningOpRef<ModuleOp> scratch = ModuleOp::create(ModuleOp(program.module).getLoc());
+  Formulas host;
+  KernelBuilder b(*scratch, "measured", host);
+  SharedMemory memory(b, program, config);
+  SharedUse use;
+  for (auto [alloc, span] : tile::SharedLayout(b.kernel).spans)
+    use.emplace_back(alloc.getTitle(), span.bytes);
+  return use;
+}
+
+Kernel buildHopperForward(ModuleOp module, const Program &program, const Program *audit,
+                          const ForwardConfig &config, const Plan &plan, const WorkOrder &order,
+                          Formulas &host) {
+  return HopperForward(module, program, audit, config, plan, order, host).build();
+}
+
+} // namespace attnc

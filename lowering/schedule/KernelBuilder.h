@@ -1,0 +1,103 @@
+// The vocabulary in which schedules are written.
+#ifndef ATTNC_LOWERING_SCHEDULE_KERNELBUILDER_H
+#define ATTNC_LOWERING_SCHEDULE_KERNELBUILDER_H
+
+#include "dialect/Expr.h"
+#include "lowering/schedule/Host.h"
+#include "runtime/Bundle.h"
+
+namespace attnc {
+
+/// Builds one `tile.kernel`, and beside it the record from which the runtime launches it.
+class KernelBuilder : public ImplicitLocOpBuilder {
+public:
+  KernelBuilder(ModuleOp module, StringRef name, Formulas &host);
+  Kernel finish(Kernel::Stage stage, const Host &blocks, bool overlapsPrevious);
+
+  Formulas &host;
+  tile::KernelOp kernel;
+
+  // Arguments. Each formula is passed once, however often it is asked for.
+  Expr arg32(const Host &value) { return argument(Argument::Kind::I32, value.in(host)); }
+  Expr arg64(const Host &value) { return argument(Argument::Kind::I64, value.in(host)); }
+  Value tensorMap(const TensorMapOf<Host> &map);
+
+  // Structure.
+  Value allocate(StringRef title, Type type);
+  Value words(StringRef title, int64_t count);
+  void role(StringRef title, int64_t teams, int64_t warps, std::optional<int64_t> registers,
+            function_ref<void(Expr team)> body);
+  Expr blockId() { return {*this, tile::BlockIdOp::create(*this)}; }
+
+  // Uniform control flow. The bodies assign to the `carried` variables; null ones are passed over.
+  using Carried = ArrayRef<Expr *>;
+  void when(const Expr &condition, Carried carried, function_ref<void()> body,
+            function_ref<void()> otherwise = nullptr);
+  void forRange(const Expr &first, const Expr &end, Carried carried, function_ref<void(Expr)> body,
+                int64_t step = 1);
+  /// for (;;) { if (!test()) break; body(); }
+  void whileLoop(Carried carried, function_ref<Expr()> test, function_ref<void()> body);
+
+  // Values.
+  Expr i32(const Expr &value) { return value.materialized(*this, getI32Type()); }
+  Expr i64(const Expr &value) { return value.materialized(*this, getI64Type()); }
+  Expr f32(const Expr &value) { return value.materialized(*this, getF32Type()); }
+  Expr boolean(const Expr &value) { return value.materialized(*this, getI1Type()); }
+  Expr splat(const Expr &scalar, int64_t rows, int64_t columns);
+  Expr iota(tile::Index index, int64_t size, tile::Layout layout);
+  /// 0, 1, ... across a team's threads.
+  Expr lanes(int64_t count = tile::kWarpThreads);
+  Expr reduce(tile::Combiner combiner, const Expr &tile);
+  Expr any(const Expr &tile) { return reduce(tile::Combiner::Or, tile); }
+  Expr reduceRows(tile::Combiner combiner, const Expr &tile, int64_t columns = 1);
+
+  // Memory, for a scalar or for each element of a tile. A load not made gives `otherwise`.
+  /// Of the caller's inputs, which no kernel of the call writes.
+  Expr loadInput(const Expr &address, const Expr &condition, const Expr &otherwise);
+  Expr load(const Expr &address, const Expr &condition, const Expr &otherwise);
+  void store(const Expr &value, const Expr &address, const Expr &condition);
+  Expr read(Value words, const Expr &index);
+  void write(const Expr &value, Value words, const Expr &index);
+  void meet(const Expr &id, int64_t warps, bool passing = false);
+
+  // Products.
+  struct Stage {
+    Value buffer;
+    Expr index;
+  };
+  /// `lhs` is a register tile, unless `lhsStage` is given.
+  Value matmul(Value lhs, Value lhsStage, const Stage &rhs, bool transposeRhs, Value accumulator = {});
+  Expr wait(Value pending, int64_t later = 0);
+
+private:
+  Kernel record;
+
+  Expr argument(Argument::Kind kind, int32_t source);
+  Expr loadWith(bool constant, const Expr &address, const Expr &condition, const Expr &otherwise);
+};
+
+/// Slots that a producer fills and consumers release, in order. Both count uses from 0.
+class Ring {
+public:
+  Ring(KernelBuilder &b, StringRef title, int64_t slots, int64_t consumerWarps);
+
+  Expr slot(const Expr &use) const { return use % slots; }
+  void awaitFree(const Expr &use) const { await(free, use, 1); }
+  void publish(const Expr &use) const;
+  /// Fills a slot's stage of `buffer` by TMA, which publishes it on landing.
+  void copy(const Expr &use, Value map, const Expr &row, const Expr &head, const Expr &batch,
+            Value buffer) const;
+  void awaitFull(const Expr &use) const { await(full, use, 0); }
+  void release(const Expr &use, const Expr &condition = true) const;
+
+private:
+  KernelBuilder &b;
+  int64_t slots;
+  Value full, free;
+
+  void await(Value barriers, const Expr &use, int lag) const;
+};
+
+} // namespace attnc
+
+#endif

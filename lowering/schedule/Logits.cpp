@@ -1,0 +1,256 @@
+#include "lowering/schedule/Logits.h"
+
+namespace attnc {
+namespace {
+
+using attn::Dependence;
+
+constexpr unsigned kAcrossRow = Dependence::OnKey | Dependence::OnScore;
+
+Expr scaleOf(KernelBuilder &b) {
+  return b.arg32(b.host[Quantity::ScaleBits]).bitcast(b.getF32Type());
+}
+
+/// A hoisted value holds registers through the whole loop, so only the costliest few are worth it.
+SmallVector<Value> findHoisted(Block *function) {
+  constexpr int kMemoryCost = 8, kWorthwhile = 6, kHighestCost = 1 << 20;
+  constexpr size_t kMost = 3;
+  if (!function)
+    return {};
+  Dependence dependence(*function);
+  DenseMap<Value, int> costs;
+  SmallVector<Value> found;
+  for (Operation &op : function->without_terminator()) {
+    Value value = op.getResult(0);
+    if (dependence.any(value, kAcrossRow) || isa<arith::ConstantOp, attn::SizeOp>(op))
+      continue;
+    int cost = isa<attn::FetchOp, attn::ReadOp, arith::DivSIOp, arith::RemSIOp, arith::DivFOp>(op)
+                   ? kMemoryCost
+                   : 1;
+    for (Value operand : op.getOperands())
+      cost = std::min(cost + costs.lookup(operand), kHighestCost);
+    costs[value] = cost;
+    bool isLast = llvm::any_of(value.getUsers(), [&](Operation *user) {
+      return isa<attn::YieldOp>(user) || dependence.any(user->getResult(0), kAcrossRow);
+    });
+    if (isLast && cost >= kWorthwhile)
+      found.push_back(value);
+  }
+  llvm::sort(found, [&](Value x, Value y) {
+    return costs[x] != costs[y] ? costs[x] > costs[y]
+                                : x.getDefiningOp()->isBeforeInBlock(y.getDefiningOp());
+  });
+  found.truncate(std::min(found.size(), kMost));
+  return found;
+}
+
+bool hasChecks(Block *function) {
+  return function && !function->getOps<attn::CheckIndexOp>().empty();
+}
+
+} // namespace
+
+Logits::Logits(KernelBuilder &b, const Program &program, const Program *audit,
+               const ScoreTables &tables, int64_t columns)
+    : b(b), program(program), audit(audit), tables(tables), columns(columns),
+      hoisted(findHoisted(program.mask)) {
+  hoisted.append(findHoisted(program.score));
+}
+
+bool Logits::allowsSharedTiles(const Program &program) {
+  return !program.maskReads(attn::kHead) && !program.scoreBounds &&
+         program.scoreLoads(attn::Access::Table).empty();
+}
+
+Expr Logits::scalesInMask(KernelBuilder &b, const Program &program) {
+  return program.score ? b.boolean(false) : ~((scaleOf(b) > 0x1p-60) & (scaleOf(b) < 0x1p60));
+}
+
+Expr Logits::factor() const {
+  if (!program.score)
+    return select(scalesInMask(b, program), 1, scaleOf(b));
+  return b.f32(cast<attn::ScoreOp>(program.score->getParentOp()).getOutputFactor().convertToDouble());
+}
+
+Exprs Logits::rowTerms(const Rows &rows) const {
+  Exprs terms;
+  for (Value value : hoisted) {
+    Dependence dependence(*value.getParentBlock());
+    // Leaving out what a value ignores keeps it a scalar if it can be one.
+    Expr head = dependence.any(value, Dependence::OnHead) ? rows.head : rows.site.head;
+    Expr query = dependence.any(value, Dependence::OnQuery) ? rows.query : rows.firstQuery;
+    terms.append(map({head, query}, [&](ArrayRef<Expr> v) {
+      return Inliner(b, program, value.getParentBlock(), rows.site, {rows.site.sequence.index, v[0], v[1]})
+          .values(value);
+    }));
+  }
+  return terms;
+}
+
+Exprs Logits::onElements(const Tile &tile, ArrayRef<Expr> extras,
+                         function_ref<Exprs(const Element &)> body) const {
+  const Rows &rows = tile.rows;
+  Exprs inputs = {rows.head, rows.query, rows.isReal,
+                  b.iota(tile::Index::ThreadColumn, columns, tile::Layout::Mma),
+                  b.iota(tile::Index::ColumnStep, columns, tile::Layout::Mma)};
+  inputs.append(extras.begin(), extras.end());
+  inputs.append(tile.rowTerms);
+  return map(inputs, [&](ArrayRef<Expr> v) {
+    const Sequence &sequence = rows.site.sequence;
+    Expr threadKey = tile.firstKey + v[3];
+    Site site = rows.site;
+    site.keyOrigin = sequence.kv.offset + threadKey;
+    site.keyStep = v[4];
+    return body({site,
+                 {sequence.index, v[0], v[1], site.keyOrigin + site.keyStep},
+                 v[2],
+                 site.keyStep < sequence.kv.length - threadKey,
+                 v.slice(5, extras.size()),
+                 v.take_back(tile.rowTerms.size())});
+  });
+}
+
+Inliner Logits::inliner(Block *function, const Element &element, const Expr &score) const {
+  Exprs arguments = element.arguments;
+  if (!function->getOps<attn::FetchOp>().empty())
+    arguments[attn::kKey] = clampPosition(arguments[attn::kKey]);
+  arguments.push_back(score);
+  bool audits = function != program.mask && function != program.score;
+  Inliner result(b, audits ? *audit : program, function, element.site, arguments);
+  for (auto [value, term] : llvm::zip(hoisted, element.rowTerms))
+    result.assume(value, term);
+  return result;
+}
+
+/// Whole vectors where every row lies inside the tensor and is aligned, single elements otherwise.
+Expr Logits::loadRows(const Tile &tile, attn::FetchOp fetch) const {
+  const Rows &rows = tile.rows;
+  Type stored = declarationOf(fetch).getType();
+  int64_t bytes = stored.getIntOrFloatBitWidth() / 8;
+  Expr firstKey = rows.site.sequence.kv.offset + tile.firstKey;
+  Exprs ends = map({rows.head, rows.query, rows.isReal}, [&](ArrayRef<Expr> v) {
+    Expr usable = b.boolean(true);
+    Exprs addresses;
+    for (int64_t column : {int64_t{0}, columns - 1}) {
+      Inliner end(b, program, program.score, rows.site,
+                  {rows.site.sequence.index, v[0], v[1], clampPosition(firstKey + column)});
+      usable = usable & end.value(fetch.getInside());
+      addresses.push_back(end.address(fetch, end.values(fetch.getIndices())));
+    }
+    auto last = static_cast<int64_t>(fetch.getIndices().size() - 1);
+    Host stride = b.host.parameter(program.parameterIndex(fetch.getTensor())).stride(last);
+    usable = usable & equal(b.arg64(stride), bytes) &
+             equal(addresses[1] - addresses[0], (columns - 1) * bytes) &
+             equal(addresses[0] & (2 * bytes - 1), 0);
+    return Exprs{addresses[0], v[2] & ~usable};
+  });
+
+  Expr loaded = b.splat(Expr(0).materialized(b, stored), rows.query.tileType().getRows(), columns);
+  b.when(
+      b.any(ends[1]), {&loaded},
+      [&] {
+        loaded = onElements(tile, {}, [&](const Element &element) {
+                   Inliner score = inliner(program.score, element);
+                   Expr inside = score.value(fetch.getInside());
+                   return Exprs{score.loadStored(fetch, inside, score.values(fetch.getIndices()))};
+                 }).front();
+      },
+      [&] { loaded = {b, tile::LoadRowsOp::create(b, loaded.type(), ends[0], rows.isReal)}; });
+  return loaded;
+}
+
+void Logits::prepare(Tile &tile) const {
+  for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
+    tile.loadedRows = loadRows(tile, fetch);
+  if (!program.scoreBounds)
+    return;
+  const Rows &rows = tile.rows;
+  Expr firstKey = rows.site.sequence.kv.offset + tile.firstKey;
+  tile.isFlat = Inliner(b, program, program.scoreBounds, rows.site,
+                        {rows.site.sequence.index, rows.head, rows.firstQuery, clampPosition(firstKey),
+                         rows.lastQuery, clampPosition(firstKey + (columns - 1))})
+                    .results()[0];
+}
+
+Expr Logits::applyScore(const Tile &tile, const Expr &products, bool flat) const {
+  const Rows &rows = tile.rows;
+  auto fromTable = [&](attn::FetchOp fetch, ArrayRef<Expr> v) { return tables.read(tile.slot, fetch, v); };
+  SmallVector<Value> saturated;
+  Exprs atCorner;
+  if (flat) {
+    for (attn::FetchOp fetch : program.score->getOps<attn::FetchOp>())
+      if (fetch.getSaturates())
+        saturated.push_back(fetch);
+    Site site = rows.site;
+    site.fetch = fromTable;
+    atCorner = Inliner(b, program, program.score, site,
+                       {site.sequence.index, rows.head, rows.firstQuery,
+                        clampPosition(site.sequence.kv.offset + tile.firstKey)})
+                   .values(saturated);
+  }
+
+  auto function = cast<attn::ScoreOp>(program.score->getParentOp());
+  Expr scale = scaleOf(b) * function.getInputFactor().convertToDouble();
+  Exprs extras = {products};
+  if (!tile.loadedRows.isNull())
+    extras.push_back(tile.loadedRows);
+  return onElements(tile, extras, [&](Element element) {
+           element.site.fetch = fromTable;
+           Expr s(b, arith::MulFOp::create(b, element.extras[0], scale, arith::FastMathFlags::contract));
+           Inliner score = inliner(program.score, element, s);
+           for (auto [value, known] : llvm::zip(saturated, atCorner))
+             score.assume(value, known);
+           for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
+             score.assume(fetch, element.extras[1].f32());
+           return score.results();
+         }).front();
+}
+
+Expr Logits::score(const Tile &tile, const Expr &products) const {
+  if (audit && hasChecks(audit->score)) {
+    onElements(tile, products, [&](const Element &element) {
+      Expr real = element.isRealRow & element.isRealKey;
+      if (audit->mask)
+        real = real & inliner(audit->mask, element).results()[0];
+      inliner(audit->score, element, element.extras[0] * scaleOf(b)).audit(real);
+      return Exprs();
+    });
+  }
+  if (!program.score)
+    return products;
+  if (tile.isFlat.isNull())
+    return applyScore(tile, products, false);
+  Expr logits = products;
+  b.when(
+      tile.isFlat, {&logits}, [&] { logits = applyScore(tile, products, true); },
+      [&] { logits = applyScore(tile, products, false); });
+  return logits;
+}
+
+Expr Logits::mask(const Tile &tile, Expr logits) const {
+  if (!program.score)
+    b.when(scalesInMask(b, program), {&logits}, [&] { logits = logits * scaleOf(b); });
+  return onElements(tile, logits, [&](const Element &element) {
+           Expr visible = element.isRealKey;
+           if (program.mask)
+             visible = visible & inliner(program.mask, element).results()[0];
+           return Exprs{select(visible, element.extras[0], -HUGE_VAL)};
+         }).front();
+}
+
+Expr Logits::sink(KernelBuilder &b, const Program &program, const Program *audit, const Site &site,
+                  const Expr &head, const Expr &isReal) {
+  if (!program.sink)
+    return {};
+  if (audit && hasChecks(audit->sink)) {
+    map({head, isReal}, [&](ArrayRef<Expr> v) {
+      Inliner(b, *audit, audit->sink, site, {site.sequence.index, v[0]}).audit(v[1]);
+      return Exprs();
+    });
+  }
+  return map({head}, [&](ArrayRef<Expr> v) {
+           return Inliner(b, program, program.sink, site, {site.sequence.index, v[0]}).results();
+         }).front();
+}
+
+} // namespace attnc

@@ -1,0 +1,76 @@
+// Applies a program's score and mask to a team's tile of dot products.
+#ifndef ATTNC_LOWERING_SCHEDULE_LOGITS_H
+#define ATTNC_LOWERING_SCHEDULE_LOGITS_H
+
+#include "lowering/schedule/ScoreTables.h"
+
+namespace attnc {
+
+/// A team's rows of a work item.
+struct Rows {
+  Site site;
+  /// For each row. The head is a scalar where a tile holds only one.
+  Expr head, query, isReal;
+  /// The first and last of `query`, where a tile holds one head.
+  Expr firstQuery, lastQuery;
+};
+
+class Logits {
+public:
+  /// `audit` is the program with its index checks, or null.
+  Logits(KernelBuilder &b, const Program &program, const Program *audit, const ScoreTables &tables,
+         int64_t columns);
+
+  /// Whether rows of different heads can share a tile.
+  static bool allowsSharedTiles(const Program &program);
+  /// Whether every tile must be treated as masked, because `factor` cannot be the call's scale.
+  static Expr scalesInMask(KernelBuilder &b, const Program &program);
+  /// The positive number by which the results of `apply` are yet to be multiplied.
+  Expr factor() const;
+
+  /// The costly values that depend on no key, to be computed once for a work item.
+  Exprs rowTerms(const Rows &rows) const;
+
+  /// A tile of keys. What `prepare` adds is best issued before waiting for the products.
+  struct Tile {
+    Rows rows;
+    Exprs rowTerms;
+    /// The work item's slot, and the tile's first key within the call's chunk.
+    Expr slot, firstKey;
+    Expr loadedRows, isFlat;
+  };
+  void prepare(Tile &tile) const;
+  Expr score(const Tile &tile, const Expr &products) const;
+  /// Hides what the mask hides, and the columns past the sequence's end.
+  Expr mask(const Tile &tile, Expr logits) const;
+
+  /// Null without a sink.
+  static Expr sink(KernelBuilder &b, const Program &program, const Program *audit, const Site &site,
+                   const Expr &head, const Expr &isReal);
+
+private:
+  KernelBuilder &b;
+  const Program &program;
+  const Program *audit;
+  const ScoreTables &tables;
+  int64_t columns;
+  /// Those of the mask come first.
+  SmallVector<Value> hoisted;
+
+  /// One element's view of a tile.
+  struct Element {
+    Site site;
+    Exprs arguments;
+    Expr isRealRow, isRealKey;
+    ArrayRef<Expr> extras, rowTerms;
+  };
+  Exprs onElements(const Tile &tile, ArrayRef<Expr> extras,
+                   function_ref<Exprs(const Element &)> body) const;
+  Inliner inliner(Block *function, const Element &element, const Expr &score = {}) const;
+  Expr loadRows(const Tile &tile, attn::FetchOp fetch) const;
+  Expr applyScore(const Tile &tile, const Expr &products, bool flat) const;
+};
+
+} // namespace attnc
+
+#endif

@@ -1,0 +1,128 @@
+#include "lowering/schedule/Plan.h"
+
+namespace attnc {
+
+static constexpr std::array kPositions = {Role::QOffset, Role::KvOffset, Role::QWhole, Role::KvWhole};
+static constexpr std::array kLists = {Role::PartialCounts, Role::PartialIndices, Role::FullCounts,
+                                      Role::FullIndices};
+
+/// 1 if any of these operands has several entries along the dimension.
+static Host varies(Formulas &host, ArrayRef<Role> roles, int64_t dimension) {
+  Host largest = 0;
+  for (Role role : roles)
+    largest = max(largest, host[role].size(dimension));
+  return 1 < largest;
+}
+
+Plan::Plan(const Program &program, const Tiles &tiles, Formulas &host)
+    : isNeeded(program.mask || program.isPacked()),
+      queries{attn::Axis::Q, tiles.blockM, program.isPacked()},
+      keys{attn::Axis::Kv, tiles.blockN, program.isPacked()} {
+  if (!isNeeded) {
+    headTables = batchTables = 1;
+    rows = queries.slots(host);
+    return;
+  }
+  Host batch = host[Quantity::Batch], heads = host[Quantity::Heads];
+  Host bySequence = program.maskReads(attn::kBatch) ? 1 : varies(host, kPositions, 0);
+  Host byHead = program.maskReads(attn::kHead) ? 1 : 0;
+  if (program.hasBlockLists()) {
+    ArrayRef<int64_t> block = *attn::ProblemOp(program.problem).getListBlock();
+    blockTable = {0, select(varies(host, kLists, 0), max(batch, 1), 1),
+                  select(varies(host, kLists, 1), heads, 1), ceilDiv(host[Quantity::QLen], block[0]),
+                  ceilDiv(host[Quantity::KvLen], block[1])};
+    bySequence = max(bySequence, 1 < blockTable.sequences);
+    byHead = max(byHead, 1 < blockTable.heads);
+  }
+  headTables = select(byHead, heads, 1);
+  batchTables = program.isPacked() ? 1 : select(bySequence, batch, 1);
+  rows = queries.slots(host);
+  rowWords = max(ceilDiv(host[Quantity::KvLen], keys.block * kTilesPerWord), 1);
+
+  auto reserve = [&](const Host &size) {
+    Host address = host[Quantity::PlanAddress] + bytes;
+    bytes = bytes + roundUp(size, 16);
+    return address;
+  };
+  classes = reserve(tables() * rows * rowWords * 4);
+  order = reserve(tables() * rows * (int64_t{4} * kOrderFields));
+  for (attn::Axis axis : {attn::Axis::Q, attn::Axis::Kv})
+    if (Block *summary = program.summary(axis))
+      summaries[static_cast<size_t>(axis)] =
+          reserve(tables() * along(axis).slots(host) * (16 * std::ssize(resultsOf(summary))));
+  if (program.hasBlockLists())
+    blockTable.address = reserve(blockTable.bytes());
+}
+
+Expr Plan::tableOf(KernelBuilder &b, const Expr &sequence, const Expr &head) const {
+  return min(head, b.arg32(headTables - 1)) * b.arg32(batchTables) +
+         min(sequence, b.arg32(batchTables - 1));
+}
+
+// A plan has at most 1 GiB, so offsets fit 32 bits.
+Expr Plan::classWord(KernelBuilder &b, const Expr &row, const Expr &word) const {
+  return b.arg64(classes) + ((row * b.arg32(rowWords) + word) * 4).i64();
+}
+
+Expr Plan::orderField(KernelBuilder &b, const Expr &row, OrderField field) const {
+  return b.arg64(order) + (row * (4 * kOrderFields)).i64() + 4 * field;
+}
+
+/// Hashes the mask's ops in order, with values named by when they were defined.
+static uint64_t fingerprintOf(Block *mask, std::string text) {
+  llvm::raw_string_ostream out(text);
+  DenseMap<Value, size_t> numbers;
+  if (mask) {
+    for (Value argument : mask->getArguments())
+      numbers.try_emplace(argument, numbers.size());
+    for (Operation &op : *mask) {
+      out << op.getName() << op.getAttrDictionary();
+      for (Value operand : op.getOperands())
+        out << ' ' << numbers.at(operand);
+      for (Value result : op.getResults()) {
+        out << result.getType();
+        numbers.try_emplace(result, numbers.size());
+      }
+    }
+  }
+  return hashBytes(text) | 1;
+}
+
+PlanShape Plan::describe(const Program &program, Formulas &host) const {
+  PlanShape shape{bytes.in(host), headTables.in(host), batchTables.in(host), rows.in(host),
+                  (rowWords * 4).in(host)};
+  shape.fingerprint = fingerprintOf(
+      program.mask, (Twine(queries.block) + "x" + Twine(keys.block) + (queries.packed ? "p" : "")).str());
+
+  SmallVector<Host> shapeKeys = {host[Quantity::QLen], host[Quantity::KvLen],
+                                 host[Quantity::AlignEnd], headTables, batchTables,
+                                 blockTable.sequences, blockTable.heads};
+  if (queries.packed)
+    shapeKeys.append({host[Quantity::Batch], host[Role::Q].size(2), host[Role::K].size(2)});
+  for (Role role : kPositions)
+    shapeKeys.append({host[role].number(), 0 < host[role].address()});
+  shapeKeys.append({host[Role::QWhole].given(), host[Role::KvWhole].given()});
+
+  SmallVector<Host> valueKeys;
+  Block none;
+  for (Operation &op : program.mask ? *program.mask : none) {
+    if (auto read = dyn_cast<attn::ReadOp>(op)) {
+      HostOperand scalar = host.parameter(program.parameterIndex(read.getScalar()));
+      valueKeys.append({scalar.number(), 0 < scalar.address()});
+    } else if (auto size = dyn_cast<attn::SizeOp>(op); size && !declarationOf(size).getInternal()) {
+      valueKeys.push_back(host.parameter(program.parameterIndex(size.getTensor()))
+                              .size(static_cast<int64_t>(size.getDimension())));
+    } else if (auto builtin = dyn_cast<attn::BuiltinOp>(op)) {
+      static constexpr std::array kCounts = {Quantity::Batch, Quantity::Heads, Quantity::KvHeads};
+      if (builtin.getWhich() <= attn::Builtin::KvHeads)
+        shapeKeys.push_back(host[kCounts[static_cast<size_t>(builtin.getWhich())]]);
+    }
+  }
+  for (const Host &key : shapeKeys)
+    shape.shapeKeys.push_back(key.in(host));
+  for (const Host &key : valueKeys)
+    shape.valueKeys.push_back(key.in(host));
+  return shape;
+}
+
+} // namespace attnc

@@ -1,0 +1,91 @@
+// An expanded program, and the inlining of its functions into kernels.
+#ifndef ATTNC_LOWERING_SCHEDULE_PROGRAM_H
+#define ATTNC_LOWERING_SCHEDULE_PROGRAM_H
+
+#include "dialect/attn/Dependence.h"
+#include "lowering/schedule/Sequence.h"
+
+namespace attnc {
+
+struct Program {
+  explicit Program(ModuleOp module);
+
+  ModuleOp module;
+  attn::ProblemOp problem;
+  /// Null where the program has none.
+  Block *mask, *score, *sink, *maskBounds, *scoreBounds;
+  /// The scalars and tensors that the caller binds, in the bundle's order.
+  SmallVector<Operation *> parameters;
+
+  Block *summary(attn::Axis axis) const;
+  int64_t parameterIndex(StringRef name) const;
+  /// The score's loads with this access.
+  SmallVector<attn::FetchOp> scoreLoads(attn::Access access) const;
+  bool maskReads(attn::Argument argument) const {
+    return mask && !mask->getArgument(argument).use_empty();
+  }
+  bool isPacked() const { return attn::ProblemOp(problem).getPacked(); }
+  bool hasBlockLists() const { return attn::ProblemOp(problem).getListBlock().has_value(); }
+};
+
+inline ValueRange resultsOf(Block *function) { return function->getTerminator()->getOperands(); }
+
+/// The table that a kernel makes of the caller's block lists: one byte for each block.
+struct BlockTable {
+  Host address, sequences, heads, rows, columns;
+
+  Host rowBytes() const { return roundUp(columns, 4); }
+  Host bytes() const { return sequences * heads * rows * rowBytes(); }
+};
+
+/// Where a function is being evaluated.
+struct Site {
+  Sequence sequence;
+  /// A tile's first query head. Functions that need it uniform are never given several.
+  Expr head;
+  const BlockTable *blockTable = nullptr;
+  /// Offered each fetch with its inlined operands first. Gives null to leave it alone.
+  std::function<Expr(attn::FetchOp, ArrayRef<Expr> operands)> fetch;
+  /// For `attn.distance`: a key position's part that a thread's columns share, and the rest.
+  Expr keyOrigin, keyStep;
+};
+
+/// Copies the ops behind some of a function's values to the builder's position.
+class Inliner {
+public:
+  /// `arguments` are scalars: for tiles, use this inside a `map`. Null ones must not be needed.
+  Inliner(KernelBuilder &b, const Program &program, Block *function, Site site,
+          ArrayRef<Expr> arguments);
+
+  void assume(Value value, const Expr &known) { mapping.map(value, Value(known)); }
+  Exprs values(ValueRange roots);
+  Expr value(Value root) { return values(root).front(); }
+  Exprs results() { return values(resultsOf(function)); }
+
+  Expr address(attn::FetchOp fetch, ArrayRef<Expr> indices);
+  /// Reads the element as the tensor stores it.
+  Expr loadStored(attn::FetchOp fetch, const Expr &inside, ArrayRef<Expr> indices);
+  Expr load(attn::FetchOp fetch, const Expr &inside, ArrayRef<Expr> indices);
+  /// Warns where `real` holds and one of the function's index checks fails.
+  void audit(const Expr &real);
+
+private:
+  KernelBuilder &b;
+  const Program &program;
+  Block *function;
+  Site site;
+  IRMapping mapping;
+
+  HostOperand operand(StringRef name) { return b.host.parameter(program.parameterIndex(name)); }
+  Expr builtin(attn::Builtin which);
+  Expr scalar(attn::ReadOp read);
+  Expr size(attn::SizeOp size);
+  Expr translate(Operation *op);
+};
+
+/// Keeps a padding lane's position in the range that functions were optimised for.
+inline Expr clampPosition(const Expr &position) { return min(position, attn::kPositionLimit - 1); }
+
+} // namespace attnc
+
+#endif

@@ -1,0 +1,49 @@
+#include "lowering/schedule/Results.h"
+
+#include "lowering/schedule/Logits.h"
+
+namespace attnc {
+
+static Expr rowAddress(KernelBuilder &b, Role role, const Sequence &sequence, const Expr &head,
+                       const Expr &row) {
+  HostOperand tensor = b.host[role];
+  auto bytes = [&](const Expr &index, int64_t dimension) {
+    return emit<arith::MulIOp>(index.i64() & UINT32_MAX, b.arg64(tensor.stride(dimension)));
+  };
+  return b.arg64(tensor.address()) + bytes(sequence.index, 0) + bytes(head, 1) +
+         bytes(sequence.q.start + row, 2);
+}
+
+static void storeLse(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &row,
+                     const Expr &isReal, const Expr &lse) {
+  b.store(lse, rowAddress(b, Role::Lse, sequence, head, row),
+          isReal & (b.arg32(b.host[Role::Lse].given()) > 0));
+}
+
+void storeResults(KernelBuilder &b, const Program &program, const Sequence &sequence,
+                  const Expr &head, const Expr &row, const Expr &isReal, const Expr &output,
+                  const Expr &lse, Value staging) {
+  tile::StoreRowsOp::create(b, output.to(attn::ProblemOp(program.problem).getDtype()),
+                            rowAddress(b, Role::Out, sequence, head, row), isReal, staging);
+  storeLse(b, sequence, head, row, isReal, lse);
+}
+
+void storeEmptyResults(KernelBuilder &b, const Program &program, const Program *audit,
+                       const WorkItem &item) {
+  constexpr int64_t kElementsPerStore = 4;
+  auto stores = static_cast<int64_t>(attn::ProblemOp(program.problem).getVHeadDim()) / kElementsPerStore;
+  Expr isReal = item.sequence.index < b.arg32(b.host[Quantity::Batch]);
+  b.forRange(item.head, item.head + item.heads, {}, [&](const Expr &head) {
+    Expr sink = Logits::sink(b, program, audit, {item.sequence, head}, head, isReal & (item.rows > 0));
+    Expr lse = sink.isNull() ? b.f32(-HUGE_VAL) : select(isReal, sink, -HUGE_VAL);
+    auto clear = [&](const Expr &first) {
+      Expr index = first + b.lanes(), row = item.firstRow + index / stores, part = index % stores;
+      Expr live = index < item.rows * stores;
+      b.store(b.i64(0), rowAddress(b, Role::Out, item.sequence, head, row) + (part * 8).i64(), live);
+      storeLse(b, item.sequence, head, row, live & equal(part, 0), lse);
+    };
+    b.forRange(0, item.rows * stores, {}, clear, tile::kWarpThreads);
+  });
+}
+
+} // namespace attnc

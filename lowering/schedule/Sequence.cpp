@@ -1,0 +1,91 @@
+#include "lowering/schedule/Sequence.h"
+
+namespace attnc {
+namespace {
+
+constexpr int64_t kLastPosition = attn::kPositionLimit - 1;
+
+struct AxisNames {
+  Role matrix, starts, offset, whole;
+  Quantity longest;
+};
+
+AxisNames namesOf(attn::Axis axis) {
+  if (axis == attn::Axis::Q)
+    return {Role::Q, Role::QStarts, Role::QOffset, Role::QWhole, Quantity::QLen};
+  return {Role::K, Role::KvStarts, Role::KvOffset, Role::KvWhole, Quantity::KvLen};
+}
+
+/// Entry `index` of cu_seqlens, within the tensor. The entry after the last is the tensor's end.
+Expr startOf(KernelBuilder &b, const AxisNames &names, const Expr &index) {
+  HostOperand starts = b.host[names.starts];
+  Expr total = b.arg32(b.host[names.matrix].size(2));
+  Expr address = b.arg64(starts.address()) + index.i64() * b.arg64(starts.stride(0));
+  return clamp(b.loadInput(address, index <= b.arg32(b.host[Quantity::Batch]), total), 0, total);
+}
+
+Extent loadExtent(KernelBuilder &b, attn::Axis axis, const Expr &index, bool packed) {
+  AxisNames names = namesOf(axis);
+  Expr isReal = index < b.arg32(b.host[Quantity::Batch]);
+  Extent extent{b.i32(0), b.arg32(b.host[names.longest])};
+  if (packed) {
+    extent.start = startOf(b, names, index);
+    Expr rows = max(startOf(b, names, index + 1) - extent.start, 0);
+    extent.length = select(isReal, min(rows, extent.length), axis == attn::Axis::Q ? rows : 0);
+  }
+  auto position = [&](Role role) {
+    HostOperand operand = b.host[role];
+    Expr base = b.arg64(operand.address());
+    return b.loadInput(base + index.i64() * b.arg64(operand.stride(0)), unequal(base, 0) & isReal,
+                       b.arg32(operand.number()));
+  };
+  extent.offset = clamp(position(names.offset), 0, kLastPosition - extent.length);
+  extent.whole = select(b.arg32(b.host[names.whole].given()) > 0,
+                        clamp(position(names.whole), 0, kLastPosition), extent.offset + extent.length);
+  return extent;
+}
+
+} // namespace
+
+Sequence Sequence::load(KernelBuilder &b, const Expr &index, bool packed) {
+  Sequence sequence{index, loadExtent(b, attn::Axis::Q, index, packed),
+                    loadExtent(b, attn::Axis::Kv, index, packed)};
+  Expr atEnd = b.arg32(b.host[Quantity::AlignEnd]) > 0;
+  sequence.q.offset = select(atEnd, sequence.kv.whole - sequence.q.length, sequence.q.offset);
+  sequence.q.whole = select(atEnd, sequence.kv.whole, sequence.q.whole);
+  return sequence;
+}
+
+Host Tiling::slots(Formulas &host) const {
+  AxisNames names = namesOf(axis);
+  return packed ? host[names.matrix].size(2) / block + host[Quantity::Batch] + 1
+                : ceilDiv(host[names.longest], block);
+}
+
+Expr Tiling::firstSlot(const Sequence &sequence) const {
+  return packed ? sequence.along(axis).start / block + sequence.index : sequence.index.like(0);
+}
+
+Tiling::Tile Tiling::locate(KernelBuilder &b, const Expr &sequence, const Expr &slot) const {
+  Expr index = sequence;
+  if (packed) {
+    // The last sequence that starts at or before the slot. Each round tries 32 at once.
+    index = b.i32(0);
+    Expr end = b.arg32(b.host[Quantity::Batch]) + 1;
+    b.whileLoop(
+        {&index, &end}, [&] { return end - index > 1; },
+        [&] {
+          Expr stride = ceilDiv(end - index, tile::kWarpThreads);
+          Expr tried = min(index + b.lanes() * stride, end - 1);
+          Expr starts = startOf(b, namesOf(axis), tried) / block + tried;
+          index = b.reduce(tile::Combiner::Max, select(starts <= slot, tried, index));
+          end = min(end, index + stride);
+        });
+  }
+  Sequence found = Sequence::load(b, index, packed);
+  Expr length = found.along(axis).length, number = slot - firstSlot(found);
+  Expr firstRow = select(within(number, ceilDiv(length, block)), number * block, length);
+  return {found, firstRow, min(length - firstRow, block)};
+}
+
+} // namespace attnc

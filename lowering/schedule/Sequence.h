@@ -1,0 +1,52 @@
+// What a kernel knows of one sequence of the batch.
+#ifndef ATTNC_LOWERING_SCHEDULE_SEQUENCE_H
+#define ATTNC_LOWERING_SCHEDULE_SEQUENCE_H
+
+#include "lowering/schedule/KernelBuilder.h"
+
+namespace attnc {
+
+/// A sequence's queries or keys.
+struct Extent {
+  /// Its first row in a packed tensor, else 0, and its rows in this call.
+  Expr start, length;
+  /// The position that functions see for its first row, and the length that they see.
+  Expr offset, whole;
+};
+
+struct Sequence {
+  Expr index;
+  Extent q, kv;
+
+  /// Reads and clamps what the caller keeps in device memory. In a packed batch the index may be
+  /// the batch size: that sequence has the query rows after the last real one, and no keys.
+  static Sequence load(KernelBuilder &b, const Expr &index, bool packed);
+
+  const Extent &along(attn::Axis axis) const { return axis == attn::Axis::Q ? q : kv; }
+};
+
+/// Numbers the tiles along one axis, for every sequence that has its own.
+///
+/// In a packed batch, sequence b starts at slot start / block + b. That wastes at most one slot
+/// for each sequence, and needs no prefix sum.
+struct Tiling {
+  attn::Axis axis;
+  int64_t block;
+  bool packed;
+
+  /// Of one sequence, or of the whole packed batch.
+  Host slots(Formulas &host) const;
+  Expr firstSlot(const Sequence &sequence) const;
+
+  struct Tile {
+    Sequence sequence;
+    /// Counted from the sequence's first row. A spare slot has no rows.
+    Expr firstRow, rows;
+  };
+  /// A packed batch ignores `sequence`, and finds it from the slot.
+  Tile locate(KernelBuilder &b, const Expr &sequence, const Expr &slot) const;
+};
+
+} // namespace attnc
+
+#endif

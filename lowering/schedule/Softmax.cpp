@@ -1,0 +1,53 @@
+#include "lowering/schedule/Softmax.h"
+
+#include <numbers>
+
+namespace attnc {
+
+using std::numbers::log2e;
+using tile::Combiner;
+
+static Expr exp2(const Expr &x) { return approximate<math::Exp2Op>(x); }
+
+/// What to subtract from a row, which must not be -inf even if all of its logits are.
+static Expr baseOf(const Expr &top) { return select(equal(top, -HUGE_VAL), 0, top); }
+
+Softmax::Step Softmax::advance(KernelBuilder &b, Expr logits, const Expr &factor) {
+  Expr previous = top, toExponent = factor * log2e;
+  top = b.reduceRows(Combiner::Max, logits);
+  if (!previous.isNull())
+    top = max(top, previous);
+  Expr base = baseOf(top), shift = base * toExponent;
+
+  // One fma scales a logit and subtracts the shift. The shift's own rounding error ends up in the
+  // exponent, though, so rows with huge logits subtract first.
+  constexpr double kLargestShift = 512;
+  Expr huge = abs(shift) > kLargestShift;
+  b.when(b.any(huge), {&logits}, [&] { logits = logits - select(huge, base, 0); });
+  Expr weights = map({logits, -select(huge, 0, shift)}, [&](ArrayRef<Expr> v) {
+                   return Exprs{exp2(fma(v[0], toExponent, v[1]))};
+                 }).front();
+
+  Expr added = b.reduceRows(Combiner::Add, weights, 4);
+  if (previous.isNull()) {
+    sum = added;
+    return {weights};
+  }
+  Expr correction = exp2((previous - base) * toExponent);
+  sum = fma(sum, correction, added);
+  return {weights, correction};
+}
+
+Softmax::Result Softmax::finish(KernelBuilder &b, const Expr &factor, const Expr &sink) const {
+  Expr total = b.reduceRows(Combiner::Add, sum), largest = top * factor, share = b.f32(1);
+  if (!sink.isNull()) {
+    Expr base = baseOf(max(largest, sink));
+    share = exp2((largest - base) * log2e);
+    total = fma(total, share, exp2((sink - base) * log2e));
+    largest = base;
+  }
+  return {select(equal(total, 0), 0, share * approximateReciprocal(total)),
+          fma(approximate<math::Log2Op>(total), std::numbers::ln2, largest)};
+}
+
+} // namespace attnc

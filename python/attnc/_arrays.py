@@ -1,0 +1,150 @@
+"""What the binding needs from an array library, and its implementation on NumPy."""
+
+import sys
+from typing import Any, Protocol
+
+import numpy as np
+
+from attnc import _capi
+from attnc._capi import Error
+
+INT32_MAX = 2**31 - 1
+
+
+class Arrays(Protocol):
+    gpu: int | None
+    """The device's index, or None for the host."""
+
+    def stream(self) -> int: ...
+
+    def dtype_of(self, array: Any) -> str:
+        """attnc's name for it, if it has one."""
+
+    def convert(self, value: Any, dtype: str, name: str, saturate: bool = False) -> Any:
+        """As an array on this device. Integers that do not fit are refused, or saturated."""
+
+    def aligned(self, array: Any, width: int) -> Any:
+        """As it is if kernels can read it, else a copy. Zeros pad its last size to `width`."""
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Any: ...
+
+    def describe(self, array: Any, dtype: str) -> _capi.Tensor: ...
+
+    def result(self, array: Any, dtype: str, like: Any, inputs: list[Any]) -> Any:
+        """An output in the form that the caller expects, given Q and all other inputs."""
+
+
+def is_torch(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def describe(address: int, dtype: str, shape: Any, strides: Any) -> _capi.Tensor:
+    if len(shape) > 4:
+        raise Error(f"a tensor has {len(shape)} dimensions; the most is 4")
+    return _capi.Tensor(
+        data=address,
+        dtype=_capi.DTYPES[dtype],
+        rank=len(shape),
+        shape=tuple(shape),
+        strides=tuple(strides),
+    )
+
+
+def is_aligned(address: int, shape: Any, strides: Any) -> bool:
+    """For 16-bit elements."""
+    outer = zip(shape[:-1], strides[:-1], strict=True)
+    return (
+        address % 16 == 0
+        and strides[-1] == 1
+        and all(size <= 1 or (stride >= 0 and stride % 8 == 0) for size, stride in outer)
+    )
+
+
+def check_kind(name: str, source: str, is_float: bool, is_bool: bool, dtype: str) -> None:
+    if (is_float and "f" not in dtype) or (dtype == "bool" and not is_bool):
+        raise Error(f"'{name}' must be {dtype}, not {source}")
+
+
+def round_to_bf16(array: Any) -> Any:
+    """The bits of the nearest bf16, ties to even."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        fraction, exponent = np.frexp(array.astype(np.float64))
+        kept = 8 - np.maximum(-125 - exponent, 0)  # subnormals have fewer bits
+        rounded = np.ldexp(np.rint(np.ldexp(fraction, kept)), exponent - kept).astype(np.float32)
+    return (np.asarray(rounded).view(np.uint32) >> 16).astype(np.uint16)
+
+
+class NumpyArrays:
+    """NumPy has no bf16, so those are held as their bits."""
+
+    gpu: int | None = None
+    _TYPES: dict[str, Any] = {  # noqa: RUF012
+        "bf16": np.uint16,
+        "f16": np.float16,
+        "f32": np.float32,
+        "f64": np.float64,
+        "bool": np.bool_,
+        "i32": np.int32,
+        "i64": np.int64,
+    }
+
+    def stream(self) -> int:
+        return 0
+
+    def dtype_of(self, array: Any) -> str:
+        return {"float16": "f16", "bfloat16": "bf16"}.get(array.dtype.name, str(array.dtype.name))
+
+    def convert(self, value: Any, dtype: str, name: str, saturate: bool = False) -> Any:
+        if is_torch(value):
+            value = value.detach().cpu()
+            value = value.double() if value.is_floating_point() else value
+        array = np.asarray(value)
+        is_bf16 = array.dtype.name == "bfloat16"
+        if array.dtype.kind not in "biuf" and not is_bf16:
+            raise Error(f"'{name}' must be {dtype}, not {array.dtype}")
+        is_float = (is_bf16 or array.dtype.kind == "f") and array.size > 0
+        check_kind(name, array.dtype.name, is_float, array.dtype.kind == "b", dtype)
+        if dtype == "bf16":
+            return array.view(np.uint16) if is_bf16 else round_to_bf16(array)
+        target = self._TYPES[dtype]
+        if dtype[0] == "i" and array.size and not np.can_cast(array.dtype, target):
+            limits = np.iinfo(target)
+            if saturate:
+                array = np.clip(array.astype(np.float64), limits.min, limits.max)
+            elif int(array.min()) < limits.min or int(array.max()) > limits.max:
+                raise Error(f"'{name}' has values that do not fit {dtype}")
+        with np.errstate(over="ignore"):
+            return np.require(array, target, "A")
+
+    def aligned(self, array: Any, width: int) -> Any:
+        strides = [stride / 2 for stride in array.strides]
+        if array.shape[-1] == width and is_aligned(array.ctypes.data, array.shape, strides):
+            return array
+        copy = np.zeros((*array.shape[:-1], width), array.dtype)
+        copy[..., : array.shape[-1]] = array
+        return copy
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+        array = np.empty(shape, self._TYPES[dtype])
+        array.reshape(-1).view(np.uint8).fill(0xFF)  # the simulator's memory starts poisoned
+        return array
+
+    def describe(self, array: Any, dtype: str) -> _capi.Tensor:
+        strides = [stride // array.itemsize for stride in array.strides]
+        return describe(array.ctypes.data, dtype, array.shape, strides)
+
+    def result(self, array: Any, dtype: str, like: Any, inputs: list[Any]) -> Any:
+        if dtype != "bf16":
+            return array
+        if like.dtype.name == "bfloat16":
+            return array.view(like.dtype)
+        return (array.astype(np.uint32) << 16).view(np.float32)
+
+
+def arrays_for(q: Any) -> Arrays:
+    if is_torch(q):
+        from attnc._torch import TorchArrays  # noqa: PLC0415 - PyTorch is optional
+
+        return TorchArrays(q.device)
+    return NumpyArrays()

@@ -1,0 +1,103 @@
+"""One bundle, and its modules on the devices that have used it."""
+
+import ctypes
+import functools
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from attnc import _capi, _simulator
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A scalar or a captured tensor that a program declares."""
+
+    name: str
+    dtype: str
+    sizes: tuple[int | str, ...]
+    """Empty for a scalar."""
+    default: float | None
+    in_mask: bool
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A call's tiles, summed over sequences and query heads."""
+
+    block_m: int
+    block_n: int
+    full: int
+    partial: int
+    empty: int
+    classes: bytes = field(repr=False)
+    """Those of one sequence and head, row by row: 0 for empty, 1 for full and 3 for partial."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that is fixed when a program is compiled. The names are those of the C options."""
+
+    dtype: int
+    head_dim: int
+    v_head_dim: int
+    packed: bool = False
+    list_block_q: int = 0
+    list_block_kv: int = 0
+    block_m: int = 0
+    block_n: int = 0
+    stages: int = 0
+    warps: int = 0
+    arch: int = 90
+    emit: int = _capi.EMIT_SIMULATOR_BUNDLE
+
+
+@functools.cache
+def cuda_device(index: int) -> tuple[_capi.Handle, int]:
+    """The device and its architecture."""
+    device, info = _capi.Handle("device", "device_open_cuda", index), _capi.DeviceInfo()
+    _capi.call("device_get_info", device, info)
+    return device, info.arch
+
+
+class Kernel:
+    def __init__(self, bundle: Any, owner: _capi.Handle) -> None:
+        self.bundle, self._owner = bundle, owner
+        self.info = _capi.BundleInfo()
+        _capi.call("bundle_get_info", bundle, self.info)
+        self._modules: dict[int | None, _capi.Handle] = {}
+
+    @classmethod
+    def from_source(cls, source: bytes, file_name: bytes, variant: Variant) -> "Kernel":
+        for name, value in asdict(variant).items():
+            if not isinstance(value, int) or not 0 <= value < 2**31:
+                raise _capi.Error(f"{name} must be a positive 32-bit integer, not {value!r}")
+        options = _capi.CompileOptions(file_name=file_name, **asdict(variant))
+        output = _capi.Handle("output", "compile", source, ctypes.c_size_t(len(source)), options)
+        return cls(ctypes.c_void_p(_capi.library().attnc_output_bundle(output)), output)
+
+    @classmethod
+    def from_bundle(cls, data: bytes) -> "Kernel":
+        bundle = _capi.Handle("bundle", "bundle_load", data, ctypes.c_size_t(len(data)))
+        return cls(bundle, bundle)
+
+    def parameters(self) -> dict[str, Parameter]:
+        found = {}
+        for index in range(self.info.parameter_count):
+            raw = _capi.Parameter()
+            _capi.call("bundle_get_parameter", self.bundle, index, raw)
+            pairs = zip(raw.size_names[: raw.rank], raw.sizes, strict=False)
+            found[raw.name.decode()] = Parameter(
+                name=raw.name.decode(),
+                dtype=_capi.DTYPE_NAMES[raw.dtype],
+                sizes=tuple(name.decode() if name else size for name, size in pairs),
+                default=raw.default_value if raw.has_default else None,
+                in_mask=bool(raw.in_mask),
+            )
+        return found
+
+    def module(self, gpu: int | None) -> _capi.Handle:
+        """On that GPU, or on the simulator for None."""
+        if gpu not in self._modules:
+            device = _simulator.device() if gpu is None else cuda_device(gpu)[0]
+            self._modules.setdefault(gpu, _capi.Handle("module", "module_load", device, self.bundle))
+        return self._modules[gpu]

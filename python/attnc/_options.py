@@ -1,0 +1,78 @@
+"""The options of a call."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from attnc._capi import Error
+
+
+@dataclass(frozen=True)
+class BlockLists:
+    """The blocks of keys that each block of queries may see.
+
+    A pair is visible if its block is listed as full, or listed as partial and `mask` holds. Counts
+    are [batch, heads, query blocks] and indices [batch, heads, query blocks, any]; batch and heads
+    may be 1. Order, negative entries and entries past the count do not matter. Without counts,
+    every entry counts.
+    """
+
+    block_size: int | tuple[int, int]
+    """One size, or those of queries and of keys."""
+    partial_counts: Any = None
+    partial_indices: Any = None
+    full_counts: Any = None
+    full_indices: Any = None
+
+    def sizes(self) -> tuple[int, int]:
+        size = self.block_size
+        q, kv = (size, size) if isinstance(size, int) else size
+        if min(q, kv) < 1:
+            raise Error(f"block_size must be positive, not {size}")
+        return q, kv
+
+
+@dataclass
+class Options:
+    """docs/python.md describes each."""
+
+    scale: float | None = None
+    layout: str = "bhsd"
+    dtype: str | None = None
+    align: str = "start"
+    q_offset: Any = None
+    kv_offset: Any = None
+    q_whole_len: Any = None
+    kv_whole_len: Any = None
+    cu_seqlens_q: Any = None
+    cu_seqlens_kv: Any = None
+    max_q_len: int | None = None
+    max_kv_len: int | None = None
+    block_lists: BlockLists | None = None
+    block_m: int | None = None
+    block_n: int | None = None
+    stages: int | None = None
+    warps: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (
+            ("layout", ("bhsd", "bshd")),
+            ("align", ("start", "end")),
+            ("dtype", (None, "bf16", "fp16", "f16")),
+        ):
+            if getattr(self, name) not in choices:
+                raise Error(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
+        if (self.cu_seqlens_q is None) != (self.cu_seqlens_kv is None):
+            raise Error("cu_seqlens_q and cu_seqlens_kv go together")
+
+
+_NAMES = frozenset(option.name for option in fields(Options))
+
+
+def split_keywords(keywords: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """The options, and the bindings of the program's parameters."""
+    bindings = {name: value for name, value in keywords.items() if name not in _NAMES}
+    for name, value in (bindings.pop("bind", None) or {}).items():
+        if name in bindings:
+            raise Error(f"'{name}' is bound twice")
+        bindings[name] = value
+    return Options(**{name: keywords[name] for name in _NAMES & keywords.keys()}), bindings

@@ -1,0 +1,82 @@
+"""The array library's part, on PyTorch."""
+
+from typing import Any
+
+import torch
+
+from attnc import _capi
+from attnc._arrays import INT32_MAX, NumpyArrays, check_kind, describe, is_aligned
+from attnc._capi import Error
+
+_TYPES = {
+    "bf16": torch.bfloat16,
+    "f16": torch.float16,
+    "f32": torch.float32,
+    "f64": torch.float64,
+    "bool": torch.bool,
+    "i32": torch.int32,
+    "i64": torch.int64,
+}
+_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+
+
+class _ForwardOnly(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
+    """Keeps a result in the graph, so that a backward pass fails instead of leaving it out."""
+
+    @staticmethod
+    def forward(ctx: Any, results: list[torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
+        raise Error("this release of attnc has no backward pass")
+
+
+class TorchArrays:
+    def __init__(self, device: torch.device) -> None:
+        if device.type not in ("cuda", "cpu"):
+            raise Error(f"attnc takes CUDA and CPU tensors, not ones on {device}")
+        self.device = device
+        self.gpu: int | None = device.index if device.type == "cuda" else None
+
+    def stream(self) -> int:
+        return 0 if self.gpu is None else int(torch.cuda.current_stream(self.device).cuda_stream)
+
+    def dtype_of(self, array: Any) -> str:
+        return _NAMES.get(array.dtype, str(array.dtype))
+
+    def convert(self, value: Any, dtype: str, name: str, saturate: bool = False) -> Any:
+        target = _TYPES[dtype]
+        if isinstance(value, torch.Tensor) and value.dtype == target:
+            return value.detach().to(self.device)
+        if not (isinstance(value, torch.Tensor) and value.is_cuda):
+            host = NumpyArrays().convert(value, dtype, name, saturate).copy()
+            tensor = torch.from_numpy(host.view("int16") if dtype == "bf16" else host)
+            return tensor.view(target).to(self.device)
+
+        is_bool = value.dtype == torch.bool
+        check_kind(name, str(value.dtype), value.is_floating_point(), is_bool, dtype)
+        if dtype == "i32" and value.element_size() >= 4:
+            if not saturate:  # checking the values would mean waiting for the GPU
+                raise Error(f"'{name}' must be i32, not {value.dtype}; pass .int() or declare i64")
+            value = value.clamp(-INT32_MAX, INT32_MAX)
+        return value.detach().to(self.device, target)
+
+    def aligned(self, array: Any, width: int) -> Any:
+        if array.shape[-1] == width and is_aligned(array.data_ptr(), array.shape, array.stride()):
+            return array
+        copy = array.new_zeros((*array.shape[:-1], width))
+        copy[..., : array.shape[-1]] = array
+        return copy
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+        return torch.empty(shape, dtype=_TYPES[dtype], device=self.device)
+
+    def describe(self, array: Any, dtype: str) -> _capi.Tensor:
+        return describe(array.data_ptr(), dtype, array.shape, array.stride())
+
+    def result(self, array: Any, dtype: str, like: Any, inputs: list[Any]) -> Any:
+        learned = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
+        if learned and torch.is_grad_enabled():
+            return _ForwardOnly.apply([array], *learned)
+        return array

@@ -1,0 +1,28 @@
+#include "runtime/Architecture.h"
+
+#include "runtime/Error.h"
+
+#include <array>
+
+namespace attnc {
+
+const Architecture &Architecture::numbered(int64_t number) {
+  static constexpr auto kTable = std::to_array<Architecture>({{80, 163 * 1024},
+                                                              {86, 99 * 1024},
+                                                              {87, 163 * 1024},
+                                                              {89, 99 * 1024},
+                                                              {90, 227 * 1024},
+                                                              {100, 227 * 1024},
+                                                              {103, 227 * 1024},
+                                                              {120, 99 * 1024},
+                                                              {121, 99 * 1024}});
+  const auto *found = std::ranges::find(kTable, number, &Architecture::number);
+  if (found != kTable.end())
+    return *found;
+  std::string known;
+  for (const Architecture &architecture : kTable)
+    known += concat(" sm_", architecture.number);
+  fail(ATTNC_UNSUPPORTED, "unknown architecture sm_", number, "; the known ones are", known);
+}
+
+} // namespace attnc

@@ -1,0 +1,23 @@
+#ifndef ATTNC_RUNTIME_ARCHITECTURE_H
+#define ATTNC_RUNTIME_ARCHITECTURE_H
+
+#include <cstdint>
+
+namespace attnc {
+
+struct Architecture {
+  /// 90 for sm_90.
+  int32_t number;
+  /// The shared memory that one block can ask for.
+  int32_t sharedLimit;
+
+  /// What each of `residents` blocks on one multiprocessor can have. CUDA takes 1 KB for each.
+  int32_t sharedLimitFor(int32_t residents) const { return (sharedLimit + 1024) / residents - 1024; }
+
+  /// Throws an Error that lists the known ones.
+  static const Architecture &numbered(int64_t number);
+};
+
+} // namespace attnc
+
+#endif

@@ -1,0 +1,127 @@
+// What a bundle holds. docs/bundles.md describes the file.
+#ifndef ATTNC_RUNTIME_BUNDLE_H
+#define ATTNC_RUNTIME_BUNDLE_H
+
+#include "attnc/runtime.h"
+#include "runtime/Formula.h"
+
+#include <array>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace attnc {
+
+constexpr int32_t kBundleVersion = 1;
+
+/// What is fixed when a program is compiled, besides the architecture and the tiles.
+struct Problem {
+  int32_t dtype = ATTNC_BF16;
+  int32_t headDim = 0, vHeadDim = 0;
+  bool packed = false;
+  /// The block size of the caller's block lists; 0 without them.
+  int32_t listBlockQ = 0, listBlockKv = 0;
+};
+
+struct Tiles {
+  int32_t blockM = 0, blockN = 0, stages = 0, warps = 0;
+};
+
+struct Parameter {
+  struct Size {
+    /// Empty for a constant.
+    std::string name;
+    int64_t constant = 0;
+  };
+  std::string name;
+  int32_t dtype = 0;
+  /// Empty for a scalar.
+  std::vector<Size> sizes;
+  bool inMask = false, hasDefault = false;
+  double fallback = 0;
+};
+
+/// A TMA descriptor's contents, innermost dimension first. Elements have 16 bits.
+template <typename Number>
+struct TensorMapOf {
+  Number address{};
+  std::array<Number, 4> sizes{}, box{};
+  /// In bytes, from the second dimension on.
+  std::array<Number, 3> strides{};
+};
+
+struct Argument {
+  enum class Kind : uint8_t { I32, I64, TensorMap, Count };
+  Kind kind = Kind::I32;
+  /// A formula, or an index into the kernel's tensor maps.
+  int32_t source = 0;
+};
+
+struct Kernel {
+  enum class Stage : uint8_t { Plan, Forward, Count };
+  std::string name;
+  Stage stage = Stage::Forward;
+  /// A kernel with no blocks is skipped.
+  FormulaId blocks = 0;
+  int32_t threads = 0, sharedBytes = 0;
+  /// It may start while the call's previous kernel still runs, and waits for that one itself.
+  bool overlapsPrevious = false;
+  std::vector<Argument> arguments;
+  std::vector<TensorMapOf<FormulaId>> tensorMaps;
+};
+
+/// A variant serves a call only if `value` is at most `limit`.
+struct Requirement {
+  FormulaId value = 0;
+  int64_t limit = 0;
+  /// Completes "the call needs 123 ...".
+  std::string what;
+};
+
+/// A plan starts with the classes of its tiles, two bits each: [head tables][batch tables][rows].
+/// In a packed batch, sequence b's rows start at its first query / BLOCK_M + b.
+struct PlanShape {
+  FormulaId bytes = 0, headTables = 0, batchTables = 0, rows = 0, rowBytes = 0;
+  /// Equal for variants whose plans can be exchanged.
+  uint64_t fingerprint = 0;
+  /// What the host can see of the shapes and of the values that a plan was filled for.
+  std::vector<FormulaId> shapeKeys, valueKeys;
+};
+
+struct Variant {
+  int32_t arch = 0;
+  Tiles tiles;
+  std::vector<Formula> formulas;
+  std::vector<Requirement> requirements;
+  /// Without the plan, which follows it when the call makes its own.
+  FormulaId workspaceBytes = 0;
+  PlanShape plan;
+  std::vector<Kernel> kernels;
+  /// Both are empty in a bundle for the simulator alone. The driver assembles the PTX if there is
+  /// no cubin, or if it is too old for this one.
+  std::string ptx, cubin;
+};
+
+struct Bundle {
+  int32_t version = kBundleVersion;
+  std::string source, fileName;
+  Problem problem;
+  std::vector<Parameter> parameters;
+  std::vector<Variant> variants;
+
+  std::string serialize() const;
+  /// Checks every index, so that what it returns is safe to use. Throws an Error.
+  static Bundle deserialize(std::string_view bytes);
+};
+
+/// 64-bit FNV-1a.
+uint64_t hashBytes(std::string_view bytes, uint64_t seed = 0xCBF29CE484222325);
+
+} // namespace attnc
+
+// NOLINTNEXTLINE(readability-identifier-naming): the C interface names it.
+struct attnc_bundle {
+  std::shared_ptr<const attnc::Bundle> contents;
+};
+
+#endif

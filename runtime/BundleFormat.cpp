@@ -1,0 +1,218 @@
+#include "runtime/Bundle.h"
+#include "runtime/Dtype.h"
+#include "runtime/Error.h"
+
+#include <utility>
+
+namespace attnc {
+namespace {
+
+constexpr std::string_view kMagic = "\x89"
+                                    "attnc\r\n";
+
+struct Header {
+  std::array<char, kMagic.size()> magic;
+  uint64_t version, payloadBytes, checksum;
+};
+static_assert(std::endian::native == std::endian::little && sizeof(Header) == 32);
+
+void check(bool holds, const char *what) {
+  if (!holds)
+    fail(ATTNC_INVALID_BUNDLE, "the bundle is damaged: ", what);
+}
+
+// The order of the fields, for both directions. A later version appends, and tests the version.
+// clang-format off
+void fields(auto &io, Problem &x) {
+  io(x.dtype, x.headDim, x.vHeadDim, x.packed, x.listBlockQ, x.listBlockKv);
+}
+void fields(auto &io, Tiles &x) { io(x.blockM, x.blockN, x.stages, x.warps); }
+void fields(auto &io, Parameter::Size &x) { io(x.name, x.constant); }
+void fields(auto &io, Parameter &x) { io(x.name, x.dtype, x.sizes, x.inMask, x.hasDefault, x.fallback); }
+void fields(auto &io, Formula &x) { io(x.kind, x.a, x.b); }
+void fields(auto &io, TensorMapOf<FormulaId> &x) { io(x.address, x.sizes, x.box, x.strides); }
+void fields(auto &io, Argument &x) { io(x.kind, x.source); }
+void fields(auto &io, Kernel &x) {
+  io(x.name, x.stage, x.blocks, x.threads, x.sharedBytes, x.overlapsPrevious, x.arguments, x.tensorMaps);
+}
+void fields(auto &io, Requirement &x) { io(x.value, x.limit, x.what); }
+void fields(auto &io, PlanShape &x) {
+  io(x.bytes, x.headTables, x.batchTables, x.rows, x.rowBytes, x.fingerprint, x.shapeKeys, x.valueKeys);
+}
+void fields(auto &io, Variant &x) {
+  io(x.arch, x.tiles, x.formulas, x.requirements, x.workspaceBytes, x.plan, x.kernels, x.ptx, x.cubin);
+}
+void fields(auto &io, Bundle &x) { io(x.source, x.fileName, x.problem, x.parameters, x.variants); }
+// clang-format on
+
+template <typename T>
+concept Number = std::is_arithmetic_v<T> || std::is_enum_v<T>;
+
+/// Every number takes 8 bytes. Strings and lists are preceded by their length.
+struct Writer {
+  std::string bytes;
+
+  void operator()(auto &...values) { (write(values), ...); }
+
+  template <typename T>
+  void write(T &value) {
+    if constexpr (std::is_same_v<T, double>) {
+      word(std::bit_cast<int64_t>(value));
+    } else if constexpr (Number<T>) {
+      word(static_cast<int64_t>(value));
+    } else if constexpr (std::is_same_v<T, std::string>) {
+      word(std::ssize(value));
+      bytes += value;
+    } else if constexpr (std::ranges::range<T>) {
+      word(std::ssize(value));
+      for (auto &item : value)
+        write(item);
+    } else {
+      fields(*this, value);
+    }
+  }
+
+  void word(int64_t value) { bytes.append(reinterpret_cast<const char *>(&value), sizeof value); }
+};
+
+struct Reader {
+  std::string_view rest;
+
+  void operator()(auto &...values) { (read(values), ...); }
+
+  template <typename T>
+  void read(T &value) {
+    if constexpr (Number<T> && sizeof(T) == sizeof(int64_t)) {
+      value = std::bit_cast<T>(word());
+    } else if constexpr (Number<T>) {
+      int64_t number = word(), end = std::is_same_v<T, bool> ? 2 : int64_t{INT32_MAX} + 1;
+      if constexpr (std::is_enum_v<T>)
+        end = static_cast<int64_t>(T::Count);
+      check(number >= 0 && number < end, "a number is out of range");
+      value = static_cast<T>(number);
+    } else if constexpr (std::is_same_v<T, std::string>) {
+      value = take(word());
+    } else if constexpr (requires { value.emplace_back(); }) {
+      // Growing item by item keeps a false length from allocating anything.
+      for (auto count = static_cast<uint64_t>(word()); count > 0; --count)
+        read(value.emplace_back());
+    } else if constexpr (std::ranges::range<T>) {
+      check(word() == std::ssize(value), "a list has the wrong length");
+      for (auto &item : value)
+        read(item);
+    } else {
+      fields(*this, value);
+    }
+  }
+
+  std::string_view take(uint64_t count) {
+    check(count <= rest.size(), "a length runs past its end");
+    return std::exchange(rest, rest.substr(count)).substr(0, count);
+  }
+  int64_t word() { return loadAs<int64_t>(take(sizeof(int64_t)).data()); }
+};
+
+template <typename End>
+void checkIndex(int64_t index, End end) {
+  check(index >= 0 && index < static_cast<int64_t>(end), "an index is out of range");
+}
+
+void validateFormulas(const std::vector<Formula> &formulas, size_t parameters) {
+  for (size_t index = 0; index < formulas.size(); ++index) {
+    auto [kind, a, b] = formulas[index];
+    if (kind == Formula::Kind::Quantity) {
+      checkIndex(a, Quantity::Count);
+    } else if (kind == Formula::Kind::Role || kind == Formula::Kind::Parameter) {
+      checkIndex(a, kind == Formula::Kind::Role ? static_cast<size_t>(Role::Count) : parameters);
+      checkIndex(b, Field::Count);
+    } else if (kind != Formula::Kind::Constant) {
+      checkIndex(a, index);
+      checkIndex(b, index);
+    }
+  }
+}
+
+void validate(const Variant &variant) {
+  auto checkFormulas = [&](const auto &ids) {
+    for (FormulaId id : ids)
+      checkIndex(id, variant.formulas.size());
+  };
+  const PlanShape &plan = variant.plan;
+  checkFormulas(std::array{variant.workspaceBytes, plan.bytes, plan.headTables, plan.batchTables,
+                           plan.rows, plan.rowBytes});
+  checkFormulas(plan.shapeKeys);
+  checkFormulas(plan.valueKeys);
+  check(variant.tiles.blockM > 0 && variant.tiles.blockN > 0, "a tile is empty");
+  check(!variant.kernels.empty(), "a variant has no kernel");
+  for (const Requirement &requirement : variant.requirements)
+    checkFormulas(std::array{requirement.value});
+  for (const Kernel &kernel : variant.kernels) {
+    checkFormulas(std::array{kernel.blocks});
+    for (auto [kind, source] : kernel.arguments)
+      checkIndex(source, kind == Argument::Kind::TensorMap ? kernel.tensorMaps.size()
+                                                           : variant.formulas.size());
+    for (const auto &map : kernel.tensorMaps) {
+      checkFormulas(std::array{map.address});
+      checkFormulas(map.sizes);
+      checkFormulas(map.box);
+      checkFormulas(map.strides);
+    }
+  }
+}
+
+void validate(const Bundle &bundle) {
+  const Problem &problem = bundle.problem;
+  check(isDtype(problem.dtype) && problem.headDim > 0 && problem.vHeadDim > 0 &&
+            (problem.listBlockQ == 0) == (problem.listBlockKv == 0),
+        "its options are impossible");
+  check(!bundle.variants.empty(), "it has no variant");
+  for (const Parameter &parameter : bundle.parameters)
+    check(isDtype(parameter.dtype) && parameter.sizes.size() <= 4, "a parameter is impossible");
+  for (const Variant &variant : bundle.variants) {
+    validateFormulas(variant.formulas, bundle.parameters.size());
+    validate(variant);
+  }
+}
+
+} // namespace
+
+uint64_t hashBytes(std::string_view bytes, uint64_t seed) {
+  for (char byte : bytes)
+    seed = (seed ^ static_cast<uint8_t>(byte)) * 0x100000001B3;
+  return seed;
+}
+
+std::string Bundle::serialize() const {
+  Writer writer;
+  Bundle copy = *this;
+  writer(copy);
+  Header header{{}, kBundleVersion, writer.bytes.size(), hashBytes(writer.bytes)};
+  std::ranges::copy(kMagic, header.magic.begin());
+  return std::string(reinterpret_cast<const char *>(&header), sizeof header) + writer.bytes;
+}
+
+Bundle Bundle::deserialize(std::string_view bytes) {
+  if (bytes.empty() || !kMagic.starts_with(bytes.substr(0, kMagic.size())))
+    fail(ATTNC_INVALID_BUNDLE, "this is not an attnc bundle");
+  if (bytes.size() < sizeof(Header))
+    fail(ATTNC_INVALID_BUNDLE, "the bundle is cut short inside its header");
+  auto header = loadAs<Header>(bytes.data());
+  if (header.version > kBundleVersion)
+    fail(ATTNC_UNSUPPORTED, "the bundle has format version ", header.version,
+         ", but this runtime reads up to ", kBundleVersion, "; use a newer attnc");
+  Reader reader{bytes.substr(sizeof header)};
+  if (reader.rest.size() < header.payloadBytes)
+    fail(ATTNC_INVALID_BUNDLE, "the bundle is cut short: it has ", reader.rest.size(), " of ",
+         header.payloadBytes, " bytes after its header");
+  check(header.version > 0 && reader.rest.size() == header.payloadBytes &&
+            hashBytes(reader.rest) == header.checksum,
+        "its checksum does not match");
+  Bundle bundle;
+  bundle.version = static_cast<int32_t>(header.version);
+  reader(bundle);
+  check(reader.rest.empty(), "bytes follow its end");
+  validate(bundle);
+  return bundle;
+}
+
+} // namespace attnc

@@ -1,0 +1,9 @@
+# What the compiler shares with the runtime: the bundle format, the checks of a call, and the
+# architecture table.
+add_library(attnc_format STATIC Architecture.cpp BundleFormat.cpp Call.cpp Formula.cpp)
+
+add_library(attnc_runtime SHARED
+  Api.cpp CudaDevice.cpp CudaDriver.cpp Module.cpp TileReport.cpp)
+target_link_libraries(attnc_runtime PRIVATE attnc_format ${CMAKE_DL_LIBS})
+target_compile_definitions(attnc_runtime PRIVATE ATTNC_VERSION="${PROJECT_VERSION}")
+attnc_export_only_c(attnc_runtime)

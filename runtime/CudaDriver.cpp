@@ -1,0 +1,67 @@
+#include "runtime/CudaDriver.h"
+
+#include "runtime/Error.h"
+
+#include <dlfcn.h>
+
+namespace attnc::cuda {
+
+static Driver open() {
+  void *library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!library)
+    fail(ATTNC_NO_DEVICE, "no GPU: the CUDA driver (libcuda.so.1) is not installed");
+  auto find = [&]<typename Function>(Function &function, const char *name) {
+    function = reinterpret_cast<Function>(dlsym(library, name));
+    if (!function)
+      fail(ATTNC_NO_DEVICE, "no usable GPU: the CUDA driver lacks ", name, "; attnc needs CUDA 12.4");
+  };
+  Driver driver{};
+  find(driver.init, "cuInit");
+  find(driver.getErrorString, "cuGetErrorString");
+  find(driver.deviceGetCount, "cuDeviceGetCount");
+  find(driver.deviceGet, "cuDeviceGet");
+  find(driver.deviceGetName, "cuDeviceGetName");
+  find(driver.deviceGetAttribute, "cuDeviceGetAttribute");
+  find(driver.primaryContextRetain, "cuDevicePrimaryCtxRetain");
+  find(driver.primaryContextRelease, "cuDevicePrimaryCtxRelease_v2");
+  find(driver.contextGetDevice, "cuCtxGetDevice");
+  find(driver.contextPush, "cuCtxPushCurrent_v2");
+  find(driver.contextPop, "cuCtxPopCurrent_v2");
+  find(driver.libraryLoad, "cuLibraryLoadData");
+  find(driver.libraryUnload, "cuLibraryUnload");
+  find(driver.libraryGetKernel, "cuLibraryGetKernel");
+  find(driver.kernelGetFunction, "cuKernelGetFunction");
+  find(driver.kernelSetAttribute, "cuKernelSetAttribute");
+  find(driver.launchKernel, "cuLaunchKernelEx");
+  find(driver.encodeTensorMap, "cuTensorMapEncodeTiled");
+  find(driver.allocate, "cuMemAlloc_v2");
+  find(driver.release, "cuMemFree_v2");
+  find(driver.copyAsync, "cuMemcpyAsync");
+  find(driver.streamSynchronize, "cuStreamSynchronize");
+  find(driver.eventCreate, "cuEventCreate");
+  find(driver.eventDestroy, "cuEventDestroy_v2");
+  find(driver.eventRecord, "cuEventRecord");
+  find(driver.eventElapsedTime, "cuEventElapsedTime");
+  try {
+    driver.check(driver.init(0), "starting the CUDA driver");
+  } catch (const Error &error) {
+    fail(ATTNC_NO_DEVICE, "no GPU: ", error.what());
+  }
+  return driver;
+}
+
+const Driver &Driver::get() {
+  static const Driver driver = open();
+  return driver;
+}
+
+void Driver::check(Result result, const char *doing) const {
+  if (result == 0)
+    return;
+  const char *text = nullptr;
+  getErrorString(result, &text);
+  fail(result == kOutOfMemory ? ATTNC_OUT_OF_MEMORY : ATTNC_DEVICE_ERROR, doing, " failed: ",
+       text ? text : "unknown error", " (CUDA error ", result, ")");
+}
+
+} // namespace attnc::cuda

@@ -1,0 +1,82 @@
+// Launch arithmetic as data: the compiler writes it and the runtime evaluates it for each call.
+// The enumerators here are stored in bundles, so new ones go at the end.
+#ifndef ATTNC_RUNTIME_FORMULA_H
+#define ATTNC_RUNTIME_FORMULA_H
+
+#include <compare>
+#include <cstdint>
+
+namespace attnc {
+
+/// Numbers that describe a call.
+enum class Quantity : uint8_t {
+  Batch,
+  Heads,
+  KvHeads,
+  QLen, // of the longest sequence, at most
+  KvLen,
+  ScaleBits,
+  AlignEnd,
+  Multiprocessors,
+  WorkspaceAddress,
+  PlanAddress,
+  PlanIsGiven,
+  Count
+};
+
+/// A call's tensors and values, besides the program's parameters.
+enum class Role : uint8_t {
+  Q, // these five have the dimensions [batch, heads, rows, dim]; a packed batch counts as one
+  K,
+  V,
+  Out,
+  Lse,
+  QStarts,
+  KvStarts,
+  QOffset,
+  KvOffset,
+  QWhole,
+  KvWhole,
+  PartialCounts,
+  PartialIndices,
+  FullCounts,
+  FullIndices,
+  Count
+};
+
+/// Strides are in bytes, and 0 along a size of 1. A float's Number is its bits.
+enum class Field : uint8_t { Given, Number, Address, Size, Stride = Size + 4, Count = Stride + 4 };
+
+/// An index into a list of formulas. Each uses only earlier ones.
+using FormulaId = int32_t;
+
+struct Formula {
+  enum class Kind : uint8_t {
+    Constant,  // a
+    Quantity,  // Quantity a
+    Role,      // Field b of Role a
+    Parameter, // Field b of parameter a
+    // The rest combine formulas a and b. They saturate, and a division by 0 gives 0.
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    Min,
+    Max,
+    Less,
+    ShiftLeft,
+    CeilLog2, // of a alone
+    Count
+  };
+  Kind kind = Kind::Constant;
+  int64_t a = 0, b = 0;
+
+  auto operator<=>(const Formula &) const = default;
+};
+
+/// Applies a kind from Add on to values.
+int64_t combine(Formula::Kind kind, int64_t a, int64_t b);
+
+} // namespace attnc
+
+#endif

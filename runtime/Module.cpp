@@ -1,0 +1,155 @@
+#include "runtime/Module.h"
+
+#include "runtime/Dtype.h"
+#include "runtime/Error.h"
+
+namespace attnc {
+namespace {
+
+constexpr int64_t kAlignment = 16;
+
+void checkMemory(const char *name, int64_t address, int64_t available, int64_t needed) {
+  if (needed == 0)
+    return;
+  if (address == 0 || available < needed)
+    fail(ATTNC_INVALID_ARGUMENT, "the ", name, " has ", withCommas(address ? available : 0),
+         " bytes, but this call needs ", withCommas(needed));
+  require(address % kAlignment == 0, "the ", name, "'s address must be a multiple of 16 bytes");
+}
+
+void checkPlanMemory(const attnc_plan &plan, int64_t needed) {
+  auto available = static_cast<int64_t>(std::min<size_t>(plan.bytes, INT64_MAX));
+  checkMemory("plan", addressOf(plan.memory), available, needed);
+}
+
+std::array<uint64_t, 3> planIdentity(const Module::Prepared &prepared) {
+  auto hashOf = [&](const std::vector<FormulaId> &keys) {
+    uint64_t hash = hashBytes({});
+    for (FormulaId key : keys)
+      hash = hashBytes({reinterpret_cast<const char *>(&prepared.values[key]), sizeof(int64_t)}, hash);
+    return hash;
+  };
+  const PlanShape &plan = prepared.variant.plan;
+  return {plan.fingerprint, hashOf(plan.shapeKeys), hashOf(plan.valueKeys)};
+}
+
+} // namespace
+
+Module::Module(std::shared_ptr<Device> onDevice, std::shared_ptr<const Bundle> ofBundle)
+    : device(std::move(onDevice)), bundle(std::move(ofBundle)) {
+  bool served = false;
+  for (const Variant &variant : bundle->variants) {
+    if (variant.arch != device->arch)
+      continue;
+    served = true;
+    checkSharedMemory(variant);
+  }
+  if (!served)
+    fail(ATTNC_UNSUPPORTED, "the bundle was compiled for sm_", bundle->variants[0].arch, ", but ",
+         device->name, " is sm_", device->arch);
+  executable = device->load(bundle);
+}
+
+void Module::checkSharedMemory(const Variant &variant) const {
+  for (const Kernel &kernel : variant.kernels)
+    if (kernel.sharedBytes > device->sharedLimit)
+      fail(ATTNC_UNSUPPORTED, "kernel ", kernel.name, " needs ", withCommas(kernel.sharedBytes),
+           " bytes of shared memory; ", device->name, " allows ", withCommas(device->sharedLimit));
+}
+
+int64_t Module::Prepared::workspaceBytes() const {
+  return combine(Formula::Kind::Add, values[variant.workspaceBytes], call.plan ? 0 : planBytes());
+}
+
+Module::Prepared Module::prepare(const attnc_call *raw, Call::Purpose purpose) const {
+  Call call(*bundle, raw, purpose);
+  call[Quantity::Multiprocessors] = device->multiprocessors;
+  call[Quantity::PlanIsGiven] = call.plan ? 1 : 0;
+  if (call.plan)
+    call[Quantity::PlanAddress] = addressOf(call.plan->memory);
+
+  std::string refusal;
+  const std::vector<Variant> &variants = executable->variants();
+  for (size_t index = 0; index < variants.size(); ++index) {
+    const Variant &variant = variants[index];
+    if (variant.arch != device->arch)
+      continue;
+    std::vector<int64_t> values = call.evaluate(variant.formulas);
+    auto unmet = std::ranges::find_if(variant.requirements, [&](const Requirement &requirement) {
+      return values[requirement.value] > requirement.limit;
+    });
+    if (unmet == variant.requirements.end())
+      return {std::move(call), index, variant, std::move(values)};
+    refusal = concat("the call needs ", withCommas(values[unmet->value]), " ", unmet->what);
+  }
+  fail(ATTNC_UNSUPPORTED, refusal);
+}
+
+void Module::checkPlan(const Prepared &prepared) {
+  if (!prepared.call.plan || prepared.planBytes() == 0)
+    return;
+  const attnc_plan &plan = *prepared.call.plan;
+  std::array<uint64_t, 3> wanted = planIdentity(prepared);
+  require(plan.identity[0] != 0, "the plan has not been filled");
+  require(plan.identity[0] == wanted[0], "the plan was filled for another mask, or for tiles other "
+          "than ", prepared.variant.tiles.blockM, " x ", prepared.variant.tiles.blockN);
+  require(plan.identity[1] == wanted[1], "the plan was filled for other lengths, offsets or sizes");
+  require(plan.identity[2] == wanted[2], "the plan was filled for other values of the mask's parameters");
+  checkPlanMemory(plan, prepared.planBytes());
+}
+
+void Module::launch(const Prepared &prepared, bool plans, bool attends) const {
+  checkSharedMemory(prepared.variant);
+  bool hasPrevious = false;
+  const std::vector<Kernel> &kernels = prepared.variant.kernels;
+  for (size_t index = 0; index < kernels.size(); ++index) {
+    const Kernel &kernel = kernels[index];
+    int64_t blocks = prepared.values[kernel.blocks];
+    if (!(kernel.stage == Kernel::Stage::Plan ? plans : attends) || blocks <= 0)
+      continue;
+    if (blocks > INT32_MAX)
+      fail(ATTNC_UNSUPPORTED, "kernel ", kernel.name, " would need ", withCommas(blocks), " blocks");
+    // The first kernel waits for all that the caller enqueued before it.
+    executable->launch({prepared.call, prepared.index, index, kernel, prepared.values,
+                        kernel.overlapsPrevious && hasPrevious});
+    hasPrevious = true;
+  }
+}
+
+void Module::forward(const attnc_call *raw) const {
+  Prepared prepared = prepare(raw, Call::Purpose::Forward);
+  Call &call = prepared.call;
+  if (call[Role::Out].isEmpty())
+    return;
+  checkPlan(prepared);
+  checkMemory("workspace", call[Quantity::WorkspaceAddress], call.workspaceBytes,
+              prepared.workspaceBytes());
+  call.workspaceBytes = prepared.values[prepared.variant.workspaceBytes];
+  call.planBytes = prepared.planBytes();
+  if (!call.plan && call.planBytes > 0) {
+    call[Quantity::PlanAddress] = call[Quantity::WorkspaceAddress] + call.workspaceBytes;
+    prepared.values = call.evaluate(prepared.variant.formulas);
+  }
+  launch(prepared, !call.plan, true);
+}
+
+void Module::fillPlan(const attnc_call *raw, attnc_plan *plan) const {
+  attnc_plan filled = readStruct(plan, "plan");
+  attnc_call withoutPlan = readStruct(raw, "call");
+  withoutPlan.struct_size = sizeof withoutPlan;
+  withoutPlan.plan = nullptr;
+  Prepared prepared = prepare(&withoutPlan, Call::Purpose::Plan);
+  checkPlanMemory(filled, prepared.planBytes());
+
+  Call &call = prepared.call;
+  call[Quantity::WorkspaceAddress] = call.workspaceBytes = 0;
+  call[Quantity::PlanAddress] = addressOf(filled.memory);
+  call.planBytes = prepared.planBytes();
+  prepared.values = call.evaluate(prepared.variant.formulas);
+  if (call.planBytes > 0)
+    launch(prepared, true, false);
+  std::ranges::copy(planIdentity(prepared), filled.identity);
+  writeStruct(plan, filled, "plan");
+}
+
+} // namespace attnc

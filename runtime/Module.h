@@ -1,0 +1,47 @@
+// The one launcher: chooses a variant, lays out the workspace and enqueues kernels on any device.
+#ifndef ATTNC_RUNTIME_MODULE_H
+#define ATTNC_RUNTIME_MODULE_H
+
+#include "runtime/Device.h"
+
+namespace attnc {
+
+class Module {
+public:
+  Module(std::shared_ptr<Device> device, std::shared_ptr<const Bundle> bundle);
+
+  /// A call, with the variant that serves it and the values of that variant's formulas.
+  struct Prepared {
+    Call call;
+    size_t index;
+    const Variant &variant;
+    std::vector<int64_t> values;
+
+    int64_t planBytes() const { return values[variant.plan.bytes]; }
+    int64_t workspaceBytes() const;
+  };
+
+  Prepared prepare(const attnc_call *call, Call::Purpose purpose) const;
+  /// Refuses a plan that was visibly filled for something else.
+  static void checkPlan(const Prepared &prepared);
+  void forward(const attnc_call *call) const;
+  void fillPlan(const attnc_call *call, attnc_plan *plan) const;
+  void reportTiles(const attnc_call *call, attnc_tile_report *report) const;
+
+private:
+  std::shared_ptr<Device> device;
+  std::shared_ptr<const Bundle> bundle;
+  std::unique_ptr<Executable> executable;
+
+  void checkSharedMemory(const Variant &variant) const;
+  void launch(const Prepared &prepared, bool plans, bool attends) const;
+};
+
+} // namespace attnc
+
+// NOLINTNEXTLINE(readability-identifier-naming): the C interface names it.
+struct attnc_module : attnc::Module {
+  using Module::Module;
+};
+
+#endif

@@ -1,0 +1,237 @@
+/* The attnc runtime: loads bundles and launches their kernels. It needs no LLVM, and opens libcuda
+ * only when a CUDA device is asked for.
+ *
+ * Errors     Every function that can fail returns a status; attnc_last_error() has the message.
+ * Structs    Each begins with its own size, so that later versions can add fields. Zero it and set
+ *            struct_size first: `attnc_call call = {sizeof call};`. A zero field is the default.
+ * Ownership  The caller owns each handle that it is given, and may free handles in any order once
+ *            their work on the device has finished. Nothing that it passes in is kept.
+ * Threads    Any number of threads may use one handle at once.
+ */
+#ifndef ATTNC_RUNTIME_H
+#define ATTNC_RUNTIME_H
+
+/* NOLINTBEGIN(modernize-*, performance-enum-size, readability-identifier-naming): this is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+#define ATTNC_API extern "C" __attribute__((visibility("default")))
+#else
+#define ATTNC_API extern
+#endif
+
+typedef enum attnc_status {
+  ATTNC_OK = 0,
+  ATTNC_INVALID_ARGUMENT = 1,
+  ATTNC_INVALID_PROGRAM = 2, /* the message reads file:line:column: error: ... */
+  ATTNC_INVALID_BUNDLE = 3,
+  ATTNC_UNSUPPORTED = 4, /* well formed, but this bundle, device or release cannot do it */
+  ATTNC_NO_DEVICE = 5,
+  ATTNC_DEVICE_ERROR = 6,
+  ATTNC_OUT_OF_MEMORY = 7,
+  ATTNC_INTERNAL_ERROR = 8
+} attnc_status;
+
+/* The message of this thread's last failure. Valid until its next one. */
+ATTNC_API const char *attnc_last_error(void);
+/* Sets that message. For libraries built on this one. */
+ATTNC_API void attnc_set_last_error(const char *message);
+ATTNC_API const char *attnc_version(void);
+
+typedef enum attnc_dtype {
+  ATTNC_BF16 = 1,
+  ATTNC_F16 = 2,
+  ATTNC_F32 = 3,
+  ATTNC_BOOL = 4, /* one byte */
+  ATTNC_I32 = 5,
+  ATTNC_I64 = 6,
+  ATTNC_F64 = 7 /* the reference's results only */
+} attnc_dtype;
+
+/*--- Bundles ------------------------------------------------------------------------------------*/
+
+typedef struct attnc_bundle attnc_bundle;
+
+/* A bundle is code: trust it as you would a library. */
+ATTNC_API attnc_status attnc_bundle_load(const void *bytes, size_t size, attnc_bundle **bundle);
+ATTNC_API attnc_status attnc_bundle_load_file(const char *path, attnc_bundle **bundle);
+ATTNC_API void attnc_bundle_free(attnc_bundle *bundle);
+
+typedef struct attnc_bundle_info {
+  size_t struct_size;
+  int32_t format_version;
+  int32_t arch; /* 90 for sm_90 */
+  int32_t dtype;
+  int32_t head_dim, v_head_dim;
+  int32_t packed;
+  int32_t list_block_q, list_block_kv; /* 0 without block lists */
+  int32_t block_m, block_n, stages, warps;
+  int32_t shared_bytes, shared_limit;
+  int32_t parameter_count;
+} attnc_bundle_info;
+
+ATTNC_API attnc_status attnc_bundle_get_info(const attnc_bundle *bundle, attnc_bundle_info *info);
+
+/* A scalar or a captured tensor that the program declares. Its strings live as long as the bundle. */
+typedef struct attnc_parameter {
+  size_t struct_size;
+  const char *name;
+  int32_t dtype;
+  int32_t rank;              /* 0 for a scalar */
+  int64_t sizes[4];          /* constant sizes, where size_names has NULL */
+  const char *size_names[4]; /* "kv_len", or a name of the program's own */
+  int32_t in_mask;           /* whether a plan depends on it */
+  int32_t has_default;
+  double default_value;
+} attnc_parameter;
+
+ATTNC_API attnc_status attnc_bundle_get_parameter(const attnc_bundle *bundle, int32_t index,
+                                                  attnc_parameter *parameter);
+
+/*--- Devices ------------------------------------------------------------------------------------*/
+
+typedef struct attnc_device attnc_device;
+
+/* Launches use the calling thread's CUDA context if that is on this GPU, else its primary one. */
+ATTNC_API attnc_status attnc_device_open_cuda(int32_t ordinal, attnc_device **device);
+ATTNC_API void attnc_device_free(attnc_device *device);
+
+typedef struct attnc_device_info {
+  size_t struct_size;
+  const char *name; /* lives as long as the device */
+  int32_t arch;
+  int32_t multiprocessors;
+  int32_t shared_limit; /* bytes for one block */
+} attnc_device_info;
+
+ATTNC_API attnc_status attnc_device_get_info(const attnc_device *device, attnc_device_info *info);
+
+/* Conveniences for programs without CUDA code of their own. Launches never use them. Allocations
+ * are aligned to 256 bytes. A copy goes in any direction, after the stream's work, and waits. */
+ATTNC_API attnc_status attnc_device_allocate(attnc_device *device, size_t bytes, void **memory);
+ATTNC_API void attnc_device_release(attnc_device *device, void *memory);
+ATTNC_API attnc_status attnc_device_copy(attnc_device *device, void *to, const void *from,
+                                         size_t bytes, void *stream);
+/* The device time of whatever `enqueue` puts on the stream. Waits for it. */
+ATTNC_API attnc_status attnc_device_time(attnc_device *device, void *stream,
+                                         attnc_status (*enqueue)(void *user), void *user,
+                                         double *milliseconds);
+
+/*--- Calls --------------------------------------------------------------------------------------*/
+
+/* A strided view of device memory. */
+typedef struct attnc_tensor {
+  size_t struct_size;
+  void *data;
+  int32_t dtype;
+  int32_t rank; /* 0 to 4 */
+  int64_t shape[4];
+  int64_t strides[4]; /* in elements */
+} attnc_tensor;
+
+/* `number`, or `tensor` if that is not NULL. A scalar given as a tensor of one element is read on
+ * the device, at each replay of a graph. */
+typedef struct attnc_value {
+  size_t struct_size;
+  const char *name; /* for bindings only */
+  double number;
+  const attnc_tensor *tensor;
+} attnc_value;
+
+/* A mask's tile classes and order of work, in the caller's device memory. */
+typedef struct attnc_plan {
+  size_t struct_size;
+  void *memory; /* aligned to 16 bytes */
+  size_t bytes;
+  uint64_t identity[3]; /* set by attnc_plan_fill */
+} attnc_plan;
+
+typedef struct attnc_call {
+  size_t struct_size;
+
+  /* [batch, heads, length, dim], or [total, heads, dim] for a packed bundle. The last stride is 1.
+   * The address and the other strides are multiples of 16 bytes, and not negative. */
+  const attnc_tensor *q, *k, *v, *out;
+  /* Optional. f32 [batch, heads, q_len], or [heads, total]; any strides. */
+  const attnc_tensor *lse;
+
+  /* By value. NULL for 1 / sqrt(head_dim). */
+  const attnc_value *scale;
+  const attnc_value *bindings;
+  size_t binding_count;
+
+  /* For a chunk of a longer sequence. Each is optional: one integer, or i32 [batch]. A whole length
+   * defaults to the offset plus the chunk's length. With align_end, the queries are the last
+   * positions of the keys' whole sequence, and q_offset and q_whole_len must be NULL. */
+  const attnc_value *q_offset, *kv_offset, *q_whole_len, *kv_whole_len;
+  int32_t align_end;
+
+  /* For a packed bundle: i32 [batch + 1], and bounds on one sequence's lengths (0: the totals).
+   * A length past its bound is clamped. Query rows after the last sequence see no key. */
+  const attnc_tensor *cu_seqlens_q, *cu_seqlens_kv;
+  int64_t max_q_len, max_kv_len;
+
+  /* For a bundle with block lists; either pair may be NULL. Counts are i32 [batch, heads, query
+   * blocks] and indices i32 [batch, heads, query blocks, any]; batch and heads may be 1. */
+  const attnc_tensor *partial_counts, *partial_indices, *full_counts, *full_indices;
+
+  /* Optional. Without one, the call makes its own in the workspace. */
+  const attnc_plan *plan;
+
+  /* Aligned to 16 bytes; its contents do not matter. Calls that may overlap need one each. */
+  void *workspace;
+  size_t workspace_bytes;
+  void *stream; /* a CUstream or cudaStream_t */
+} attnc_call;
+
+/* A bundle's kernels, loaded on a device. */
+typedef struct attnc_module attnc_module;
+
+/* Does all the loading, and checks the architecture and the shared memory against the device. */
+ATTNC_API attnc_status attnc_module_load(attnc_device *device, const attnc_bundle *bundle,
+                                         attnc_module **module);
+ATTNC_API void attnc_module_free(attnc_module *module);
+
+/* These three read only the call's shapes, so its addresses may be NULL, and so may v, out and the
+ * bindings. A size is enough for every smaller call, and may be 0. If the call has a plan,
+ * attnc_supports also matches that against it, and needs what the mask reads. */
+ATTNC_API attnc_status attnc_supports(const attnc_module *module, const attnc_call *call);
+ATTNC_API attnc_status attnc_workspace_size(const attnc_module *module, const attnc_call *call,
+                                            size_t *bytes);
+ATTNC_API attnc_status attnc_plan_size(const attnc_module *module, const attnc_call *call,
+                                       size_t *bytes);
+
+/* Enqueues attention on the call's stream. It allocates no device memory, never waits for the
+ * device, and can be captured in a CUDA graph. */
+ATTNC_API attnc_status attnc_forward(const attnc_module *module, const attnc_call *call);
+
+/* Enqueues the filling of a plan, likewise. Of the call it needs the shapes of q and k, and what
+ * the mask reads. The plan then serves any module with the same mask and tiles, for calls with the
+ * same lengths and values; a mismatch that the host can see is refused. Refill it after changing
+ * device data: a stale plan gives wrong results, but never hangs or reads outside a tensor. */
+ATTNC_API attnc_status attnc_plan_fill(const attnc_module *module, const attnc_call *call,
+                                       attnc_plan *plan);
+
+typedef enum attnc_tile_class {
+  ATTNC_TILE_EMPTY = 0,
+  ATTNC_TILE_FULL = 1,
+  ATTNC_TILE_PARTIAL = 3
+} attnc_tile_class;
+
+typedef struct attnc_tile_report {
+  size_t struct_size;
+  /* Results: BLOCK_M x BLOCK_N tiles, summed over sequences and query heads. */
+  int64_t full, partial, empty;
+  /* If `classes` is not NULL, it receives those of one sequence and head, row by row. */
+  uint8_t *classes;
+  size_t class_capacity;
+  int32_t sequence, head;
+} attnc_tile_report;
+
+/* Reads the call's plan back, and so waits for the stream. For inspection, not for hot paths. */
+ATTNC_API attnc_status attnc_plan_report(const attnc_module *module, const attnc_call *call,
+                                         attnc_tile_report *report);
+
+/* NOLINTEND(modernize-*, performance-enum-size, readability-identifier-naming) */
+#endif

@@ -1,0 +1,156 @@
+#include "simulator/Block.h"
+
+#include "runtime/Error.h"
+#include "simulator/Bytecode.h"
+
+namespace attnc::sim {
+
+void Clock::raise(size_t actor, uint32_t step) {
+  steps.resize(std::max(steps.size(), actor + 1));
+  steps[actor] = std::max(steps[actor], step);
+}
+
+void Clock::join(const Clock &other) {
+  for (size_t actor = other.steps.size(); actor-- > 0;)
+    raise(actor, other.steps[actor]);
+}
+
+std::string Allocation::name(int64_t index) const {
+  return concat("'", tile::AllocOp(op).getTitle().str(), "'[", index, "]");
+}
+
+void Allocation::checkIndex(int64_t index) const {
+  if (index < 0 || index >= std::max(std::ssize(histories), std::ssize(barriers)))
+    fail(ATTNC_DEVICE_ERROR, "uses ", name(index), ", which is outside the allocation");
+}
+
+History &Team::read(Allocation &allocation, int64_t index) {
+  allocation.checkIndex(index);
+  History &history = allocation.histories[index];
+  if (history.written == 0 || clock[history.writer] < history.written)
+    fail(ATTNC_DEVICE_ERROR, "reads ", allocation.name(index),
+         " before the barrier that says it is filled");
+  finishRead(history);
+  return history;
+}
+
+History &Team::write(Allocation &allocation, int64_t index) {
+  allocation.checkIndex(index);
+  History &history = allocation.histories[index];
+  bool inUse = history.readsInFlight > 0 || clock[history.writer] < history.written;
+  for (auto [reader, step] : llvm::enumerate(history.reads.steps))
+    inUse |= clock[reader] < step;
+  if (inUse)
+    fail(ATTNC_DEVICE_ERROR, "overwrites ", allocation.name(index), " while it is in use");
+  history.writer = actor;
+  history.written = clock[actor];
+  return history;
+}
+
+ThreadBlock::ThreadBlock(tile::KernelOp kernel, ArrayRef<RoleCode> roles, Grid &grid, int64_t id)
+    : grid(grid), id(id) {
+  size_t actors = 0;
+  for (const RoleCode &code : roles) {
+    tile::RoleOp role = code.role;
+    for (int64_t index = 0; index < static_cast<int64_t>(role.getTeams()); ++index) {
+      teams.push_back({*this, code, index, static_cast<int64_t>(role.getWarps()), actors++});
+      teams.back().slots.resize(code.slots);
+      teams.back().clock.raise(teams.back().actor, 1);
+    }
+  }
+  for (tile::AllocOp op : kernel.getOps<tile::AllocOp>()) {
+    allocations.push_back({op});
+    Allocation &allocation = allocations.back();
+    if (auto buffer = dyn_cast<tile::BufferType>(op.getType())) {
+      allocation.elements.assign(buffer.getStages() * buffer.getRows() * buffer.getColumns(), NAN);
+      allocation.histories.resize(buffer.getStages());
+    } else if (auto words = dyn_cast<tile::WordsType>(op.getType())) {
+      allocation.words.assign(words.getCount(), -1);
+      allocation.histories.resize(words.getCount());
+    } else {
+      while (std::ssize(allocation.barriers) < cast<tile::BarriersType>(op.getType()).getCount())
+        allocation.barriers.push_back({actors++});
+    }
+  }
+}
+
+static void join(Team &team, Barrier &barrier, int64_t count) {
+  barrier.arrived += count;
+  barrier.arrivals.join(team.clock);
+  team.clock.raise(team.actor, team.clock[team.actor] + 1);
+}
+
+static void complete(Barrier &barrier) {
+  for (auto &land : std::exchange(barrier.copies, {}))
+    land();
+  barrier.arrived = 0;
+  barrier.published = barrier.arrivals;
+  ++barrier.completed;
+}
+
+static bool hasAllArrivals(Allocation &barriers, int64_t index) {
+  barriers.checkIndex(index);
+  return barriers.barriers[index].arrived >= cast<tile::BarriersType>(barriers.op.getType()).getArrivals();
+}
+
+void ThreadBlock::arrive(Team &team, Allocation &barriers, int64_t index, int64_t count,
+                         std::function<void()> copy) {
+  if (hasAllArrivals(barriers, index))
+    fail(ATTNC_DEVICE_ERROR, "arrives on ", barriers.name(index), " before its last phase has ended");
+  Barrier &barrier = barriers.barriers[index];
+  join(team, barrier, count);
+  barrier.arrivals.raise(barrier.actor, barrier.completed + 1);
+  if (copy)
+    barrier.copies.push_back(std::move(copy));
+  if (hasAllArrivals(barriers, index) && barrier.copies.empty())
+    complete(barrier);
+}
+
+bool ThreadBlock::await(Team &team, Allocation &barriers, int64_t index, int64_t parity) {
+  bool canComplete = hasAllArrivals(barriers, index);
+  Barrier &barrier = barriers.barriers[index];
+  if (barrier.completed % 2 == parity) {
+    if (!canComplete) {
+      team.waitsFor = [&barriers, index] { return barriers.name(index); };
+      return false;
+    }
+    complete(barrier);
+  }
+  team.clock.join(barrier.published);
+  return true;
+}
+
+bool ThreadBlock::meet(Team &team, int64_t name, int64_t warps, bool passing) {
+  if (name < 0 || name >= std::ssize(named))
+    fail(ATTNC_DEVICE_ERROR, "uses named barrier ", name, "; there are 16");
+  Barrier &barrier = named[name];
+  uint32_t round = team.meeting.value_or(barrier.completed);
+  if (!team.meeting) {
+    join(team, barrier, team.warps);
+    if (barrier.arrived >= warps)
+      complete(barrier);
+  }
+  team.meeting.reset();
+  if (passing)
+    return true;
+  if (barrier.completed == round) {
+    team.meeting = round;
+    team.waitsFor = [name] { return concat("named barrier ", name); };
+    return false;
+  }
+  team.clock.join(barrier.published);
+  return true;
+}
+
+void ThreadBlock::checkNothingInFlight() const {
+  for (const Allocation &allocation : allocations)
+    for (auto [index, barrier] : llvm::enumerate(allocation.barriers))
+      if (!barrier.copies.empty())
+        fail(ATTNC_DEVICE_ERROR, "ends while a copy that signals ",
+             allocation.name(static_cast<int64_t>(index)), " is in flight");
+  for (const Team &team : teams)
+    if (!team.inFlight.empty())
+      fail(ATTNC_DEVICE_ERROR, "ends while a product is in flight");
+}
+
+} // namespace attnc::sim

@@ -1,0 +1,119 @@
+// One thread block: its teams, barriers and shared memory, and what has been ordered before what.
+//
+// Races are found with vector clocks, so a missing wait is reported whichever order the teams
+// happen to run in. Everything here throws an Error for a fault of the kernel.
+#ifndef ATTNC_SIMULATOR_BLOCK_H
+#define ATTNC_SIMULATOR_BLOCK_H
+
+#include "dialect/Dialects.h"
+#include "runtime/Device.h"
+#include "simulator/Array.h"
+#include "simulator/GlobalMemory.h"
+
+#include <deque>
+
+namespace attnc::sim {
+
+/// For each team and each barrier, the last of its steps that is known to have happened.
+struct Clock {
+  std::vector<uint32_t> steps;
+
+  uint32_t operator[](size_t actor) const { return actor < steps.size() ? steps[actor] : 0; }
+  void raise(size_t actor, uint32_t step);
+  void join(const Clock &other);
+};
+
+/// The accesses so far to one stage of a buffer, or to one word.
+struct History {
+  size_t writer = 0;
+  /// 0 if it has never been written.
+  uint32_t written = 0;
+  Clock reads;
+  int readsInFlight = 0;
+};
+
+struct Barrier {
+  /// Its index in clocks.
+  size_t actor = 0;
+  uint32_t completed = 0;
+  int64_t arrived = 0;
+  Clock arrivals, published;
+  /// They land only when someone waits for them: as late as they may.
+  std::vector<std::function<void()>> copies;
+};
+
+struct Allocation {
+  tile::AllocOp op;
+  /// A buffer's stages, row by row; or the words; or the barriers.
+  std::vector<float> elements;
+  std::vector<int32_t> words;
+  std::vector<Barrier> barriers;
+  std::vector<History> histories;
+
+  std::string name(int64_t index) const;
+  void checkIndex(int64_t index) const;
+};
+
+/// What all blocks of a launch share.
+struct Grid {
+  GlobalMemory memory;
+  /// An integer, or an index into `tensorMaps`.
+  std::vector<Cell> arguments;
+  std::vector<TensorMap> tensorMaps;
+  bool overlapsPrevious = false;
+  std::function<void(tile::WarnOp)> warn;
+};
+
+class ThreadBlock;
+struct RoleCode;
+
+/// Runs a role's code until it must wait, like a coroutine.
+struct Team {
+  ThreadBlock &block;
+  const RoleCode &code;
+  int64_t index, warps;
+  size_t actor, next = 0;
+  std::vector<Array> slots;
+  Clock clock;
+  /// Set while it waits: for what, and which round of a named barrier.
+  std::function<std::string()> waitsFor;
+  std::optional<uint32_t> meeting;
+
+  struct Product {
+    uint64_t number;
+    SmallVector<History *, 2> operands;
+  };
+  std::deque<Product> inFlight;
+  uint64_t products = 0;
+
+  History &read(Allocation &allocation, int64_t index);
+  void finishRead(History &history) const { history.reads.raise(actor, clock[actor]); }
+  /// Checks that nothing else can still be using the place.
+  History &write(Allocation &allocation, int64_t index);
+};
+
+class ThreadBlock {
+public:
+  ThreadBlock(tile::KernelOp kernel, ArrayRef<RoleCode> roles, Grid &grid, int64_t id);
+
+  Grid &grid;
+  int64_t id;
+  std::vector<Allocation> allocations;
+  std::deque<Team> teams;
+  bool hasAwaitedPrevious = false;
+
+  static void arrive(Team &team, Allocation &barriers, int64_t index, int64_t count,
+                     std::function<void()> copy = nullptr);
+  /// Each tells whether the team may go on.
+  static bool await(Team &team, Allocation &barriers, int64_t index, int64_t parity);
+  bool meet(Team &team, int64_t name, int64_t warps, bool passing);
+
+  void checkNothingInFlight() const;
+
+private:
+  std::array<Barrier, 16> named;
+};
+
+} // namespace attnc::sim
+
+#endif

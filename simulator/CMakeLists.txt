@@ -1,0 +1,10 @@
+add_library(attnc_simulator STATIC
+  Block.cpp
+  Bytecode.cpp
+  GlobalMemory.cpp
+  Reference.cpp
+  ScalarOps.cpp
+  SimulatedDevice.cpp
+  TileInstructions.cpp)
+target_link_libraries(attnc_simulator PUBLIC attnc_dialect attnc_format Threads::Threads)
+target_precompile_headers(attnc_simulator REUSE_FROM attnc_dialect)

@@ -1,0 +1,106 @@
+#include "simulator/SimulatedDevice.h"
+
+#include "dialect/parser/Program.h"
+#include "runtime/Architecture.h"
+#include "runtime/Error.h"
+#include "simulator/Bytecode.h"
+
+#include <chrono>
+#include <set>
+
+namespace attnc::sim {
+namespace {
+
+class SimulatedExecutable : public Executable {
+public:
+  SimulatedExecutable(const Device &device, const attnc_simulator_options &options,
+                      std::shared_ptr<const Bundle> ofBundle, const Rebuild &rebuild)
+      : device(device), options(options), bundle(std::move(ofBundle)) {
+    for (const Variant &variant : bundle->variants) {
+      if (variant.arch != device.arch)
+        continue;
+      rebuilt.push_back({variant.arch, variant.tiles});
+      modules.push_back(rebuild(*context, *bundle, rebuilt.back(), options.warn != nullptr));
+      std::vector<SimulatedKernel> &list = kernels.emplace_back();
+      for (tile::KernelOp kernel : modules.back()->getOps<tile::KernelOp>())
+        list.emplace_back(kernel);
+    }
+  }
+
+  const std::vector<Variant> &variants() const override { return rebuilt; }
+
+  void launch(const Launch &launch) const override {
+    Grid grid{GlobalMemory(launch.call)};
+    grid.overlapsPrevious = launch.overlapsPrevious;
+    for (auto [kind, source] : launch.kernel.arguments) {
+      Cell value = kind == Argument::Kind::TensorMap ? source : launch.values[source];
+      grid.arguments.push_back(kind == Argument::Kind::I32 ? static_cast<int32_t>(value) : value);
+    }
+    for (size_t index = 0; index < launch.kernel.tensorMaps.size(); ++index)
+      grid.tensorMaps.push_back(launch.tensorMap(index));
+
+    std::set<unsigned> warnedLines;
+    grid.warn = [&](tile::WarnOp warning) {
+      auto at = warning.getLoc()->findInstanceOf<FileLineColLoc>();
+      if (options.warn && at && warnedLines.insert(at.getLine()).second)
+        options.warn(options.user, locatedMessage(bundle->source, bundle->fileName, at.getLine(),
+                                                  at.getColumn(), "warning", warning.getMessage())
+                                       .c_str());
+    };
+    kernels[launch.variant][launch.index].run(grid, launch.values[launch.kernel.blocks],
+                                              device.multiprocessors, options.seed);
+  }
+
+private:
+  const Device &device;
+  attnc_simulator_options options;
+  std::shared_ptr<const Bundle> bundle;
+  std::unique_ptr<MLIRContext> context = makeContext();
+  std::vector<Variant> rebuilt;
+  std::vector<OwningOpRef<ModuleOp>> modules;
+  std::vector<std::vector<SimulatedKernel>> kernels;
+};
+
+class SimulatedDevice : public Device {
+public:
+  SimulatedDevice(const attnc_simulator_options &options, Rebuild rebuild)
+      : options(options), rebuild(std::move(rebuild)) {
+    require(options.multiprocessors >= 0 && options.multiprocessors <= 1024 && options.shared_limit >= 0,
+            "the simulator has 1 to 1,024 multiprocessors, and a positive shared-memory limit");
+    name = "the simulator";
+    arch = options.arch ? options.arch : 90;
+    multiprocessors = options.multiprocessors ? options.multiprocessors : 4;
+    int32_t usual = Architecture::numbered(arch).sharedLimit;
+    sharedLimit = options.shared_limit ? options.shared_limit : usual;
+  }
+
+  std::unique_ptr<Executable> load(std::shared_ptr<const Bundle> bundle) override {
+    return std::make_unique<SimulatedExecutable>(*this, options, std::move(bundle), rebuild);
+  }
+
+  /// Poisoned: NaN as any float, and -1 as an integer.
+  void *allocate(size_t bytes) override {
+    return std::memset(operator new(bytes, kAlignment), 0xFF, bytes);
+  }
+  void release(void *memory) override { operator delete(memory, kAlignment); }
+  void copy(void *to, const void *from, size_t bytes, void *) override { std::memmove(to, from, bytes); }
+
+  double time(void *, const std::function<void()> &enqueue) override {
+    auto start = std::chrono::steady_clock::now();
+    enqueue();
+    return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+  }
+
+private:
+  static constexpr std::align_val_t kAlignment{256};
+  attnc_simulator_options options;
+  Rebuild rebuild;
+};
+
+} // namespace
+
+std::shared_ptr<Device> openSimulator(const attnc_simulator_options &options, Rebuild rebuild) {
+  return std::make_shared<SimulatedDevice>(options, std::move(rebuild));
+}
+
+} // namespace attnc::sim

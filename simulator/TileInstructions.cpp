@@ -1,0 +1,340 @@
+// What each op of the `tile` dialect does.
+#include "runtime/Dtype.h"
+#include "runtime/Error.h"
+#include "simulator/Bytecode.h"
+#include "simulator/ScalarOps.h"
+
+namespace attnc::sim {
+namespace {
+
+/// An action that never waits.
+template <typename Body>
+Action always(Body body) {
+  return [body](Team &team, Array &result, Operands v) {
+    body(team, result, v);
+    return true;
+  };
+}
+
+/// Visits each element of the broadcast operands. `element` gets their cells and gives the result's.
+template <typename Element>
+Action perElement(Element element) {
+  return always([element](Team &team, Array &result, Operands v) {
+    result.reshapeToHold(v);
+    result.fill([&](int64_t row, int64_t column) {
+      std::array<Cell, 3> cells{};
+      for (size_t i = 0; i < v.size(); ++i)
+        cells[i] = v[i]->at(row, column);
+      return element(team, cells);
+    });
+  });
+}
+
+Allocation &allocationOf(Team &team, Cell index) { return team.block.allocations[index]; }
+
+float *stageOf(Allocation &buffer, int64_t stage) {
+  return &buffer.elements[stage * (buffer.elements.size() / buffer.histories.size())];
+}
+
+GlobalMemory &memoryOf(Team &team, bool sharedWithPrevious) {
+  if (sharedWithPrevious && team.block.grid.overlapsPrevious && !team.block.hasAwaitedPrevious)
+    fail(ATTNC_DEVICE_ERROR, "uses global memory before waiting for the previous kernel");
+  return team.block.grid.memory;
+}
+
+//===-- Copies --------------------------------------------------------------------------------===//
+
+void landCopy(GlobalMemory &memory, const TensorMap &map, const std::array<int64_t, 4> &origin,
+              tile::BufferType type, float *stage) {
+  auto decode = type.getElement().isBF16() ? bf16ToFloat : f16ToFloat;
+  int64_t columns = std::min(type.getColumns(), map.sizes[0]);
+  std::fill_n(stage, type.getRows() * type.getColumns(), 0);
+  for (int64_t row = 0; row < type.getRows(); ++row) {
+    std::array<int64_t, 4> at = {0, origin[1] + row % map.box[1], origin[2] + row / map.box[1], origin[3]};
+    int64_t address = map.address;
+    bool inside = true;
+    for (size_t i = 1; i < at.size(); ++i) {
+      inside &= at[i] >= 0 && at[i] < map.sizes[i];
+      address += at[i] * map.strides[i - 1];
+    }
+    if (!inside)
+      continue;
+    const char *source = memory.read(address, 2 * columns, 16);
+    for (int64_t column = 0; column < columns; ++column)
+      stage[row * type.getColumns() + column] = decode(loadAs<uint16_t>(source + 2 * column));
+  }
+}
+
+/// The rules of cuTensorMapEncodeTiled, and that the box is one panel of the stage.
+void checkTensorMap(const TensorMap &map, tile::BufferType type) {
+  bool valid = map.address > 0 && map.address % 16 == 0 && map.box[0] == type.getPanelColumns() &&
+               map.box[1] * map.box[2] == type.getRows() && map.box[3] == 1;
+  for (int64_t size : map.sizes)
+    valid &= size > 0 && size <= int64_t{1} << 32;
+  for (int64_t stride : map.strides)
+    valid &= stride >= 0 && stride < int64_t{1} << 40 && stride % 16 == 0;
+  if (!valid)
+    fail(ATTNC_DEVICE_ERROR, "copies through a tensor map that a GPU would refuse");
+}
+
+Action copy(tile::CopyOp op) {
+  return always([type = op.getBuffer().getType()](Team &team, Array &, Operands v) {
+    Grid &grid = team.block.grid;
+    const TensorMap &map = grid.tensorMaps[v[0]->scalar()];
+    checkTensorMap(map, type);
+    std::array<int64_t, 4> origin = {0, v[1]->scalar(), v[2]->scalar(), v[3]->scalar()};
+    Allocation &buffer = allocationOf(team, v[4]->scalar()), &barriers = allocationOf(team, v[6]->scalar());
+    History &history = team.write(buffer, v[5]->scalar());
+    float *stage = stageOf(buffer, v[5]->scalar());
+    ThreadBlock::arrive(team, barriers, v[7]->scalar(), 1,
+                        [=, &grid] { landCopy(grid.memory, map, origin, type, stage); });
+    // The write belongs to the barrier's phase, so only a wait for that orders a read after it.
+    const Barrier &barrier = barriers.barriers[v[7]->scalar()];
+    history.writer = barrier.actor;
+    history.written = barrier.completed + 1;
+  });
+}
+
+Action loadOperand(tile::LoadOperandOp op) {
+  return always([type = op.getType()](Team &team, Array &result, Operands v) {
+    Allocation &buffer = allocationOf(team, v[0]->scalar());
+    team.read(buffer, v[1]->scalar());
+    const float *stage = stageOf(buffer, v[1]->scalar());
+    result.reshape(type.getRows(), type.getColumns());
+    std::transform(stage, stage + result.cells.size(), result.cells.begin(),
+                   [](double x) { return cellOf(x); });
+  });
+}
+
+Action loadRows(tile::LoadRowsOp op) {
+  return always([type = op.getType()](Team &team, Array &result, Operands v) {
+    int64_t bytes = bytesOf(type.getElement());
+    result.reshape(type.getRows(), type.getColumns());
+    const char *source = nullptr;
+    result.fill([&](int64_t row, int64_t column) {
+      if (!v[1]->at(row, 0))
+        return Cell{0};
+      if (column == 0)
+        source = memoryOf(team, false).read(v[0]->at(row, 0), result.columns * bytes, 2 * bytes);
+      return loadCell(type.getElement(), source + column * bytes);
+    });
+  });
+}
+
+Action storeRows(tile::StoreRowsOp op) {
+  return always([type = op.getTile().getType()](Team &team, Array &, Operands v) {
+    for (int64_t row = 0; row < type.getRows(); ++row) {
+      if (!v[2]->at(row, 0))
+        continue;
+      char *target = memoryOf(team, true).write(v[1]->at(row, 0), 2 * type.getColumns(), 16);
+      for (int64_t column = 0; column < type.getColumns(); ++column)
+        storeCell(type.getElement(), target + 2 * column, v[0]->at(row, column));
+    }
+  });
+}
+
+//===-- Products ------------------------------------------------------------------------------===//
+
+/// sums += lhs x rhs, all row by row.
+#ifdef __x86_64__
+__attribute__((target_clones("avx2", "default")))
+#endif
+void multiply(const float *__restrict lhs, const float *__restrict rhs, float *__restrict sums,
+              int64_t rows, int64_t depth, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row, lhs += depth, sums += columns) {
+    for (int64_t k = 0; k < depth; k += 4) {
+      const float *b = rhs + k * columns;
+      for (int64_t j = 0; j < columns; ++j)
+        sums[j] += (lhs[k] * b[j] + lhs[k + 1] * b[columns + j]) +
+                   (lhs[k + 2] * b[2 * columns + j] + lhs[k + 3] * b[3 * columns + j]);
+    }
+  }
+}
+
+std::vector<float> floatsOf(const Array &tile, int64_t rows, int64_t columns) {
+  std::vector<float> floats(rows * columns);
+  for (int64_t row = 0; row < rows; ++row)
+    for (int64_t column = 0; column < columns; ++column)
+      floats[row * columns + column] = static_cast<float>(real(tile.at(row, column)));
+  return floats;
+}
+
+Action matmul(tile::MatmulOp op) {
+  int64_t rows = op.getType().getTile().getRows(), columns = op.getType().getTile().getColumns();
+  return always([=, depth = op.getDepth(), staged = op.getLhsStage() != nullptr,
+                 transposed = op.getTransposeRhs()](Team &team, Array &result, Operands v) {
+    Team::Product product{++team.products};
+    auto takeStage = [&] {
+      Allocation &buffer = allocationOf(team, v.consume_front()->scalar());
+      Cell stage = v.consume_front()->scalar();
+      ++product.operands.emplace_back(&team.read(buffer, stage))->readsInFlight;
+      return stageOf(buffer, stage);
+    };
+    std::vector<float> fromRegisters, flipped;
+    if (!staged)
+      fromRegisters = floatsOf(*v.consume_front(), rows, depth);
+    const float *lhs = staged ? takeStage() : fromRegisters.data();
+    const float *rhs = takeStage();
+    if (transposed) {
+      flipped.resize(depth * columns);
+      for (int64_t j = 0; j < columns; ++j)
+        for (int64_t k = 0; k < depth; ++k)
+          flipped[k * columns + j] = rhs[j * depth + k];
+    }
+    std::vector<float> sums = floatsOf(v.empty() ? Array() : *v[0], rows, columns);
+    multiply(lhs, transposed ? flipped.data() : rhs, sums.data(), rows, depth, columns);
+    result.reshape(rows, columns);
+    llvm::transform(sums, result.cells.begin(), [](double x) { return cellOf(x); });
+    result.product = product.number;
+    team.inFlight.push_back(product);
+  });
+}
+
+Action wait(tile::WaitOp op) {
+  return always([later = op.getLater()](Team &team, Array &result, Operands v) {
+    for (; team.inFlight.size() > later; team.inFlight.pop_front()) {
+      for (History *operand : team.inFlight.front().operands) {
+        --operand->readsInFlight;
+        team.finishRead(*operand);
+      }
+    }
+    if (!team.inFlight.empty() && team.inFlight.front().number <= v[0]->product)
+      fail(ATTNC_DEVICE_ERROR, "reads an accumulator whose product is still in flight");
+    result = *v[0];
+  });
+}
+
+//===-- Register tiles ------------------------------------------------------------------------===//
+
+Action iota(tile::IotaOp op) {
+  return always([type = op.getType(), index = op.getIndex()](Team &team, Array &result, Operands) {
+    result.reshape(type.getRows(), type.getColumns());
+    result.fill([&](int64_t row, int64_t column) {
+      int64_t ofThread = type.getLayout() == tile::Layout::Mma
+                             ? column & 6
+                             : column % (team.warps * tile::kWarpThreads);
+      return index == tile::Index::Row ? row : index == tile::Index::ThreadColumn ? ofThread : column - ofThread;
+    });
+  });
+}
+
+Action reduceRows(tile::ReduceRowsOp op) {
+  return always([type = op.getTile().getType(), outputs = op.getType().getColumns(),
+                 combiner = op.getCombiner()](Team &, Array &result, Operands v) {
+    auto combined = [&](float x, float y) {
+      if (combiner == tile::Combiner::Add)
+        return x + y;
+      return std::isnan(x) || (combiner == tile::Combiner::Max ? y > x : y < x) ? y : x;
+    };
+    int64_t width = type.getColumns() == 4 ? 1 : 2;
+    result.reshape(type.getRows(), outputs);
+    for (int64_t row = 0; row < type.getRows(); ++row) {
+      std::array<float, 4> quad{};
+      quad.fill(combiner == tile::Combiner::Add ? 0 : NAN);
+      for (int64_t column = 0; column < type.getColumns(); ++column) {
+        float &lane = quad[(width == 1 ? column : column >> 1) & 3];
+        lane = combined(lane, static_cast<float>(real(v[0]->at(row, column))));
+      }
+      if (outputs == 1)
+        quad[0] = combined(combined(quad[0], quad[1]), combined(quad[2], quad[3]));
+      for (int64_t lane = 0; lane < outputs; ++lane)
+        result.cells[row * outputs + lane] = cellOf(double{quad[lane]});
+    }
+  });
+}
+
+Action reduce(tile::ReduceOp op) {
+  return always([combiner = op.getCombiner()](Team &, Array &result, Operands v) {
+    Cell total = v[0]->scalar();
+    for (Cell x : v[0]->cells)
+      total = combiner == tile::Combiner::Or    ? total | x
+              : combiner == tile::Combiner::Max ? std::max(total, x)
+                                                : std::min(total, x);
+    result.set(total);
+  });
+}
+
+//===-- Scalars in memory ---------------------------------------------------------------------===//
+
+using Cells = const std::array<Cell, 3> &;
+
+Action load(tile::LoadOp op) {
+  return perElement([type = op.getType(), bytes = bytesOf(op.getType()),
+                     constant = op.getConstant()](Team &team, Cells v) {
+    return v[1] ? loadCell(type, memoryOf(team, !constant).read(v[0], bytes, bytes)) : v[2];
+  });
+}
+
+Action store(tile::StoreOp op) {
+  return perElement([type = op.getValue().getType()](Team &team, Cells v) {
+    if (v[2])
+      storeCell(type, memoryOf(team, true).write(v[1], bytesOf(type), bytesOf(type)), v[0]);
+    return 0;
+  });
+}
+
+Cell takeTicket(Team &team, Cells v) {
+  char *counter = memoryOf(team, true).write(v[0], sizeof(int32_t), sizeof(int32_t));
+  auto ticket = loadAs<int32_t>(counter);
+  storeAs(counter, static_cast<uint32_t>(ticket) + 1);
+  return ticket;
+}
+
+Cell readWord(Team &team, Cells v) {
+  team.read(allocationOf(team, v[0]), v[1]);
+  return allocationOf(team, v[0]).words[v[1]];
+}
+
+Cell writeWord(Team &team, Cells v) {
+  team.write(allocationOf(team, v[1]), v[2]);
+  return allocationOf(team, v[1]).words[v[2]] = static_cast<int32_t>(v[0]);
+}
+
+} // namespace
+
+Action tileInstruction(Operation *op) {
+  return llvm::TypeSwitch<Operation *, Action>(op)
+      .Case([](tile::BlockIdOp) { return perElement([](Team &team, Cells) { return team.block.id; }); })
+      .Case([](tile::ArriveOp) {
+        return always([](Team &team, Array &, Operands v) {
+          if (v[2]->scalar())
+            ThreadBlock::arrive(team, allocationOf(team, v[0]->scalar()), v[1]->scalar(), team.warps);
+        });
+      })
+      .Case([](tile::AwaitOp) {
+        return [](Team &team, Array &, Operands v) {
+          return ThreadBlock::await(team, allocationOf(team, v[0]->scalar()), v[1]->scalar(), v[2]->scalar());
+        };
+      })
+      .Case([](tile::MeetOp op) {
+        return [warps = static_cast<int64_t>(op.getWarps()), passing = op.getPassing()](
+                   Team &team, Array &, Operands v) { return team.block.meet(team, v[0]->scalar(), warps, passing); };
+      })
+      .Case([](tile::AwaitPreviousKernelOp) {
+        return always([](Team &team, Array &, Operands) { team.block.hasAwaitedPrevious = true; });
+      })
+      .Case<tile::StartNextKernelOp, tile::PrefetchOp>([](auto) { return always([](auto &&...) {}); })
+      .Case(copy)
+      .Case(loadOperand)
+      .Case(loadRows)
+      .Case(storeRows)
+      .Case(matmul)
+      .Case(wait)
+      .Case(iota)
+      .Case(reduceRows)
+      .Case(reduce)
+      .Case(load)
+      .Case(store)
+      .Case([](tile::TakeTicketOp) { return perElement(takeTicket); })
+      .Case([](tile::ReadOp) { return perElement(readWord); })
+      .Case([](tile::WriteOp) { return perElement(writeWord); })
+      .Case([](tile::WarnOp op) {
+        return always([op](Team &team, Array &, Operands v) {
+          if (team.block.grid.warn && llvm::any_of(v[0]->cells, [](Cell x) { return x != 0; }))
+            team.block.grid.warn(op);
+        });
+      })
+      .DefaultUnreachable("every op that can stand in a role is handled");
+}
+
+} // namespace attnc::sim

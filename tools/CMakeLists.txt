@@ -1,0 +1,27 @@
+add_library(attnc_compiler SHARED library/CompilerApi.cpp library/SimulatorApi.cpp)
+target_link_libraries(attnc_compiler PRIVATE attnc_lowering attnc_simulator PUBLIC attnc_runtime)
+target_precompile_headers(attnc_compiler REUSE_FROM attnc_dialect)
+set_target_properties(attnc_compiler PROPERTIES DEFINE_SYMBOL "")
+attnc_export_only_c(attnc_compiler)
+
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+
+add_library(attnc_npy STATIC attnc/HostTensor.cpp attnc/Npy.cpp)
+add_executable(attnc
+  attnc/Check.cpp
+  attnc/Commands.cpp
+  attnc/Coverage.cpp
+  attnc/Inputs.cpp
+  attnc/Job.cpp
+  attnc/Output.cpp
+  attnc/Program.cpp
+  attnc/Show.cpp
+  attnc/main.cpp)
+target_link_libraries(attnc PRIVATE attnc_compiler attnc_npy CLI11::CLI11
+  nlohmann_json::nlohmann_json)
+
+if(ATTNC_BUILD_TESTS)
+  add_executable(attnc-opt attnc-opt.cpp)
+  target_link_libraries(attnc-opt PRIVATE attnc_lowering MLIROptLib)
+endif()

@@ -1,0 +1,107 @@
+// compile, run and bench.
+#include "tools/attnc/Coverage.h"
+#include "tools/attnc/Npy.h"
+
+#include <iomanip>
+#include <iostream>
+#include <map>
+
+namespace attnc::driver {
+
+/// The GPU's, or 0 for the default.
+static int32_t localArch() {
+  attnc_device *device = nullptr;
+  attnc_device_info info{sizeof info};
+  if (attnc_device_open_cuda(0, &device) == ATTNC_OK)
+    attnc_device_get_info(device, &info);
+  attnc_device_free(device);
+  return info.arch;
+}
+
+int compileCommand(const Settings &settings) {
+  const std::map<std::string, attnc_emit> stages = {{"bundle", ATTNC_EMIT_BUNDLE},
+                                                    {"attn", ATTNC_EMIT_ATTN},
+                                                    {"tile", ATTNC_EMIT_TILE},
+                                                    {"llvm", ATTNC_EMIT_LLVM},
+                                                    {"ptx", ATTNC_EMIT_PTX}};
+  bool prints = settings.output.empty() || settings.output == "-";
+  if (prints && (settings.emit == "bundle" || settings.json))
+    throw UsageError("-o FILE is required, except for text without --json");
+  Program program(settings);
+  require(!program.isBundle(), settings.file, " is a bundle already");
+  int32_t headDim = settings.headDim.value_or(0), vHeadDim = settings.vHeadDim.value_or(headDim);
+  program.compile(headDim, vHeadDim, settings.packed, settings.arch.empty() ? localArch() : archOf(settings),
+                  stages.at(settings.emit));
+  if (headDim % 8 != 0 || vHeadDim % 8 != 0)
+    std::cerr << "note: the kernel takes head sizes padded with zeros to " << padded(headDim) << " and "
+              << padded(vHeadDim) << "; pass it the scale of the unpadded size\n";
+
+  Report report;
+  if (prints) {
+    report.text = program.output();
+  } else {
+    writeFiles({{settings.output, program.output()}});
+    report.fields = {{"output", settings.output}};
+    report.addKernel(program.info());
+  }
+  report.print(settings.json);
+  return 0;
+}
+
+int runCommand(const Settings &settings) {
+  Job job(settings, true);
+  check(job.forward());
+  job.download();
+  Report report = job.report();
+  report.addTiles(job.countTiles());
+  std::vector<OutputFile> files = {{settings.output, encodeNpy(job.out.withWidth(job.inputs.vHeadDim))}};
+  if (!settings.lse.empty())
+    files.push_back({settings.lse, encodeNpy(job.lse)});
+  writeFiles(files);
+  report.print(settings.json);
+  return 0;
+}
+
+/// A head whose tiles are classed as the previous one's is taken to have as many pairs.
+static int64_t visiblePairs(Job &job) {
+  std::optional<Coverage> previous;
+  int64_t total = 0;
+  for (int32_t sequence = 0; sequence < job.inputs.batch(); ++sequence) {
+    for (int32_t head = 0; head < job.inputs.heads(); ++head) {
+      bool differs = head == 0 && job.inputs.isPacked();
+      if (!previous || differs || previous->classes != job.tileClasses(sequence, head))
+        previous.emplace(job, sequence, head, 1, 1);
+      total += previous->visible;
+    }
+  }
+  return total;
+}
+
+int benchCommand(const Settings &given) {
+  require(given.device != "sim", "bench measures a GPU; the simulator's time says nothing");
+  Settings settings = given;
+  settings.device = "cuda";
+  Job job(settings, true);
+
+  // Each sample is long enough to hide the launch, and the first ones let the clocks settle.
+  constexpr double kSampleMilliseconds = 10, kMostRepeats = 200;
+  constexpr size_t kWarmUps = 10, kSamples = 21;
+  job.time(1);
+  auto repeats = static_cast<int>(std::clamp(kSampleMilliseconds / job.time(1), 1.0, kMostRepeats));
+  std::vector<double> samples(kWarmUps + kSamples);
+  std::ranges::generate(samples, [&] { return job.time(repeats) / repeats; });
+  std::sort(samples.begin() + kWarmUps, samples.end());
+  double milliseconds = samples[kWarmUps + kSamples / 2];
+
+  int64_t pairs = visiblePairs(job);
+  double rate = 2e-9 * static_cast<double>(pairs * (job.inputs.headDim + job.inputs.vHeadDim)) / milliseconds;
+  Report report = job.report();
+  report.addTiles(job.countTiles());
+  report.fields.update({{"ms", milliseconds}, {"tflops", rate}, {"visible_pairs", pairs}});
+  report.text += concat("time     ", std::setprecision(4), milliseconds, " ms with the plan, ", rate,
+                        " TFLOP/s on visible pairs\n");
+  report.print(settings.json);
+  return 0;
+}
+
+} // namespace attnc::driver

@@ -1,0 +1,64 @@
+#include "tools/attnc/HostTensor.h"
+
+#include "runtime/Error.h"
+
+#include <unistd.h>
+
+namespace attnc::driver {
+
+std::string textOf(const Shape &shape) {
+  std::string text;
+  for (int64_t size : shape)
+    text += concat(text.empty() ? "" : ", ", size);
+  return "[" + text + "]";
+}
+
+int64_t elementsOf(const Shape &shape) {
+  int64_t count = 1;
+  for (int64_t size : shape)
+    count = static_cast<int64_t>(std::min<__int128>(__int128{count} * size, INT64_MAX));
+  return count;
+}
+
+HostTensor::HostTensor(int32_t dtype, Shape ofShape) : dtype(dtype), shape(std::move(ofShape)) {
+  int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  if (elementsOf(shape) > memory / 2 / dtypeBytes(dtype))
+    fail(ATTNC_OUT_OF_MEMORY, "a tensor of shape ", textOf(shape), " does not fit this machine's memory");
+  bytes.resize(elementsOf(shape) * dtypeBytes(dtype));
+}
+
+HostTensor HostTensor::random(int32_t dtype, const Shape &shape, std::mt19937_64 &generator) {
+  HostTensor tensor(dtype, shape);
+  std::normal_distribution<float> normal;
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    if (dtype == ATTNC_BOOL)
+      tensor.setInteger(i, normal(generator) > 0 ? 1 : 0);
+    else if (dtype == ATTNC_I32 || dtype == ATTNC_I64)
+      tensor.setInteger(i, shape.empty() ? 1 : i % shape.back() * 4 / shape.back());
+    else
+      storeFloat(dtype, tensor.at(i), normal(generator));
+  }
+  return tensor;
+}
+
+HostTensor HostTensor::withWidth(int64_t width) const {
+  Shape resized = shape;
+  resized.back() = width;
+  HostTensor result(dtype, resized);
+  int64_t elementBytes = dtypeBytes(dtype), kept = std::min(width, shape.back()) * elementBytes;
+  for (int64_t row = 0; kept > 0 && row < size() / shape.back(); ++row)
+    std::memcpy(result.at(row * width), &bytes[row * shape.back() * elementBytes], kept);
+  return result;
+}
+
+attnc_tensor HostTensor::viewAt(void *data) const {
+  require(shape.size() <= 4, "a tensor of shape ", textOf(shape), " has more than 4 dimensions");
+  attnc_tensor view{sizeof view, data, dtype, static_cast<int32_t>(shape.size())};
+  for (int32_t i = 0; i < view.rank; ++i) {
+    view.shape[i] = shape[i];
+    view.strides[i] = elementsOf({shape.begin() + i + 1, shape.end()});
+  }
+  return view;
+}
+
+} // namespace attnc::driver

@@ -1,0 +1,211 @@
+#include "tools/attnc/Inputs.h"
+
+#include "runtime/File.h"
+#include "tools/attnc/Npy.h"
+
+#include <filesystem>
+
+namespace attnc::driver {
+namespace {
+
+HostTensor readNpy(const std::string &path, int32_t dtype) {
+  // A device such as /dev/zero has no end.
+  std::error_code error;
+  require(!std::filesystem::is_character_file(path, error), path, " is not a .npy file");
+  return decodeNpy(readFile(path), dtype, path);
+}
+
+std::optional<double> numberIn(const std::string &text) {
+  if (text == "true" || text == "True" || text == "false" || text == "False")
+    return text.ends_with("rue") ? 1 : 0;
+  char *end = nullptr;
+  double number = std::strtod(text.c_str(), &end);
+  return !text.empty() && *end == '\0' ? std::optional(number) : std::nullopt;
+}
+
+Inputs::Value valueFrom(const std::string &name, const std::string &text, int32_t dtype) {
+  if (std::optional<double> number = numberIn(text))
+    return {name, *number};
+  std::error_code error;
+  require(text.ends_with(".npy") || std::filesystem::exists(text, error), "'", text, "', given for '",
+          name, "', is neither a number nor a .npy file");
+  return {name, 0, readNpy(text, dtype)};
+}
+
+} // namespace
+
+Inputs::Inputs(const Settings &settings, int32_t dtype, bool needsData)
+    : settings(settings), generator(settings.seed) {
+  if (!settings.q.empty()) {
+    size_t rank = settings.qStarts.empty() ? 4 : 3;
+    std::array paths = {settings.q, settings.k, settings.v};
+    for (size_t i = 0; i < qkv.size(); ++i) {
+      qkv[i] = readNpy(paths[i], dtype);
+      require(qkv[i].shape.size() == rank, paths[i], " has shape ", textOf(qkv[i].shape), ", but must be ",
+              rank == 3           ? "[total, heads, dim] in a packed batch"
+              : isSequenceMajor() ? "[batch, length, heads, dim]"
+                                  : "[batch, heads, length, dim]");
+    }
+  } else if (!settings.shape.empty()) {
+    const std::vector<int64_t> &s = settings.shape;
+    int64_t kvHeads = settings.kvHeads.value_or(s[1]);
+    std::array<Shape, 3> shapes = {{{s[0], s[1], s[2], s[4]},
+                                    {s[0], kvHeads, s[3], s[4]},
+                                    {s[0], kvHeads, s[3], settings.vHeadDim ? *settings.vHeadDim : s[4]}}};
+    for (size_t i = 0; i < qkv.size(); ++i) {
+      for (int64_t size : shapes[i])
+        require(size >= 0 && size < 1 << 30, "a size of ", size, " is outside the limit of 0 to below 2^30");
+      if (isSequenceMajor())
+        std::swap(shapes[i][1], shapes[i][2]);
+      qkv[i].dtype = dtype;
+      qkv[i].shape = shapes[i];
+    }
+  } else {
+    throw UsageError("give --shape B,H,Q,KV,D, or --q, --k and --v");
+  }
+
+  headDim = qkv[0].shape.back();
+  vHeadDim = qkv[2].shape.back();
+  require(qkv[1].shape.back() == headDim, "k's head size is ", qkv[1].shape.back(), ", but q's is ", headDim);
+  for (HostTensor &matrix : qkv) {
+    if (settings.q.empty())
+      matrix.shape.back() = padded(matrix.shape.back());
+    else if (matrix.shape.back() % 8 != 0)
+      matrix = matrix.withWidth(padded(matrix.shape.back()));
+  }
+  if (settings.q.empty() && needsData)
+    redraw();
+
+  if (!settings.qStarts.empty()) {
+    readStarts(0, settings.qStarts);
+    readStarts(1, settings.kvStarts);
+  }
+  constexpr std::array kPositions = {"--q-offset", "--kv-offset", "--q-whole-len", "--kv-whole-len"};
+  for (size_t i = 0; i < positions.size(); ++i) {
+    if (!settings.positions[i].empty())
+      positions[i] = valueFrom(kPositions[i], settings.positions[i], ATTNC_I32);
+    if (!settings.lists[i].empty())
+      lists[i] = readNpy(settings.lists[i], ATTNC_I32);
+  }
+}
+
+void Inputs::redraw() {
+  for (size_t i = 0; i < qkv.size(); ++i) {
+    Shape shape = qkv[i].shape;
+    int64_t width = std::exchange(shape.back(), i == 2 ? vHeadDim : headDim);
+    qkv[i] = HostTensor::random(qkv[i].dtype, shape, generator).withWidth(width);
+  }
+}
+
+void Inputs::readStarts(size_t side, const std::string &path) {
+  const HostTensor &table = starts[side] = readNpy(path, ATTNC_I32);
+  require(table.shape.size() == 1 && table.size() > 0, path, " has shape ", textOf(table.shape),
+          ", but must list batch + 1 row numbers");
+  int64_t rows = qkv[side].shape[0];
+  require(table.intAt(0) == 0 && table.intAt(table.size() - 1) <= rows, path, " runs from ", table.intAt(0),
+          " to ", table.intAt(table.size() - 1), ", but must run from 0 to at most the ", rows, " rows");
+  for (int64_t i = 1; i < table.size(); ++i)
+    require(table.intAt(i) >= table.intAt(i - 1), path, " decreases at entry ", i);
+}
+
+int64_t Inputs::length(size_t side, int64_t sequence) const {
+  if (!isPacked())
+    return qkv[side].shape[isSequenceMajor() ? 1 : 2];
+  return starts[side].intAt(sequence + 1) - starts[side].intAt(sequence);
+}
+
+int64_t Inputs::longest(size_t side) const {
+  int64_t most = isPacked() ? 0 : length(side, 0);
+  for (int64_t sequence = 0; sequence + 1 < starts[side].size(); ++sequence)
+    most = std::max(most, length(side, sequence));
+  return most;
+}
+
+Shape Inputs::outputShape() const {
+  Shape shape = qkv[0].shape;
+  shape.back() = padded(vHeadDim);
+  return shape;
+}
+
+Shape Inputs::lseShape() const {
+  return isPacked() ? Shape{heads(), qkv[0].shape[0]} : Shape{batch(), heads(), length(0, 0)};
+}
+
+HostTensor Inputs::randomFor(const attnc_parameter &parameter) {
+  int64_t qLen = longest(settings.align == "end" ? 1 : 0);
+  std::array<std::pair<std::string_view, int64_t>, 5> known = {
+      {{"batch", batch()}, {"heads", heads()}, {"kv_heads", heads(1)}, {"q_len", qLen}, {"kv_len", longest(1)}}};
+  Shape shape(parameter.sizes, parameter.sizes + parameter.rank);
+  for (size_t i = 0; i < shape.size(); ++i) {
+    const char *name = parameter.size_names[i];
+    if (!name)
+      continue;
+    const auto *found = std::ranges::find_if(known, [&](auto &entry) { return entry.first == name; });
+    require(found != known.end(), "'", parameter.name, "' cannot be random, since only a file can say its size ", name);
+    shape[i] = found->second;
+  }
+  return HostTensor::random(parameter.dtype, shape, generator);
+}
+
+void Inputs::bind(const std::vector<attnc_parameter> &parameters) {
+  for (const std::string &binding : settings.bindings) {
+    size_t equals = binding.find('=');
+    if (equals == std::string::npos)
+      throw UsageError("--bind takes NAME=VALUE or NAME=FILE.npy, not '" + binding + "'");
+    std::string name = binding.substr(0, equals), text = binding.substr(equals + 1);
+    auto found = std::ranges::find_if(parameters, [&](auto &parameter) { return parameter.name == name; });
+    if (found == parameters.end())
+      bindings.push_back({name}); // the runtime's refusal lists the names that there are
+    else if (text == "random")
+      bindings.push_back({name, 0, randomFor(*found)});
+    else
+      bindings.push_back(valueFrom(name, text, found->dtype));
+  }
+}
+
+PlacedCall::PlacedCall(Inputs &inputs, Place placeTensor) : inputs(inputs), place(std::move(placeTensor)) {
+  call.q = tensor(inputs.qkv[0], true);
+  call.k = tensor(inputs.qkv[1], true);
+  call.v = tensor(inputs.qkv[2], true);
+  double scale = inputs.settings.scale.value_or(1 / std::sqrt(inputs.headDim));
+  call.scale = &values.emplace_back(attnc_value{sizeof(attnc_value), nullptr, scale});
+  for (Inputs::Value &binding : inputs.bindings)
+    bindings.push_back(value(binding));
+  call.bindings = bindings.data();
+  call.binding_count = bindings.size();
+  call.align_end = inputs.settings.align == "end";
+  call.cu_seqlens_q = tensor(inputs.starts[0]);
+  call.cu_seqlens_kv = tensor(inputs.starts[1]);
+  call.max_q_len = std::max<int64_t>(inputs.longest(0), 1);
+  call.max_kv_len = std::max<int64_t>(inputs.longest(1), 1);
+
+  std::array positions = {&call.q_offset, &call.kv_offset, &call.q_whole_len, &call.kv_whole_len};
+  std::array lists = {&call.partial_counts, &call.partial_indices, &call.full_counts, &call.full_indices};
+  for (size_t i = 0; i < positions.size(); ++i) {
+    if (std::optional<Inputs::Value> &position = inputs.positions[i])
+      *positions[i] = &values.emplace_back(value(*position));
+    *lists[i] = tensor(inputs.lists[i]);
+  }
+}
+
+void PlacedCall::addResults(HostTensor &out, HostTensor &lse) {
+  call.out = tensor(out, true);
+  call.lse = tensor(lse);
+}
+
+const attnc_tensor *PlacedCall::tensor(HostTensor &host, bool isMatrix) {
+  if (host.dtype == 0)
+    return nullptr;
+  attnc_tensor &view = tensors.emplace_back(host.viewAt(place(host)));
+  if (isMatrix && inputs.isSequenceMajor()) {
+    std::swap(view.shape[1], view.shape[2]);
+    std::swap(view.strides[1], view.strides[2]);
+  }
+  return &view;
+}
+
+attnc_value PlacedCall::value(Inputs::Value &from) {
+  return {sizeof(attnc_value), from.name.c_str(), from.number, tensor(from.tensor)};
+}
+
+} // namespace attnc::driver

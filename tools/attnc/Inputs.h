@@ -1,0 +1,81 @@
+// A call's inputs, read from files or drawn at random, and their placement in some memory.
+#ifndef ATTNC_TOOLS_ATTNC_INPUTS_H
+#define ATTNC_TOOLS_ATTNC_INPUTS_H
+
+#include "tools/attnc/HostTensor.h"
+#include "tools/attnc/Program.h"
+
+#include <deque>
+#include <functional>
+
+namespace attnc::driver {
+
+struct Inputs {
+  /// Without `needsData`, random Q, K and V get shapes only.
+  Inputs(const Settings &settings, int32_t dtype, bool needsData);
+  /// Reads --bind, now that the program's parameters are known.
+  void bind(const std::vector<attnc_parameter> &parameters);
+  /// New random Q, K and V.
+  void redraw();
+
+  /// A number, or a tensor if that has a dtype.
+  struct Value {
+    std::string name;
+    double number = 0;
+    HostTensor tensor;
+  };
+
+  const Settings &settings;
+  std::mt19937_64 generator;
+  /// Padded, and in the layout of the files.
+  std::array<HostTensor, 3> qkv;
+  int64_t headDim = 0, vHeadDim = 0;
+  std::array<HostTensor, 2> starts;
+  std::array<HostTensor, 4> lists;
+  std::array<std::optional<Value>, 4> positions;
+  std::vector<Value> bindings;
+
+  bool isPacked() const { return starts[0].dtype != 0; }
+  int64_t batch() const { return isPacked() ? starts[0].size() - 1 : qkv[0].shape[0]; }
+  int64_t heads(size_t side = 0) const { return qkv[side].shape[isSequenceMajor() ? 2 : 1]; }
+  /// `side` is 0 for queries and 1 for keys.
+  int64_t length(size_t side, int64_t sequence) const;
+  int64_t longest(size_t side) const;
+  bool isSequenceMajor() const { return !isPacked() && settings.layout == "bshd"; }
+  Shape outputShape() const;
+  Shape lseShape() const;
+
+private:
+  void readStarts(size_t side, const std::string &path);
+  HostTensor randomFor(const attnc_parameter &parameter);
+};
+
+/// An attnc_call, and all that it points to.
+class PlacedCall {
+public:
+  /// Gives the address at which a tensor can be used.
+  using Place = std::function<void *(HostTensor &)>;
+  static void *inPlace(HostTensor &tensor) { return tensor.bytes.data(); }
+
+  PlacedCall(Inputs &inputs, Place place);
+  PlacedCall(const PlacedCall &) = delete;
+  PlacedCall &operator=(const PlacedCall &) = delete;
+
+  void addResults(HostTensor &out, HostTensor &lse);
+
+  attnc_call call{sizeof call};
+
+private:
+  const Inputs &inputs;
+  Place place;
+  std::deque<attnc_tensor> tensors;
+  std::deque<attnc_value> values;
+  std::vector<attnc_value> bindings;
+
+  const attnc_tensor *tensor(HostTensor &host, bool isMatrix = false);
+  attnc_value value(Inputs::Value &from);
+};
+
+} // namespace attnc::driver
+
+#endif

@@ -1,0 +1,142 @@
+#include "tools/attnc/Job.h"
+
+#include "attnc/simulator.h"
+
+#include <iostream>
+
+namespace attnc::driver {
+
+Job::Job(const Settings &settings, bool attends)
+    : program(settings), inputs(settings, program.dtype(), attends), settings(settings), attends(attends) {
+  openDevice();
+  program.compile(inputs.headDim, inputs.vHeadDim, inputs.isPacked(), deviceInfo().arch,
+                  isSimulated ? ATTNC_EMIT_SIMULATOR_BUNDLE : ATTNC_EMIT_BUNDLE);
+  inputs.bind(program.parameters());
+  attnc_module *loaded = nullptr;
+  check(attnc_module_load(device.get(), program.bundle(), &loaded));
+  module.reset(loaded);
+  upload();
+}
+
+Job::~Job() { releaseAll(); }
+
+void Job::openDevice() {
+  int32_t arch = archOf(settings);
+  attnc_device *opened = nullptr;
+  if (settings.device != "sim") {
+    attnc_status status = attnc_device_open_cuda(0, &opened);
+    if (status != ATTNC_NO_DEVICE || settings.device == "cuda")
+      check(status);
+    device.reset(opened);
+  }
+  if (device && arch != 0 && arch != deviceInfo().arch) {
+    require(settings.device == "auto", "--arch is sm_", arch, ", but the GPU is sm_", deviceInfo().arch);
+    device.reset();
+  }
+  if (device)
+    return;
+
+  attnc_simulator_options options{sizeof options, arch};
+  options.seed = settings.seed;
+  options.user = &warnings;
+  if (attends) {
+    options.warn = [](void *seen, const char *message) {
+      if (static_cast<std::set<std::string> *>(seen)->insert(message).second)
+        std::cerr << message << '\n';
+    };
+  }
+  check(attnc_device_open_simulator(&options, &opened));
+  device.reset(opened);
+  isSimulated = true;
+}
+
+attnc_device_info Job::deviceInfo() const {
+  attnc_device_info info{sizeof info};
+  check(attnc_device_get_info(device.get(), &info));
+  return info;
+}
+
+void *Job::allocate(size_t bytes) {
+  check(attnc_device_allocate(device.get(), bytes, &allocations.emplace_back()));
+  return allocations.back();
+}
+
+void Job::releaseAll() {
+  for (void *memory : std::exchange(allocations, {}))
+    attnc_device_release(device.get(), memory);
+}
+
+void Job::upload() {
+  releaseAll();
+  plan = {};
+  placed = std::make_unique<PlacedCall>(inputs, [this](HostTensor &tensor) {
+    void *memory = allocate(tensor.bytes.size());
+    check(attnc_device_copy(device.get(), memory, tensor.bytes.data(), tensor.bytes.size(), nullptr));
+    return memory;
+  });
+  attnc_call &call = placed->call;
+  check(attnc_workspace_size(module.get(), &call, &call.workspace_bytes));
+  if (!attends)
+    return;
+  call.workspace = allocate(call.workspace_bytes);
+  out = HostTensor(program.dtype(), inputs.outputShape());
+  lse = HostTensor(ATTNC_F32, inputs.lseShape());
+  // NaN, so that a row that was not written would show.
+  std::ranges::fill(out.bytes, '\xFF');
+  std::ranges::fill(lse.bytes, '\xFF');
+  placed->addResults(out, lse);
+}
+
+void Job::download() {
+  for (auto [host, view] : {std::pair(&out, placed->call.out), {&lse, placed->call.lse}})
+    check(attnc_device_copy(device.get(), host->bytes.data(), view->data, host->bytes.size(), nullptr));
+}
+
+double Job::time(int repeats) {
+  std::pair work(this, repeats);
+  auto enqueue = [](void *user) {
+    auto [job, count] = *static_cast<decltype(work) *>(user);
+    attnc_status status = ATTNC_OK;
+    while (count-- > 0 && status == ATTNC_OK)
+      status = job->forward();
+    return status;
+  };
+  double milliseconds = 0;
+  check(attnc_device_time(device.get(), nullptr, enqueue, &work, &milliseconds));
+  return milliseconds;
+}
+
+attnc_tile_report Job::inspect(attnc_tile_report request) {
+  attnc_call call = placed->call;
+  if (plan.struct_size == 0) {
+    plan.struct_size = sizeof plan;
+    check(attnc_plan_size(module.get(), &call, &plan.bytes));
+    plan.memory = allocate(plan.bytes);
+    check(attnc_plan_fill(module.get(), &call, &plan));
+  }
+  call.plan = &plan;
+  check(attnc_plan_report(module.get(), &call, &request));
+  return request;
+}
+
+attnc_tile_report Job::countTiles() { return inspect({sizeof(attnc_tile_report)}); }
+
+std::vector<uint8_t> Job::tileClasses(int32_t sequence, int32_t head) {
+  require(sequence >= 0 && sequence < inputs.batch(), "there is no sequence ", sequence,
+          " in a batch of ", inputs.batch());
+  attnc_bundle_info info = program.info();
+  auto tiles = [&](size_t side, int64_t block) { return (inputs.length(side, sequence) + block - 1) / block; };
+  std::vector<uint8_t> classes(tiles(0, info.block_m) * tiles(1, info.block_n));
+  inspect({sizeof(attnc_tile_report), 0, 0, 0, classes.data(), classes.size(), sequence, head});
+  return classes;
+}
+
+Report Job::report() const {
+  Report result;
+  result.fields = {{"device", isSimulated ? "sim" : "cuda"}, {"device_name", deviceInfo().name}};
+  result.text = concat("device   ", deviceInfo().name, "\n");
+  result.addKernel(program.info());
+  return result;
+}
+
+} // namespace attnc::driver

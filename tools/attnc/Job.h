@@ -1,0 +1,59 @@
+// A program and its inputs, ready to run on a device.
+#ifndef ATTNC_TOOLS_ATTNC_JOB_H
+#define ATTNC_TOOLS_ATTNC_JOB_H
+
+#include "tools/attnc/Inputs.h"
+#include "tools/attnc/Output.h"
+
+#include <set>
+
+namespace attnc::driver {
+
+class Job {
+public:
+  /// Without `attends`, only the mask's inputs are needed.
+  Job(const Settings &settings, bool attends);
+  ~Job();
+  Job(const Job &) = delete;
+  Job &operator=(const Job &) = delete;
+
+  Program program;
+  Inputs inputs;
+  /// Padded as the inputs are. `download` fills them.
+  HostTensor out, lse;
+
+  /// Puts the inputs, as they are now, on the device.
+  void upload();
+  /// Enqueues one call, which makes its own plan.
+  attnc_status forward() const { return attnc_forward(module.get(), &placed->call); }
+  void download();
+  /// Of `repeats` calls, in milliseconds.
+  double time(int repeats);
+
+  attnc_tile_report countTiles();
+  /// Row by row.
+  std::vector<uint8_t> tileClasses(int32_t sequence, int32_t head);
+
+  /// Starts with the device and the kernel.
+  Report report() const;
+
+private:
+  const Settings &settings;
+  bool attends, isSimulated = false;
+  std::set<std::string> warnings;
+  Owned<attnc_device> device{nullptr, attnc_device_free};
+  Owned<attnc_module> module{nullptr, attnc_module_free};
+  std::vector<void *> allocations;
+  std::unique_ptr<PlacedCall> placed;
+  attnc_plan plan{};
+
+  void openDevice();
+  attnc_device_info deviceInfo() const;
+  void *allocate(size_t bytes);
+  void releaseAll();
+  attnc_tile_report inspect(attnc_tile_report request);
+};
+
+} // namespace attnc::driver
+
+#endif

@@ -1,0 +1,18 @@
+// NumPy's .npy format.
+#ifndef ATTNC_TOOLS_ATTNC_NPY_H
+#define ATTNC_TOOLS_ATTNC_NPY_H
+
+#include "tools/attnc/HostTensor.h"
+
+namespace attnc::driver {
+
+/// Converts to `dtype`: floats are rounded, and integers must fit. Throws an Error that starts with
+/// `name`.
+HostTensor decodeNpy(std::string_view bytes, int32_t dtype, const std::string &name);
+
+/// A tensor of floats, as float32.
+std::string encodeNpy(const HostTensor &tensor);
+
+} // namespace attnc::driver
+
+#endif

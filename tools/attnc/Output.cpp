@@ -1,0 +1,80 @@
+#include "tools/attnc/Output.h"
+
+#include "runtime/Dtype.h"
+#include "runtime/Error.h"
+
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <unistd.h>
+
+namespace attnc::driver {
+
+namespace fs = std::filesystem;
+
+static void write(const fs::path &path, const OutputFile &file) {
+  std::ofstream out(path, std::ios::binary);
+  out << file.bytes;
+  out.close();
+  require(!out.fail(), "cannot write ", file.path, ": ", std::generic_category().message(errno));
+}
+
+void writeFiles(const std::vector<OutputFile> &files) {
+  struct Temporaries : std::vector<std::pair<fs::path, fs::path>> {
+    ~Temporaries() {
+      std::error_code ignored;
+      for (auto &[temporary, target] : *this)
+        fs::remove(temporary, ignored);
+    }
+  } written;
+
+  for (const OutputFile &file : files) {
+    std::error_code error;
+    // A device or a pipe must not be replaced, and a folder gives its own error.
+    if (fs::exists(file.path, error) && !fs::is_regular_file(file.path, error)) {
+      write(file.path, file);
+      continue;
+    }
+    fs::path target = fs::weakly_canonical(fs::absolute(file.path, error), error);
+    require(!error, "cannot write ", file.path, ": ", error.message());
+    for (auto &[temporary, earlier] : written)
+      require(earlier != target, "two results would both be written to ", file.path);
+    written.emplace_back(target.parent_path() / concat(".attnc-", getpid(), "-", written.size()), target);
+    write(written.back().first, file);
+  }
+  for (auto &[temporary, target] : written) {
+    std::error_code error;
+    fs::rename(temporary, target, error);
+    require(!error, "cannot write ", target.string(), ": ", error.message());
+  }
+}
+
+void Report::addKernel(const attnc_bundle_info &info) {
+  std::string arch = concat("sm_", info.arch), dtype = info.dtype == ATTNC_F16 ? "fp16" : dtypeName(info.dtype);
+  fields.update({{"arch", arch},
+                 {"dtype", dtype},
+                 {"head_dim", info.head_dim},
+                 {"v_head_dim", info.v_head_dim},
+                 {"block_m", info.block_m},
+                 {"block_n", info.block_n},
+                 {"stages", info.stages},
+                 {"warps", info.warps},
+                 {"shared_bytes", info.shared_bytes},
+                 {"shared_limit", info.shared_limit}});
+  text += concat("kernel   ", arch, ", ", dtype, ", BLOCK_M=", info.block_m, " BLOCK_N=", info.block_n,
+                 " stages=", info.stages, " warps=", info.warps, "\nshared   ",
+                 withCommas(info.shared_bytes), " of ", withCommas(info.shared_limit), " bytes\n");
+}
+
+void Report::addTiles(const attnc_tile_report &tiles) {
+  fields["tiles"] = {{"full", tiles.full}, {"partial", tiles.partial}, {"empty", tiles.empty}};
+  text += concat("tiles    ", withCommas(tiles.full), " full, ", withCommas(tiles.partial),
+                 " partial, ", withCommas(tiles.empty), " empty\n");
+}
+
+void Report::print(bool asJson) const {
+  std::cout << (asJson ? fields.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n" : text);
+  require(!std::cout.flush().fail(), "cannot write to standard output");
+}
+
+} // namespace attnc::driver

@@ -1,0 +1,30 @@
+// What a command leaves behind: files, and a report.
+#ifndef ATTNC_TOOLS_ATTNC_OUTPUT_H
+#define ATTNC_TOOLS_ATTNC_OUTPUT_H
+
+#include "attnc/runtime.h"
+
+#include <nlohmann/json.hpp>
+
+namespace attnc::driver {
+
+struct OutputFile {
+  std::string path, bytes;
+};
+
+/// Writes all of the files or, after an Error, none; earlier files of those names then remain.
+void writeFiles(const std::vector<OutputFile> &files);
+
+/// Says each thing twice: for programs and for people.
+struct Report {
+  nlohmann::ordered_json fields;
+  std::string text;
+
+  void addKernel(const attnc_bundle_info &info);
+  void addTiles(const attnc_tile_report &tiles);
+  void print(bool asJson) const;
+};
+
+} // namespace attnc::driver
+
+#endif

@@ -1,0 +1,100 @@
+#include "tools/attnc/Program.h"
+
+#include "runtime/File.h"
+
+#include <charconv>
+
+namespace attnc::driver {
+
+int32_t archOf(const Settings &settings) {
+  std::string_view name = settings.arch;
+  if (name.empty())
+    return 0;
+  name.remove_suffix(name.ends_with('a') ? 1 : 0);
+  int32_t number = 0;
+  bool valid = name.starts_with("sm_") && std::from_chars(name.begin() + 3, name.end(), number).ptr == name.end();
+  require(valid && number > 0, "unknown architecture '", settings.arch, "'; name one like sm_90");
+  return number;
+}
+
+Program::Program(const Settings &settings)
+    : settings(settings), contents(readFile(settings.file, size_t{1} << 28)) {
+  // No UTF-8 text starts as a bundle does.
+  if (!contents.starts_with('\x89'))
+    return;
+  attnc_bundle *bundle = nullptr;
+  if (attnc_status status = attnc_bundle_load(contents.data(), contents.size(), &bundle))
+    fail(status, settings.file, ": ", attnc_last_error());
+  loaded.reset(bundle);
+}
+
+int32_t Program::dtype() const {
+  if (settings.dtype.empty())
+    return isBundle() ? info().dtype : ATTNC_BF16;
+  return settings.dtype == "bf16" ? ATTNC_BF16 : settings.dtype == "fp16" ? ATTNC_F16 : ATTNC_F32;
+}
+
+void Program::compile(int64_t headDim, int64_t vHeadDim, bool packed, int32_t arch, attnc_emit emit) {
+  auto tile = [](const std::optional<int32_t> &value, const char *flag) {
+    require(value.value_or(1) > 0, flag, " must be positive, not ", value.value_or(0));
+    return value.value_or(0);
+  };
+  auto headSize = [](int64_t size, int64_t limit) {
+    require(size >= 1 && size <= limit, "head size ", size,
+            " is outside the limit of 1 to 512 (576 for queries and keys)");
+    return static_cast<int32_t>(padded(size));
+  };
+  attnc_compile_options options{sizeof options,
+                                settings.file.c_str(),
+                                emit,
+                                arch,
+                                dtype(),
+                                headSize(headDim, 576),
+                                headSize(vHeadDim, 512),
+                                packed,
+                                settings.listBlock.empty() ? 0 : settings.listBlock.front(),
+                                settings.listBlock.empty() ? 0 : settings.listBlock.back(),
+                                tile(settings.blockM, "--block-m"),
+                                tile(settings.blockN, "--block-n"),
+                                tile(settings.stages, "--stages"),
+                                tile(settings.warps, "--warps")};
+  if (!isBundle()) {
+    attnc_output *result = nullptr;
+    check(attnc_compile(contents.data(), contents.size(), &options, &result));
+    compiled.reset(result);
+    return;
+  }
+  attnc_bundle_info fixed = info();
+  for (auto [flag, wanted, has] : {std::tuple("--block-m", options.block_m, fixed.block_m),
+                                   {"--block-n", options.block_n, fixed.block_n},
+                                   {"--stages", options.stages, fixed.stages},
+                                   {"--warps", options.warps, fixed.warps},
+                                   {"--block-lists", options.list_block_q, fixed.list_block_q},
+                                   {"--block-lists", options.list_block_kv, fixed.list_block_kv}})
+    require(wanted == 0 || wanted == has, settings.file, " was compiled with ", flag, " ", has, ", not ", wanted);
+}
+
+const attnc_bundle *Program::bundle() const {
+  return isBundle() ? loaded.get() : attnc_output_bundle(compiled.get());
+}
+
+attnc_bundle_info Program::info() const {
+  attnc_bundle_info result{sizeof result};
+  check(attnc_bundle_get_info(bundle(), &result));
+  return result;
+}
+
+std::vector<attnc_parameter> Program::parameters() const {
+  std::vector<attnc_parameter> all(info().parameter_count, {sizeof(attnc_parameter)});
+  for (size_t i = 0; i < all.size(); ++i)
+    check(attnc_bundle_get_parameter(bundle(), static_cast<int32_t>(i), &all[i]));
+  return all;
+}
+
+std::string Program::output() const {
+  size_t size = 0;
+  const void *data = attnc_output_data(compiled.get(), &size);
+  return {static_cast<const char *>(data), size};
+}
+
+} // namespace attnc::driver

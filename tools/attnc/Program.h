@@ -1,0 +1,52 @@
+// The file that a command is given, compiled or loaded.
+#ifndef ATTNC_TOOLS_ATTNC_PROGRAM_H
+#define ATTNC_TOOLS_ATTNC_PROGRAM_H
+
+#include "attnc/compiler.h"
+#include "runtime/Error.h"
+#include "tools/attnc/Settings.h"
+
+#include <memory>
+
+namespace attnc::driver {
+
+/// Turns a C function's failure into an Error.
+inline void check(attnc_status status) {
+  if (status != ATTNC_OK)
+    fail(status, attnc_last_error());
+}
+
+template <typename T>
+using Owned = std::unique_ptr<T, void (*)(T *)>;
+
+/// Kernels take head sizes in multiples of 8, and zeros change no dot product.
+inline int64_t padded(int64_t headDim) { return (headDim + 7) / 8 * 8; }
+
+/// The number in --arch, or 0.
+int32_t archOf(const Settings &settings);
+
+class Program {
+public:
+  explicit Program(const Settings &settings);
+
+  bool isBundle() const { return loaded != nullptr; }
+  int32_t dtype() const;
+  /// For a bundle, only checks that it agrees with the flags.
+  void compile(int64_t headDim, int64_t vHeadDim, bool packed, int32_t arch, attnc_emit emit);
+
+  // For a source file, after compile().
+  const attnc_bundle *bundle() const;
+  attnc_bundle_info info() const;
+  std::vector<attnc_parameter> parameters() const;
+  std::string output() const;
+
+private:
+  const Settings &settings;
+  std::string contents;
+  Owned<attnc_bundle> loaded{nullptr, attnc_bundle_free};
+  Owned<attnc_output> compiled{nullptr, attnc_output_free};
+};
+
+} // namespace attnc::driver
+
+#endif

@@ -1,0 +1,55 @@
+// The command line, and the commands that act on it.
+#ifndef ATTNC_TOOLS_ATTNC_SETTINGS_H
+#define ATTNC_TOOLS_ATTNC_SETTINGS_H
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace attnc::driver {
+
+/// Exits with status 2, where an Error exits with 1.
+struct UsageError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// Empty strings and absent values were not given.
+struct Settings {
+  std::string file, output;
+  bool json = false;
+
+  // What is compiled.
+  std::string arch, dtype, emit = "bundle";
+  std::optional<int32_t> headDim, vHeadDim, blockM, blockN, stages, warps;
+  bool packed = false;
+  std::vector<int32_t> listBlock;
+
+  // What it runs on.
+  std::string device = "auto", layout = "bhsd", align = "start";
+  std::string q, k, v, lse, qStarts, kvStarts;
+  std::vector<int64_t> shape;
+  std::optional<int64_t> kvHeads;
+  uint64_t seed = 0;
+  std::optional<double> scale;
+  std::vector<std::string> bindings;
+  /// Offsets, then whole lengths; queries before keys.
+  std::array<std::string, 4> positions;
+  /// Partial, then full; counts before indices.
+  std::array<std::string, 4> lists;
+
+  int32_t sequence = 0, head = 0;
+};
+
+// Each gives the exit status.
+int compileCommand(const Settings &settings);
+int runCommand(const Settings &settings);
+int checkCommand(const Settings &settings);
+int benchCommand(const Settings &settings);
+int showCommand(const Settings &settings);
+
+} // namespace attnc::driver
+
+#endif

@@ -1,0 +1,130 @@
+#include "runtime/Error.h"
+#include "tools/attnc/Settings.h"
+
+#include <CLI/CLI.hpp>
+
+#include <csignal>
+#include <iostream>
+
+namespace attnc::driver {
+namespace {
+
+CLI::App &addCommand(CLI::App &app, const char *name, const char *summary, Settings &s) {
+  CLI::App &command = *app.add_subcommand(name, summary);
+  command.add_option("file", s.file, "The program: a .attn file or a bundle")->required();
+  command.add_flag("--json", s.json, "Print the report as one JSON object");
+  command.add_option("--arch", s.arch, "Default: the GPU's, else sm_90");
+  command.add_option("--dtype", s.dtype, "Default: bf16")->check(CLI::IsMember({"bf16", "fp16", "fp32"}));
+  command.add_option("--block-m", s.blockM, "Queries in a tile");
+  command.add_option("--block-n", s.blockN, "Keys in a tile");
+  command.add_option("--stages", s.stages, "Tiles of K and of V in flight");
+  command.add_option("--warps", s.warps, "Computing warps");
+  command.add_option("--block-lists", s.listBlock, "Take block lists of this size: N, or QUERIES,KEYS")
+      ->delimiter(',')
+      ->expected(1, 2)
+      ->allow_extra_args(false)
+      ->check(CLI::Range(1, INT32_MAX));
+  command.add_option("--bind", s.bindings, "NAME=VALUE, NAME=FILE.npy or NAME=random")
+      ->allow_extra_args(false);
+  return command;
+}
+
+void addCallOptions(CLI::App &command, Settings &s, bool needsFiles) {
+  auto *q = command.add_option("--q", s.q, "Queries, as .npy")->required(needsFiles);
+  auto *k = command.add_option("--k", s.k, "Keys")->required(needsFiles);
+  auto *v = command.add_option("--v", s.v, "Values")->required(needsFiles);
+  q->needs(k, v);
+  k->needs(q);
+  v->needs(q);
+  command.add_option("--layout", s.layout, "Default: bhsd")->check(CLI::IsMember({"bhsd", "bshd"}));
+  command.add_option("--device", s.device, "Default: the GPU if there is one, else the simulator")
+      ->check(CLI::IsMember({"auto", "cuda", "sim"}));
+  command.add_option("--scale", s.scale, "Default: 1 / sqrt(head size)");
+  command.add_option("--align", s.align, "With end, the queries are the sequence's last")
+      ->check(CLI::IsMember({"start", "end"}));
+  command.add_option("--q-offset", s.positions[0], "The first query's position: N or FILE.npy");
+  command.add_option("--kv-offset", s.positions[1], "The first key's position");
+  command.add_option("--q-whole-len", s.positions[2], "The q_len that functions see");
+  command.add_option("--kv-whole-len", s.positions[3], "The kv_len that functions see");
+  auto *qStarts = command.add_option("--cu-seqlens-q", s.qStarts, "For packed [total, heads, dim]");
+  qStarts->needs(command.add_option("--cu-seqlens-kv", s.kvStarts, "Likewise")->needs(qStarts), q);
+  command.add_option("--partial-counts", s.lists[0], "Block lists, [batch, heads, query blocks]");
+  command.add_option("--partial-indices", s.lists[1], "[batch, heads, query blocks, any]");
+  command.add_option("--full-counts", s.lists[2], "Likewise");
+  command.add_option("--full-indices", s.lists[3], "Likewise");
+  command.add_option("--seed", s.seed, "Of random inputs, and of the simulator's order");
+  if (needsFiles)
+    return;
+  command.add_option("--shape", s.shape, "B,H,Q,KV,D of random inputs")
+      ->delimiter(',')
+      ->expected(5)
+      ->allow_extra_args(false)
+      ->excludes(q);
+  command.add_option("--kv-heads", s.kvHeads, "Of random inputs; default: H")->excludes(q);
+  command.add_option("--v-head-dim", s.vHeadDim, "Of random inputs; default: D")->excludes(q);
+}
+
+int run(int argc, char **argv) {
+  Settings s;
+  CLI::App app("attnc compiles mask and score functions into attention kernels.", "attnc");
+  app.set_version_flag("--version", attnc_version());
+  app.require_subcommand(1);
+
+  CLI::App &compile = addCommand(app, "compile", "Make a bundle, or show a stage of compilation", s);
+  compile.add_option("--head-dim", s.headDim, "Of queries and keys")->required();
+  compile.add_option("--v-head-dim", s.vHeadDim, "Of values; default: the same");
+  compile.add_flag("--packed", s.packed, "For batches packed with cu_seqlens");
+  compile.add_option("--emit", s.emit, "Default: bundle")
+      ->check(CLI::IsMember({"attn", "tile", "llvm", "ptx", "bundle"}));
+  compile.add_option("-o,--output", s.output, "Text goes to standard output without it");
+
+  CLI::App &runOnce = addCommand(app, "run", "Compute attention on .npy files", s);
+  addCallOptions(runOnce, s, true);
+  runOnce.add_option("--out", s.output, "The output, as float32 .npy")->required();
+  runOnce.add_option("--lse", s.lse, "The log-sum-exp of each row");
+
+  CLI::App &check = addCommand(app, "check", "Measure the error against fp64", s);
+  addCallOptions(check, s, false);
+  CLI::App &bench = addCommand(app, "bench", "Measure the time on the GPU", s);
+  addCallOptions(bench, s, false);
+
+  CLI::App &show = addCommand(app, "show", "Draw the mask with its tile classes", s);
+  addCallOptions(show, s, false);
+  show.add_option("-o,--output", s.output, "A PNG file, in place of the terminal");
+  show.add_option("--sequence", s.sequence, "Which to draw; default: 0");
+  show.add_option("--head", s.head, "Likewise");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success &done) {
+    return app.exit(done);
+  } catch (const CLI::ParseError &error) {
+    throw UsageError(error.what());
+  }
+  return compile   ? compileCommand(s)
+         : runOnce ? runCommand(s)
+         : check   ? checkCommand(s)
+         : bench   ? benchCommand(s)
+                   : showCommand(s);
+}
+
+} // namespace
+} // namespace attnc::driver
+
+int main(int argc, char **argv) {
+  // A write past a limit on file size must fail like any other, so that its file is removed.
+  std::signal(SIGXFSZ, SIG_IGN);
+  try {
+    return attnc::driver::run(argc, argv);
+  } catch (const attnc::driver::UsageError &error) {
+    std::cerr << "error: " << error.what() << "\nnote: --help lists the options\n";
+    return 2;
+  } catch (const attnc::Error &error) {
+    std::cerr << (error.status == ATTNC_INVALID_PROGRAM ? "" : "error: ") << error.what() << '\n';
+  } catch (const std::bad_alloc &) {
+    std::cerr << "error: out of host memory\n";
+  } catch (const std::exception &error) {
+    std::cerr << "error: " << error.what() << '\n';
+  }
+  return 1;
+}
