@@ -80,9 +80,7 @@ private:
   const Architecture &arch;
   int64_t headDim, vHeadDim;
 
-  bool isPlain() const {
-    return !program.score && (!program.mask || program.mask->getOperations().size() < 16);
-  }
+  bool isPlain() const { return !program.score && program.hasShortMask(); }
   int64_t comfortableReserve() const { return isPlain() ? 32 : 44; }
 
   /// The output, one tile's scores and the previous tile's weights.
@@ -107,7 +105,7 @@ private:
                                    {tiles, residents, 2, false, 512},
                                    {tiles, residents, 1, false, 512},
                                    {tiles, residents, 1, false, 256}}) {
-        if (config.queriesInRegisters && getenv("ATTNC_NOQR")) continue;
+        if (config.queriesInRegisters && !getenv("ATTNC_QR")) continue;
         int64_t spare = config.queriesInRegisters ? comfortableReserve() : reserve;
         if (tileRegisters(config) + spare <= config.computingRegisters() && fitsShared(config))
           return config;
@@ -119,8 +117,9 @@ private:
   /// Measured on an H200; docs/performance.md has the figures.
   Tiles favourite() const {
     Tiles tiles{128, 128, headDim <= 64 ? 4 : 2};
-    if (headDim <= 64 && vHeadDim <= 64 && isPlain())
-      tiles.blockM = 192;
+    // Larger tiles are faster, but waste more along a mask's edges.
+    if (!program.mask && !program.score && !program.isPacked())
+      tiles = std::max(headDim, vHeadDim) <= 64 ? Tiles{192, 128, 4} : Tiles{128, 176, 2};
     if (int64_t block = maskBlock(program, attn::kQuery); block % tiles.blockM != 0)
       tiles.blockM = block % 128 == 0 ? 128 : 64;
     return tiles;

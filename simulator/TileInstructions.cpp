@@ -218,28 +218,38 @@ Action iota(tile::IotaOp op) {
   });
 }
 
+/// Which lane of a quad holds a column of an `mma` tile.
+int64_t laneOf(int64_t column, int64_t columns) { return (columns == 4 ? column : column >> 1) & 3; }
+
 Action reduceRows(tile::ReduceRowsOp op) {
   return always([type = op.getTile().getType(), outputs = op.getType().getColumns(),
                  combiner = op.getCombiner()](Team &, Array &result, Operands v) {
-    auto combined = [&](float x, float y) {
-      if (combiner == tile::Combiner::Add)
-        return x + y;
-      return std::isnan(x) || (combiner == tile::Combiner::Max ? y > x : y < x) ? y : x;
+    bool compares = combiner == tile::Combiner::Max || combiner == tile::Combiner::Min;
+    auto combined = [&](Cell x, Cell y) {
+      if (!compares)
+        return combiner == tile::Combiner::Or ? x | y : cellOf(roundTo(ATTNC_F32, real(x) + real(y)));
+      bool better = combiner == tile::Combiner::Max ? real(y) > real(x) : real(y) < real(x);
+      return better || std::isnan(real(x)) ? y : x;
     };
-    int64_t width = type.getColumns() == 4 ? 1 : 2;
     result.reshape(type.getRows(), outputs);
     for (int64_t row = 0; row < type.getRows(); ++row) {
-      std::array<float, 4> quad{};
-      quad.fill(combiner == tile::Combiner::Add ? 0 : NAN);
+      std::array<Cell, 4> quad{};
+      quad.fill(compares ? cellOf(std::nan("")) : 0);
       for (int64_t column = 0; column < type.getColumns(); ++column) {
-        float &lane = quad[(width == 1 ? column : column >> 1) & 3];
-        lane = combined(lane, static_cast<float>(real(v[0]->at(row, column))));
+        Cell &lane = quad[laneOf(column, type.getColumns())];
+        lane = combined(lane, v[0]->at(row, column));
       }
       if (outputs == 1)
         quad[0] = combined(combined(quad[0], quad[1]), combined(quad[2], quad[3]));
-      for (int64_t lane = 0; lane < outputs; ++lane)
-        result.cells[row * outputs + lane] = cellOf(double{quad[lane]});
+      std::copy_n(quad.begin(), outputs, &result.cells[row * outputs]);
     }
+  });
+}
+
+Action spread(tile::SpreadOp op) {
+  return always([type = op.getType()](Team &, Array &result, Operands v) {
+    result.reshape(type.getRows(), type.getColumns());
+    result.fill([&](int64_t row, int64_t column) { return v[0]->at(row, laneOf(column, result.columns)); });
   });
 }
 
@@ -322,6 +332,7 @@ Action tileInstruction(Operation *op) {
       .Case(wait)
       .Case(iota)
       .Case(reduceRows)
+      .Case(spread)
       .Case(reduce)
       .Case(load)
       .Case(store)

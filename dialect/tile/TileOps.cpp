@@ -229,9 +229,18 @@ LogicalResult MapOp::verifyRegions() {
 LogicalResult ReduceRowsOp::verify() {
   RegType tile = getTile().getType();
   int64_t columns = getType().getColumns();
-  if (tile.getLayout() != Layout::Mma || !tile.getElement().isF32() || tile.getColumns() == 1 ||
-      getCombiner() == Combiner::Or || (columns != 1 && columns != 4) ||
+  if (tile.getLayout() != Layout::Mma || tile.getColumns() == 1 ||
+      !(getCombiner() == Combiner::Or ? tile.getElement().isInteger(32) : tile.getElement().isF32()) || (columns != 1 && columns != 4) ||
       getType() != tile.with(tile.getRows(), columns))
-    return emitOpError("must add or compare an mma tile of f32 down to 1 or 4 columns");
+    return emitOpError("must reduce an mma tile of f32, or of i32 with or, to 1 or 4 columns");
+  return success();
+}
+
+LogicalResult SpreadOp::verify() {
+  RegType result = getType();
+  if (result.getLayout() != Layout::Mma || result.getColumns() % 8 != 0 ||
+      result.getElement().getIntOrFloatBitWidth() != 32 ||
+      getTile().getType() != result.with(result.getRows(), 4))
+    return emitOpError("must widen an mma tile of 4 columns with 32-bit elements");
   return success();
 }

@@ -225,7 +225,7 @@ def Tile_YieldOp : Tile_Op<"yield", [Pure, Terminator, HasParent<"MapOp">]> {
 }
 
 def Tile_ReduceRowsOp : Tile_Op<"reduce_rows", [Pure]> {
-  let summary = "Combines each row of an `mma` tile of floats";
+  let summary = "Combines each row of an `mma` tile: `or` for i32, the others for f32";
   let description = [{
     A result of 4 columns stays within each thread. One of 1 column adds two `shfl.sync`.
     `max` and `min` ignore NaN.
@@ -233,6 +233,14 @@ def Tile_ReduceRowsOp : Tile_Op<"reduce_rows", [Pure]> {
   let arguments = (ins Tile_Combiner:$combiner, Tile_RegType:$tile);
   let results = (outs Tile_RegType:$result);
   let assemblyFormat = "$combiner $tile attr-dict `:` functional-type($tile, $result)";
+  let hasVerifier = 1;
+}
+
+def Tile_SpreadOp : Tile_Op<"spread", [Pure]> {
+  let summary = "Gives each of a thread's columns the value that it has in a tile of 4 columns";
+  let arguments = (ins Tile_RegType:$tile);
+  let results = (outs Tile_RegType:$result);
+  let assemblyFormat = "$tile attr-dict `:` functional-type($tile, $result)";
   let hasVerifier = 1;
 }
 

@@ -85,19 +85,26 @@ Expr MathLibrary::erf(const Expr &x) const {
   return select(isNan(x), x, withSignOf(select(z < 0.25, bySeries(4), 1 - tail * t * gaussian), x));
 }
 
-/// The reduction is exact enough for arguments below 2^45.
 Expr MathLibrary::sine(const Expr &x, int quarters) const {
-  constexpr double kPiRest = 0x1.1a62633145c07p-53; // what the double nearest to pi leaves out
-  Expr z = x.f64();
-  Expr halves = nearestInteger(fma(z, numbers::inv_pi, 0.5 * quarters));
-  Expr turns = halves - 0.5 * quarters;
-  Expr rest = clamp(fma(turns, -kPiRest, fma(turns, -numbers::pi, z)), -2, 2);
-  Expr value = precise ? (rest * series(rest * rest, 12, [](double n) {
-                            return -1 / (2 * n * (2 * n + 1));
-                          })).f32()
-                       : approximate<math::SinOp>(rest.f32());
-  Expr even = equal(emit<math::FloorOp>(halves * 0.5) * 2, halves);
-  return select(abs(x) < HUGE_VAL, select(even, value, -value), std::nan(""));
+  // Counts half turns: x / pi + quarters / 2 is `whole` plus `rest`, modulo 2. A float times 28 bits
+  // of 1 / pi is exact in fp64, and eight such pieces reach past the largest float. Two pieces are
+  // enough for an argument that is itself approximate.
+  constexpr std::array kInversePi = {0x517CC1B, 0x727220A, 0x94FE13A, 0xBE8FA9A, 0x6EE06DB, 0x14ACC9E, 0x21C820F, 0xF28B1D5};
+  Expr z = x.f64(), rest = z.like(0.5 * quarters), whole = z.like(0);
+  double unit = 1;
+  for (int piece : ArrayRef(kInversePi).take_front(precise ? kInversePi.size() : 2)) {
+    unit *= 0x1p-28;
+    Expr part = z * (piece * unit);
+    part = fma(emit<math::FloorOp>(fma(part, 0.5, 0.5)), -2, part);
+    Expr carry = nearestInteger(rest + part);
+    rest = (rest - carry) + part;
+    whole = whole + carry;
+  }
+  Expr angle = rest * numbers::pi;
+  auto ratio = [](double n) { return -1 / (2 * n * (2 * n + 1)); };
+  Expr value = precise ? (angle * series(angle * angle, 12, ratio)).f32()
+                       : approximate<math::SinOp>(angle.f32());
+  return select(equal(emit<math::FloorOp>(whole * 0.5) * 2, whole), value, -value);
 }
 
 } // namespace attnc

@@ -65,6 +65,8 @@ Backend::Backend(mlir::ModuleOp lowered, int32_t arch)
     fail(ATTNC_INTERNAL_ERROR, "internal compiler error: the kernels do not translate to LLVM");
   module->setTargetTriple(machine->getTargetTriple());
   module->setDataLayout(machine->createDataLayout());
+  // A loop that a schedule left rolled is one whose unrolling would cost too many registers.
+  module->setModuleInlineAsm(".pragma \"nounroll\";");
   describeInlinePtx(*module);
   optimize();
 }

@@ -2,6 +2,8 @@
 #include "lowering/ptx/ThreadEmitter.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
+#include <numeric>
+
 namespace attnc {
 namespace {
 
@@ -9,7 +11,7 @@ namespace {
 enum Axes : uint8_t { kByRow = 1, kByColumn = 2 };
 
 /// Longer maps become loops over local memory: slower, but compile time stays bounded.
-constexpr int64_t kMostUnrolledOps = 5000;
+constexpr int64_t kMostUnrolledOps = 3000;
 
 /// Judged by the registers themselves, so that an iota's `thread_column` counts as one value.
 int axesOf(ArrayRef<Expr> elements, const Fragment &fragment) {
@@ -163,19 +165,27 @@ SmallVector<Exprs> ThreadEmitter::rollMap(tile::MapOp map, ArrayRef<Exprs> input
   for (Type type : body.getTerminator()->getOperandTypes())
     targets.push_back(allocate(type, count));
   {
-    auto loop = scf::ForOp::create(b, i32(0), i32(count), i32(1));
+    // A few elements at a time hide each other's latency.
+    int64_t together = std::gcd<int64_t>(count, body.getOperations().size() < 200 ? 8 : 1);
+    auto loop = scf::ForOp::create(b, i32(0), i32(count), i32(together));
     OpBuilder::InsertionGuard guard(b);
     b.setInsertionPointToStart(loop.getBody());
-    Expr index(b, loop.getInductionVar()), row = index / domain.columns, column = index % domain.columns;
-    for (auto [input, source, argument] : llvm::zip(map.getInputs(), sources, body.getArguments()))
-      lowered[argument] = {load(source, placeIn(fragmentOf(input.getType()), row, column))};
-    for (Operation &op : body.without_terminator()) {
-      Expr result = emitScalar(&op, llvm::map_to_vector(op.getOperands(), [&](Value v) { return scalar(v); }), true);
-      for (Value value : op.getResults())
-        lowered[value] = {result};
+    SmallVector<std::pair<Expr, Value>> stores;
+    for (int64_t i = 0; i < together; ++i) {
+      Expr index = Expr(b, loop.getInductionVar()) + i;
+      Expr row = index / domain.columns, column = index % domain.columns;
+      for (auto [input, source, argument] : llvm::zip(map.getInputs(), sources, body.getArguments()))
+        lowered[argument] = {load(source, placeIn(fragmentOf(input.getType()), row, column))};
+      for (Operation &op : body.without_terminator()) {
+        Expr result = emitScalar(&op, llvm::map_to_vector(op.getOperands(), [&](Value v) { return scalar(v); }), true);
+        for (Value value : op.getResults())
+          lowered[value] = {result};
+      }
+      for (auto [target, value] : llvm::zip(targets, body.getTerminator()->getOperands()))
+        stores.emplace_back(scalar(value), at(target, index));
     }
-    for (auto [target, value] : llvm::zip(targets, body.getTerminator()->getOperands()))
-      LLVM::StoreOp::create(b, scalar(value), at(target, index));
+    for (auto [value, address] : stores)
+      LLVM::StoreOp::create(b, value, address);
   }
   SmallVector<Exprs> outputs(targets.size());
   for (auto [output, target] : llvm::zip(outputs, targets))

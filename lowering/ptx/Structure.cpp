@@ -205,6 +205,10 @@ Exprs ThreadEmitter::emitOp(Operation *op) {
       .Case([&](tile::WaitOp op) { result = emitWait(op); })
       .Case([&](tile::IotaOp op) { result = emitIota(op); })
       .Case([&](tile::ReduceRowsOp op) { result = emitReduceRows(op); })
+      .Case([&](tile::SpreadOp op) {
+        for (const Expr &row : lowered.at(op.getTile()))
+          result.append(fragmentOf(op.getType()).columns, row);
+      })
       .Case([&](tile::ReduceOp op) { result = {emitReduce(op)}; })
       .Case([&](tile::TakeTicketOp op) { result = {emitTicket(scalar(op.getAddress()))}; })
       .Default([&](Operation *op) {

@@ -9,9 +9,7 @@
 
 namespace attnc {
 
-int64_t ForwardConfig::loadingRegisters() const {
-  return teams() * residents > 2 ? 32 : teams() == 2 && !getenv("ATTNC_R24") ? 40 : 24;
-}
+int64_t ForwardConfig::loadingRegisters() const { return teams() * residents > 2 ? 32 : 24; }
 
 int64_t ForwardConfig::computingRegisters() const {
   // A block starts with an even share for each warpgroup, and can only redistribute that.
@@ -51,7 +49,7 @@ struct SharedMemory {
   Ring queries, keys, values, work;
   ScoreTables tables;
   Value q, k, v, staging, items;
-  /// For each stage of K: twice its first key, plus 1 if it must be masked.
+  /// For each stage of K: its first key, above its Logits::Flags.
   Value keyTiles;
   /// The K loader arrives here near the end of each item. Taking work any earlier would unbalance
   /// the multiprocessors.
@@ -64,7 +62,7 @@ public:
                 const ForwardConfig &config, const Plan &plan, const WorkOrder &order, Formulas &host)
       : b(module, "forward", host), program(program), audit(audit), config(config), plan(plan),
         order(order), shared(b, program, config),
-        logits(b, program, audit, shared.tables, config.tiles.blockN),
+        logits(b, program, audit, shared.tables),
         blocks(min(order.items, host[Quantity::Multiprocessors] * config.residents)) {}
 
   Kernel build() {
@@ -203,9 +201,8 @@ private:
         if (role == Role::K) {
           constexpr int kLead = 3;
           tile::ArriveOp::create(b, shared.wanted, b.i32(0), equal(index, max(item.tiles - kLead, 0)));
-          Expr masked = isPartial | (firstKey + config.tiles.blockN > keys.length) |
-                        Logits::scalesInMask(b, program);
-          b.write(2 * firstKey + masked.i32(), shared.keyTiles, ring.slot(use));
+          Expr flags = logits.flagsOf(isPartial, firstKey + config.tiles.blockN > keys.length);
+          b.write(firstKey * int{Logits::kFlagsEnd} + flags, shared.keyTiles, ring.slot(use));
         }
         ring.copy(use, map, firstRow + firstKey, item.kvHead, batch, buffer);
       });
@@ -244,11 +241,11 @@ private:
 
   /// Teams take turns at the tensor cores, so that one's softmax runs under another's products.
   void takeTurn() {
-    if (config.teams() > 1 && !getenv("ATTNC_NOPP"))
+    if (config.teams() > 1)
       b.meet(team + 1, 2 * kWarpgroupWarps);
   }
   void passTurn() {
-    if (config.teams() > 1 && !getenv("ATTNC_NOPP"))
+    if (config.teams() > 1)
       b.meet((team + 1) % config.teams() + 1, 2 * kWarpgroupWarps, /*passing=*/true);
   }
 
@@ -310,7 +307,9 @@ private:
       passTurn();
     }
     Expr keyTile = b.read(shared.keyTiles, shared.keys.slot(state.step));
-    Logits::Tile tile{rowsOf(state.number), state.rowTerms, shared.work.slot(state.number), keyTile / 2};
+    auto rows = [&] { return rowsOf(state.number); };
+    Logits::Tile tile{rows(), state.rowTerms, shared.work.slot(state.number), keyTile / int{Logits::kFlagsEnd},
+                      keyTile % int{Logits::kFlagsEnd}, config.tiles.blockN, rows};
     logits.prepare(tile);
 
     Expr products = b.wait(scores, previous ? 1 : 0);
@@ -319,12 +318,7 @@ private:
       shared.queries.release(queryUse(state), isLastTile);
     else if (state.softmax.top.isNull())
       shared.queries.release(queryUse(state));
-    Expr scored = logits.score(tile, products);
-    b.when(unequal(keyTile & 1, 0), {&scored}, [&] {
-      tile.rows = rowsOf(state.number); // read again here, to hold no registers in full tiles
-      scored = logits.mask(tile, scored);
-    });
-    auto [weights, correction] = state.softmax.advance(b, scored, logits.factor());
+    auto [weights, correction] = state.softmax.advance(b, logits.apply(tile, products), logits.factor());
 
     Expr output;
     if (previous) {

@@ -1,5 +1,7 @@
 #include "lowering/schedule/Logits.h"
 
+#include <numeric>
+
 namespace attnc {
 namespace {
 
@@ -44,6 +46,10 @@ SmallVector<Value> findHoisted(Block *function) {
   return found;
 }
 
+/// A thread has 2 of every 8 columns.
+constexpr int64_t kColumnsPerWord = 128;
+Expr bitOf(const Expr &columnStep) { return 1 << (columnStep / 4 + columnStep % 2); }
+
 bool hasChecks(Block *function) {
   return function && !function->getOps<attn::CheckIndexOp>().empty();
 }
@@ -51,8 +57,8 @@ bool hasChecks(Block *function) {
 } // namespace
 
 Logits::Logits(KernelBuilder &b, const Program &program, const Program *audit,
-               const ScoreTables &tables, int64_t columns)
-    : b(b), program(program), audit(audit), tables(tables), columns(columns),
+               const ScoreTables &tables)
+    : b(b), program(program), audit(audit), tables(tables),
       hoisted(findHoisted(program.mask)) {
   hoisted.append(findHoisted(program.score));
 }
@@ -62,13 +68,17 @@ bool Logits::allowsSharedTiles(const Program &program) {
          program.scoreLoads(attn::Access::Table).empty();
 }
 
-Expr Logits::scalesInMask(KernelBuilder &b, const Program &program) {
+Expr Logits::flagsOf(const Expr &isPartial, const Expr &isCut) const {
+  return isPartial.i32() * int{kPartial} + (isCut | hasOddScale()).i32() * int{kEdge};
+}
+
+Expr Logits::hasOddScale() const {
   return program.score ? b.boolean(false) : ~((scaleOf(b) > 0x1p-60) & (scaleOf(b) < 0x1p60));
 }
 
 Expr Logits::factor() const {
   if (!program.score)
-    return select(scalesInMask(b, program), 1, scaleOf(b));
+    return select(hasOddScale(), 1, scaleOf(b));
   return b.f32(cast<attn::ScoreOp>(program.score->getParentOp()).getOutputFactor().convertToDouble());
 }
 
@@ -91,8 +101,8 @@ Exprs Logits::onElements(const Tile &tile, ArrayRef<Expr> extras,
                          function_ref<Exprs(const Element &)> body) const {
   const Rows &rows = tile.rows;
   Exprs inputs = {rows.head, rows.query, rows.isReal,
-                  b.iota(tile::Index::ThreadColumn, columns, tile::Layout::Mma),
-                  b.iota(tile::Index::ColumnStep, columns, tile::Layout::Mma)};
+                  b.iota(tile::Index::ThreadColumn, tile.columns, tile::Layout::Mma),
+                  b.iota(tile::Index::ColumnStep, tile.columns, tile::Layout::Mma)};
   inputs.append(extras.begin(), extras.end());
   inputs.append(tile.rowTerms);
   return map(inputs, [&](ArrayRef<Expr> v) {
@@ -126,7 +136,7 @@ Inliner Logits::inliner(Block *function, const Element &element, const Expr &sco
 Expr Logits::loadRows(const Tile &tile, attn::FetchOp fetch) const {
   const Rows &rows = tile.rows;
   Type stored = declarationOf(fetch).getType();
-  int64_t bytes = stored.getIntOrFloatBitWidth() / 8;
+  int64_t bytes = stored.getIntOrFloatBitWidth() / 8, columns = tile.columns;
   Expr firstKey = rows.site.sequence.kv.offset + tile.firstKey;
   Exprs ends = map({rows.head, rows.query, rows.isReal}, [&](ArrayRef<Expr> v) {
     Expr usable = b.boolean(true);
@@ -160,6 +170,8 @@ Expr Logits::loadRows(const Tile &tile, attn::FetchOp fetch) const {
 }
 
 void Logits::prepare(Tile &tile) const {
+  if (!program.hasShortMask())
+    findVisibleBits(tile);
   for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
     tile.loadedRows = loadRows(tile, fetch);
   if (!program.scoreBounds)
@@ -168,7 +180,7 @@ void Logits::prepare(Tile &tile) const {
   Expr firstKey = rows.site.sequence.kv.offset + tile.firstKey;
   tile.isFlat = Inliner(b, program, program.scoreBounds, rows.site,
                         {rows.site.sequence.index, rows.head, rows.firstQuery, clampPosition(firstKey),
-                         rows.lastQuery, clampPosition(firstKey + (columns - 1))})
+                         rows.lastQuery, clampPosition(firstKey + (tile.columns - 1))})
                     .results()[0];
 }
 
@@ -227,15 +239,65 @@ Expr Logits::score(const Tile &tile, const Expr &products) const {
   return logits;
 }
 
-Expr Logits::mask(const Tile &tile, Expr logits) const {
-  if (!program.score)
-    b.when(scalesInMask(b, program), {&logits}, [&] { logits = logits * scaleOf(b); });
+/// A long mask takes a few columns at a time, which bounds its registers and its code.
+void Logits::findVisibleBits(Tile &tile) const {
+  Exprs &words = tile.visibleBits;
+  words.assign(llvm::divideCeilSigned(tile.columns, kColumnsPerWord),
+               b.splat(b.i32(0), tile.rows.query.tileType().getRows(), 4));
+  b.when(unequal(tile.flags & int{kPartial}, 0), llvm::to_vector(llvm::make_pointer_range(words)), [&] {
+    Tile part = tile;
+    part.rows = tile.rowsAgain();
+    for (auto [index, word] : llvm::enumerate(words)) {
+      int64_t first = static_cast<int64_t>(index) * kColumnsPerWord;
+      int64_t count = std::min(tile.columns - first, kColumnsPerWord);
+      part.columns = std::gcd<int64_t>(count, 32);
+      auto addPart = [&](const Expr &column) {
+        part.firstKey = tile.firstKey + first + column;
+        Exprs bits = onElements(part, {}, [&](const Element &element) {
+          return Exprs{select(inliner(program.mask, element).results()[0], bitOf(element.site.keyStep), 0)};
+        });
+        word = word | (b.reduceRows(tile::Combiner::Or, bits[0], 4) << (column / 4));
+      };
+      b.forRange(0, count, {&word}, addPart, part.columns);
+    }
+  });
+}
+
+Expr Logits::hideEdge(const Tile &tile, const Expr &logits) const {
   return onElements(tile, logits, [&](const Element &element) {
-           Expr visible = element.isRealKey;
-           if (program.mask)
-             visible = visible & inliner(program.mask, element).results()[0];
+           Expr logit = element.extras[0];
+           if (!program.score)
+             logit = logit * select(hasOddScale(), scaleOf(b), 1);
+           return Exprs{select(element.isRealKey, logit, -HUGE_VAL)};
+         }).front();
+}
+
+Expr Logits::hideMasked(const Tile &tile, const Expr &logits) const {
+  Exprs extras = {logits};
+  for (const Expr &word : tile.visibleBits)
+    extras.emplace_back(b, tile::SpreadOp::create(b, logits.tileType().with(word.element()), word));
+  return onElements(tile, extras, [&](const Element &element) {
+           Expr step = element.site.keyStep, visible;
+           if (tile.visibleBits.empty()) {
+             visible = inliner(program.mask, element).results()[0];
+           } else {
+             Expr word = select(step < kColumnsPerWord, element.extras[1], element.extras.back());
+             visible = unequal(word & bitOf(step % kColumnsPerWord), 0);
+           }
            return Exprs{select(visible, element.extras[0], -HUGE_VAL)};
          }).front();
+}
+
+Expr Logits::apply(const Tile &tile, const Expr &products) const {
+  Expr logits = score(tile, products);
+  b.when(unequal(tile.flags, 0), {&logits}, [&] {
+    Tile rare = tile;
+    rare.rows = tile.rowsAgain();
+    b.when(tile.flags >= int{kEdge}, {&logits}, [&] { logits = hideEdge(rare, logits); });
+    if (program.mask)
+      b.when(unequal(tile.flags & int{kPartial}, 0), {&logits}, [&] { logits = hideMasked(rare, logits); });
+  });
+  return logits;
 }
 
 Expr Logits::sink(KernelBuilder &b, const Program &program, const Program *audit, const Site &site,

@@ -24,6 +24,8 @@ struct Program {
   bool maskReads(attn::Argument argument) const {
     return mask && !mask->getArgument(argument).use_empty();
   }
+  /// A few comparisons, or no mask at all.
+  bool hasShortMask() const { return !mask || mask->getOperations().size() < 16; }
   bool isPacked() const { return attn::ProblemOp(problem).getPacked(); }
   bool hasBlockLists() const { return attn::ProblemOp(problem).getListBlock().has_value(); }
 };

@@ -38,7 +38,7 @@ WorkOrder::WorkOrder(const Plan &plan, Formulas &host, bool sharesTiles) : plan(
 
   // Going column by column keeps one head's keys in L2 while all its queries pass. Only the end
   // needs balancing, so just enough columns for a few waves go longest first together.
-  constexpr int64_t kTailWaves = 3;
+  int64_t kTailWaves = getenv("ATTNC_TW") ? atoi(getenv("ATTNC_TW")) : 3;
   tailColumns =
       plan.isNeeded ? min(columns, ceilDiv(host[Quantity::Multiprocessors] * kTailWaves, plan.rows)) : 0;
 }

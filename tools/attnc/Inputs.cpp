@@ -4,6 +4,7 @@
 #include "tools/attnc/Npy.h"
 
 #include <filesystem>
+#include <utility>
 
 namespace attnc::driver {
 namespace {

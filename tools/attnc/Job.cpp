@@ -3,6 +3,7 @@
 #include "attnc/simulator.h"
 
 #include <iostream>
+#include <utility>
 
 namespace attnc::driver {
 

@@ -1,0 +1,88 @@
+"""Times contenders on the scoreboard and prints CSV: scoreboard.py PEER[,PEER...] [GROUP|CASE...]
+
+attnc's time includes making its plan; FlexAttention's excludes its block mask. With attnc among the
+peers, its ratio to each of the others follows on standard error.
+"""
+
+import argparse
+import statistics
+import sys
+from collections import defaultdict
+from functools import partial
+
+import torch
+import torch._functorch.config
+from cases import CASES, Case, Function, compare_ms, forward_flops, inputs, kv_bytes
+from peers import PEERS
+
+Ratios = dict[tuple[str, str, str], dict[str, float]]
+
+
+def check_agreement(case: Case, outputs: dict[str, torch.Tensor]) -> None:
+    """A fast wrong result must not get a figure."""
+    others = [out for name, out in outputs.items() if name not in ("attnc", "fa3")]
+    if "attnc" in outputs and others:
+        ours, theirs = outputs["attnc"].detach().float(), others[0].detach().float()
+        if not (difference := float((ours - theirs).norm() / theirs.norm())) < 1e-2:
+            sys.exit(f"{case.name}: attnc differs from its peer by {difference:.2e}")
+
+
+def measure(case: Case, contenders: dict[str, Function], backward: bool, ratios: Ratios) -> None:
+    def report(direction: str, runs: dict[str, Function], work: float, unit: str) -> None:
+        for run in runs.values():
+            run()
+        times = compare_ms(runs)
+        for name, ms in times.items():
+            row = f"{case.group},{case.name},{direction},{name},{ms:.4f},{work / ms:.0f},{unit}"
+            print(row, flush=True)
+            if name != "attnc" and "attnc" in times:
+                ratios[case.group, direction, name][case.name] = ms / times["attnc"]
+
+    qkv = inputs(case)
+    forward: dict[str, Function] = {name: partial(run, *qkv) for name, run in contenders.items()}
+    outputs = {name: run() for name, run in forward.items()}
+    check_agreement(case, outputs)
+    if not case.backward:
+        report("forward", forward, kv_bytes(case) / 1e6, "GB/s")
+        return
+    work = forward_flops(case) / 1e9
+    report("forward", forward, work, "TFLOP/s")
+    if backward:
+        gradients: dict[str, Function] = {
+            name: partial(torch.autograd.grad, out, qkv, torch.randn_like(out), retain_graph=True)
+            for name, out in outputs.items()
+            if name != "attnc"  # it has no backward pass
+        }
+        report("backward", gradients, 2.5 * work, "TFLOP/s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", type=lambda text: text.split(","), help=", ".join(PEERS))
+    parser.add_argument("cases", nargs="*", help="groups or names; default: all")
+    parser.add_argument("--forward", action="store_true", help="leave out the backward pass")
+    arguments = parser.parse_args()
+    known = {*PEERS, *(case.group for case in CASES), *(case.name for case in CASES)}
+    if unknown := {*arguments.peers, *arguments.cases} - known:
+        parser.error(f"no such peer or case: {', '.join(sorted(unknown))}")
+
+    torch._functorch.config.donated_buffer = False  # lets one graph run backward repeatedly
+    ratios: Ratios = defaultdict(dict)
+    print("group,case,direction,peer,ms,rate,unit")
+    for case in CASES:
+        if not arguments.cases or {case.group, case.name} & set(arguments.cases):
+            torch._dynamo.reset()
+            able = {name: run for name in arguments.peers if (run := PEERS[name](case))}
+            measure(case, able, not arguments.forward, ratios)
+    for (group, direction, peer), by_case in ratios.items():
+        worst = min(by_case, key=by_case.__getitem__)
+        mean = statistics.geometric_mean(by_case.values())
+        print(
+            f"{group} {direction}: {mean:.2f} x {peer} over {len(by_case)} cases,"
+            f" at least {by_case[worst]:.2f} ({worst})",
+            file=sys.stderr,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,180 @@
+"""Devices, inputs and the accuracy rule."""
+
+import dataclasses
+import functools
+import math
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+import attnc
+
+ROOT = Path(__file__).resolve().parents[2]
+EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.attn"))
+
+
+@functools.cache
+def has_gpu():
+    try:
+        import torch  # noqa: PLC0415
+    except ImportError:
+        return False
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+def example_path(name):
+    return ROOT / "examples" / f"{name}.attn"
+
+
+@functools.cache
+def example(name):
+    return attnc.load(example_path(name))
+
+
+program = functools.cache(attnc.compile)
+
+
+def generator(*key):
+    return np.random.default_rng(zlib.crc32(repr(key).encode()))
+
+
+def rounded(array, dtype):
+    """As float16, or as the float32 of a bf16."""
+    if dtype == "fp16":
+        return array.astype(np.float16)
+    bits = array.astype(np.float32).view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)
+
+
+def qkv(batch, heads, q_len, kv_len, dim, *, kv_heads=None, v_dim=None, dtype="fp16"):
+    random = generator(batch, heads, q_len, kv_len, dim)
+    keys = (batch, kv_heads or heads, kv_len)
+    shapes = (batch, heads, q_len, dim), (*keys, dim), (*keys, v_dim or dim)
+    return [rounded(random.standard_normal(shape, np.float32), dtype) for shape in shapes]
+
+
+def example_bindings(name, batch, heads, q_len, kv_len):
+    """Values that give each example some structure at a few hundred tokens."""
+    random, length = generator(name), max(q_len, kv_len)
+
+    def runs(*shape):
+        return np.cumsum(random.random((*shape, length)) < 6 / length, -1).astype(np.int32)
+
+    def normal(*shape):
+        return random.standard_normal(shape, np.float32)
+
+    def tree(drafts=20):
+        is_ancestor = np.eye(drafts, dtype=bool)
+        for node in range(1, drafts):
+            is_ancestor[node] |= is_ancestor[random.integers(node)]
+        return is_ancestor
+
+    blocks = (heads, -(-length // 128), -(-length // 128))
+    makers = {
+        "block_table": lambda: {"blocks": random.random(blocks) < 0.5},
+        "dense_bias": lambda: {"bias": rounded(normal(batch, heads, q_len, kv_len), "bf16")},
+        "dilated_window": lambda: {"reach": 40, "dilation": 3},
+        "documents": lambda: {"document": runs(batch)},
+        "gemma3": lambda: {"window": 100, "image": np.where((r := runs(batch)) % 2, r, -1)},
+        "global_window": lambda: {"reach": 50, "is_global": random.random((batch, length)) < 0.003},
+        "llama4_chunks": lambda: {"chunk": 200, "padding": random.integers(0, 150, batch)},
+        "prefix_lm": lambda: {"prefix": 140},
+        "shared_prefix": lambda: {"branch": runs()},
+        "sinks": lambda: {"sinks": 3 * normal(heads)},
+        "sliding_window": lambda: {"window": 150},
+        "t5_buckets": lambda: {"bias": normal(32, heads)},
+        "tree": lambda: {"is_ancestor": tree(), "align": "end"},
+    }
+    return makers.get(name, dict)()
+
+
+def errors(value, truth):
+    with np.errstate(invalid="ignore"):
+        return np.where(value == truth, 0, np.nan_to_num(np.abs(value - truth), nan=math.inf))
+
+
+def assert_accurate(results, truths, plains):
+    """The rule of docs/results.md, for the output and then LSE."""
+    for name, value, truth, plain in zip(("output", "LSE"), results, truths, plains, strict=True):
+        assert value.shape == truth.shape
+        if truth.size == 0:
+            continue
+        assert not np.isnan(truth).any()
+        slack = 2e-5 * np.abs(truth[np.isfinite(truth)]).max(initial=1)
+        ours, theirs = errors(value.astype(np.float64), truth), errors(plain, truth)
+        assert np.isfinite(theirs).all()
+        assert ours.max() <= 2 * theirs.max() + slack, f"largest error of {name}"
+        assert name == "LSE" or ours.mean() <= 1.5 * theirs.mean() + slack, "mean error of output"
+
+
+class Simulator:
+    name = "sim"
+
+    def put(self, value):
+        return value
+
+    def get(self, value):
+        return value
+
+    def place(self, keywords):
+        placed = {name: self.put(value) for name, value in keywords.items()}
+        if lists := keywords.get("block_lists"):
+            placed["block_lists"] = attnc.BlockLists(*map(self.put, dataclasses.astuple(lists)))
+        return placed
+
+    def run(self, attend, q, k, v, **keywords):
+        """(output, LSE). Inputs in float32 stand for bf16."""
+        if q.dtype == np.float32:
+            keywords["dtype"] = "bf16"
+        results = attend(*map(self.put, (q, k, v)), return_lse=True, **self.place(keywords))
+        return [self.get(result) for result in results]
+
+    def check(self, attend, q, k, v, **keywords):
+        """Runs a call, holds it to the accuracy rule, and gives its results."""
+        results = self.run(attend, q, k, v, **keywords)
+        keywords.pop("plan", None)
+        keywords["dtype"] = "bf16" if q.dtype == np.float32 else "fp16"
+        references = (attend.reference(q, k, v, plain=p, **keywords) for p in (False, True))
+        assert_accurate(results, *references)
+        return results
+
+    def classes(self, attend, q_len, kv_len, *, batch=1, heads=1, of=(0, 0), **keywords):
+        """(the tile size, and one head's classes as a matrix)"""
+        q, k = (np.zeros((batch, heads, n, 64), np.float16) for n in (q_len, kv_len))
+        tiles = attend.tiles(self.put(q), self.put(k), of=of, **self.place(keywords))
+        classes = np.frombuffer(tiles.classes, np.uint8).reshape(-(-q_len // tiles.block_m), -1)
+        return (tiles.block_m, tiles.block_n), classes
+
+
+class Gpu(Simulator):
+    name = "cuda"
+
+    def __init__(self):
+        import torch  # noqa: PLC0415
+
+        self.torch = torch
+
+    def put(self, value):
+        """Copies all that an array is a view of, so that its strides and surroundings stay."""
+        if not isinstance(value, np.ndarray):
+            return value
+        if value.size == 0 or min(value.strides, default=0) < 0:
+            return self.torch.from_numpy(value.copy()).cuda()
+        owner = value
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        storage = self.torch.from_numpy(owner.ravel("K").view(value.dtype).copy()).cuda()
+        offset = (value.ctypes.data - owner.ctypes.data) // value.itemsize
+        strides = [stride // value.itemsize for stride in value.strides]
+        return storage.as_strided(value.shape, strides, offset)
+
+    def get(self, value):
+        return value.float().cpu().numpy()
+
+    def run(self, attend, q, k, v, **keywords):
+        # The results and the workspace reuse these blocks, so they start as NaN.
+        sizes = (2**18,) * 16 + (2**23,) * 2
+        poison = [self.torch.full((size,), math.nan, device="cuda") for size in sizes]
+        del poison
+        return super().run(attend, q, k, v, **keywords)

@@ -1,0 +1,58 @@
+import subprocess
+
+import numpy as np
+import oracle
+import pytest
+from support import EXAMPLES, example, example_bindings, example_path, qkv
+
+each_example = pytest.mark.parametrize("name", EXAMPLES)
+
+
+@each_example
+def test_the_reference_agrees_with_python(name):
+    q, k, v = qkv(2, 2, 60, 170, 16, kv_heads=1)
+    bindings = example_bindings(name, 2, 2, 60, 170)
+    expected = oracle.attention(example_path(name).read_text(), q, k, v, **bindings)
+    for ours, theirs in zip(example(name).reference(q, k, v, **bindings), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-9)
+
+
+@each_example
+@pytest.mark.parametrize(("dtype", "dim"), [("bf16", 128), ("fp16", 64), ("bf16", 256)])
+def test_accuracy(device, name, dtype, dim):
+    shape = (2, 4, 1100, 1200) if device.name == "cuda" else (2, 2, 400, 530)
+    inputs = qkv(*shape, dim, kv_heads=shape[1] // 2, dtype=dtype)
+    device.check(example(name), *inputs, **example_bindings(name, *shape))
+
+
+@each_example
+def test_the_tiles_visited_are_exactly_those_with_a_visible_pair(device, name):
+    length = 1100 if name in ("neighbourhood_2d", "sliding_tiles_3d") else 700
+    where = {"batch": 2, "heads": 2, **example_bindings(name, 2, 2, 500, length)}
+    block, classes = device.classes(example(name), 500, length, of=(1, 1), **where)
+    pairs = oracle.visible(example_path(name).read_text(), 500, length, b=1, h=1, **where)
+    np.testing.assert_array_equal(classes, oracle.classes(pairs, block))
+
+
+PLANNED = [(name, "--head-dim 128") for name in EXAMPLES] + [
+    (name, flags)
+    for name in ("full", "causal", "alibi", "soft_cap", "sinks", "documents")
+    for flags in ("--head-dim 64 --dtype fp16", "--head-dim 256", "--head-dim 192 --packed")
+]
+PLANNED += [
+    ("causal", "--head-dim 96 --block-lists 64"),
+    ("full", "--head-dim 128 --block-lists 1,64"),
+    ("soft_cap", "--head-dim 128 --dtype fp16"),
+]
+
+
+@pytest.mark.parametrize(("name", "flags"), PLANNED)
+def test_the_planners_kernels_stay_on_the_fast_path(driver, ptxas, tmp_path, name, flags):
+    driver("compile", example_path(name), *flags.split(), "--emit", "ptx", "-o", "k.ptx")
+    command = [ptxas, "-v", "-arch=sm_90a", "k.ptx", "-o", "k.cubin"]
+    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    kernels = log.count("Compiling entry function")
+    assert log.count(" 0 bytes spill stores, 0 bytes spill loads") >= kernels > 0, log
+    assert log.count(" 0 bytes spill stores") == log.count("spill stores"), log
+    for complaint in ("Potential Performance Loss", "is injected", "warning", "ignored"):
+        assert complaint not in log

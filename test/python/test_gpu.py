@@ -1,0 +1,151 @@
+"""What only a GPU can show: sizes past 32 bits, streams, graphs, and NVIDIA's own checks."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from support import EXAMPLES, example, example_bindings, example_path, program, qkv
+
+import attnc
+
+
+def normal(torch, *shape):
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", ["full", "documents"])
+def test_a_batch_of_65536(gpu, name):
+    torch = gpu.torch
+    inputs = [normal(torch, 65_536, 2, 4, 64) for _ in range(3)]
+    tensors = {"document": torch.randint(2, (65_536, 4)).int().cuda()} if name != "full" else {}
+    last = example(name)(*(x[-9:] for x in inputs), **{n: t[-9:] for n, t in tensors.items()})
+    assert torch.equal(example(name)(*inputs, **tensors)[-9:], last)
+
+
+def test_tensors_past_2_to_the_31_elements(gpu):
+    torch, attend = gpu.torch, example("sliding_window")
+    x = normal(torch, 1, 2**20 + 64, 17, 128).transpose(1, 2)
+    end, keys = x[:, -1:, -192:], x[:, -1:, -448:]
+    assert torch.equal(attend(x, x, x, window=99)[:, -1:, -192:], attend(end, keys, keys, window=99, align="end"))
+
+
+def test_a_bias_past_2_to_the_31_elements(gpu):
+    torch, attend = gpu.torch, example("dense_bias")
+    x, bias = normal(torch, 1, 9, 16_384, 64), normal(torch, 1, 9, 16_384, 16_384)
+    last = x[:, -1:]
+    assert torch.equal(attend(x, x, x, bias=bias)[:, -1:], attend(last, last, last, bias=bias[:, -1:]))
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("name", ["full", "causal"])
+def test_many_waves_of_work_repeat_exactly(gpu, name, dim):
+    torch = gpu.torch
+    inputs = [normal(torch, 6, 16, 1500, dim) for _ in range(3)]
+    first = example(name)(*inputs)
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        *(x.double() for x in inputs), is_causal=name == "causal"
+    )
+    assert (first - exact).abs().max() < 2**-5
+    assert (first - exact).abs().mean() < 3e-4
+    for _ in range(30):
+        assert torch.equal(example(name)(*inputs), first)
+
+
+def test_a_side_stream_needs_no_synchronising(gpu):
+    torch, attend = gpu.torch, example("causal")
+    x = normal(torch, 2, 4, 900, 64)
+    expected, late = attend(x, x, x), torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        attend(late, late, late)  # fills the allocator's cache for this stream
+        torch.cuda._sleep(500_000_000)
+        late.copy_(x)
+        out = attend(late, late, late)
+        assert not side.query()
+    side.synchronize()
+    assert torch.equal(out, expected)
+
+
+def test_a_graph_replays_with_new_lengths_and_scalars(gpu):
+    torch, attend = gpu.torch, example("sliding_window")
+    x = normal(torch, 900, 4, 64)
+    starts, window = (torch.tensor(t, dtype=torch.int32).cuda() for t in ([0, 400, 900], 50))
+
+    def run():
+        return attend(x, x, x, cu_seqlens_q=starts, cu_seqlens_kv=starts, window=window)
+
+    before = run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = run()
+    starts[1] = 7
+    window.fill_(600)
+    graph.replay()
+    assert torch.equal(out, run())
+    assert not torch.equal(out, before)
+
+
+def test_block_lists_stay_on_the_device(gpu):
+    torch, x = gpu.torch, normal(gpu.torch, 1, 2, 512, 64)
+    lists = attnc.BlockLists(64, full_indices=torch.rand(1, 2, 8, 8).cuda().topk(3).indices)
+    expected = example("full")(x, x, x, block_lists=lists)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # a round trip would fail the capture
+        out = example("full")(x, x, x, block_lists=lists)
+    graph.replay()
+    assert torch.equal(out, expected)
+
+
+def test_cpu_tensors_run_on_the_simulator(gpu):
+    x = normal(gpu.torch, 1, 2, 100, 64)
+    on_host = example("causal")(x.cpu(), x.cpu(), x.cpu())
+    assert (on_host.device.type, on_host.dtype) == ("cpu", x.dtype)
+    gpu.torch.testing.assert_close(on_host, example("causal")(x, x, x).cpu(), atol=0.01, rtol=0.01)
+
+
+def test_a_backward_pass_fails_instead_of_dropping_gradients(gpu):
+    x = normal(gpu.torch, 1, 2, 10, 64).requires_grad_()
+    with pytest.raises(attnc.Error, match="no backward pass"):
+        (example("causal")(x, x, x) + x).sum().backward()
+
+
+def test_wide_integers_are_not_cut_silently(gpu):
+    x, ids = normal(gpu.torch, 1, 1, 4, 64), gpu.torch.zeros(1, 4).long().cuda()
+    with pytest.raises(attnc.Error, match=r"'document' must be i32, not torch\.int64"):
+        example("documents")(x, x, x, document=ids)
+
+
+def test_the_cuda_driver_assembles_ptx_without_ptxas(gpu, monkeypatch):
+    monkeypatch.setenv("ATTNC_PTXAS", "")
+    gpu.check(program("def mask(b, h, q, kv): return kv <= q + 1"), *qkv(1, 2, 200, 200, 64))
+
+
+def test_bench(gpu, driver):
+    done = driver("bench", example_path("causal"), "--shape", "2,4,1000,1000,64", "--json")
+    report = json.loads(done.stdout)
+    assert report["visible_pairs"] == 8 * 1000 * 1001 // 2
+    assert report["tflops"] == pytest.approx(256e-9 * report["visible_pairs"] / report["ms"])
+
+
+@pytest.mark.parametrize("name", [*EXAMPLES, "packed"])
+def test_memcheck(gpu, driver, tmp_path, name):
+    if not (sanitizer := shutil.which("compute-sanitizer")):
+        pytest.skip("needs compute-sanitizer")
+
+    def saved(label, value):
+        if not isinstance(value, np.ndarray):
+            return value
+        np.save(tmp_path / f"{label}.npy", value)
+        return f"{label}.npy"
+
+    flags = ["--shape", "2,2,333,461,128", "--kv-heads", 1]
+    if name == "packed":
+        name, tables = "causal", {"q": np.array([0, 7, 7, 300]), "kv": np.array([0, 130, 131, 461])}
+        files = {n: x[0].swapaxes(0, 1) for n, x in zip("qkv", qkv(1, 2, 300, 461, 80), strict=True)}
+        files |= {f"cu-seqlens-{n}": table for n, table in tables.items()}
+        files |= {"partial-counts": np.full((1, 1, 5), 2), "partial-indices": np.tile([0, 2], (1, 1, 5, 1))}
+        flags = ["--block-lists=64", *(f"--{n}={saved(n, x)}" for n, x in files.items())]
+    for label, value in example_bindings(name, 2, 2, 333, 461).items():
+        flags.append(f"--align={value}" if label == "align" else f"--bind={label}={saved(label, value)}")
+    prefix = [sanitizer, "--tool", "memcheck", "--error-exitcode", "9"]
+    done = driver("check", example_path(name), "--device=cuda", *flags, prefix=prefix)
+    assert "ERROR SUMMARY: 0 errors" in done.stdout
