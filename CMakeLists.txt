@@ -14,6 +14,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")
 
 # Contraction is off because the simulator and the reference must round where their code says so.
 add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers
@@ -38,3 +39,11 @@ add_subdirectory(lowering)
 add_subdirectory(simulator)
 
 add_subdirectory(tools)
+
+install(TARGETS attnc_runtime attnc_compiler LIBRARY DESTINATION lib COMPONENT libraries)
+install(TARGETS attnc RUNTIME DESTINATION bin COMPONENT driver)
+
+if(ATTNC_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(test)
+endif()

@@ -2,5 +2,5 @@
 function(attnc_export_only_c target)
   set(script ${PROJECT_SOURCE_DIR}/cmake/exports.map)
   target_link_options(${target} PRIVATE LINKER:--version-script=${script} LINKER:--no-undefined)
-  set_target_properties(${target} PROPERTIES LINK_DEPENDS ${script} INSTALL_RPATH "$ORIGIN")
+  set_target_properties(${target} PROPERTIES LINK_DEPENDS ${script})
 endfunction()

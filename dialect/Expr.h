@@ -60,7 +60,8 @@ SmallVector<Value> unwrap(ArrayRef<Expr> exprs);
 Exprs map(ArrayRef<Expr> inputs, function_ref<Exprs(ArrayRef<Expr>)> body);
 
 /// A `map` with one result, whose literal inputs take the type of the last other input.
-Expr elementwise(ArrayRef<Expr> inputs, function_ref<Value(ImplicitLocOpBuilder &, ValueRange)> body);
+Expr elementwise(ArrayRef<Expr> inputs,
+                 function_ref<Value(ImplicitLocOpBuilder &, ValueRange)> body);
 
 /// Emits an op whose result type follows from its operands.
 template <typename Op>

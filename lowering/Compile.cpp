@@ -41,7 +41,8 @@ std::vector<Parameter> parametersOf(ModuleOp module) {
   DenseSet<Attribute> readByMask;
   if (auto mask = findOp<attn::MaskOp>(module))
     for (Operation &op : mask.getOps())
-      op.getAttrDictionary().walk([&](FlatSymbolRefAttr name) { readByMask.insert(name.getAttr()); });
+      op.getAttrDictionary().walk(
+          [&](FlatSymbolRefAttr name) { readByMask.insert(name.getAttr()); });
 
   std::vector<Parameter> parameters;
   for (Operation &op : module.getOps()) {
@@ -59,8 +60,9 @@ std::vector<Parameter> parametersOf(ModuleOp module) {
     auto tensor = cast<attn::TensorOp>(op);
     parameter.dtype = dtypeOf(tensor.getType());
     for (Attribute size : tensor.getSizes())
-      parameter.sizes.push_back(isa<StringAttr>(size) ? Parameter::Size{cast<StringAttr>(size).str()}
-                                                      : Parameter::Size{"", cast<IntegerAttr>(size).getInt()});
+      parameter.sizes.push_back(isa<StringAttr>(size)
+                                    ? Parameter::Size{cast<StringAttr>(size).str()}
+                                    : Parameter::Size{"", cast<IntegerAttr>(size).getInt()});
   }
   return parameters;
 }
@@ -73,7 +75,8 @@ Problem problemOf(const attnc_compile_options &options) {
                   options.list_block_q,
                   options.list_block_kv};
   if (problem.dtype != ATTNC_BF16 && problem.dtype != ATTNC_F16)
-    fail(ATTNC_UNSUPPORTED, "this release computes in bf16 and fp16, not in ", dtypeName(problem.dtype));
+    fail(ATTNC_UNSUPPORTED, "this release computes in bf16 and fp16, not in ",
+         dtypeName(problem.dtype));
   require(problem.headDim >= 1 && problem.headDim <= 576, "head size ", problem.headDim,
           " is outside the limit of 1 to 512 (576 for queries and keys)");
   require(problem.vHeadDim >= 1 && problem.vHeadDim <= 512, "the values' head size ",
@@ -95,15 +98,16 @@ OwningOpRef<ModuleOp> parse(MLIRContext &context, const Bundle &bundle) {
   }
   const Problem &problem = bundle.problem;
   auto b = ImplicitLocOpBuilder::atBlockBegin(module->getLoc(), module->getBody());
-  attn::ProblemOp::create(
-      b, problem.dtype == ATTNC_BF16 ? Type(b.getBF16Type()) : b.getF16Type(), problem.headDim,
-      problem.vHeadDim, problem.packed,
-      problem.listBlockQ ? b.getDenseI64ArrayAttr({problem.listBlockQ, problem.listBlockKv}) : nullptr);
+  attn::ProblemOp::create(b, problem.dtype == ATTNC_BF16 ? Type(b.getBF16Type()) : b.getF16Type(),
+                          problem.headDim, problem.vHeadDim, problem.packed,
+                          problem.listBlockQ
+                              ? b.getDenseI64ArrayAttr({problem.listBlockQ, problem.listBlockKv})
+                              : nullptr);
   return module;
 }
 
-Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, int32_t arch, const Tiles &wanted,
-                       bool audits) {
+Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, int32_t arch,
+                       const Tiles &wanted, bool audits) {
   OwningOpRef<ModuleOp> program = parse(context, bundle), audit;
   if (audits) {
     audit = program->clone();

@@ -11,8 +11,8 @@ namespace attnc {
 OwningOpRef<ModuleOp> parse(MLIRContext &context, const Bundle &bundle);
 
 /// From a bundle's source and problem to `tile` kernels. With `audits` they also check indices.
-Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, int32_t arch, const Tiles &wanted,
-                       bool audits);
+Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, int32_t arch,
+                       const Tiles &wanted, bool audits);
 
 struct Compiled {
   Bundle bundle;

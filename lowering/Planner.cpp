@@ -46,7 +46,8 @@ int64_t maskBlock(const Program &program, attn::Argument position) {
     APInt constant;
     if (!isa<arith::ShRSIOp, arith::DivSIOp>(op) ||
         !matchPattern(op.getOperand(1), m_ConstantInt(&constant)) ||
-        !dependence.any(op.getOperand(0), 1U << position) || dependence.any(op.getOperand(0), other))
+        !dependence.any(op.getOperand(0), 1U << position) ||
+        dependence.any(op.getOperand(0), other))
       continue;
     int64_t block = isa<arith::DivSIOp>(op) ? constant.getSExtValue()
                                             : int64_t{1} << constant.getLimitedValue(30);
@@ -105,7 +106,9 @@ private:
                                    {tiles, residents, 2, false, 512},
                                    {tiles, residents, 1, false, 512},
                                    {tiles, residents, 1, false, 256}}) {
-        if (config.queriesInRegisters && !getenv("ATTNC_QR")) continue;
+        // Beyond small heads, that is slower than reading them from shared memory.
+        if (config.queriesInRegisters && (headDim > 64 || getenv("ATTNC_NOQR")))
+          continue;
         int64_t spare = config.queriesInRegisters ? comfortableReserve() : reserve;
         if (tileRegisters(config) + spare <= config.computingRegisters() && fitsShared(config))
           return config;
@@ -116,10 +119,14 @@ private:
 
   /// Measured on an H200; docs/performance.md has the figures.
   Tiles favourite() const {
-    Tiles tiles{128, 128, headDim <= 64 ? 4 : 2};
-    // Larger tiles are faster, but waste more along a mask's edges.
-    if (!program.mask && !program.score && !program.isPacked())
-      tiles = std::max(headDim, vHeadDim) <= 64 ? Tiles{192, 128, 4} : Tiles{128, 176, 2};
+    bool isSmall = std::max(headDim, vHeadDim) <= 64;
+    // Larger tiles are faster, but waste more along a mask's edges and a sequence's end.
+    bool hasEdges = program.mask || program.isPacked();
+    Tiles tiles{128, 128, isSmall ? 3 : 2};
+    if (isPlain() && isSmall && !hasEdges)
+      tiles.blockM = 192;
+    else if (isPlain() && (isSmall || !hasEdges))
+      tiles.blockN = 176;
     if (int64_t block = maskBlock(program, attn::kQuery); block % tiles.blockM != 0)
       tiles.blockM = block % 128 == 0 ? 128 : 64;
     return tiles;
@@ -139,7 +146,8 @@ private:
     int64_t keyBlock = wanted.blockN ? 0 : maskBlock(program, attn::kKey);
     // One stage and narrow tiles are last resorts.
     for (auto [fewestStages, fewestColumns] : {std::pair(2, 48), {2, 0}, {1, 0}}) {
-      for (int32_t blockM : candidates(wanted.blockM, wanted.warps ? rowUnit : best.blockM, rowUnit)) {
+      for (int32_t blockM :
+           candidates(wanted.blockM, wanted.warps ? rowUnit : best.blockM, rowUnit)) {
         for (int32_t blockN : candidates(wanted.blockN, best.blockN, kColumnUnit)) {
           if (!wanted.blockN && (blockN < fewestColumns || keyBlock % blockN != 0))
             continue;
@@ -164,7 +172,8 @@ private:
     // The user's choice, with the least of whatever was left open.
     ForwardConfig least{wanted, 1, 1, false, 256};
     Tiles &tiles = least.tiles;
-    tiles.blockM = wanted.blockM ? wanted.blockM : std::max<int32_t>(wanted.warps, kWarpgroupWarps) * kRowsPerWarp;
+    tiles.blockM = wanted.blockM ? wanted.blockM
+                                 : std::max<int32_t>(wanted.warps, kWarpgroupWarps) * kRowsPerWarp;
     tiles.warps = wanted.warps ? wanted.warps : tiles.blockM / kRowsPerWarp;
     tiles.blockN = std::max(wanted.blockN, kColumnUnit);
     tiles.stages = std::max(wanted.stages, 1);
@@ -205,7 +214,8 @@ private:
 ForwardConfig planForward(const Program &program, int32_t arch, const Tiles &wanted) {
   const Architecture &architecture = Architecture::numbered(arch);
   if (arch != 90)
-    fail(ATTNC_UNSUPPORTED, "this release has no schedule for sm_", arch, "; it compiles for sm_90");
+    fail(ATTNC_UNSUPPORTED, "this release has no schedule for sm_", arch,
+         "; it compiles for sm_90");
   attn::ProblemOp problem = program.problem;
   for (uint64_t size : {problem.getHeadDim(), problem.getVHeadDim()}) {
     if (size > kMostRows)

@@ -49,7 +49,8 @@ struct Schedule : impl::ScheduleBase<Schedule> {
       require(!findOp<attn::MaskOp>(module) || findOp<attn::MaskBoundsOp>(module),
               "the mask has no bounds; run attn-prepare first");
       module.getBodyRegion().takeBody(
-          schedule(module, nullptr, arch, {blockM, blockN, stages, warps}).kernels->getBodyRegion());
+          schedule(module, nullptr, arch, {blockM, blockN, stages, warps})
+              .kernels->getBodyRegion());
     } catch (const Error &error) {
       emitError(module.getLoc(), error.what());
       signalPassFailure();

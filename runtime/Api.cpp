@@ -151,10 +151,12 @@ attnc_status attnc_module_load(attnc_device *device, const attnc_bundle *bundle,
 void attnc_module_free(attnc_module *module) { delete module; }
 
 attnc_status attnc_supports(const attnc_module *module, const attnc_call *call) {
-  return guarded([&] { Module::checkPlan(given(module, "module").prepare(call, Call::Purpose::Sizes)); });
+  return guarded(
+      [&] { Module::checkPlan(given(module, "module").prepare(call, Call::Purpose::Sizes)); });
 }
 
-attnc_status attnc_workspace_size(const attnc_module *module, const attnc_call *call, size_t *bytes) {
+attnc_status attnc_workspace_size(const attnc_module *module, const attnc_call *call,
+                                  size_t *bytes) {
   return guarded([&] {
     given(bytes, "bytes") =
         given(module, "module").prepare(call, Call::Purpose::Sizes).workspaceBytes();

@@ -12,7 +12,9 @@ struct Architecture {
   int32_t sharedLimit;
 
   /// What each of `residents` blocks on one multiprocessor can have. CUDA takes 1 KB for each.
-  int32_t sharedLimitFor(int32_t residents) const { return (sharedLimit + 1024) / residents - 1024; }
+  int32_t sharedLimitFor(int32_t residents) const {
+    return (sharedLimit + 1024) / residents - 1024;
+  }
 
   /// Throws an Error that lists the known ones.
   static const Architecture &numbered(int64_t number);

@@ -61,8 +61,8 @@ private:
             dtypeName(view.dtype));
     require(view.rank >= 0 && view.rank <= 4, name, " has rank ", view.rank, "; the most is 4");
     ShapeText shape{{view.shape, static_cast<size_t>(view.rank)}};
-    require(rank < 0 || view.rank == rank, name, " must have ", rank, " dimension(s), but its shape is ",
-            shape);
+    require(rank < 0 || view.rank == rank, name, " must have ", rank,
+            " dimension(s), but its shape is ", shape);
 
     Operand operand{name, true, dtype, 0, addressOf(view.data), {1, 1, 1, 1}};
     int64_t bytes = dtypeBytes(dtype);
@@ -78,7 +78,8 @@ private:
     }
     if (needsData && !operand.isEmpty()) {
       require(view.data != nullptr, name, "'s data is NULL");
-      require(operand.address % bytes == 0, name, "'s address must be a multiple of ", bytes, " bytes");
+      require(operand.address % bytes == 0, name, "'s address must be a multiple of ", bytes,
+              " bytes");
     }
     return operand;
   }
@@ -110,7 +111,8 @@ private:
     require(x.address % kAlignment == 0, name, "'s address must be a multiple of 16 bytes");
     for (int64_t stride : std::span(x.strides).first<3>())
       require(stride % kAlignment == 0 && stride >= 0 && stride < kStrideLimit, name,
-              "'s strides must be multiples of 16 bytes, from 0 to below 2^40, but one is ", stride);
+              "'s strides must be multiples of 16 bytes, from 0 to below 2^40, but one is ",
+              stride);
     return x;
   }
 
@@ -129,7 +131,8 @@ private:
   void readMatrices() {
     const Operand &q = call[Role::Q] = matrix(raw.q, "q", problem.dtype, problem.headDim);
     const Operand &k = call[Role::K] = matrix(raw.k, "k", problem.dtype, problem.headDim);
-    require(k.sizes[0] == q.sizes[0], "k's batch size is ", k.sizes[0], ", but q's is ", q.sizes[0]);
+    require(k.sizes[0] == q.sizes[0], "k's batch size is ", k.sizes[0], ", but q's is ",
+            q.sizes[0]);
     int64_t heads = call[Quantity::Heads] = q.sizes[1];
     int64_t kvHeads = call[Quantity::KvHeads] = k.sizes[1];
     require(kvHeads == 0 ? heads == 0 : heads % kvHeads == 0, "q's ", heads,
@@ -172,7 +175,8 @@ private:
     require(q.sizes[0] == kv.sizes[0] && q.sizes[0] > 0 && q.sizes[0] < kLengthLimit,
             "cu_seqlens_q and cu_seqlens_kv must both have batch + 1 entries, but have ",
             q.sizes[0], " and ", kv.sizes[0]);
-    require(raw.max_q_len >= 0 && raw.max_kv_len >= 0, "max_q_len and max_kv_len cannot be negative");
+    require(raw.max_q_len >= 0 && raw.max_kv_len >= 0,
+            "max_q_len and max_kv_len cannot be negative");
     call[Quantity::Batch] = q.sizes[0] - 1;
     call[Quantity::QLen] = raw.max_q_len ? std::min(raw.max_q_len, qRows) : qRows;
     call[Quantity::KvLen] = raw.max_kv_len ? std::min(raw.max_kv_len, kvRows) : kvRows;
@@ -200,8 +204,8 @@ private:
 
   int64_t wholeLength(int64_t length, Role offset, Role whole, bool wholeIsKnown) const {
     int64_t start = call[offset].number;
-    require(start + length < kLengthLimit, call[offset].name, " plus the length is ", start + length,
-            "; the limit is below 2^30");
+    require(start + length < kLengthLimit, call[offset].name, " plus the length is ",
+            start + length, "; the limit is below 2^30");
     if (!wholeIsKnown)
       return start + length;
     // The lengths of a packed batch are only bounds.
@@ -219,8 +223,9 @@ private:
     bool qIsKnown = position(Role::QWhole, raw.q_whole_len, "q_whole_len");
     bool kvIsKnown = position(Role::KvWhole, raw.kv_whole_len, "kv_whole_len");
     wholeKv = wholeLength(call[Quantity::KvLen], Role::KvOffset, Role::KvWhole, kvIsKnown);
-    wholeQ = raw.align_end ? wholeKv
-                           : wholeLength(call[Quantity::QLen], Role::QOffset, Role::QWhole, qIsKnown);
+    wholeQ = raw.align_end
+                 ? wholeKv
+                 : wholeLength(call[Quantity::QLen], Role::QOffset, Role::QWhole, qIsKnown);
   }
 
   //===-- Block lists -------------------------------------------------------------------------===//
@@ -275,8 +280,10 @@ private:
     } else if (name == "heads" || name == "kv_heads") {
       wanted = call[name == "heads" ? Quantity::Heads : Quantity::KvHeads];
     } else if (!name.empty()) {
-      auto known = std::ranges::find_if(namedSizes, [&](auto &entry) { return entry.first == name; });
-      wanted = known == namedSizes.end() ? namedSizes.emplace_back(name, size).second : known->second;
+      auto known =
+          std::ranges::find_if(namedSizes, [&](auto &entry) { return entry.first == name; });
+      wanted =
+          known == namedSizes.end() ? namedSizes.emplace_back(name, size).second : known->second;
     }
     require(atLeast ? size >= wanted : size == wanted, "dimension ", dimension, " of '",
             parameter.name, "' has size ", size, ", but must be ", atLeast ? "at least " : "", name,
@@ -323,8 +330,8 @@ private:
       if (!call.parameters[i].given && parameter.hasDefault)
         call.parameters[i] = number(parameter, parameter.fallback);
       bool needed = computes() || (purpose == Purpose::Plan && parameter.inMask);
-      require(call.parameters[i].given || !needed, parameter.sizes.empty() ? "scalar '" : "tensor '",
-              parameter.name, "' is not bound");
+      require(call.parameters[i].given || !needed,
+              parameter.sizes.empty() ? "scalar '" : "tensor '", parameter.name, "' is not bound");
     }
   }
 

@@ -19,8 +19,12 @@ public:
   class Scope {
   public:
     explicit Scope(const CudaDevice &device) : driver(device.driver) {
+      Handle context = nullptr;
       int current = -1;
-      pushed = driver.contextGetDevice(&current) != 0 || current != device.id;
+      // Asking for the device of no context would be an error in CUDA's tools.
+      if (driver.contextGetCurrent(&context) == 0 && context)
+        driver.contextGetDevice(&current);
+      pushed = current != device.id;
       if (pushed)
         driver.check(driver.contextPush(device.primary), "selecting the GPU");
     }
@@ -123,8 +127,9 @@ public:
     std::vector<const void *> arguments;
     arguments.reserve(kernel.arguments.size());
     for (auto [kind, source] : kernel.arguments)
-      arguments.push_back(kind == Argument::Kind::TensorMap ? static_cast<const void *>(&maps[source])
-                                                            : &launch.values[source]);
+      arguments.push_back(kind == Argument::Kind::TensorMap
+                              ? static_cast<const void *>(&maps[source])
+                              : &launch.values[source]);
 
     cuda::LaunchAttribute overlap{cuda::kProgrammaticSerialization, 0, {1}};
     cuda::LaunchConfig config{{static_cast<unsigned>(launch.values[kernel.blocks]), 1, 1},
@@ -164,13 +169,15 @@ private:
 
   Loaded load(const Variant &variant, const std::string &code) const {
     Handle library = nullptr;
-    driver.check(driver.libraryLoad(&library, code.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0),
-                 "loading the bundle's code");
+    driver.check(
+        driver.libraryLoad(&library, code.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+        "loading the bundle's code");
     Loaded result{{library, driver.libraryUnload}};
     for (const Kernel &kernel : variant.kernels) {
       Handle &handle = result.kernels.emplace_back();
       Handle function = nullptr;
-      driver.check(driver.libraryGetKernel(&handle, library, kernel.name.c_str()), "finding a kernel");
+      driver.check(driver.libraryGetKernel(&handle, library, kernel.name.c_str()),
+                   "finding a kernel");
       // CUDA loads lazily otherwise, and a first launch could then not be captured.
       driver.check(driver.kernelGetFunction(&function, handle), "loading a kernel");
       driver.check(

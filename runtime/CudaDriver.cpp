@@ -13,7 +13,8 @@ static Driver open() {
   auto find = [&]<typename Function>(Function &function, const char *name) {
     function = reinterpret_cast<Function>(dlsym(library, name));
     if (!function)
-      fail(ATTNC_NO_DEVICE, "no usable GPU: the CUDA driver lacks ", name, "; attnc needs CUDA 12.4");
+      fail(ATTNC_NO_DEVICE, "no usable GPU: the CUDA driver lacks ", name,
+           "; attnc needs CUDA 12.4");
   };
   Driver driver{};
   find(driver.init, "cuInit");
@@ -24,6 +25,7 @@ static Driver open() {
   find(driver.deviceGetAttribute, "cuDeviceGetAttribute");
   find(driver.primaryContextRetain, "cuDevicePrimaryCtxRetain");
   find(driver.primaryContextRelease, "cuDevicePrimaryCtxRelease_v2");
+  find(driver.contextGetCurrent, "cuCtxGetCurrent");
   find(driver.contextGetDevice, "cuCtxGetDevice");
   find(driver.contextPush, "cuCtxPushCurrent_v2");
   find(driver.contextPop, "cuCtxPopCurrent_v2");
@@ -60,8 +62,8 @@ void Driver::check(Result result, const char *doing) const {
     return;
   const char *text = nullptr;
   getErrorString(result, &text);
-  fail(result == kOutOfMemory ? ATTNC_OUT_OF_MEMORY : ATTNC_DEVICE_ERROR, doing, " failed: ",
-       text ? text : "unknown error", " (CUDA error ", result, ")");
+  fail(result == kOutOfMemory ? ATTNC_OUT_OF_MEMORY : ATTNC_DEVICE_ERROR, doing,
+       " failed: ", text ? text : "unknown error", " (CUDA error ", result, ")");
 }
 
 } // namespace attnc::cuda

@@ -50,6 +50,7 @@ struct Driver {
   Result (*deviceGetAttribute)(int *, int, int);
   Result (*primaryContextRetain)(Handle *, int);
   Result (*primaryContextRelease)(int);
+  Result (*contextGetCurrent)(Handle *);
   Result (*contextGetDevice)(int *);
   Result (*contextPush)(Handle);
   Result (*contextPop)(Handle *);
@@ -60,7 +61,8 @@ struct Driver {
   Result (*kernelSetAttribute)(int, int, Handle, int);
   Result (*launchKernel)(const LaunchConfig *, Handle, void **, void **);
   Result (*encodeTensorMap)(EncodedTensorMap *, int, uint32_t, void *, const int64_t *,
-                            const int64_t *, const uint32_t *, const uint32_t *, int, int, int, int);
+                            const int64_t *, const uint32_t *, const uint32_t *, int, int, int,
+                            int);
   Result (*allocate)(void **, size_t);
   Result (*release)(void *);
   Result (*copyAsync)(void *, const void *, size_t, Handle);

@@ -15,7 +15,8 @@ namespace attnc {
 inline bool isDtype(int64_t dtype) { return dtype >= ATTNC_BF16 && dtype <= ATTNC_F64; }
 
 inline const char *dtypeName(int32_t dtype) {
-  constexpr std::array kNames = {"an unknown dtype", "bf16", "f16", "f32", "bool", "i32", "i64", "f64"};
+  constexpr std::array kNames = {
+      "an unknown dtype", "bf16", "f16", "f32", "bool", "i32", "i64", "f64"};
   return kNames[isDtype(dtype) ? dtype : 0];
 }
 

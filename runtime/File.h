@@ -19,7 +19,8 @@ inline std::string readFile(const std::string &path, size_t limit = SIZE_MAX) {
   while (file && !std::feof(file.get()) && !std::ferror(file.get()) && bytes.size() <= limit)
     bytes.append(chunk.data(), std::fread(chunk.data(), 1, chunk.size(), file.get()));
   if (!file || std::ferror(file.get()))
-    fail(ATTNC_INVALID_ARGUMENT, "cannot read ", path, ": ", std::generic_category().message(errno));
+    fail(ATTNC_INVALID_ARGUMENT, "cannot read ", path, ": ",
+         std::generic_category().message(errno));
   return bytes;
 }
 

@@ -26,7 +26,8 @@ std::array<uint64_t, 3> planIdentity(const Module::Prepared &prepared) {
   auto hashOf = [&](const std::vector<FormulaId> &keys) {
     uint64_t hash = hashBytes({});
     for (FormulaId key : keys)
-      hash = hashBytes({reinterpret_cast<const char *>(&prepared.values[key]), sizeof(int64_t)}, hash);
+      hash =
+          hashBytes({reinterpret_cast<const char *>(&prepared.values[key]), sizeof(int64_t)}, hash);
     return hash;
   };
   const PlanShape &plan = prepared.variant.plan;
@@ -91,10 +92,13 @@ void Module::checkPlan(const Prepared &prepared) {
   const attnc_plan &plan = *prepared.call.plan;
   std::array<uint64_t, 3> wanted = planIdentity(prepared);
   require(plan.identity[0] != 0, "the plan has not been filled");
-  require(plan.identity[0] == wanted[0], "the plan was filled for another mask, or for tiles other "
-          "than ", prepared.variant.tiles.blockM, " x ", prepared.variant.tiles.blockN);
+  require(plan.identity[0] == wanted[0],
+          "the plan was filled for another mask, or for tiles other "
+          "than ",
+          prepared.variant.tiles.blockM, " x ", prepared.variant.tiles.blockN);
   require(plan.identity[1] == wanted[1], "the plan was filled for other lengths, offsets or sizes");
-  require(plan.identity[2] == wanted[2], "the plan was filled for other values of the mask's parameters");
+  require(plan.identity[2] == wanted[2],
+          "the plan was filled for other values of the mask's parameters");
   checkPlanMemory(plan, prepared.planBytes());
 }
 
@@ -108,7 +112,8 @@ void Module::launch(const Prepared &prepared, bool plans, bool attends) const {
     if (!(kernel.stage == Kernel::Stage::Plan ? plans : attends) || blocks <= 0)
       continue;
     if (blocks > INT32_MAX)
-      fail(ATTNC_UNSUPPORTED, "kernel ", kernel.name, " would need ", withCommas(blocks), " blocks");
+      fail(ATTNC_UNSUPPORTED, "kernel ", kernel.name, " would need ", withCommas(blocks),
+           " blocks");
     // The first kernel waits for all that the caller enqueued before it.
     executable->launch({prepared.call, prepared.index, index, kernel, prepared.values,
                         kernel.overlapsPrevious && hasPrevious});

@@ -21,7 +21,8 @@ std::vector<RowSpan> sequencesOf(Device &device, const Call &call, Role matrix, 
   if (!table.given)
     return spans;
   int64_t low = std::min(table.at(0), table.at(batch));
-  std::vector<char> copy = download(device, low, std::abs(batch * table.strides[0]) + 4, call.stream);
+  std::vector<char> copy =
+      download(device, low, std::abs(batch * table.strides[0]) + 4, call.stream);
   auto entry = [&](int64_t b) { return loadAs<int32_t>(&copy[table.at(b) - low]); };
   for (int64_t b = 0; b < batch; ++b)
     spans[b] = RowSpan::between(entry(b), entry(b + 1), call[matrix].sizes[2], call[longest]);
@@ -46,8 +47,9 @@ void Module::reportTiles(const attnc_call *raw, attnc_tile_report *result) const
   int64_t headTables = planned ? prepared.values[shape.headTables] : 1;
   int64_t batchTables = prepared.values[shape.batchTables];
   int64_t rows = prepared.values[shape.rows], rowBytes = prepared.values[shape.rowBytes];
-  std::vector<char> classes = download(*device, call[Quantity::PlanAddress],
-                                       planned ? headTables * batchTables * rows * rowBytes : 0, call.stream);
+  std::vector<char> classes =
+      download(*device, call[Quantity::PlanAddress],
+               planned ? headTables * batchTables * rows * rowBytes : 0, call.stream);
   auto queries = sequencesOf(*device, call, Role::Q, Role::QStarts, Quantity::QLen);
   auto keys = sequencesOf(*device, call, Role::K, Role::KvStarts, Quantity::KvLen);
 
@@ -56,13 +58,15 @@ void Module::reportTiles(const attnc_call *raw, attnc_tile_report *result) const
   for (int64_t b = 0; b < batch; ++b) {
     int64_t qTiles = (queries[b].length + blockM - 1) / blockM;
     int64_t kvTiles = (keys[b].length + blockN - 1) / blockN;
-    int64_t firstRow = bundle->problem.packed ? queries[b].start / blockM + b : b % std::max<int64_t>(batchTables, 1) * rows;
+    int64_t firstRow = bundle->problem.packed ? queries[b].start / blockM + b
+                                              : b % std::max<int64_t>(batchTables, 1) * rows;
     for (int64_t table = 0; table < headTables; ++table) {
       bool wanted = report.classes && b == report.sequence && table == report.head % headTables;
       require(!wanted || report.class_capacity >= static_cast<size_t>(qTiles * kvTiles),
               "classes needs room for ", qTiles * kvTiles, " tiles");
       for (int64_t tile = 0; tile < qTiles * kvTiles; ++tile) {
-        int64_t row = table * batchTables * rows + firstRow + tile / kvTiles, column = tile % kvTiles;
+        int64_t row = table * batchTables * rows + firstRow + tile / kvTiles,
+                column = tile % kvTiles;
         int bits = planned ? classes.at(row * rowBytes + column / 4) >> (column % 4 * 2) & 3
                            : ATTNC_TILE_FULL;
         counts[bits] += heads / headTables;

@@ -90,13 +90,15 @@ static void complete(Barrier &barrier) {
 
 static bool hasAllArrivals(Allocation &barriers, int64_t index) {
   barriers.checkIndex(index);
-  return barriers.barriers[index].arrived >= cast<tile::BarriersType>(barriers.op.getType()).getArrivals();
+  return barriers.barriers[index].arrived >=
+         cast<tile::BarriersType>(barriers.op.getType()).getArrivals();
 }
 
 void ThreadBlock::arrive(Team &team, Allocation &barriers, int64_t index, int64_t count,
                          std::function<void()> copy) {
   if (hasAllArrivals(barriers, index))
-    fail(ATTNC_DEVICE_ERROR, "arrives on ", barriers.name(index), " before its last phase has ended");
+    fail(ATTNC_DEVICE_ERROR, "arrives on ", barriers.name(index),
+         " before its last phase has ended");
   Barrier &barrier = barriers.barriers[index];
   join(team, barrier, count);
   barrier.arrivals.raise(barrier.actor, barrier.completed + 1);

@@ -15,7 +15,9 @@ public:
   void flattenRole() {
     auto kernel = code.role->getParentOfType<tile::KernelOp>();
     for (BlockArgument argument : kernel.getBody()->getArguments())
-      define(argument, [index = argument.getArgNumber()](Team &team) { return team.block.grid.arguments[index]; });
+      define(argument, [index = argument.getArgNumber()](Team &team) {
+        return team.block.grid.arguments[index];
+      });
     Cell allocations = 0;
     for (Operation &op : kernel.getOps()) {
       if (isa<tile::AllocOp>(op))
@@ -58,7 +60,8 @@ private:
   /// All at once, since a target may be a later source.
   void assign(ValueRange targets, ValueRange sources) {
     auto copy = [to = slotsOf(targets)](Team &team, Array &, Operands from) {
-      SmallVector<Array, 4> values = llvm::map_to_vector<4>(from, [](const Array *x) { return *x; });
+      SmallVector<Array, 4> values =
+          llvm::map_to_vector<4>(from, [](const Array *x) { return *x; });
       for (auto [slot, value] : llvm::zip(to, values))
         team.slots[slot] = std::move(value);
       return true;
@@ -178,7 +181,8 @@ bool isDone(const Team &team) { return team.next == team.code.instructions.size(
 
 std::string nameOf(const Team &team) {
   tile::RoleOp role = team.code.role;
-  return concat("'", role.getTitle().str(), "'", role.getTeams() > 1 ? concat(" team ", team.index) : "");
+  return concat("'", role.getTitle().str(), "'",
+                role.getTeams() > 1 ? concat(" team ", team.index) : "");
 }
 
 /// Runs up to and including `turns` synchronising instructions. Tells whether anything happened.
@@ -235,7 +239,8 @@ SimulatedKernel::SimulatedKernel(tile::KernelOp kernel) : kernel(kernel) {
     roles.emplace_back(role);
 }
 
-void SimulatedKernel::run(Grid &grid, int64_t blocks, int64_t multiprocessors, uint64_t seed) const {
+void SimulatedKernel::run(Grid &grid, int64_t blocks, int64_t multiprocessors,
+                          uint64_t seed) const {
   tile::KernelOp op = kernel;
   std::mt19937_64 random(seed);
   std::vector<std::unique_ptr<ThreadBlock>> resident;

@@ -74,7 +74,8 @@ char *GlobalMemory::access(int64_t address, int64_t bytes, int64_t alignment, bo
   if (nearest->holds(address, bytes))
     fail(ATTNC_DEVICE_ERROR, "writes to ", nearest->name, ", which is an input");
   fail(ATTNC_DEVICE_ERROR, verb, bytes, " bytes outside every tensor, at byte ",
-       address - nearest->first, " of ", nearest->name, ", which spans ", nearest->end - nearest->first);
+       address - nearest->first, " of ", nearest->name, ", which spans ",
+       nearest->end - nearest->first);
 }
 
 } // namespace attnc::sim

@@ -22,15 +22,16 @@ struct Sequence {
   Extent q, kv;
 };
 
-Extent extentOf(const Call &call, int64_t b, Role matrix, Role starts, Quantity longest, Role offset,
-                Role whole) {
+Extent extentOf(const Call &call, int64_t b, Role matrix, Role starts, Quantity longest,
+                Role offset, Role whole) {
   RowSpan rows{0, call[longest]};
   if (call[starts].given)
     rows = RowSpan::between(integerAt(call[starts].at(b)), integerAt(call[starts].at(b + 1)),
                             call[matrix].sizes[2], call[longest]);
   auto position = [&](Role role, int64_t most) {
     const Operand &operand = call[role];
-    return std::clamp<int64_t>(operand.address ? integerAt(operand.at(b)) : operand.number, 0, most);
+    return std::clamp<int64_t>(operand.address ? integerAt(operand.at(b)) : operand.number, 0,
+                               most);
   };
   int64_t first = position(offset, kLengthLimit - 1 - rows.length);
   return {rows.start, rows.length, first,
@@ -61,8 +62,9 @@ public:
     Value returned = body.getTerminator()->getOperand(0);
     for (Operation *each : attn::sliceOf(body, returned)) {
       Value value = each->getResult(0);
-      steps.push_back({stepFor(each, bundle, !plain && !exact.contains(value)),
-                       llvm::map_to_vector(each->getOperands(), [&](Value v) { return numbers.at(v); })});
+      steps.push_back(
+          {stepFor(each, bundle, !plain && !exact.contains(value)),
+           llvm::map_to_vector(each->getOperands(), [&](Value v) { return numbers.at(v); })});
       numbers.try_emplace(value, numbers.size());
     }
     result = numbers.at(returned);
@@ -79,7 +81,8 @@ public:
     values.reserve(lastUse.size());
     for (auto [index, step] : llvm::enumerate(steps)) {
       step.run(sequence, values.emplace_back(),
-               llvm::map_to_vector(step.operands, [&](size_t i) -> const Array * { return &values[i]; }));
+               llvm::map_to_vector(step.operands,
+                                   [&](size_t i) -> const Array * { return &values[i]; }));
       for (size_t operand : step.operands)
         if (lastUse[operand] == index)
           values[operand] = Array();
@@ -128,43 +131,53 @@ private:
     return llvm::TypeSwitch<Operation *, Run>(op)
         .Case([&](attn::BuiltinOp op) {
           return [&call = call, which = op.getWhich()](const Sequence &s, Array &result, Operands) {
-            std::array values = {call[Quantity::Batch], call[Quantity::Heads], call[Quantity::KvHeads],
-                                 s.q.whole, s.kv.whole, s.q.start, s.kv.start};
+            std::array values = {call[Quantity::Batch],
+                                 call[Quantity::Heads],
+                                 call[Quantity::KvHeads],
+                                 s.q.whole,
+                                 s.kv.whole,
+                                 s.q.start,
+                                 s.kv.start};
             result.set(values.at(static_cast<size_t>(which)));
           };
         })
         .Case([&](attn::ReadOp op) {
           const Operand &scalar = bound(op.getScalar());
-          return fixed(loadCell(op.getType(), scalar.address ? pointerTo(scalar.address)
-                                                             : static_cast<const void *>(&scalar.number)));
+          return fixed(loadCell(op.getType(), scalar.address
+                                                  ? pointerTo(scalar.address)
+                                                  : static_cast<const void *>(&scalar.number)));
         })
-        .Case([&](attn::SizeOp op) { return fixed(bound(op.getTensor()).sizes[op.getDimension()]); })
-        .Case([&](attn::LoadOp op) { return load(bound(op.getTensor()), declarationOf(op).getType()); })
+        .Case(
+            [&](attn::SizeOp op) { return fixed(bound(op.getTensor()).sizes[op.getDimension()]); })
+        .Case([&](attn::LoadOp op) {
+          return load(bound(op.getTensor()), declarationOf(op).getType());
+        })
         .Default([&](Operation *) {
-          return [function = scalarOp(op, keepsDoubles)](const Sequence &, Array &result, Operands v) {
-            function(result, v);
-          };
+          return [function = scalarOp(op, keepsDoubles)](const Sequence &, Array &result,
+                                                         Operands v) { function(result, v); };
         });
   }
 };
 
-  std::vector<Array> arguments(const Sequence &sequence, int64_t b, int64_t h, int64_t row,
-                                      const std::vector<int64_t> &columns) {
-    Array kv{1, std::ssize(columns), columns};
-    for (Cell &position : kv.cells)
-      position += sequence.kv.offset;
-    return {{1, 1, {b}}, {1, 1, {h}}, {1, 1, {sequence.q.offset + row}}, kv};
-  }
+std::vector<Array> arguments(const Sequence &sequence, int64_t b, int64_t h, int64_t row,
+                             const std::vector<int64_t> &columns) {
+  Array kv{1, std::ssize(columns), columns};
+  for (Cell &position : kv.cells)
+    position += sequence.kv.offset;
+  return {{1, 1, {b}}, {1, 1, {h}}, {1, 1, {sequence.q.offset + row}}, kv};
+}
 
 /// The program's mask, and the call's block lists.
 class Visibility {
 public:
-  Visibility(ModuleOp program, const Bundle &bundle, const Call &call) : problem(bundle.problem), call(call) {
+  Visibility(ModuleOp program, const Bundle &bundle, const Call &call)
+      : problem(bundle.problem), call(call) {
     if (auto op = findOp<attn::MaskOp>(program))
       mask.emplace(op, bundle, call, false);
   }
 
-  std::vector<int64_t> visibleColumns(const Sequence &sequence, int64_t b, int64_t h, int64_t row, int64_t first, int64_t count) const {
+  std::vector<int64_t> visibleColumns(const Sequence &sequence, int64_t b, int64_t h, int64_t row,
+                                      int64_t first, int64_t count) const {
     std::vector<int64_t> columns(count);
     std::iota(columns.begin(), columns.end(), first);
     Array holds{1, 1, {cellOf(true)}};
@@ -188,16 +201,17 @@ private:
   const Call &call;
   std::optional<Function> mask;
 
-  std::vector<bool> listedBlocks(Role counts, Role indices, int64_t b, int64_t h, int64_t row) const {
+  std::vector<bool> listedBlocks(Role counts, Role indices, int64_t b, int64_t h,
+                                 int64_t row) const {
     std::vector<bool> listed(call[Quantity::KvLen] / problem.listBlockKv + 1);
     int64_t block = row / problem.listBlockQ;
     int64_t count = call[counts].given ? integerAt(call[counts].at(b, h, block)) : 0;
     for (int64_t i = 0; i < std::min(count, call[indices].sizes[3]); ++i)
-      if (int64_t entry = integerAt(call[indices].at(b, h, block, i)); entry >= 0 && entry < std::ssize(listed))
+      if (int64_t entry = integerAt(call[indices].at(b, h, block, i));
+          entry >= 0 && entry < std::ssize(listed))
         listed[entry] = true;
     return listed;
   }
-
 };
 
 double dot(const float *x, const float *y, int64_t size) {
@@ -218,7 +232,8 @@ public:
       for (int64_t h = 0; h < sizes[1]; ++h)
         for (int64_t row = 0; row < sizes[2]; ++row)
           for (int64_t i = 0; i < sizes[3]; ++i)
-            elements.push_back(static_cast<float>(loadFloat(tensor.dtype, pointerTo(tensor.at(b, h, row, i)))));
+            elements.push_back(
+                static_cast<float>(loadFloat(tensor.dtype, pointerTo(tensor.at(b, h, row, i)))));
   }
 
   const float *row(int64_t b, int64_t h, int64_t row) const {
@@ -234,7 +249,8 @@ class Reference {
 public:
   Reference(ModuleOp program, const Bundle &bundle, const Call &call, bool plain)
       : problem(bundle.problem), call(call), dtype(plain ? problem.dtype : ATTNC_F64),
-        queries(call[Role::Q]), keys(call[Role::K]), values(call[Role::V]), visibility(program, bundle, call) {
+        queries(call[Role::Q]), keys(call[Role::K]), values(call[Role::V]),
+        visibility(program, bundle, call) {
     if (auto op = findOp<attn::ScoreOp>(program))
       score.emplace(op, bundle, call, plain);
     if (auto op = findOp<attn::SinkOp>(program))
@@ -272,7 +288,8 @@ private:
 
   void computeRow(const Sequence &sequence, int64_t b, int64_t h, int64_t row) const {
     int64_t kvHead = h / (call[Quantity::Heads] / call[Quantity::KvHeads]);
-    std::vector<int64_t> columns = visibility.visibleColumns(sequence, b, h, row, 0, sequence.kv.length);
+    std::vector<int64_t> columns =
+        visibility.visibleColumns(sequence, b, h, row, 0, sequence.kv.length);
     int64_t count = std::ssize(columns);
     const float *query = queries.row(b, h, sequence.q.start + row);
     Array logits;
@@ -305,11 +322,13 @@ private:
     storeRow(b, h, sequence.q.start + row, output, top + std::log(total));
   }
 
-  void storeRow(int64_t b, int64_t h, int64_t row, const std::vector<double> &output, double lse) const {
+  void storeRow(int64_t b, int64_t h, int64_t row, const std::vector<double> &output,
+                double lse) const {
     for (int64_t j = 0; j < std::ssize(output); ++j)
       storeAs(pointerTo(call[Role::Out].at(b, h, row, j)), roundTo(dtype, output[j]));
     if (call[Role::Lse].given)
-      storeAs(pointerTo(call[Role::Lse].at(b, h, row)), dtype == ATTNC_F64 ? lse : roundTo(ATTNC_F32, lse));
+      storeAs(pointerTo(call[Role::Lse].at(b, h, row)),
+              dtype == ATTNC_F64 ? lse : roundTo(ATTNC_F32, lse));
   }
 };
 
@@ -331,7 +350,8 @@ void evaluateMask(ModuleOp program, const Bundle &bundle, const Call &call,
   auto holds = [](int64_t size, int64_t first, int64_t count) {
     return first >= 0 && count >= 0 && first <= size - count;
   };
-  require(holds(call[Quantity::Batch], window.sequence, 1) && holds(call[Quantity::Heads], window.head, 1),
+  require(holds(call[Quantity::Batch], window.sequence, 1) &&
+              holds(call[Quantity::Heads], window.head, 1),
           "the call has no sequence ", window.sequence, " with a head ", window.head);
   Sequence sequence = sequenceOf(call, window.sequence);
   require(holds(sequence.q.length, window.first_row, window.rows) &&
@@ -340,8 +360,9 @@ void evaluateMask(ModuleOp program, const Bundle &bundle, const Call &call,
   Visibility visibility(program, bundle, call);
   std::fill_n(visible, window.rows * window.columns, 0);
   for (int64_t row = 0; row < window.rows; ++row)
-    for (int64_t column : visibility.visibleColumns(sequence, window.sequence, window.head, window.first_row + row,
-                                                    window.first_column, window.columns))
+    for (int64_t column :
+         visibility.visibleColumns(sequence, window.sequence, window.head, window.first_row + row,
+                                   window.first_column, window.columns))
       visible[row * window.columns + column - window.first_column] = 1;
 }
 

@@ -8,7 +8,10 @@ namespace attnc::sim {
 namespace {
 
 int32_t floatDtype(Type type) {
-  return type.isF32() ? ATTNC_F32 : type.isBF16() ? ATTNC_BF16 : type.isF16() ? ATTNC_F16 : ATTNC_F64;
+  return type.isF32()    ? ATTNC_F32
+         : type.isBF16() ? ATTNC_BF16
+         : type.isF16()  ? ATTNC_F16
+                         : ATTNC_F64;
 }
 
 /// `element` takes up to three cells.
@@ -36,7 +39,8 @@ public:
   Rules(Operation *op, bool keepsDoubles)
       : type(op->getResult(0).getType()), dtype(keepsDoubles ? ATTNC_F64 : floatDtype(type)),
         bits(type.getIntOrFloatBitWidth()),
-        operandBits(op->getNumOperands() ? op->getOperand(0).getType().getIntOrFloatBitWidth() : 0) {}
+        operandBits(op->getNumOperands() ? op->getOperand(0).getType().getIntOrFloatBitWidth()
+                                         : 0) {}
 
   Type type;
   int32_t dtype;
@@ -63,8 +67,9 @@ public:
       return onCells([rule](Cell x, Cell y, Cell z) {
         return cellOf(static_cast<double>(static_cast<float>(rule(x, y, z))));
       });
-    return onCells(
-        [rule, dtype = dtype](Cell x, Cell y, Cell z) { return cellOf(roundTo(dtype, rule(x, y, z))); });
+    return onCells([rule, dtype = dtype](Cell x, Cell y, Cell z) {
+      return cellOf(roundTo(dtype, rule(x, y, z)));
+    });
   }
   template <typename Rule>
   ArrayFunction reals(Rule rule) const {
@@ -94,31 +99,53 @@ ArrayFunction integerOp(Operation *op, const Rules &r) {
       .Case([&](arith::AndIOp) { return r.ints(std::bit_and()); })
       .Case([&](arith::OrIOp) { return r.ints(std::bit_or()); })
       .Case([&](arith::XOrIOp) { return r.ints(std::bit_xor()); })
-      .Case([&](arith::DivUIOp) { return r.words([](U x, U y) { return x / checkedDivisor(static_cast<Cell>(y)); }); })
-      .Case([&](arith::RemUIOp) { return r.words([](U x, U y) { return x % checkedDivisor(static_cast<Cell>(y)); }); })
-      .Case([&](arith::DivSIOp) { return r.ints([](Cell x, Cell y) { return x / checkedDivisor(y); }); })
-      .Case([&](arith::RemSIOp) { return r.ints([](Cell x, Cell y) { return x % checkedDivisor(y); }); })
+      .Case([&](arith::DivUIOp) {
+        return r.words([](U x, U y) { return x / checkedDivisor(static_cast<Cell>(y)); });
+      })
+      .Case([&](arith::RemUIOp) {
+        return r.words([](U x, U y) { return x % checkedDivisor(static_cast<Cell>(y)); });
+      })
+      .Case([&](arith::DivSIOp) {
+        return r.ints([](Cell x, Cell y) { return x / checkedDivisor(y); });
+      })
+      .Case([&](arith::RemSIOp) {
+        return r.ints([](Cell x, Cell y) { return x % checkedDivisor(y); });
+      })
       .Case([&](arith::MinSIOp) { return r.ints([](Cell x, Cell y) { return std::min(x, y); }); })
       .Case([&](arith::MaxSIOp) { return r.ints([](Cell x, Cell y) { return std::max(x, y); }); })
       .Case([&](arith::MinUIOp) { return r.words([](U x, U y) { return std::min(x, y); }); })
-      .Case([&](arith::ShLIOp) { return r.words([=](U x, U y) { return y < bits ? x << y : kUndefined; }); })
-      .Case([&](arith::ShRUIOp) { return r.words([=](U x, U y) { return y < bits ? x >> y : kUndefined; }); })
-      .Case([&](arith::ShRSIOp) {
-        return r.ints([=](Cell x, Cell y) { return static_cast<U>(y) < bits ? x >> y : kUndefined; });
+      .Case([&](arith::ShLIOp) {
+        return r.words([=](U x, U y) { return y < bits ? x << y : kUndefined; });
       })
-      .Case<arith::ExtSIOp, arith::TruncIOp>([&](auto) { return r.ints([](Cell x, Cell) { return x; }); })
+      .Case([&](arith::ShRUIOp) {
+        return r.words([=](U x, U y) { return y < bits ? x >> y : kUndefined; });
+      })
+      .Case([&](arith::ShRSIOp) {
+        return r.ints(
+            [=](Cell x, Cell y) { return static_cast<U>(y) < bits ? x >> y : kUndefined; });
+      })
+      .Case<arith::ExtSIOp, arith::TruncIOp>(
+          [&](auto) { return r.ints([](Cell x, Cell) { return x; }); })
       .Case([&](arith::ExtUIOp) { return r.words([](U x, U) { return x; }); })
-      .Case([&](math::AbsIOp) { return r.ints([](Cell x, Cell) { return x < 0 ? 0 - static_cast<U>(x) : x; }); })
+      .Case([&](math::AbsIOp) {
+        return r.ints([](Cell x, Cell) { return x < 0 ? 0 - static_cast<U>(x) : x; });
+      })
       .Case([&](math::CtPopOp) { return r.words([](U x, U) { return std::popcount(x); }); })
-      .Case([&](math::CountLeadingZerosOp) { return r.words([=](U x, U) { return bits - std::bit_width(x); }); })
+      .Case([&](math::CountLeadingZerosOp) {
+        return r.words([=](U x, U) { return bits - std::bit_width(x); });
+      })
       .Case([&](math::CountTrailingZerosOp) {
         return r.words([=](U x, U) { return std::min<U>(std::countr_zero(x), bits); });
       })
-      .Case([&](attn::FloorDivOp) { return r.ints([](Cell x, Cell y) { return attn::floorDiv(x, y); }); })
-      .Case([&](attn::ModOp) { return r.ints([](Cell x, Cell y) { return attn::floorMod(x, y); }); })
+      .Case([&](attn::FloorDivOp) {
+        return r.ints([](Cell x, Cell y) { return attn::floorDiv(x, y); });
+      })
+      .Case(
+          [&](attn::ModOp) { return r.ints([](Cell x, Cell y) { return attn::floorMod(x, y); }); })
       .Case([&](attn::ShlOp) { return r.ints(attn::shiftLeft); })
       .Case([&](attn::ShrOp) { return r.ints(attn::shiftRight); })
-      .Case([&](attn::ToIntOp) { return r.ints([](Cell x, Cell) { return attn::toInt(real(x)); }); })
+      .Case(
+          [&](attn::ToIntOp) { return r.ints([](Cell x, Cell) { return attn::toInt(real(x)); }); })
       .Case([&](arith::FPToSIOp) {
         return r.ints([limit = std::ldexp(1, static_cast<int>(bits) - 1)](Cell x, Cell) {
           return real(x) >= -limit && real(x) < limit ? static_cast<Cell>(real(x)) : kUndefined;
@@ -146,9 +173,12 @@ ArrayFunction floatOp(Operation *op, const Rules &r) {
       .Case([&](arith::MaxNumFOp) { return r.reals(extreme(true, false)); })
       .Case([&](arith::MinimumFOp) { return r.reals(extreme(false, true)); })
       .Case([&](arith::MaximumFOp) { return r.reals(extreme(true, true)); })
-      .Case<arith::ExtFOp, arith::TruncFOp>([&](auto) { return r.reals([](double x, double) { return x; }); })
+      .Case<arith::ExtFOp, arith::TruncFOp>(
+          [&](auto) { return r.reals([](double x, double) { return x; }); })
       .Case([&](arith::SIToFPOp) {
-        return r.rounded([=](Cell x, Cell, Cell) { return single ? static_cast<float>(x) : static_cast<double>(x); });
+        return r.rounded([=](Cell x, Cell, Cell) {
+          return single ? static_cast<float>(x) : static_cast<double>(x);
+        });
       })
       .Case([&](arith::UIToFPOp) {
         return r.rounded([mask = llvm::maxUIntN(r.operandBits)](Cell x, Cell, Cell) {
@@ -161,8 +191,11 @@ ArrayFunction floatOp(Operation *op, const Rules &r) {
           return single ? real(x) * real(y) + real(z) : std::fma(real(x), real(y), real(z));
         });
       })
-      .Case([&](math::CopySignOp) { return r.reals([](double x, double y) { return std::copysign(x, y); }); })
-      .Case([&](math::PowFOp) { return r.reals([](double x, double y) { return std::pow(x, y); }); })
+      .Case([&](math::CopySignOp) {
+        return r.reals([](double x, double y) { return std::copysign(x, y); });
+      })
+      .Case(
+          [&](math::PowFOp) { return r.reals([](double x, double y) { return std::pow(x, y); }); })
       .Case([&](math::AbsFOp) { return r.function(::fabs); })
       .Case([&](math::FloorOp) { return r.function(::floor); })
       .Case([&](math::SqrtOp) { return r.function(::sqrt); })
@@ -175,8 +208,12 @@ ArrayFunction floatOp(Operation *op, const Rules &r) {
       .Case([&](math::SinOp) { return r.function(::sin); })
       .Case([&](math::CosOp) { return r.function(::cos); })
       .Case([&](attn::SigmoidOp) { return r.function(attn::sigmoid); })
-      .Case([&](attn::FloorDivOp) { return r.reals([](double x, double y) { return attn::floorDiv(x, y); }); })
-      .Case([&](attn::ModOp) { return r.reals([](double x, double y) { return attn::floorMod(x, y); }); })
+      .Case([&](attn::FloorDivOp) {
+        return r.reals([](double x, double y) { return attn::floorDiv(x, y); });
+      })
+      .Case([&](attn::ModOp) {
+        return r.reals([](double x, double y) { return attn::floorMod(x, y); });
+      })
       .Default(nullptr);
 }
 
@@ -216,7 +253,8 @@ Cell loadCell(Type type, const void *address) {
     return cellOf(loadFloat(floatDtype(type), address));
   uint64_t bits = 0;
   std::memcpy(&bits, address, bytesOf(type));
-  return type.isInteger(1) ? cellOf(bits != 0) : llvm::SignExtend64(bits, type.getIntOrFloatBitWidth());
+  return type.isInteger(1) ? cellOf(bits != 0)
+                           : llvm::SignExtend64(bits, type.getIntOrFloatBitWidth());
 }
 
 void storeCell(Type type, void *address, Cell value) {
@@ -230,7 +268,9 @@ ArrayFunction scalarOp(Operation *op, bool keepsDoubles) {
   ArrayFunction function =
       llvm::TypeSwitch<Operation *, ArrayFunction>(op)
           .Case([](arith::ConstantOp op) { return constant(op.getValue()); })
-          .Case([](arith::SelectOp) { return onCells([](Cell c, Cell x, Cell y) { return c ? x : y; }); })
+          .Case([](arith::SelectOp) {
+            return onCells([](Cell c, Cell x, Cell y) { return c ? x : y; });
+          })
           .Case([](arith::BitcastOp op) {
             return onCells([from = op.getIn().getType(), to = op.getType()](Cell x, Cell, Cell) {
               uint64_t bits = 0;

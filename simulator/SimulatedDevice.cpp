@@ -65,7 +65,8 @@ class SimulatedDevice : public Device {
 public:
   SimulatedDevice(const attnc_simulator_options &options, Rebuild rebuild)
       : options(options), rebuild(std::move(rebuild)) {
-    require(options.multiprocessors >= 0 && options.multiprocessors <= 1024 && options.shared_limit >= 0,
+    require(options.multiprocessors >= 0 && options.multiprocessors <= 1024 &&
+                options.shared_limit >= 0,
             "the simulator has 1 to 1,024 multiprocessors, and a positive shared-memory limit");
     name = "the simulator";
     arch = options.arch ? options.arch : 90;
@@ -83,12 +84,15 @@ public:
     return std::memset(operator new(bytes, kAlignment), 0xFF, bytes);
   }
   void release(void *memory) override { operator delete(memory, kAlignment); }
-  void copy(void *to, const void *from, size_t bytes, void *) override { std::memmove(to, from, bytes); }
+  void copy(void *to, const void *from, size_t bytes, void *) override {
+    std::memmove(to, from, bytes);
+  }
 
   double time(void *, const std::function<void()> &enqueue) override {
     auto start = std::chrono::steady_clock::now();
     enqueue();
-    return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+    return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
+        .count();
   }
 
 private:

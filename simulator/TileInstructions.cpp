@@ -16,7 +16,8 @@ Action always(Body body) {
   };
 }
 
-/// Visits each element of the broadcast operands. `element` gets their cells and gives the result's.
+/// Visits each element of the broadcast operands. `element` gets their cells and gives the
+/// result's.
 template <typename Element>
 Action perElement(Element element) {
   return always([element](Team &team, Array &result, Operands v) {
@@ -50,7 +51,8 @@ void landCopy(GlobalMemory &memory, const TensorMap &map, const std::array<int64
   int64_t columns = std::min(type.getColumns(), map.sizes[0]);
   std::fill_n(stage, type.getRows() * type.getColumns(), 0);
   for (int64_t row = 0; row < type.getRows(); ++row) {
-    std::array<int64_t, 4> at = {0, origin[1] + row % map.box[1], origin[2] + row / map.box[1], origin[3]};
+    std::array<int64_t, 4> at = {0, origin[1] + row % map.box[1], origin[2] + row / map.box[1],
+                                 origin[3]};
     int64_t address = map.address;
     bool inside = true;
     for (size_t i = 1; i < at.size(); ++i) {
@@ -83,7 +85,8 @@ Action copy(tile::CopyOp op) {
     const TensorMap &map = grid.tensorMaps[v[0]->scalar()];
     checkTensorMap(map, type);
     std::array<int64_t, 4> origin = {0, v[1]->scalar(), v[2]->scalar(), v[3]->scalar()};
-    Allocation &buffer = allocationOf(team, v[4]->scalar()), &barriers = allocationOf(team, v[6]->scalar());
+    Allocation &buffer = allocationOf(team, v[4]->scalar()),
+               &barriers = allocationOf(team, v[6]->scalar());
     History &history = team.write(buffer, v[5]->scalar());
     float *stage = stageOf(buffer, v[5]->scalar());
     ThreadBlock::arrive(team, barriers, v[7]->scalar(), 1,
@@ -213,13 +216,17 @@ Action iota(tile::IotaOp op) {
       int64_t ofThread = type.getLayout() == tile::Layout::Mma
                              ? column & 6
                              : column % (team.warps * tile::kWarpThreads);
-      return index == tile::Index::Row ? row : index == tile::Index::ThreadColumn ? ofThread : column - ofThread;
+      return index == tile::Index::Row            ? row
+             : index == tile::Index::ThreadColumn ? ofThread
+                                                  : column - ofThread;
     });
   });
 }
 
 /// Which lane of a quad holds a column of an `mma` tile.
-int64_t laneOf(int64_t column, int64_t columns) { return (columns == 4 ? column : column >> 1) & 3; }
+int64_t laneOf(int64_t column, int64_t columns) {
+  return (columns == 4 ? column : column >> 1) & 3;
+}
 
 Action reduceRows(tile::ReduceRowsOp op) {
   return always([type = op.getTile().getType(), outputs = op.getType().getColumns(),
@@ -227,7 +234,8 @@ Action reduceRows(tile::ReduceRowsOp op) {
     bool compares = combiner == tile::Combiner::Max || combiner == tile::Combiner::Min;
     auto combined = [&](Cell x, Cell y) {
       if (!compares)
-        return combiner == tile::Combiner::Or ? x | y : cellOf(roundTo(ATTNC_F32, real(x) + real(y)));
+        return combiner == tile::Combiner::Or ? x | y
+                                              : cellOf(roundTo(ATTNC_F32, real(x) + real(y)));
       bool better = combiner == tile::Combiner::Max ? real(y) > real(x) : real(y) < real(x);
       return better || std::isnan(real(x)) ? y : x;
     };
@@ -249,7 +257,8 @@ Action reduceRows(tile::ReduceRowsOp op) {
 Action spread(tile::SpreadOp op) {
   return always([type = op.getType()](Team &, Array &result, Operands v) {
     result.reshape(type.getRows(), type.getColumns());
-    result.fill([&](int64_t row, int64_t column) { return v[0]->at(row, laneOf(column, result.columns)); });
+    result.fill(
+        [&](int64_t row, int64_t column) { return v[0]->at(row, laneOf(column, result.columns)); });
   });
 }
 
@@ -304,26 +313,33 @@ Cell writeWord(Team &team, Cells v) {
 
 Action tileInstruction(Operation *op) {
   return llvm::TypeSwitch<Operation *, Action>(op)
-      .Case([](tile::BlockIdOp) { return perElement([](Team &team, Cells) { return team.block.id; }); })
+      .Case([](tile::BlockIdOp) {
+        return perElement([](Team &team, Cells) { return team.block.id; });
+      })
       .Case([](tile::ArriveOp) {
         return always([](Team &team, Array &, Operands v) {
           if (v[2]->scalar())
-            ThreadBlock::arrive(team, allocationOf(team, v[0]->scalar()), v[1]->scalar(), team.warps);
+            ThreadBlock::arrive(team, allocationOf(team, v[0]->scalar()), v[1]->scalar(),
+                                team.warps);
         });
       })
       .Case([](tile::AwaitOp) {
         return [](Team &team, Array &, Operands v) {
-          return ThreadBlock::await(team, allocationOf(team, v[0]->scalar()), v[1]->scalar(), v[2]->scalar());
+          return ThreadBlock::await(team, allocationOf(team, v[0]->scalar()), v[1]->scalar(),
+                                    v[2]->scalar());
         };
       })
       .Case([](tile::MeetOp op) {
-        return [warps = static_cast<int64_t>(op.getWarps()), passing = op.getPassing()](
-                   Team &team, Array &, Operands v) { return team.block.meet(team, v[0]->scalar(), warps, passing); };
+        return [warps = static_cast<int64_t>(op.getWarps()),
+                passing = op.getPassing()](Team &team, Array &, Operands v) {
+          return team.block.meet(team, v[0]->scalar(), warps, passing);
+        };
       })
       .Case([](tile::AwaitPreviousKernelOp) {
         return always([](Team &team, Array &, Operands) { team.block.hasAwaitedPrevious = true; });
       })
-      .Case<tile::StartNextKernelOp, tile::PrefetchOp>([](auto) { return always([](auto &&...) {}); })
+      .Case<tile::StartNextKernelOp, tile::PrefetchOp>(
+          [](auto) { return always([](auto &&...) {}); })
       .Case(copy)
       .Case(loadOperand)
       .Case(loadRows)

@@ -194,9 +194,8 @@ static OpFoldResult foldBinary(ArrayRef<Attribute> operands, int64_t (*onInts)(i
   }
   if (onFloats && llvm::all_of(operands, llvm::IsaAndPresentPred<FloatAttr>)) {
     auto lhs = cast<FloatAttr>(operands[0]);
-    return FloatAttr::get(
-        lhs.getType(),
-        onFloats(lhs.getValueAsDouble(), cast<FloatAttr>(operands[1]).getValueAsDouble()));
+    return FloatAttr::get(lhs.getType(), onFloats(lhs.getValueAsDouble(),
+                                                  cast<FloatAttr>(operands[1]).getValueAsDouble()));
   }
   return {};
 }

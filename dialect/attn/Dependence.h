@@ -22,7 +22,9 @@ public:
   explicit Dependence(mlir::Block &function);
 
   /// Whether `value` depends on at least one of `sources`.
-  bool any(mlir::Value value, unsigned sources) const { return (bits.lookup(value) & sources) != 0; }
+  bool any(mlir::Value value, unsigned sources) const {
+    return (bits.lookup(value) & sources) != 0;
+  }
   bool all(mlir::Value value, unsigned sources) const {
     return (bits.lookup(value) & sources) == sources;
   }
@@ -35,9 +37,9 @@ private:
 llvm::DenseSet<mlir::Value> findExactValues(mlir::Block &function);
 
 /// The ops that `roots` need, in the function's order. The search stops at values that are `known`.
-llvm::SmallVector<mlir::Operation *>
-sliceOf(mlir::Block &function, mlir::ValueRange roots,
-        llvm::function_ref<bool(mlir::Value)> known = [](mlir::Value) { return false; });
+llvm::SmallVector<mlir::Operation *> sliceOf(
+    mlir::Block &function, mlir::ValueRange roots,
+    llvm::function_ref<bool(mlir::Value)> known = [](mlir::Value) { return false; });
 
 } // namespace attnc::attn
 

@@ -130,8 +130,8 @@ Object Emitter::conditional(const Expression &condition, const Expression &x, co
   Object second = evaluateIf(~holds, y);
   Object result = merge(holds, first, second, condition.token);
   if (result.as<Unusable>())
-    throw SourceError(condition.token.at,
-                      "cannot choose at run time between " + first.kind() + " and " + second.kind());
+    throw SourceError(condition.token.at, "cannot choose at run time between " + first.kind() +
+                                              " and " + second.kind());
   return result;
 }
 
@@ -178,8 +178,8 @@ Object Emitter::subscript(const Object &base, const Object &index, const Token &
     return tensor;
   StringRef name = tensor.declaration.getSymName();
   attn::CheckIndexOp::create(b, name, taken, unwrap(tensor.indices));
-  Expr element(
-      b, attn::LoadOp::create(b, tensor.declaration.getLoadedType(), name, unwrap(tensor.indices), attn::AccessAttr()));
+  Expr element(b, attn::LoadOp::create(b, tensor.declaration.getLoadedType(), name,
+                                       unwrap(tensor.indices), attn::AccessAttr()));
   return element.type().isInteger(32) ? element.i64() : element;
 }
 

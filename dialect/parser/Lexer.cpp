@@ -117,7 +117,8 @@ private:
     } else if (c == '\\' && isLineEnd(peek(1))) {
       advance();
       skipLineEnd();
-    } else if (isQuote(c) || (llvm::is_contained(std::string_view("rRuU"), c) && isQuote(peek(1)))) {
+    } else if (isQuote(c) ||
+               (llvm::is_contained(std::string_view("rRuU"), c) && isQuote(peek(1)))) {
       string();
     } else if (llvm::isDigit(c) || (c == '.' && llvm::isDigit(peek(1)))) {
       number();
@@ -155,8 +156,8 @@ private:
     bool prefixed = peek() == '0' && llvm::is_contained(std::string_view("xXoObB"), peek(1));
     size_t length = 0;
     for (char last = 0;; last = peek(length++)) {
-      bool exponentSign = !prefixed && llvm::toLower(last) == 'e' &&
-                          (peek(length) == '+' || peek(length) == '-');
+      bool exponentSign =
+          !prefixed && llvm::toLower(last) == 'e' && (peek(length) == '+' || peek(length) == '-');
       if (!isNameCharacter(peek(length)) && peek(length) != '.' && !exponentSign)
         break;
     }
@@ -201,9 +202,9 @@ private:
     if (match == kSymbols.end()) {
       if (!llvm::isASCII(peek()))
         throw SourceError(at, "characters outside ASCII are allowed only in comments and strings");
-      throw SourceError(at, "unexpected character " + (llvm::isPrint(peek())
-                                                           ? quoted(rest.substr(0, 1))
-                                                           : "0x" + llvm::toHex(rest.substr(0, 1))));
+      throw SourceError(at, "unexpected character " +
+                                (llvm::isPrint(peek()) ? quoted(rest.substr(0, 1))
+                                                       : "0x" + llvm::toHex(rest.substr(0, 1))));
     }
     const Token &token = take(Token::Symbol, match->size());
     if (token.text == "(" || token.text == "[") {

@@ -84,13 +84,15 @@ Function extremeFunction(bool largest) {
 const std::map<std::string_view, Function> &functions() {
   using Args = ArrayRef<Expr>;
   static const std::map<std::string_view, Function> table = {
-      {"abs", {1, 1, [](Args v) { return v[0].isFloat() ? abs(v[0]) : emit<math::AbsIOp>(v[0].i64()); }}},
+      {"abs",
+       {1, 1, [](Args v) { return v[0].isFloat() ? abs(v[0]) : emit<math::AbsIOp>(v[0].i64()); }}},
       {"min", extremeFunction(false)},
       {"max", extremeFunction(true)},
       {"clamp", {3, 3, [](Args v) { return extreme(false, extreme(true, v[0], v[1]), v[2]); }}},
       {"bool", {1, 1, [](Args v) { return truthOf(v[0]); }}},
       {"float", {1, 1, [](Args v) { return v[0].f32(); }}},
-      {"int", {1, 1, [](Args v) { return v[0].isFloat() ? emit<attn::ToIntOp>(v[0]) : v[0].i64(); }}},
+      {"int",
+       {1, 1, [](Args v) { return v[0].isFloat() ? emit<attn::ToIntOp>(v[0]) : v[0].i64(); }}},
       {"floor",
        {1, 1,
         [](Args v) {
@@ -134,22 +136,16 @@ Expr applyUnary(const Token &op, const Expr &x) {
 Expr applyBinary(const Token &op, const Expr &lhs, const Expr &rhs) {
   using Rule = Expr (*)(const Expr &, const Expr &);
   static const std::map<std::string_view, Rule> onBits = {
-      {"&", operator&}, {"|", operator|}, {"^", operator^}};
+      {"&", operator& }, {"|", operator| }, {"^", operator^ } };
   static const std::map<std::string_view, Rule> onNumbers = {
-      {"+", operator+},
-      {"-", operator-},
-      {"*", operator*},
-      {"/", [](const Expr &x, const Expr &y) { return x.f32() / y.f32(); }},
-      {"//", emit<attn::FloorDivOp>},
-      {"%", emit<attn::ModOp>},
-      {"<<", emit<attn::ShlOp>},
-      {">>", emit<attn::ShrOp>},
-      {"<", operator<},
-      {"<=", operator<=},
-      {">", operator>},
-      {">=", operator>=},
-      {"==", equal},
-      {"!=", unequal}};
+      {"+", operator+ },
+       {"-", operator- },
+        {"*", operator* }, {"/", [](const Expr &x, const Expr &y) { return x.f32() / y.f32(); }},
+         {"//", emit<attn::FloorDivOp>}, {"%", emit<attn::ModOp>}, {"<<", emit<attn::ShlOp>},
+         {">>", emit<attn::ShrOp>},
+         {"<", operator<},
+          {"<=", operator<= },
+           {">", operator> }, {">=", operator>= }, {"==", equal}, {"!=", unequal}};
 
   auto [x, y] = promoted(lhs, rhs);
   bool bitwise = onBits.contains(op.text);

@@ -67,15 +67,17 @@ private:
     if (found.kind == Token::Indent)
       throw SourceError(found.at, "unexpected indentation");
     if (at("import") || at("from"))
-      throw SourceError(found.at, "imports are not part of the language; its functions are built in");
+      throw SourceError(found.at,
+                        "imports are not part of the language; its functions are built in");
     if (at("."))
       throw SourceError(found.at, "attributes are not part of the language; write tanh(x), not "
                                   "torch.tanh(x) or x.tanh()");
-    for (const char *keyword : {"None", "assert", "break", "class", "continue", "del", "global", "is",
-                                "lambda", "nonlocal", "raise", "try", "while", "with", "yield"})
+    for (const char *keyword :
+         {"None", "assert", "break", "class", "continue", "del", "global", "is", "lambda",
+          "nonlocal", "raise", "try", "while", "with", "yield"})
       if (at(keyword))
         throw SourceError(found.at, quoted(keyword) + " is not part of the language");
-    std::string name = found.kind == Token::Newline ? "the end of the line"
+    std::string name = found.kind == Token::Newline  ? "the end of the line"
                        : found.kind >= Token::Dedent ? "the end of the block"
                                                      : quoted(found.text);
     throw SourceError(found.at, "expected " + what + ", found " + name);
@@ -277,7 +279,8 @@ private:
   /// Operators that bind at least as tightly as `loosest`.
   Expression infix(Level loosest) {
     Expression left = loosest <= Not && at("not") ? prefixed(Not) : signedOperand();
-    for (Level level = levelOf(peek()); level != Sign && level >= loosest; level = levelOf(peek())) {
+    for (Level level = levelOf(peek()); level != Sign && level >= loosest;
+         level = levelOf(peek())) {
       Expression::Kind kind = level <= And       ? Expression::Logical
                               : level == Compare ? Expression::Comparison
                                                  : Expression::Binary;

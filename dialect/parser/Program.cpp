@@ -115,7 +115,8 @@ private:
   template <typename Op>
   void checkCount(const Token &name, size_t limit, const std::string &what) {
     if (static_cast<size_t>(llvm::range_size(module.getOps<Op>())) == limit)
-      throw SourceError(name.at, "the program exceeds the limit of " + std::to_string(limit) + what);
+      throw SourceError(name.at,
+                        "the program exceeds the limit of " + std::to_string(limit) + what);
   }
 
   Operation *declareScalar(Emitter &emitter, const Statement &statement) {
@@ -137,7 +138,8 @@ private:
         throw SourceError(at, "the default of an i32 must be an integer that fits 32 bits");
       if (type.isInteger(1) && (!integer || !llvm::isUInt<1>(*integer)))
         throw SourceError(at, "the default of a bool must be True or False");
-      fallback = top.getF64FloatAttr(integer && !type.isF32() ? static_cast<double>(*integer) : *real);
+      fallback =
+          top.getF64FloatAttr(integer && !type.isF32() ? static_cast<double>(*integer) : *real);
     }
     return attn::ScalarOp::create(top, StringRef(name.text), type, fallback);
   }
@@ -205,7 +207,8 @@ private:
     bool isMask = std::is_same_v<Op, attn::MaskOp>;
     if (isMask && result.as<Expr>()->isFloat())
       throw SourceError(at, "'mask' must return a bool, not a float; a bias belongs in 'score'");
-    attn::YieldOp::create(b, Value(isMask ? truthOf(*result.as<Expr>()) : result.as<Expr>()->f32()));
+    attn::YieldOp::create(b,
+                          Value(isMask ? truthOf(*result.as<Expr>()) : result.as<Expr>()->f32()));
     for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
       if (isOpTriviallyDead(&op))
         op.erase();

@@ -28,7 +28,8 @@ SharedLayout::SharedLayout(KernelOp kernel) {
     if (isa<BufferType>(alloc.getType()))
       continue;
     auto words = dyn_cast<WordsType>(alloc.getType());
-    int64_t size = words ? 4 * words.getCount() : 8 * cast<BarriersType>(alloc.getType()).getCount();
+    int64_t size =
+        words ? 4 * words.getCount() : 8 * cast<BarriersType>(alloc.getType()).getCount();
     spans[alloc] = {bytes, llvm::divideCeilSigned(size, 16) * 16};
     bytes += spans[alloc].bytes;
   }
@@ -230,8 +231,9 @@ LogicalResult ReduceRowsOp::verify() {
   RegType tile = getTile().getType();
   int64_t columns = getType().getColumns();
   if (tile.getLayout() != Layout::Mma || tile.getColumns() == 1 ||
-      !(getCombiner() == Combiner::Or ? tile.getElement().isInteger(32) : tile.getElement().isF32()) || (columns != 1 && columns != 4) ||
-      getType() != tile.with(tile.getRows(), columns))
+      !(getCombiner() == Combiner::Or ? tile.getElement().isInteger(32)
+                                      : tile.getElement().isF32()) ||
+      (columns != 1 && columns != 4) || getType() != tile.with(tile.getRows(), columns))
     return emitOpError("must reduce an mma tile of f32, or of i32 with or, to 1 or 4 columns");
   return success();
 }

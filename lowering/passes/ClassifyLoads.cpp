@@ -13,7 +13,8 @@ using attn::Dependence;
 
 constexpr unsigned kAcrossRow = Dependence::OnKey | Dependence::OnScore;
 constexpr unsigned kAcrossTile = kAcrossRow | Dependence::OnQuery;
-/// For all of a program's tables together. Each is held twice, for this tile of queries and the next.
+/// For all of a program's tables together. Each is held twice, for this tile of queries and the
+/// next.
 constexpr int64_t kTableWords = 1024;
 /// Looking further for what could saturate would take quadratic time.
 constexpr int kMaxLoads = 16;
@@ -22,8 +23,8 @@ constexpr int kMaxLoads = 16;
 bool stepsWithKey(Value index, Block &score, const Dependence &dependence) {
   while (Operation *op = index.getDefiningOp()) {
     bool commutes = isa<arith::AddIOp>(op);
-    if (isa<arith::ExtSIOp>(op) || ((commutes || isa<arith::SubIOp>(op)) &&
-                                    !dependence.any(op->getOperand(1), kAcrossRow)))
+    if (isa<arith::ExtSIOp>(op) ||
+        ((commutes || isa<arith::SubIOp>(op)) && !dependence.any(op->getOperand(1), kAcrossRow)))
       index = op->getOperand(0);
     else if (commutes && !dependence.any(op->getOperand(0), kAcrossRow))
       index = op->getOperand(1);
@@ -46,7 +47,8 @@ int64_t sliceWords(attn::LoadOp load, const Dependence &dependence) {
   int64_t words = load.getType().isInteger(64) ? kTooMany : 1;
   for (auto [dimension, index] : llvm::enumerate(load.getIndices()))
     if (dependence.any(index, kAcrossTile))
-      words *= std::min(declarationOf(load).getConstantSize(dimension).value_or(kTooMany), kTooMany);
+      words *=
+          std::min(declarationOf(load).getConstantSize(dimension).value_or(kTooMany), kTooMany);
   return words == 0 ? kTooMany : words;
 }
 

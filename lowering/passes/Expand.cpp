@@ -55,7 +55,8 @@ CheckedIndex checkIndex(Op op, ImplicitLocOpBuilder &b) {
   CheckedIndex result{{}, Expr(true).materialized(b, b.getI1Type())};
   for (auto [dimension, index] : llvm::enumerate(wrap(b, op.getIndices()))) {
     std::optional<int64_t> known = tensor.getConstantSize(dimension);
-    Expr size = known ? index.like(*known) : Expr(b, attn::SizeOp::create(b, op.getTensor(), dimension));
+    Expr size =
+        known ? index.like(*known) : Expr(b, attn::SizeOp::create(b, op.getTensor(), dimension));
     Expr wrapped = select(index < 0, index + size, index);
     result.indices.push_back(wrapped);
     result.inside = result.inside & within(wrapped, size);
@@ -82,9 +83,10 @@ Expr expandArithmetic(Operation *op, ArrayRef<Expr> v, ImplicitLocOpBuilder &b) 
 Expr expandMath(Operation *op, ArrayRef<Expr> v) {
   auto flagged = dyn_cast<arith::ArithFastMathInterface>(op);
   auto sigmoid = dyn_cast<attn::SigmoidOp>(op);
-  bool approximate = sigmoid ? sigmoid.getApproximate()
-                             : flagged && flagged.getFastMathFlagsAttr() &&
-                                   flagged.getFastMathFlagsAttr().getValue() == arith::FastMathFlags::afn;
+  bool approximate =
+      sigmoid ? sigmoid.getApproximate()
+              : flagged && flagged.getFastMathFlagsAttr() &&
+                    flagged.getFastMathFlagsAttr().getValue() == arith::FastMathFlags::afn;
   MathLibrary library(approximate ? MathLibrary::Approximate : MathLibrary::Precise);
   return llvm::TypeSwitch<Operation *, Expr>(op)
       .Case([&](math::ExpOp) { return library.exp(v[0]); })

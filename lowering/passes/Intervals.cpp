@@ -131,14 +131,16 @@ std::optional<Rule> integerRule(Operation *op, Operands v) {
       .Case([&](arith::MulIOp) { return Rule{product(op, v), below(v[0], 31) & below(v[1], 32)}; })
       .Case([&](math::AbsIOp) { return Rule{magnitude(v[0]), below(v[0], 62)}; })
       .Case([&](attn::FloorDivOp) {
-        return Rule{corners(v[0], v[1], emit<attn::FloorDivOp>), excludesZero(v[1]) & below(v[0], 62)};
+        return Rule{corners(v[0], v[1], emit<attn::FloorDivOp>),
+                    excludesZero(v[1]) & below(v[0], 62)};
       })
       .Case([&](attn::ModOp) { return Rule{remainder(v[0], v[1])}; })
       .Case([&](attn::ShlOp) {
         return Rule{corners(v[0], v[1], emit<attn::ShlOp>),
                     below(v[0], 31) & (v[1].low >= 0) & (v[1].high < 32)};
       })
-      .Case([&](attn::ShrOp) { return Rule{corners(v[0], v[1], emit<attn::ShrOp>), v[1].low >= 0}; })
+      .Case(
+          [&](attn::ShrOp) { return Rule{corners(v[0], v[1], emit<attn::ShrOp>), v[1].low >= 0}; })
       .Case([&](attn::ToIntOp) { return Rule{increasing<attn::ToIntOp>(v[0]), ~isNan(v[0].low)}; })
       .Default(std::nullopt);
 }
@@ -221,7 +223,8 @@ IntervalEmitter::IntervalEmitter(ImplicitLocOpBuilder &b, Block &function)
 }
 
 Interval IntervalEmitter::of(Value value) {
-  for (Operation *op : attn::sliceOf(function, value, [&](Value v) { return intervals.contains(v); })) {
+  for (Operation *op :
+       attn::sliceOf(function, value, [&](Value v) { return intervals.contains(v); })) {
     b.setLoc(op->getLoc());
     assume(op->getResult(0), bound(op));
   }

@@ -86,10 +86,11 @@ Expr MathLibrary::erf(const Expr &x) const {
 }
 
 Expr MathLibrary::sine(const Expr &x, int quarters) const {
-  // Counts half turns: x / pi + quarters / 2 is `whole` plus `rest`, modulo 2. A float times 28 bits
-  // of 1 / pi is exact in fp64, and eight such pieces reach past the largest float. Two pieces are
-  // enough for an argument that is itself approximate.
-  constexpr std::array kInversePi = {0x517CC1B, 0x727220A, 0x94FE13A, 0xBE8FA9A, 0x6EE06DB, 0x14ACC9E, 0x21C820F, 0xF28B1D5};
+  // Counts half turns: x / pi + quarters / 2 is `whole` plus `rest`, modulo 2. A float times 28
+  // bits of 1 / pi is exact in fp64, and eight such pieces reach past the largest float. Two pieces
+  // are enough for an argument that is itself approximate.
+  constexpr std::array kInversePi = {0x517CC1B, 0x727220A, 0x94FE13A, 0xBE8FA9A,
+                                     0x6EE06DB, 0x14ACC9E, 0x21C820F, 0xF28B1D5};
   Expr z = x.f64(), rest = z.like(0.5 * quarters), whole = z.like(0);
   double unit = 1;
   for (int piece : ArrayRef(kInversePi).take_front(precise ? kInversePi.size() : 2)) {

@@ -35,9 +35,9 @@ private:
 
   ConstantIntRanges rangeOf(Value value) const {
     auto known = ranges.find(value);
-    return known != ranges.end()
-               ? known->second
-               : ConstantIntRanges::maxRange(ConstantIntRanges::getStorageBitwidth(value.getType()));
+    return known != ranges.end() ? known->second
+                                 : ConstantIntRanges::maxRange(
+                                       ConstantIntRanges::getStorageBitwidth(value.getType()));
   }
 
   bool fits(Value value) const {

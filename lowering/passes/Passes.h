@@ -32,8 +32,9 @@ Op addFunction(ImplicitLocOpBuilder &b, ModuleOp module, unsigned arguments) {
 }
 
 /// Offers each op of `block` to `rewrite`, which emits a replacement or returns null.
-void rewriteEach(Block &block, function_ref<Expr(Operation *op, ArrayRef<Expr> operands,
-                                                 ImplicitLocOpBuilder &b)> rewrite);
+void rewriteEach(
+    Block &block,
+    function_ref<Expr(Operation *op, ArrayRef<Expr> operands, ImplicitLocOpBuilder &b)> rewrite);
 
 /// The bodies of a module's functions.
 SmallVector<Block *> functionsOf(ModuleOp module);

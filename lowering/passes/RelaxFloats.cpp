@@ -46,8 +46,9 @@ std::optional<std::pair<Value, float>> splitFactor(Operation *op) {
   if (!matchPattern(product.getRhs(), m_ConstantFloat(&factor)))
     return std::nullopt;
   float value = factor.convertToFloat();
-  return value > 0x1p-20F && value < 0x1p20F ? std::optional(std::pair(Value(product.getLhs()), value))
-                                             : std::nullopt;
+  return value > 0x1p-20F && value < 0x1p20F
+             ? std::optional(std::pair(Value(product.getLhs()), value))
+             : std::nullopt;
 }
 
 void foldFactors(attn::ScoreOp score) {

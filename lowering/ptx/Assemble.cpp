@@ -11,7 +11,8 @@ namespace attnc {
 static std::string findPtxas() {
   if (std::optional<std::string> chosen = llvm::sys::Process::GetEnv("ATTNC_PTXAS"))
     return *chosen;
-  std::string toolkit = llvm::sys::Process::GetEnv("CUDA_HOME").value_or("/usr/local/cuda") + "/bin";
+  std::string toolkit =
+      llvm::sys::Process::GetEnv("CUDA_HOME").value_or("/usr/local/cuda") + "/bin";
   llvm::ErrorOr<std::string> found = llvm::sys::findProgramByName("ptxas");
   if (!found)
     found = llvm::sys::findProgramByName("ptxas", {toolkit});

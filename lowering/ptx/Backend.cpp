@@ -33,8 +33,9 @@ static std::unique_ptr<llvm::TargetMachine> makeMachine(int32_t arch) {
   const llvm::Target *target = llvm::TargetRegistry::lookupTarget(triple, error);
   if (!target)
     fail(ATTNC_INTERNAL_ERROR, error);
-  return std::unique_ptr<llvm::TargetMachine>(target->createTargetMachine(
-      triple, targetName(arch), "+ptx84", {}, std::nullopt, std::nullopt, llvm::CodeGenOptLevel::Less));
+  return std::unique_ptr<llvm::TargetMachine>(
+      target->createTargetMachine(triple, targetName(arch), "+ptx84", {}, std::nullopt,
+                                  std::nullopt, llvm::CodeGenOptLevel::Less));
 }
 
 /// MLIR's inline assembly has no attributes to say these things with.

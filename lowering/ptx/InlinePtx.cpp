@@ -82,8 +82,9 @@ Exprs Ptx::emit(bool hasEffects, bool touchesMemory) {
   Type result = outputs.size() > 1 ? LLVM::LLVMStructType::getLiteral(b.getContext(), outputs)
                 : outputs.empty()  ? Type()
                                    : outputs[0];
-  auto op = LLVM::InlineAsmOp::create(b, result, inputs, numbered, llvm::join(constraints, ","),
-                                      hasEffects, false, LLVM::TailCallKind::None, nullptr, nullptr);
+  auto op =
+      LLVM::InlineAsmOp::create(b, result, inputs, numbered, llvm::join(constraints, ","),
+                                hasEffects, false, LLVM::TailCallKind::None, nullptr, nullptr);
   if (outputs.size() <= 1)
     return wrap(b, op->getResults());
   Exprs results;

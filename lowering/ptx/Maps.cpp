@@ -74,8 +74,9 @@ Exprs ThreadEmitter::registersOf(Type type, ArrayRef<Expr> elements) {
     if (low.isNull() || high.isNull())
       pairs.push_back((bits(elements[i]) & 0xFFFF) | (bits(elements[i + 1]) << 16));
     else
-      pairs.append((Ptx(b) << "cvt.rn." << (elements[i].type().isBF16() ? "bf16" : "f16") << "x2.f32 "
-                           << Ptx::Out{b.getI32Type()} << ", " << high << ", " << low << ";")
+      pairs.append((Ptx(b) << "cvt.rn." << (elements[i].type().isBF16() ? "bf16" : "f16")
+                           << "x2.f32 " << Ptx::Out{b.getI32Type()} << ", " << high << ", " << low
+                           << ";")
                        .pure());
   }
   return pairs;
@@ -97,7 +98,8 @@ void ThreadEmitter::emitMap(tile::MapOp map) {
       combined |= axes.lookup(operand);
     for (Value result : op.getResults())
       axes[result] = combined;
-    unrolledOps += (combined & kByRow ? domain.rows : 1) * (combined & kByColumn ? domain.columns : 1);
+    unrolledOps +=
+        (combined & kByRow ? domain.rows : 1) * (combined & kByColumn ? domain.columns : 1);
   }
 
   bool rolls = unrolledOps > kMostUnrolledOps && domain.rows * domain.columns > 2;
@@ -117,14 +119,19 @@ SmallVector<Exprs> ThreadEmitter::unrollMap(tile::MapOp map, ArrayRef<Exprs> inp
   for (int64_t column = 0; column < domain.columns; ++column) {
     for (int64_t row = 0; row < domain.rows; ++row) {
       DenseMap<Value, Expr> &values = latest[row];
-      auto valueOf = [&](Value v) { return v.getParentBlock() == &body ? values.at(v) : scalar(v); };
-      for (auto [input, elements, argument] : llvm::zip(map.getInputs(), inputs, body.getArguments()))
+      auto valueOf = [&](Value v) {
+        return v.getParentBlock() == &body ? values.at(v) : scalar(v);
+      };
+      for (auto [input, elements, argument] :
+           llvm::zip(map.getInputs(), inputs, body.getArguments()))
         values[argument] = elements[placeIn(fragmentOf(input.getType()), row, column)];
       for (auto [op, along] : llvm::zip(body.without_terminator(), axes)) {
         if (column > 0 && !(along & kByColumn))
           continue;
         bool isShared = row > 0 && !(along & kByRow);
-        Expr result = isShared ? Expr() : emitScalar(&op, llvm::map_to_vector(op.getOperands(), valueOf), true);
+        Expr result = isShared
+                          ? Expr()
+                          : emitScalar(&op, llvm::map_to_vector(op.getOperands(), valueOf), true);
         for (Value value : op.getResults())
           values[value] = isShared ? latest[0].at(value) : result;
       }
@@ -174,10 +181,12 @@ SmallVector<Exprs> ThreadEmitter::rollMap(tile::MapOp map, ArrayRef<Exprs> input
     for (int64_t i = 0; i < together; ++i) {
       Expr index = Expr(b, loop.getInductionVar()) + i;
       Expr row = index / domain.columns, column = index % domain.columns;
-      for (auto [input, source, argument] : llvm::zip(map.getInputs(), sources, body.getArguments()))
+      for (auto [input, source, argument] :
+           llvm::zip(map.getInputs(), sources, body.getArguments()))
         lowered[argument] = {load(source, placeIn(fragmentOf(input.getType()), row, column))};
       for (Operation &op : body.without_terminator()) {
-        Expr result = emitScalar(&op, llvm::map_to_vector(op.getOperands(), [&](Value v) { return scalar(v); }), true);
+        Expr result = emitScalar(
+            &op, llvm::map_to_vector(op.getOperands(), [&](Value v) { return scalar(v); }), true);
         for (Value value : op.getResults())
           lowered[value] = {result};
       }

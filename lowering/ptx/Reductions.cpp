@@ -31,8 +31,8 @@ Expr ThreadEmitter::shuffle(StringRef mode, const Expr &value, int64_t lanes) {
     Expr low = shuffle(mode, value.i32(), lanes), high = shuffle(mode, (value >> 32).i32(), lanes);
     return (high.i64() << 32) | (low.i64() & UINT32_MAX);
   }
-  return (Ptx(b) << "shfl.sync." << mode << ".b32 " << Ptx::Out{value.type()} << ", " << value << ", "
-                 << lanes << ", 31, -1;")
+  return (Ptx(b) << "shfl.sync." << mode << ".b32 " << Ptx::Out{value.type()} << ", " << value
+                 << ", " << lanes << ", 31, -1;")
       .pinned()
       .front();
 }
@@ -42,7 +42,8 @@ Exprs ThreadEmitter::emitReduceRows(tile::ReduceRowsOp reduce) {
   ArrayRef<Expr> elements = lowered.at(reduce.getTile());
   Exprs rows;
   for (int64_t row = 0; row < fragment.rows; ++row)
-    rows.push_back(combined(reduce.getCombiner(), elements.slice(row * fragment.columns, fragment.columns)));
+    rows.push_back(
+        combined(reduce.getCombiner(), elements.slice(row * fragment.columns, fragment.columns)));
   if (reduce.getType().getColumns() == 1)
     for (int64_t lanes : {1, 2})
       for (Expr &row : rows)
@@ -62,7 +63,8 @@ Expr ThreadEmitter::emitReduce(tile::ReduceOp reduce) {
   if (value.type().isInteger(1))
     ptx << "vote.sync.any.pred ";
   else
-    ptx << "redux.sync." << stringifyCombiner(combiner) << (combiner == Combiner::Or ? ".b32 " : ".s32 ");
+    ptx << "redux.sync." << stringifyCombiner(combiner)
+        << (combiner == Combiner::Or ? ".b32 " : ".s32 ");
   return (ptx << Ptx::Out{value.type()} << ", " << value << ", -1;").pinned().front();
 }
 

@@ -45,8 +45,9 @@ Expr ThreadEmitter::emitLoad(tile::LoadOp load, ArrayRef<Expr> operands) {
   const Expr &address = operands[0], &condition = operands[1], &otherwise = operands[2];
   Expr fallback = toRegister(otherwise);
   Ptx ptx(b);
-  ptx.onlyIf(condition) << (load.getConstant() ? "ld.global.nc.b" : "ld.global.b") << bitsOf(otherwise)
-                        << " " << Ptx::InOut{fallback, false} << ", [" << address << "];";
+  ptx.onlyIf(condition) << (load.getConstant() ? "ld.global.nc.b" : "ld.global.b")
+                        << bitsOf(otherwise) << " " << Ptx::InOut{fallback, false} << ", ["
+                        << address << "];";
   Expr loaded = (load.getConstant() ? ptx.pure() : ptx.ordered()).front();
   return otherwise.isFloat() ? loaded.bitcast(otherwise.type()) : loaded.to(otherwise.type());
 }
@@ -59,9 +60,10 @@ void ThreadEmitter::emitStore(const Expr &value, const Expr &address, const Expr
 
 Expr ThreadEmitter::emitTicket(const Expr &address) {
   Expr unused = i32(0);
-  Exprs ticket = (Ptx(b).onlyIf(equal(lane, 0)) << "atom.relaxed.gpu.global.add.u32 "
-                                                << Ptx::InOut{unused, false} << ", [" << address << "], 1;")
-                     .ordered();
+  Exprs ticket =
+      (Ptx(b).onlyIf(equal(lane, 0)) << "atom.relaxed.gpu.global.add.u32 "
+                                     << Ptx::InOut{unused, false} << ", [" << address << "], 1;")
+          .ordered();
   return shuffle("idx", ticket[0], 0);
 }
 

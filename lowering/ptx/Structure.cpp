@@ -40,7 +40,8 @@ void ThreadEmitter::emitFunction() {
   SmallVector<tile::RoleOp> roles(kernel.getOps<tile::RoleOp>());
   // ptxas honours setmaxnreg only if it knows the registers that a block starts with.
   if (llvm::any_of(roles, [](tile::RoleOp role) { return role.getWarps() > 1; }))
-    function->setAttr("nvvm.minctasm", b.getI32IntegerAttr(static_cast<int32_t>(kernel.getResidents())));
+    function->setAttr("nvvm.minctasm",
+                      b.getI32IntegerAttr(static_cast<int32_t>(kernel.getResidents())));
 
   entry = function.addEntryBlock(b);
   b.setInsertionPointToEnd(entry);
@@ -48,7 +49,8 @@ void ThreadEmitter::emitFunction() {
     lowered[argument] = {Expr(b, entry->getArgument(index))};
     if (!isa<tile::TensorMapType>(argument.getType()))
       continue;
-    function.setArgAttr(index, "llvm.byval", TypeAttr::get(LLVM::LLVMArrayType::get(b.getI8Type(), 128)));
+    function.setArgAttr(index, "llvm.byval",
+                        TypeAttr::get(LLVM::LLVMArrayType::get(b.getI8Type(), 128)));
     function.setArgAttr(index, "llvm.align", b.getI64IntegerAttr(64));
     function.setArgAttr(index, "nvvm.grid_constant", b.getUnitAttr());
   }
@@ -73,7 +75,9 @@ void ThreadEmitter::emitPrologue() {
   Expr base(b, LLVM::PtrToIntOp::create(b, b.getI32Type(), pointer));
   for (auto [alloc, span] : shared.spans)
     lowered[alloc] = {base + span.offset};
-  auto hasBarriers = [](auto &entry) { return isa<tile::BarriersType>(tile::AllocOp(entry.first).getType()); };
+  auto hasBarriers = [](auto &entry) {
+    return isa<tile::BarriersType>(tile::AllocOp(entry.first).getType());
+  };
   if (llvm::none_of(shared.spans, hasBarriers))
     return;
 
@@ -83,8 +87,9 @@ void ThreadEmitter::emitPrologue() {
       (Ptx(b).onlyIf(first) << "prefetch.tensormap [" << scalar(argument) << "];").pinned();
   for (auto [alloc, span] : llvm::make_filter_range(shared.spans, hasBarriers)) {
     auto type = cast<tile::BarriersType>(alloc.getType());
-    (Ptx(b).onlyIf(thread < type.getCount()) << "mbarrier.init.shared::cta.b64 ["
-                                             << scalar(alloc) + thread * 8 << "], " << type.getArrivals() << ";")
+    (Ptx(b).onlyIf(thread < type.getCount())
+     << "mbarrier.init.shared::cta.b64 [" << scalar(alloc) + thread * 8 << "], "
+     << type.getArrivals() << ";")
         .ordered();
   }
   NVVM::FenceMbarrierInitOp::create(b);
@@ -118,14 +123,16 @@ void ThreadEmitter::emitRoles(ArrayRef<tile::RoleOp> roles, int64_t firstWarp, b
     constexpr uint64_t kRegisterFile = 65536;
     uint64_t registers = role.getRegisters().value_or(0);
     bool grows = registers * kernel.getThreads() * kernel.getResidents() > kRegisterFile;
-    NVVM::SetMaxRegisterOp::create(b, registers, grows ? NVVM::SetMaxRegisterAction::increase
-                                                       : NVVM::SetMaxRegisterAction::decrease);
+    NVVM::SetMaxRegisterOp::create(b, registers,
+                                   grows ? NVVM::SetMaxRegisterAction::increase
+                                         : NVVM::SetMaxRegisterAction::decrease);
     emitRoles(roles.take_front(count), firstWarp, true);
     return;
   }
   teamWarps = static_cast<int64_t>(role.getWarps());
   warpInRole = warp - firstWarp;
-  lowered[role.getBody()->getArgument(0)] = {role.getTeams() == 1 ? i32(0) : warpInRole / teamWarps};
+  lowered[role.getBody()->getArgument(0)] = {role.getTeams() == 1 ? i32(0)
+                                                                  : warpInRole / teamWarps};
   emitBlock(*role.getBody());
 }
 
@@ -150,7 +157,8 @@ SmallVector<Type> ThreadEmitter::registerTypes(Type type) {
   if (!tile)
     return {type};
   Fragment fragment = fragmentOf(tile);
-  return SmallVector<Type>(fragment.registers(), fragment.isPacked ? b.getI32Type() : tile.getElement());
+  return SmallVector<Type>(fragment.registers(),
+                           fragment.isPacked ? b.getI32Type() : tile.getElement());
 }
 
 void ThreadEmitter::distribute(ValueRange from, ValueRange registers) {
@@ -186,7 +194,8 @@ void ThreadEmitter::emitControlFlow(Operation *op) {
 Exprs ThreadEmitter::emitOp(Operation *op) {
   Exprs result;
   llvm::TypeSwitch<Operation *>(op)
-      .Case([&](tile::BlockIdOp) { result = {Expr(b, NVVM::BlockIdXOp::create(b, b.getI32Type()))}; })
+      .Case(
+          [&](tile::BlockIdOp) { result = {Expr(b, NVVM::BlockIdXOp::create(b, b.getI32Type()))}; })
       .Case([&](tile::ArriveOp op) { emitArrive(op); })
       .Case([&](tile::AwaitOp op) { emitAwait(op); })
       .Case([&](tile::MeetOp op) {
@@ -195,7 +204,9 @@ Exprs ThreadEmitter::emitOp(Operation *op) {
             .ordered();
       })
       .Case([&](tile::AwaitPreviousKernelOp) { (Ptx(b) << "griddepcontrol.wait;").ordered(); })
-      .Case([&](tile::StartNextKernelOp) { (Ptx(b) << "griddepcontrol.launch_dependents;").pinned(); })
+      .Case([&](tile::StartNextKernelOp) {
+        (Ptx(b) << "griddepcontrol.launch_dependents;").pinned();
+      })
       .Case([&](tile::CopyOp op) { emitCopy(op); })
       .Case([&](tile::PrefetchOp op) { emitPrefetch(op); })
       .Case([&](tile::LoadOperandOp op) { result = emitLoadOperand(op); })
@@ -212,7 +223,8 @@ Exprs ThreadEmitter::emitOp(Operation *op) {
       .Case([&](tile::ReduceOp op) { result = {emitReduce(op)}; })
       .Case([&](tile::TakeTicketOp op) { result = {emitTicket(scalar(op.getAddress()))}; })
       .Default([&](Operation *op) {
-        Exprs operands = llvm::map_to_vector<4>(op->getOperands(), [&](Value v) { return scalar(v); });
+        Exprs operands =
+            llvm::map_to_vector<4>(op->getOperands(), [&](Value v) { return scalar(v); });
         result = {emitScalar(op, operands, false)};
       });
   return result;

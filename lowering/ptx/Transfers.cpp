@@ -18,15 +18,15 @@ void ThreadEmitter::emitArrive(tile::ArriveOp arrive) {
   if (teamWarps == 1)
     syncWarp();
   (Ptx(b).onlyIf(equal(lane, 0) & scalar(arrive.getCondition()))
-   << "mbarrier.arrive.shared::cta.b64 _, [" << barrierAddress(arrive.getBarriers(), arrive.getIndex())
-   << "];")
+   << "mbarrier.arrive.shared::cta.b64 _, ["
+   << barrierAddress(arrive.getBarriers(), arrive.getIndex()) << "];")
       .ordered();
 }
 
 void ThreadEmitter::emitAwait(tile::AwaitOp await) {
   (Ptx(b) << "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, ["
-          << barrierAddress(await.getBarriers(), await.getIndex()) << "], " << scalar(await.getParity())
-          << "; @!done bra again; }")
+          << barrierAddress(await.getBarriers(), await.getIndex()) << "], "
+          << scalar(await.getParity()) << "; @!done bra again; }")
       .ordered();
 }
 
@@ -55,7 +55,8 @@ void ThreadEmitter::emitPrefetch(tile::PrefetchOp prefetch) {
   Ptx ptx(b);
   electOne(ptx);
   for (int64_t panel = 0; panel < type.getPanels(); ++panel)
-    ptx << "\n\t@one cp.async.bulk.prefetch.tensor.4d.L2.global [" << scalar(prefetch.getMap()) << ", "
+    ptx << "\n\t@one cp.async.bulk.prefetch.tensor.4d.L2.global [" << scalar(prefetch.getMap())
+        << ", "
         << Ptx::Vector{{i32(panel * type.getPanelColumns()), scalar(prefetch.getRow()),
                         scalar(prefetch.getHead()), scalar(prefetch.getBatch())}}
         << "];";
@@ -89,19 +90,21 @@ Exprs ThreadEmitter::emitLoadRows(tile::LoadRowsOp load) {
   Fragment fragment = fragmentOf(load.getType());
   int64_t pairBytes = fragment.isPacked ? 4 : 8;
   Exprs zeros(pairBytes / 4, fragment.isPacked ? i32(0) : i32(0).f32()), registers;
-  for (auto [address, valid] : llvm::zip(lowered.at(load.getAddresses()), lowered.at(load.getValid()))) {
+  for (auto [address, valid] :
+       llvm::zip(lowered.at(load.getAddresses()), lowered.at(load.getValid()))) {
     Expr first = address + (lane % 4 * pairBytes).i64();
     for (int64_t pair = 0; pair < fragment.columns / 2; ++pair)
-      registers.append((Ptx(b).onlyIf(valid) << (fragment.isPacked ? "ld.global.nc.b32 " : "ld.global.nc.v2.f32 ")
-                                             << Ptx::InOut{zeros, !fragment.isPacked} << ", [" << first
-                                             << "+" << pair * 4 * pairBytes << "];")
+      registers.append((Ptx(b).onlyIf(valid)
+                        << (fragment.isPacked ? "ld.global.nc.b32 " : "ld.global.nc.v2.f32 ")
+                        << Ptx::InOut{zeros, !fragment.isPacked} << ", [" << first << "+"
+                        << pair * 4 * pairBytes << "];")
                            .pinned());
   }
   return registers;
 }
 
-/// A quad holds 16 bytes of a row in each register, as one 8 x 8 matrix. Through shared memory, each
-/// lane trades its 4 bytes of several matrices for consecutive bytes of one.
+/// A quad holds 16 bytes of a row in each register, as one 8 x 8 matrix. Through shared memory,
+/// each lane trades its 4 bytes of several matrices for consecutive bytes of one.
 void ThreadEmitter::emitStoreRows(tile::StoreRowsOp store) {
   constexpr int64_t kMatrixBytes = 128;
   Fragment fragment = fragmentOf(store.getTile().getType());
@@ -133,7 +136,8 @@ void ThreadEmitter::emitStoreRows(tile::StoreRowsOp store) {
     SmallVector<std::pair<int64_t, Exprs>> pieces;
     for (int64_t unit = 0; unit < perRow; unit += std::ssize(pieces.back().second)) {
       auto count = std::min<size_t>(most, llvm::bit_floor<uint64_t>(perRow - unit));
-      pieces.emplace_back(unit, regroup(ArrayRef(lowered.at(store.getTile())).slice(row * perRow + unit, count)));
+      pieces.emplace_back(
+          unit, regroup(ArrayRef(lowered.at(store.getTile())).slice(row * perRow + unit, count)));
     }
     for (auto &[unit, words] : pieces) {
       int64_t count = std::ssize(words);
@@ -142,7 +146,8 @@ void ThreadEmitter::emitStoreRows(tile::StoreRowsOp store) {
       ptx.onlyIf(lowered.at(store.getValid())[row]) << "st.global";
       if (count > 1)
         ptx << ".v" << count;
-      (ptx << ".b32 [" << address << "+" << unit * 16 << "], " << Ptx::Vector{words} << ";").pinned();
+      (ptx << ".b32 [" << address << "+" << unit * 16 << "], " << Ptx::Vector{words} << ";")
+          .pinned();
     }
   }
 }

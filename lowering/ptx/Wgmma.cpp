@@ -8,7 +8,8 @@ namespace {
 /// One instruction's depth.
 constexpr int64_t kStep = 16;
 
-/// A matrix descriptor's upper word: 1,024 bytes between groups of 8 rows, and the 128-byte swizzle.
+/// A matrix descriptor's upper word: 1,024 bytes between groups of 8 rows, and the 128-byte
+/// swizzle.
 constexpr int64_t kDescriptorHigh = 1024 / 16 | 1 << 30;
 
 /// A stage as an operand, whose descriptors count in units of 16 bytes.
@@ -74,7 +75,8 @@ Exprs ThreadEmitter::emitMatmul(tile::MatmulOp matmul) {
       Ptx ptx(b);
       ptx << "{ .reg .b64 a, b; mov.b64 b, {" << rhs.at(depth) << ", " << kDescriptorHigh << "};";
       if (lhs)
-        ptx << " mov.b64 a, {" << lhs->at(depth, block * tile::kMmaRows) << ", " << kDescriptorHigh << "};";
+        ptx << " mov.b64 a, {" << lhs->at(depth, block * tile::kMmaRows) << ", " << kDescriptorHigh
+            << "};";
       ptx << "\n\twgmma.mma_async.sync.aligned.m64n" << type.getColumns() << "k16.f32" << element
           << element << " ";
       if (adds)
@@ -85,8 +87,9 @@ Exprs ThreadEmitter::emitMatmul(tile::MatmulOp matmul) {
         ptx << ", a";
       else
         ptx << ", "
-            << Ptx::Vector{pick(lowered.at(matmul.getLhs()),
-                                instructionOrder(block, matmul.getDepth() / 8, depth / 8, depth / 8 + 2, 1))};
+            << Ptx::Vector{pick(
+                   lowered.at(matmul.getLhs()),
+                   instructionOrder(block, matmul.getDepth() / 8, depth / 8, depth / 8 + 2, 1))};
       ptx << ", b, " << (adds ? "1" : "0") << ", 1, 1" << (lhs ? ", 0" : "")
           << (rhs.depthInColumns ? ", 0; }" : ", 1; }");
       accumulator = ptx.pinned();

@@ -1,6 +1,6 @@
-// One warp hands out work and loads Q, one loads K and one V. Each team of four computing warps owns
-// some rows of the tile. The stream of key tiles runs on from one work item into the next, so the
-// tensor cores never drain between items.
+// One warp hands out work and loads Q, one loads K and one V. Each team of four computing warps
+// owns some rows of the tile. The stream of key tiles runs on from one work item into the next, so
+// the tensor cores never drain between items.
 #include "lowering/schedule/HopperForward.h"
 
 #include "lowering/schedule/Logits.h"
@@ -32,8 +32,9 @@ struct SharedMemory {
         work(b, "work", workSlots, config.tiles.warps + 2), tables(b, program, workSlots) {
     attn::ProblemOp problem = program.problem;
     auto buffer = [&](StringRef title, int64_t stages, int64_t rows, uint64_t columns) {
-      return b.allocate(title, b.getType<tile::BufferType>(stages, rows, static_cast<int64_t>(columns),
-                                                           problem.getDtype()));
+      return b.allocate(title,
+                        b.getType<tile::BufferType>(stages, rows, static_cast<int64_t>(columns),
+                                                    problem.getDtype()));
     };
     uint64_t depth = llvm::alignTo(problem.getHeadDim(), 16);
     q = buffer("Q", config.teams() * config.queryStages, config.teamRows(), depth);
@@ -59,10 +60,10 @@ struct SharedMemory {
 class HopperForward {
 public:
   HopperForward(ModuleOp module, const Program &program, const Program *audit,
-                const ForwardConfig &config, const Plan &plan, const WorkOrder &order, Formulas &host)
+                const ForwardConfig &config, const Plan &plan, const WorkOrder &order,
+                Formulas &host)
       : b(module, "forward", host), program(program), audit(audit), config(config), plan(plan),
-        order(order), shared(b, program, config),
-        logits(b, program, audit, shared.tables),
+        order(order), shared(b, program, config), logits(b, program, audit, shared.tables),
         blocks(min(order.items, host[Quantity::Multiprocessors] * config.residents)) {}
 
   Kernel build() {
@@ -77,8 +78,10 @@ public:
       compute();
     });
     b.role("hand out work", 1, 1, loading, [&](const Expr &) { handOutWork(); });
-    b.role("load K", 1, 1, loading, [&](const Expr &) { loadTiles(Role::K, shared.keys, shared.k); });
-    b.role("load V", 1, 1, loading, [&](const Expr &) { loadTiles(Role::V, shared.values, shared.v); });
+    b.role("load K", 1, 1, loading,
+           [&](const Expr &) { loadTiles(Role::K, shared.keys, shared.k); });
+    b.role("load V", 1, 1, loading,
+           [&](const Expr &) { loadTiles(Role::V, shared.values, shared.v); });
     return b.finish(Kernel::Stage::Forward, blocks, true);
   }
 
@@ -165,7 +168,8 @@ private:
               [&] { storeEmptyResults(b, program, audit, item); });
           // Items without a plan are all alike, and need no counter.
           if (plan.isNeeded)
-            ticket = {b, tile::TakeTicketOp::create(b, b.arg64(b.host[Quantity::WorkspaceAddress]))};
+            ticket = {b,
+                      tile::TakeTicketOp::create(b, b.arg64(b.host[Quantity::WorkspaceAddress]))};
           ticket = ticket + b.arg32(blocks);
         });
     WorkItem end;
@@ -200,7 +204,8 @@ private:
         ring.awaitFree(use);
         if (role == Role::K) {
           constexpr int kLead = 3;
-          tile::ArriveOp::create(b, shared.wanted, b.i32(0), equal(index, max(item.tiles - kLead, 0)));
+          tile::ArriveOp::create(b, shared.wanted, b.i32(0),
+                                 equal(index, max(item.tiles - kLead, 0)));
           Expr flags = logits.flagsOf(isPartial, firstKey + config.tiles.blockN > keys.length);
           b.write(firstKey * int{Logits::kFlagsEnd} + flags, shared.keyTiles, ring.slot(use));
         }
@@ -224,7 +229,8 @@ private:
   }
 
   Expr teamRows() {
-    return team * config.teamRows() + b.iota(tile::Index::Row, config.teamRows(), tile::Layout::Mma);
+    return team * config.teamRows() +
+           b.iota(tile::Index::Row, config.teamRows(), tile::Layout::Mma);
   }
 
   Rows rowsOf(const Expr &number) {
@@ -275,9 +281,10 @@ private:
     shared.queries.awaitFull(queryUse(state));
     if (config.queriesInRegisters) {
       auto buffer = cast<tile::BufferType>(shared.q.getType());
-      Type type = b.getType<tile::RegType>(buffer.getRows(), buffer.getColumns(), buffer.getElement(),
-                                           tile::Layout::Mma);
-      state.queries = {b, tile::LoadOperandOp::create(b, type, shared.q, shared.queries.slot(queryUse(state)))};
+      Type type = b.getType<tile::RegType>(buffer.getRows(), buffer.getColumns(),
+                                           buffer.getElement(), tile::Layout::Mma);
+      state.queries = {
+          b, tile::LoadOperandOp::create(b, type, shared.q, shared.queries.slot(queryUse(state)))};
     }
     return state;
   }
@@ -302,14 +309,20 @@ private:
     if (previous)
       takeTurn();
     Value scores = multiplyKeys(state), pending;
+    Expr keyTile = b.read(shared.keyTiles, shared.keys.slot(state.step));
+    auto rows = [&] { return rowsOf(state.number); };
+    Logits::Tile tile{rows(),
+                      state.rowTerms,
+                      shared.work.slot(state.number),
+                      keyTile / int{Logits::kFlagsEnd},
+                      keyTile % int{Logits::kFlagsEnd},
+                      config.tiles.blockN,
+                      rows};
+    logits.startLoads(tile);
     if (previous) {
       pending = multiplyValues(*previous);
       passTurn();
     }
-    Expr keyTile = b.read(shared.keyTiles, shared.keys.slot(state.step));
-    auto rows = [&] { return rowsOf(state.number); };
-    Logits::Tile tile{rows(), state.rowTerms, shared.work.slot(state.number), keyTile / int{Logits::kFlagsEnd},
-                      keyTile % int{Logits::kFlagsEnd}, config.tiles.blockN, rows};
     logits.prepare(tile);
 
     Expr products = b.wait(scores, previous ? 1 : 0);
@@ -318,7 +331,8 @@ private:
       shared.queries.release(queryUse(state), isLastTile);
     else if (state.softmax.top.isNull())
       shared.queries.release(queryUse(state));
-    auto [weights, correction] = state.softmax.advance(b, logits.apply(tile, products), logits.factor());
+    auto [weights, correction] =
+        state.softmax.advance(b, logits.apply(tile, products), logits.factor());
 
     Expr output;
     if (previous) {
@@ -336,7 +350,8 @@ private:
     Expr output = advance(state, previous, equal(itemAt(number).tiles, 1)).first;
     if (previous)
       finish(*previous, output);
-    state.output = b.splat(b.f32(0), config.teamRows(), cast<tile::BufferType>(shared.v.getType()).getColumns());
+    state.output = b.splat(b.f32(0), config.teamRows(),
+                           cast<tile::BufferType>(shared.v.getType()).getColumns());
     return state;
   }
 
@@ -345,8 +360,8 @@ private:
     Expr sink = Logits::sink(b, program, audit, rows.site, rows.head, rows.isReal);
     auto [normaliser, lse] = state.softmax.finish(b, logits.factor(), sink);
     storeResults(b, program, rows.site.sequence, rows.head,
-                 splitRow(itemAt(state.number), teamRows()).second, rows.isReal, output * normaliser,
-                 lse, shared.staging);
+                 splitRow(itemAt(state.number), teamRows()).second, rows.isReal,
+                 output * normaliser, lse, shared.staging);
     shared.work.release(state.number);
   }
 

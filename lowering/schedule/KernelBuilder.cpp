@@ -41,8 +41,9 @@ Expr KernelBuilder::argument(Argument::Kind kind, int32_t source) {
     if (known.kind == kind && known.source == source)
       return {*this, kernel.getBody()->getArgument(index)};
   record.arguments.push_back({kind, source});
-  Type type = kind == Argument::Kind::TensorMap ? Type(getType<tile::TensorMapType>())
-                                                : getIntegerType(kind == Argument::Kind::I32 ? 32 : 64);
+  Type type = kind == Argument::Kind::TensorMap
+                  ? Type(getType<tile::TensorMapType>())
+                  : getIntegerType(kind == Argument::Kind::I32 ? 32 : 64);
   return {*this, kernel.getBody()->addArgument(type, getUnknownLoc())};
 }
 
@@ -78,7 +79,8 @@ void KernelBuilder::when(const Expr &condition, Carried carried, function_ref<vo
                          function_ref<void()> otherwise) {
   SmallVector<Value> before = valuesOf(carried);
   auto op = scf::IfOp::create(*this, ValueRange(before).getTypes(), condition, false, false);
-  for (auto [region, branch] : {std::pair(&op.getThenRegion(), body), {&op.getElseRegion(), otherwise}}) {
+  for (auto [region, branch] :
+       {std::pair(&op.getThenRegion(), body), {&op.getElseRegion(), otherwise}}) {
     InsertionGuard guard(*this);
     createBlock(region);
     assign(*this, carried, before);
@@ -103,7 +105,8 @@ void KernelBuilder::forRange(const Expr &first, const Expr &end, Carried carried
   assign(*this, carried, op.getResults());
 }
 
-void KernelBuilder::whileLoop(Carried carried, function_ref<Expr()> test, function_ref<void()> body) {
+void KernelBuilder::whileLoop(Carried carried, function_ref<Expr()> test,
+                              function_ref<void()> body) {
   SmallVector<Value> before = valuesOf(carried);
   TypeRange types = ValueRange(before).getTypes();
   SmallVector<Location> locations(before.size(), getLoc());
@@ -201,8 +204,8 @@ Value KernelBuilder::matmul(Value lhs, Value lhsStage, const Stage &rhs, bool tr
                           : cast<tile::RegType>(lhs.getType()).getRows();
   auto result = getType<tile::RegType>(rows, transposeRhs ? buffer.getRows() : buffer.getColumns(),
                                        getF32Type(), tile::Layout::Mma);
-  return tile::MatmulOp::create(*this, getType<tile::PendingType>(result), lhs, lhsStage, rhs.buffer,
-                                rhs.index, transposeRhs, accumulator);
+  return tile::MatmulOp::create(*this, getType<tile::PendingType>(result), lhs, lhsStage,
+                                rhs.buffer, rhs.index, transposeRhs, accumulator);
 }
 
 Expr KernelBuilder::wait(Value pending, int64_t later) {
@@ -214,7 +217,8 @@ Expr KernelBuilder::wait(Value pending, int64_t later) {
 Ring::Ring(KernelBuilder &b, StringRef title, int64_t slots, int64_t consumerWarps)
     : b(b), slots(slots),
       full(b.allocate((title + " full").str(), b.getType<tile::BarriersType>(slots, 1))),
-      free(b.allocate((title + " free").str(), b.getType<tile::BarriersType>(slots, consumerWarps))) {}
+      free(b.allocate((title + " free").str(),
+                      b.getType<tile::BarriersType>(slots, consumerWarps))) {}
 
 void Ring::await(Value barriers, const Expr &use, int lag) const {
   tile::AwaitOp::create(b, barriers, slot(use), ((use / slots) & 1) ^ lag);

@@ -66,7 +66,8 @@ public:
     Expr index;
   };
   /// `lhs` is a register tile, unless `lhsStage` is given.
-  Value matmul(Value lhs, Value lhsStage, const Stage &rhs, bool transposeRhs, Value accumulator = {});
+  Value matmul(Value lhs, Value lhsStage, const Stage &rhs, bool transposeRhs,
+               Value accumulator = {});
   Expr wait(Value pending, int64_t later = 0);
 
 private:

@@ -58,8 +58,7 @@ bool hasChecks(Block *function) {
 
 Logits::Logits(KernelBuilder &b, const Program &program, const Program *audit,
                const ScoreTables &tables)
-    : b(b), program(program), audit(audit), tables(tables),
-      hoisted(findHoisted(program.mask)) {
+    : b(b), program(program), audit(audit), tables(tables), hoisted(findHoisted(program.mask)) {
   hoisted.append(findHoisted(program.score));
 }
 
@@ -79,7 +78,8 @@ Expr Logits::hasOddScale() const {
 Expr Logits::factor() const {
   if (!program.score)
     return select(hasOddScale(), 1, scaleOf(b));
-  return b.f32(cast<attn::ScoreOp>(program.score->getParentOp()).getOutputFactor().convertToDouble());
+  return b.f32(
+      cast<attn::ScoreOp>(program.score->getParentOp()).getOutputFactor().convertToDouble());
 }
 
 Exprs Logits::rowTerms(const Rows &rows) const {
@@ -90,7 +90,8 @@ Exprs Logits::rowTerms(const Rows &rows) const {
     Expr head = dependence.any(value, Dependence::OnHead) ? rows.head : rows.site.head;
     Expr query = dependence.any(value, Dependence::OnQuery) ? rows.query : rows.firstQuery;
     terms.append(map({head, query}, [&](ArrayRef<Expr> v) {
-      return Inliner(b, program, value.getParentBlock(), rows.site, {rows.site.sequence.index, v[0], v[1]})
+      return Inliner(b, program, value.getParentBlock(), rows.site,
+                     {rows.site.sequence.index, v[0], v[1]})
           .values(value);
     }));
   }
@@ -169,24 +170,30 @@ Expr Logits::loadRows(const Tile &tile, attn::FetchOp fetch) const {
   return loaded;
 }
 
+void Logits::startLoads(Tile &tile) const {
+  for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
+    tile.loadedRows = loadRows(tile, fetch);
+}
+
 void Logits::prepare(Tile &tile) const {
   if (!program.hasShortMask())
     findVisibleBits(tile);
-  for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
-    tile.loadedRows = loadRows(tile, fetch);
   if (!program.scoreBounds)
     return;
   const Rows &rows = tile.rows;
   Expr firstKey = rows.site.sequence.kv.offset + tile.firstKey;
-  tile.isFlat = Inliner(b, program, program.scoreBounds, rows.site,
-                        {rows.site.sequence.index, rows.head, rows.firstQuery, clampPosition(firstKey),
-                         rows.lastQuery, clampPosition(firstKey + (tile.columns - 1))})
-                    .results()[0];
+  tile.isFlat =
+      Inliner(b, program, program.scoreBounds, rows.site,
+              {rows.site.sequence.index, rows.head, rows.firstQuery, clampPosition(firstKey),
+               rows.lastQuery, clampPosition(firstKey + (tile.columns - 1))})
+          .results()[0];
 }
 
 Expr Logits::applyScore(const Tile &tile, const Expr &products, bool flat) const {
   const Rows &rows = tile.rows;
-  auto fromTable = [&](attn::FetchOp fetch, ArrayRef<Expr> v) { return tables.read(tile.slot, fetch, v); };
+  auto fromTable = [&](attn::FetchOp fetch, ArrayRef<Expr> v) {
+    return tables.read(tile.slot, fetch, v);
+  };
   SmallVector<Value> saturated;
   Exprs atCorner;
   if (flat) {
@@ -206,16 +213,19 @@ Expr Logits::applyScore(const Tile &tile, const Expr &products, bool flat) const
   Exprs extras = {products};
   if (!tile.loadedRows.isNull())
     extras.push_back(tile.loadedRows);
-  return onElements(tile, extras, [&](Element element) {
-           element.site.fetch = fromTable;
-           Expr s(b, arith::MulFOp::create(b, element.extras[0], scale, arith::FastMathFlags::contract));
-           Inliner score = inliner(program.score, element, s);
-           for (auto [value, known] : llvm::zip(saturated, atCorner))
-             score.assume(value, known);
-           for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
-             score.assume(fetch, element.extras[1].f32());
-           return score.results();
-         }).front();
+  return onElements(tile, extras,
+                    [&](Element element) {
+                      element.site.fetch = fromTable;
+                      Expr s(b, arith::MulFOp::create(b, element.extras[0], scale,
+                                                      arith::FastMathFlags::contract));
+                      Inliner score = inliner(program.score, element, s);
+                      for (auto [value, known] : llvm::zip(saturated, atCorner))
+                        score.assume(value, known);
+                      for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
+                        score.assume(fetch, element.extras[1].f32());
+                      return score.results();
+                    })
+      .front();
 }
 
 Expr Logits::score(const Tile &tile, const Expr &products) const {
@@ -244,48 +254,55 @@ void Logits::findVisibleBits(Tile &tile) const {
   Exprs &words = tile.visibleBits;
   words.assign(llvm::divideCeilSigned(tile.columns, kColumnsPerWord),
                b.splat(b.i32(0), tile.rows.query.tileType().getRows(), 4));
-  b.when(unequal(tile.flags & int{kPartial}, 0), llvm::to_vector(llvm::make_pointer_range(words)), [&] {
-    Tile part = tile;
-    part.rows = tile.rowsAgain();
-    for (auto [index, word] : llvm::enumerate(words)) {
-      int64_t first = static_cast<int64_t>(index) * kColumnsPerWord;
-      int64_t count = std::min(tile.columns - first, kColumnsPerWord);
-      part.columns = std::gcd<int64_t>(count, 32);
-      auto addPart = [&](const Expr &column) {
-        part.firstKey = tile.firstKey + first + column;
-        Exprs bits = onElements(part, {}, [&](const Element &element) {
-          return Exprs{select(inliner(program.mask, element).results()[0], bitOf(element.site.keyStep), 0)};
-        });
-        word = word | (b.reduceRows(tile::Combiner::Or, bits[0], 4) << (column / 4));
-      };
-      b.forRange(0, count, {&word}, addPart, part.columns);
-    }
-  });
+  b.when(unequal(tile.flags & int{kPartial}, 0), llvm::to_vector(llvm::make_pointer_range(words)),
+         [&] {
+           Tile part = tile;
+           part.rows = tile.rowsAgain();
+           for (auto [index, word] : llvm::enumerate(words)) {
+             int64_t first = static_cast<int64_t>(index) * kColumnsPerWord;
+             int64_t count = std::min(tile.columns - first, kColumnsPerWord);
+             part.columns = std::gcd<int64_t>(count, 32);
+             auto addPart = [&](const Expr &column) {
+               part.firstKey = tile.firstKey + first + column;
+               Exprs bits = onElements(part, {}, [&](const Element &element) {
+                 return Exprs{select(inliner(program.mask, element).results()[0],
+                                     bitOf(element.site.keyStep), 0)};
+               });
+               word = word | (b.reduceRows(tile::Combiner::Or, bits[0], 4) << (column / 4));
+             };
+             b.forRange(0, count, {&word}, addPart, part.columns);
+           }
+         });
 }
 
 Expr Logits::hideEdge(const Tile &tile, const Expr &logits) const {
-  return onElements(tile, logits, [&](const Element &element) {
-           Expr logit = element.extras[0];
-           if (!program.score)
-             logit = logit * select(hasOddScale(), scaleOf(b), 1);
-           return Exprs{select(element.isRealKey, logit, -HUGE_VAL)};
-         }).front();
+  return onElements(tile, logits,
+                    [&](const Element &element) {
+                      Expr logit = element.extras[0];
+                      if (!program.score)
+                        logit = logit * select(hasOddScale(), scaleOf(b), 1);
+                      return Exprs{select(element.isRealKey, logit, -HUGE_VAL)};
+                    })
+      .front();
 }
 
 Expr Logits::hideMasked(const Tile &tile, const Expr &logits) const {
   Exprs extras = {logits};
   for (const Expr &word : tile.visibleBits)
     extras.emplace_back(b, tile::SpreadOp::create(b, logits.tileType().with(word.element()), word));
-  return onElements(tile, extras, [&](const Element &element) {
-           Expr step = element.site.keyStep, visible;
-           if (tile.visibleBits.empty()) {
-             visible = inliner(program.mask, element).results()[0];
-           } else {
-             Expr word = select(step < kColumnsPerWord, element.extras[1], element.extras.back());
-             visible = unequal(word & bitOf(step % kColumnsPerWord), 0);
-           }
-           return Exprs{select(visible, element.extras[0], -HUGE_VAL)};
-         }).front();
+  return onElements(tile, extras,
+                    [&](const Element &element) {
+                      Expr step = element.site.keyStep, visible;
+                      if (tile.visibleBits.empty()) {
+                        visible = inliner(program.mask, element).results()[0];
+                      } else {
+                        Expr word = select(step < kColumnsPerWord, element.extras[1],
+                                           element.extras.back());
+                        visible = unequal(word & bitOf(step % kColumnsPerWord), 0);
+                      }
+                      return Exprs{select(visible, element.extras[0], -HUGE_VAL)};
+                    })
+      .front();
 }
 
 Expr Logits::apply(const Tile &tile, const Expr &products) const {
@@ -295,7 +312,8 @@ Expr Logits::apply(const Tile &tile, const Expr &products) const {
     rare.rows = tile.rowsAgain();
     b.when(tile.flags >= int{kEdge}, {&logits}, [&] { logits = hideEdge(rare, logits); });
     if (program.mask)
-      b.when(unequal(tile.flags & int{kPartial}, 0), {&logits}, [&] { logits = hideMasked(rare, logits); });
+      b.when(unequal(tile.flags & int{kPartial}, 0), {&logits},
+             [&] { logits = hideMasked(rare, logits); });
   });
   return logits;
 }
@@ -310,9 +328,12 @@ Expr Logits::sink(KernelBuilder &b, const Program &program, const Program *audit
       return Exprs();
     });
   }
-  return map({head}, [&](ArrayRef<Expr> v) {
-           return Inliner(b, program, program.sink, site, {site.sequence.index, v[0]}).results();
-         }).front();
+  return map({head},
+             [&](ArrayRef<Expr> v) {
+               return Inliner(b, program, program.sink, site, {site.sequence.index, v[0]})
+                   .results();
+             })
+      .front();
 }
 
 } // namespace attnc

@@ -43,12 +43,13 @@ public:
     /// Gives `rows` anew, inside a branch that most tiles skip.
     std::function<Rows()> rowsAgain;
 
-    // From `prepare`.
+    // From `startLoads` and `prepare`.
     Expr loadedRows, isFlat;
     /// One for each of a thread's columns, in a word or two for each of its rows.
     Exprs visibleBits;
   };
-  /// Does what needs no scores, and is best issued before waiting for them.
+  /// These two do what needs no scores, while the products run. The first is quick.
+  void startLoads(Tile &tile) const;
   void prepare(Tile &tile) const;
   Expr apply(const Tile &tile, const Expr &products) const;
 

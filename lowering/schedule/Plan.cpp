@@ -2,7 +2,8 @@
 
 namespace attnc {
 
-static constexpr std::array kPositions = {Role::QOffset, Role::KvOffset, Role::QWhole, Role::KvWhole};
+static constexpr std::array kPositions = {Role::QOffset, Role::KvOffset, Role::QWhole,
+                                          Role::KvWhole};
 static constexpr std::array kLists = {Role::PartialCounts, Role::PartialIndices, Role::FullCounts,
                                       Role::FullIndices};
 
@@ -29,7 +30,8 @@ Plan::Plan(const Program &program, const Tiles &tiles, Formulas &host)
   if (program.hasBlockLists()) {
     ArrayRef<int64_t> block = *attn::ProblemOp(program.problem).getListBlock();
     blockTable = {0, select(varies(host, kLists, 0), max(batch, 1), 1),
-                  select(varies(host, kLists, 1), heads, 1), ceilDiv(host[Quantity::QLen], block[0]),
+                  select(varies(host, kLists, 1), heads, 1),
+                  ceilDiv(host[Quantity::QLen], block[0]),
                   ceilDiv(host[Quantity::KvLen], block[1])};
     bySequence = max(bySequence, 1 < blockTable.sequences);
     byHead = max(byHead, 1 < blockTable.heads);
@@ -92,11 +94,12 @@ PlanShape Plan::describe(const Program &program, Formulas &host) const {
   PlanShape shape{bytes.in(host), headTables.in(host), batchTables.in(host), rows.in(host),
                   (rowWords * 4).in(host)};
   shape.fingerprint = fingerprintOf(
-      program.mask, (Twine(queries.block) + "x" + Twine(keys.block) + (queries.packed ? "p" : "")).str());
+      program.mask,
+      (Twine(queries.block) + "x" + Twine(keys.block) + (queries.packed ? "p" : "")).str());
 
-  SmallVector<Host> shapeKeys = {host[Quantity::QLen], host[Quantity::KvLen],
-                                 host[Quantity::AlignEnd], headTables, batchTables,
-                                 blockTable.sequences, blockTable.heads};
+  SmallVector<Host> shapeKeys = {
+      host[Quantity::QLen], host[Quantity::KvLen], host[Quantity::AlignEnd], headTables,
+      batchTables,          blockTable.sequences,  blockTable.heads};
   if (queries.packed)
     shapeKeys.append({host[Quantity::Batch], host[Role::Q].size(2), host[Role::K].size(2)});
   for (Role role : kPositions)

@@ -146,12 +146,14 @@ private:
           Expr along = positions(sequence.along(axis).offset + place.tile.firstRow,
                                  acrossLanes(b, tiling), place.tile.rows);
           Exprs values = map({along}, [&](ArrayRef<Expr> v) {
-            return Inliner(b, program, function, place.site, {sequence.index, place.head(), v[0], v[0]})
+            return Inliner(b, program, function, place.site,
+                           {sequence.index, place.head(), v[0], v[0]})
                 .results();
           });
           for (auto [index, value] : llvm::enumerate(values)) {
             b.store(b.reduce(Combiner::Min, value), summaryAddress(b, axis, unit, 2 * index), true);
-            b.store(b.reduce(Combiner::Max, value), summaryAddress(b, axis, unit, 2 * index + 1), true);
+            b.store(b.reduce(Combiner::Max, value), summaryAddress(b, axis, unit, 2 * index + 1),
+                    true);
           }
         });
       });
@@ -213,7 +215,8 @@ private:
                          firstQuery,
                          sequence.kv.offset + firstKey,
                          firstQuery + place.tile.rows - 1,
-                         sequence.kv.offset + min(firstKey + plan.keys.block, sequence.kv.length) - 1};
+                         sequence.kv.offset + min(firstKey + plan.keys.block, sequence.kv.length) -
+                             1};
       Expr keySlots = b.arg32(plan.keys.slots(host));
       Expr keyUnit = place.table * keySlots + plan.keys.firstSlot(sequence) + v[0];
       for (auto [axis, unit] : {std::pair(attn::Axis::Q, row), {attn::Axis::Kv, keyUnit}})
@@ -263,10 +266,12 @@ private:
     Host unitBytes = select(words < host[Quantity::Multiprocessors] * 64, 1, 4);
     Host units = words * 4 / unitBytes;
     warpRole(b, "tiles of a row", units, [&](const Expr &unit, const Expr &) {
-      Expr bytes = b.arg32(unitBytes), rowBytes = b.arg32(plan.rowWords * 4), firstByte = unit * bytes;
+      Expr bytes = b.arg32(unitBytes), rowBytes = b.arg32(plan.rowWords * 4),
+           firstByte = unit * bytes;
       Expr row = firstByte / rowBytes, firstTile = firstByte % rowBytes * 4;
       Place place = locate(b, plan.queries, row);
-      Expr count = min(ceilDiv(place.tile.sequence.kv.length, plan.keys.block) - firstTile, bytes * 4);
+      Expr count =
+          min(ceilDiv(place.tile.sequence.kv.length, plan.keys.block) - firstTile, bytes * 4);
       Expr word = b.i32(0);
       b.when((place.tile.rows > 0) & (count > 0), {&word},
              [&] { word = classify(b, place, row, firstTile, count); });

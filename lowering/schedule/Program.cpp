@@ -49,7 +49,8 @@ Inliner::Inliner(KernelBuilder &b, const Program &program, Block *function, Site
 }
 
 Exprs Inliner::values(ValueRange roots) {
-  for (Operation *op : attn::sliceOf(*function, roots, [&](Value v) { return mapping.contains(v); })) {
+  for (Operation *op :
+       attn::sliceOf(*function, roots, [&](Value v) { return mapping.contains(v); })) {
     if (isa<attn::AttnDialect>(op->getDialect()))
       assume(op->getResult(0), translate(op));
     else
@@ -59,7 +60,8 @@ Exprs Inliner::values(ValueRange roots) {
 }
 
 Expr Inliner::translate(Operation *op) {
-  Exprs v = wrap(b, llvm::map_to_vector(op->getOperands(), [&](Value x) { return mapping.lookup(x); }));
+  Exprs v =
+      wrap(b, llvm::map_to_vector(op->getOperands(), [&](Value x) { return mapping.lookup(x); }));
   return llvm::TypeSwitch<Operation *, Expr>(op)
       .Case([&](attn::BuiltinOp op) { return builtin(op.getWhich()); })
       .Case([&](attn::ReadOp op) { return scalar(op); })
@@ -132,7 +134,8 @@ Expr Inliner::address(attn::FetchOp fetch, ArrayRef<Expr> indices) {
 
 Expr Inliner::loadStored(attn::FetchOp fetch, const Expr &inside, ArrayRef<Expr> indices) {
   attn::TensorOp tensor = declarationOf(fetch);
-  Expr zero = Expr(0).materialized(b, tensor.getType().isInteger(1) ? b.getI8Type() : tensor.getType());
+  Expr zero =
+      Expr(0).materialized(b, tensor.getType().isInteger(1) ? b.getI8Type() : tensor.getType());
   // Kernels read the block table only after a wait that its address depends on, or in a launch of
   // their own, so it may be treated as an input too.
   return b.loadInput(address(fetch, indices), inside, zero);
@@ -145,7 +148,8 @@ Expr Inliner::load(attn::FetchOp fetch, const Expr &inside, ArrayRef<Expr> indic
 
 void Inliner::audit(const Expr &real) {
   SmallVector<attn::CheckIndexOp> checks(function->getOps<attn::CheckIndexOp>());
-  Exprs failed = values(llvm::map_to_vector(checks, [](auto check) -> Value { return check.getTaken(); }));
+  Exprs failed =
+      values(llvm::map_to_vector(checks, [](auto check) -> Value { return check.getTaken(); }));
   for (auto [check, fails] : llvm::zip(checks, failed))
     tile::WarnOp::create(b, check.getLoc(), real & fails,
                          ("an index is outside '" + check.getTensor() + "', and reads 0").str());

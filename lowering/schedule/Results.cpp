@@ -31,15 +31,18 @@ void storeResults(KernelBuilder &b, const Program &program, const Sequence &sequ
 void storeEmptyResults(KernelBuilder &b, const Program &program, const Program *audit,
                        const WorkItem &item) {
   constexpr int64_t kElementsPerStore = 4;
-  auto stores = static_cast<int64_t>(attn::ProblemOp(program.problem).getVHeadDim()) / kElementsPerStore;
+  auto stores =
+      static_cast<int64_t>(attn::ProblemOp(program.problem).getVHeadDim()) / kElementsPerStore;
   Expr isReal = item.sequence.index < b.arg32(b.host[Quantity::Batch]);
   b.forRange(item.head, item.head + item.heads, {}, [&](const Expr &head) {
-    Expr sink = Logits::sink(b, program, audit, {item.sequence, head}, head, isReal & (item.rows > 0));
+    Expr sink =
+        Logits::sink(b, program, audit, {item.sequence, head}, head, isReal & (item.rows > 0));
     Expr lse = sink.isNull() ? b.f32(-HUGE_VAL) : select(isReal, sink, -HUGE_VAL);
     auto clear = [&](const Expr &first) {
       Expr index = first + b.lanes(), row = item.firstRow + index / stores, part = index % stores;
       Expr live = index < item.rows * stores;
-      b.store(b.i64(0), rowAddress(b, Role::Out, item.sequence, head, row) + (part * 8).i64(), live);
+      b.store(b.i64(0), rowAddress(b, Role::Out, item.sequence, head, row) + (part * 8).i64(),
+              live);
       storeLse(b, item.sequence, head, row, live & equal(part, 0), lse);
     };
     b.forRange(0, item.rows * stores, {}, clear, tile::kWarpThreads);

@@ -11,7 +11,8 @@ ScoreTables::ScoreTables(KernelBuilder &b, const Program &program, int64_t slots
     for (auto [dimension, index] : llvm::enumerate(fetch.getIndices())) {
       bool varies =
           dependence.any(index, Dependence::OnQuery | Dependence::OnKey | Dependence::OnScore);
-      slice.sizes.push_back(varies ? declarationOf(fetch).getConstantSize(dimension).value_or(0) : 0);
+      slice.sizes.push_back(varies ? declarationOf(fetch).getConstantSize(dimension).value_or(0)
+                                   : 0);
       slice.words *= std::max<int64_t>(slice.sizes.back(), 1);
     }
     slotWords += slice.words + 1;
@@ -55,7 +56,8 @@ Expr ScoreTables::read(const Expr &slot, attn::FetchOp fetch, ArrayRef<Expr> ope
   for (auto [size, index] : llvm::zip(slice.sizes, operands.drop_front()))
     if (size > 0)
       word = word * size + index.i32();
-  Expr bits = b.read(memory, slot * slotWords + slice.offset + select(operands[0], word, slice.words));
+  Expr bits =
+      b.read(memory, slot * slotWords + slice.offset + select(operands[0], word, slice.words));
   return fetch.getType().isF32() ? bits.bitcast(fetch.getType()) : bits.to(fetch.getType());
 }
 

@@ -40,8 +40,9 @@ Extent loadExtent(KernelBuilder &b, attn::Axis axis, const Expr &index, bool pac
                        b.arg32(operand.number()));
   };
   extent.offset = clamp(position(names.offset), 0, kLastPosition - extent.length);
-  extent.whole = select(b.arg32(b.host[names.whole].given()) > 0,
-                        clamp(position(names.whole), 0, kLastPosition), extent.offset + extent.length);
+  extent.whole =
+      select(b.arg32(b.host[names.whole].given()) > 0,
+             clamp(position(names.whole), 0, kLastPosition), extent.offset + extent.length);
   return extent;
 }
 

@@ -4,9 +4,9 @@ namespace attnc {
 
 SmallVector<Expr *> WorkItem::fields() {
   Extent &q = sequence.q, &kv = sequence.kv;
-  return {&tiles,    &firstRow, &rows,     &head,      &heads,     &kvHead,
-          &planRow,  &firstWord, &sequence.index, &q.start, &q.length, &q.offset,
-          &q.whole,  &kv.start, &kv.length, &kv.offset, &kv.whole};
+  return {&tiles,   &firstRow,  &rows,           &head,      &heads,    &kvHead,
+          &planRow, &firstWord, &sequence.index, &q.start,   &q.length, &q.offset,
+          &q.whole, &kv.start,  &kv.length,      &kv.offset, &kv.whole};
 }
 
 void WorkItem::write(KernelBuilder &b, Value words, const Expr &slot) const {
@@ -38,15 +38,17 @@ WorkOrder::WorkOrder(const Plan &plan, Formulas &host, bool sharesTiles) : plan(
 
   // Going column by column keeps one head's keys in L2 while all its queries pass. Only the end
   // needs balancing, so just enough columns for a few waves go longest first together.
-  int64_t kTailWaves = getenv("ATTNC_TW") ? atoi(getenv("ATTNC_TW")) : 3;
-  tailColumns =
-      plan.isNeeded ? min(columns, ceilDiv(host[Quantity::Multiprocessors] * kTailWaves, plan.rows)) : 0;
+  constexpr int64_t kTailWaves = 2;
+  tailColumns = plan.isNeeded
+                    ? min(columns, ceilDiv(host[Quantity::Multiprocessors] * kTailWaves, plan.rows))
+                    : 0;
 }
 
 WorkItem WorkOrder::item(KernelBuilder &b, const Expr &ticket) const {
   Expr rows = b.arg32(plan.rows), column = ticket / rows, rank = ticket % rows;
   if (plan.isNeeded) {
-    Expr inTail = ticket - b.arg32((columns - tailColumns) * plan.rows), width = b.arg32(tailColumns);
+    Expr inTail = ticket - b.arg32((columns - tailColumns) * plan.rows),
+         width = b.arg32(tailColumns);
     column = select(inTail < 0, column, b.arg32(columns - tailColumns) + inTail % width);
     rank = select(inTail < 0, rank, inTail / width);
   }
@@ -73,12 +75,13 @@ WorkItem WorkOrder::item(KernelBuilder &b, const Expr &ticket) const {
   item.sequence = tile.sequence;
   item.firstRow = tile.firstRow;
   item.rows = tile.rows;
-  item.tiles =
-      select(tile.rows > 0, clamp(visited, 0, ceilDiv(tile.sequence.kv.length, plan.keys.block)), 0);
+  item.tiles = select(tile.rows > 0,
+                      clamp(visited, 0, ceilDiv(tile.sequence.kv.length, plan.keys.block)), 0);
   return item;
 }
 
-TileCursor::TileCursor(KernelBuilder &b, const Plan &plan, const WorkItem &item) : b(b), plan(plan) {
+TileCursor::TileCursor(KernelBuilder &b, const Plan &plan, const WorkItem &item)
+    : b(b), plan(plan) {
   if (!plan.isNeeded)
     return;
   row = item.planRow;

@@ -64,7 +64,10 @@ class Call:
             self.packed,
             list_q,
             list_kv,
-            *(size or 0 for size in (options.block_m, options.block_n, options.stages, options.warps)),
+            *(
+                size or 0
+                for size in (options.block_m, options.block_n, options.stages, options.warps)
+            ),
             **fixed,
         )
 
@@ -74,13 +77,17 @@ class Call:
             if name not in parameters:
                 known = f"; it has {', '.join(parameters)}" if parameters else ""
                 raise Error(f"the program has no parameter '{name}'{known}")
-            values.append(self._value(name, value, parameters[name].dtype, parameters[name].in_mask))
+            values.append(
+                self._value(name, value, parameters[name].dtype, parameters[name].in_mask)
+            )
         self.raw.bindings = (_capi.Value * len(values))(*values)
         self.raw.binding_count = len(values)
         if self.packed:
             sized = {size for parameter in parameters.values() for size in parameter.sizes}
             self._set_sequences("q", "q_len" in sized or self.options.block_lists is not None)
-            self._set_sequences("kv", "kv_len" in sized or ("q_len" in sized and self.raw.align_end))
+            self._set_sequences(
+                "kv", "kv_len" in sized or ("q_len" in sized and self.raw.align_end)
+            )
         if self.options.block_lists:
             for kind in ("partial", "full"):
                 self._set_list(kind)
@@ -115,7 +122,9 @@ class Call:
 
     def _matrix(self, name: str, array: Any) -> Any:
         if array.ndim != (3 if self.packed else 4):
-            wanted = "[total, heads, dim]" if self.packed else f"4 dimensions ({self.options.layout})"
+            wanted = (
+                "[total, heads, dim]" if self.packed else f"4 dimensions ({self.options.layout})"
+            )
             raise Error(f"{name} must have {wanted}, but its shape is {list(array.shape)}")
         array = self.arrays.convert(array, self.dtype, name)
         array = self._in_layout(self.arrays.aligned(array, _padded(array.shape[-1])))
@@ -143,7 +152,11 @@ class Call:
         starts = self._set_indices(name, getattr(self.options, name))
         longest = getattr(self.options, f"max_{axis}_len")
         on_host = self.arrays.gpu is None
-        if starts.ndim == 1 and len(starts) > 1 and (on_host or (longest is None and needs_longest)):
+        if (
+            starts.ndim == 1
+            and len(starts) > 1
+            and (on_host or (longest is None and needs_longest))
+        ):
             lengths, total = starts[1:] - starts[:-1], len(self.q if axis == "q" else self.k)
             if starts[0] != 0 or lengths.min() < 0 or starts[-1] > total:
                 raise Error(f"{name} must rise from 0 to at most the {total} rows")

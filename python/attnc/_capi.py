@@ -153,4 +153,5 @@ class Handle:
         call(create, *arguments, ctypes.byref(self._as_parameter_))
         free = getattr(library(), f"attnc_{kind}_free")
         # At exit the CUDA driver may be gone already.
-        weakref.finalize(self, free, self._as_parameter_).atexit = False
+        finalizer: Any = weakref.finalize(self, free, self._as_parameter_)
+        finalizer.atexit = False

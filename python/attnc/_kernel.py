@@ -99,5 +99,7 @@ class Kernel:
         """On that GPU, or on the simulator for None."""
         if gpu not in self._modules:
             device = _simulator.device() if gpu is None else cuda_device(gpu)[0]
-            self._modules.setdefault(gpu, _capi.Handle("module", "module_load", device, self.bundle))
+            self._modules.setdefault(
+                gpu, _capi.Handle("module", "module_load", device, self.bundle)
+            )
         return self._modules[gpu]

@@ -31,7 +31,9 @@ def _dtype_of(matrices: dict[str, Any], chosen: str | None) -> str:
             raise Error(f"{name} is {array.dtype}, but q is {q.dtype}")
     dtype = "f16" if chosen == "fp16" else chosen or arrays_for(q).dtype_of(q)
     if dtype not in ("bf16", "f16"):
-        raise Error(f"q is {q.dtype}, but attnc computes in bf16 or fp16; pass dtype='bf16' to round")
+        raise Error(
+            f"q is {q.dtype}, but attnc computes in bf16 or fp16; pass dtype='bf16' to round"
+        )
     return dtype
 
 
@@ -53,7 +55,14 @@ class Attention:
         self.parameters: dict[str, Parameter] = sample.parameters()
 
     def __call__(
-        self, q: Any, k: Any, v: Any, /, return_lse: bool = False, plan: Plan | None = None, **keywords: Any
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        /,
+        return_lse: bool = False,
+        plan: Plan | None = None,
+        **keywords: Any,
     ) -> Any:
         """The output, or (output, LSE). CUDA tensors run on the GPU, others on the simulator."""
         call, kernel = self._prepare(arrays_for(q), keywords, q=q, k=k, v=v)
@@ -87,7 +96,9 @@ class Attention:
         report, classes = _capi.TileReport(), bytearray()
         if of:
             rows, columns = (x.shape[0 if call.packed else 2] for x in (call.q, call.k))
-            classes = bytearray(b"\xff" * (-(-rows // info.block_m) * -(-columns // info.block_n) + 1))
+            classes = bytearray(
+                b"\xff" * (-(-rows // info.block_m) * -(-columns // info.block_n) + 1)
+            )
             report.classes = ctypes.addressof(ctypes.c_char.from_buffer(classes))
             report.class_capacity, (report.sequence, report.head) = len(classes), of
         _capi.call("plan_report", module, call.raw, report)
@@ -131,7 +142,9 @@ class Attention:
         if variant not in self._kernels:
             with self._compiling:
                 if variant not in self._kernels:
-                    self._kernels[variant] = Kernel.from_source(self._source, self._file_name, variant)
+                    self._kernels[variant] = Kernel.from_source(
+                        self._source, self._file_name, variant
+                    )
         return self._kernels[variant]
 
 

@@ -57,9 +57,13 @@ class TorchArrays:
         is_bool = value.dtype == torch.bool
         check_kind(name, str(value.dtype), value.is_floating_point(), is_bool, dtype)
         if dtype == "i32" and value.element_size() >= 4:
-            if not saturate:  # checking the values would mean waiting for the GPU
-                raise Error(f"'{name}' must be i32, not {value.dtype}; pass .int() or declare i64")
-            value = value.clamp(-INT32_MAX, INT32_MAX)
+            bounded = value.clamp(-INT32_MAX - 1, INT32_MAX)
+            # Comparing waits for the GPU, which a graph cannot do.
+            if not saturate and torch.cuda.is_current_stream_capturing():
+                raise Error(f"'{name}' must be i32 in a CUDA graph, not {value.dtype}")
+            if not saturate and not torch.equal(bounded, value):
+                raise Error(f"'{name}' has values that do not fit i32")
+            value = bounded
         return value.detach().to(self.device, target)
 
     def aligned(self, array: Any, width: int) -> Any:

@@ -54,7 +54,9 @@ def visible(source, q_len, kv_len, b=0, h=0, batch=1, heads=1, **bindings):
     offset = kv_len - q_len if bindings.get("align") == "end" else 0
     sizes = {"batch": batch, "heads": heads, "q_len": q_len + offset, "kv_len": kv_len}
     mask = functions(source, sizes, bindings).get("mask", lambda *_: True)
-    return np.array([[bool(mask(b, h, q + offset, kv)) for kv in range(kv_len)] for q in range(q_len)])
+    return np.array(
+        [[bool(mask(b, h, q + offset, kv)) for kv in range(kv_len)] for q in range(q_len)]
+    )
 
 
 def classes(pairs, block):

@@ -32,8 +32,12 @@ def inputs(save):
 
 def test_run(driver, device, inputs, save, tmp_path):
     save(sinks=np.arange(4.0))
-    flags = f"--device {device.name} --dtype fp16 --align end --bind window=90 --bind sinks=sinks.npy"
-    done = driver("run", *flags.split(), SINKS, *FILES, "--out", "o.npy", "--lse", "l.npy", "--json")
+    flags = (
+        f"--device {device.name} --dtype fp16 --align end --bind window=90 --bind sinks=sinks.npy"
+    )
+    done = driver(
+        "run", *flags.split(), SINKS, *FILES, "--out", "o.npy", "--lse", "l.npy", "--json"
+    )
     results = [np.load(tmp_path / name) for name in ("o.npy", "l.npy")]
     assert {result.dtype for result in results} == {np.dtype(np.float32)}
     keywords = {"align": "end", "window": 90, "sinks": np.arange(4.0)}
@@ -52,7 +56,9 @@ def test_run_on_a_packed_batch_with_block_lists(driver, device, save, tmp_path):
     flags = "--cu-seqlens-q table.npy --cu-seqlens-kv table.npy --block-lists 64 --out o.npy"
     lists = "--partial-counts counts.npy --partial-indices indices.npy"
     driver("run", CAUSAL, *FILES, *flags.split(), *lists.split(), "--device", device.name)
-    np.testing.assert_allclose(np.load(tmp_path / "o.npy")[[0, 64, 100]], v[[0, 64, 100]], rtol=2**-8)
+    np.testing.assert_allclose(
+        np.load(tmp_path / "o.npy")[[0, 64, 100]], v[[0, 64, 100]], rtol=2**-8
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,7 +77,9 @@ def test_npy_files_as_numpy_writes_them(driver, inputs, tmp_path, form):
 
 def test_a_bundle_runs_like_its_source(driver, inputs, tmp_path):
     tiles = ["--block-m", 64, "--block-n", 48, "--stages", 3, "--warps", 4]
-    done = driver("compile", CAUSAL, "--head-dim", 40, "--v-head-dim", 24, *tiles, "-o", "b", "--json")
+    done = driver(
+        "compile", CAUSAL, "--head-dim", 40, "--v-head-dim", 24, *tiles, "-o", "b", "--json"
+    )
     report = json.loads(done.stdout)
     assert [report[key] for key in ("block_m", "block_n", "stages", "warps")] == tiles[1::2]
     assert report["shared_bytes"] <= report["shared_limit"] == 232_448
@@ -165,7 +173,9 @@ COMPILE = ["compile", CAUSAL, "-o", "o.npy", "--head-dim"]
         (["frobnicate"], 2, "error"),
     ],
 )
-def test_bad_input_gets_one_error_and_leaves_no_file(driver, inputs, save, tmp_path, arguments, status, message):
+def test_bad_input_gets_one_error_and_leaves_no_file(
+    driver, inputs, save, tmp_path, arguments, status, message
+):
     (tmp_path / "bad.attn").write_text("x = y")
     (tmp_path / "cut.npy").write_bytes((tmp_path / "q.npy").read_bytes()[:-1])
     (tmp_path / "cut.bundle").write_bytes(b"\x89attnc\r\n\x01")

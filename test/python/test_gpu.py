@@ -27,14 +27,18 @@ def test_tensors_past_2_to_the_31_elements(gpu):
     torch, attend = gpu.torch, example("sliding_window")
     x = normal(torch, 1, 2**20 + 64, 17, 128).transpose(1, 2)
     end, keys = x[:, -1:, -192:], x[:, -1:, -448:]
-    assert torch.equal(attend(x, x, x, window=99)[:, -1:, -192:], attend(end, keys, keys, window=99, align="end"))
+    assert torch.equal(
+        attend(x, x, x, window=99)[:, -1:, -192:], attend(end, keys, keys, window=99, align="end")
+    )
 
 
 def test_a_bias_past_2_to_the_31_elements(gpu):
     torch, attend = gpu.torch, example("dense_bias")
     x, bias = normal(torch, 1, 9, 16_384, 64), normal(torch, 1, 9, 16_384, 16_384)
     last = x[:, -1:]
-    assert torch.equal(attend(x, x, x, bias=bias)[:, -1:], attend(last, last, last, bias=bias[:, -1:]))
+    assert torch.equal(
+        attend(x, x, x, bias=bias)[:, -1:], attend(last, last, last, bias=bias[:, -1:])
+    )
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -109,8 +113,8 @@ def test_a_backward_pass_fails_instead_of_dropping_gradients(gpu):
 
 
 def test_wide_integers_are_not_cut_silently(gpu):
-    x, ids = normal(gpu.torch, 1, 1, 4, 64), gpu.torch.zeros(1, 4).long().cuda()
-    with pytest.raises(attnc.Error, match=r"'document' must be i32, not torch\.int64"):
+    x, ids = normal(gpu.torch, 1, 1, 4, 64), gpu.torch.full((1, 4), 2**31).cuda()
+    with pytest.raises(attnc.Error, match="'document' has values that do not fit i32"):
         example("documents")(x, x, x, document=ids)
 
 
@@ -140,12 +144,19 @@ def test_memcheck(gpu, driver, tmp_path, name):
     flags = ["--shape", "2,2,333,461,128", "--kv-heads", 1]
     if name == "packed":
         name, tables = "causal", {"q": np.array([0, 7, 7, 300]), "kv": np.array([0, 130, 131, 461])}
-        files = {n: x[0].swapaxes(0, 1) for n, x in zip("qkv", qkv(1, 2, 300, 461, 80), strict=True)}
+        files = {
+            n: x[0].swapaxes(0, 1) for n, x in zip("qkv", qkv(1, 2, 300, 461, 80), strict=True)
+        }
         files |= {f"cu-seqlens-{n}": table for n, table in tables.items()}
-        files |= {"partial-counts": np.full((1, 1, 5), 2), "partial-indices": np.tile([0, 2], (1, 1, 5, 1))}
+        files |= {
+            "partial-counts": np.full((1, 1, 5), 2),
+            "partial-indices": np.tile([0, 2], (1, 1, 5, 1)),
+        }
         flags = ["--block-lists=64", *(f"--{n}={saved(n, x)}" for n, x in files.items())]
     for label, value in example_bindings(name, 2, 2, 333, 461).items():
-        flags.append(f"--align={value}" if label == "align" else f"--bind={label}={saved(label, value)}")
+        flags.append(
+            f"--align={value}" if label == "align" else f"--bind={label}={saved(label, value)}"
+        )
     prefix = [sanitizer, "--tool", "memcheck", "--error-exitcode", "9"]
     done = driver("check", example_path(name), "--device=cuda", *flags, prefix=prefix)
     assert "ERROR SUMMARY: 0 errors" in done.stdout

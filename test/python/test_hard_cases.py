@@ -115,7 +115,9 @@ BIAS_VIEWS = {
 @pytest.mark.parametrize("view", BIAS_VIEWS)
 @pytest.mark.parametrize("element", ["f16", "f32"])
 def test_a_dense_bias_with_any_strides(device, view, element):
-    source = f"t: {element}[heads, q_len, kv_len]\ndef score(s, b, h, q, kv): return s + t[h, q, kv]"
+    source = (
+        f"t: {element}[heads, q_len, kv_len]\ndef score(s, b, h, q, kv): return s + t[h, q, kv]"
+    )
     stored = generator(view).standard_normal((2, 150, 800), np.float32)
     bias = BIAS_VIEWS[view](rounded(stored, "fp16") if element == "f16" else stored)
     device.check(program(source), *qkv(1, 2, 150, 384, 64), t=bias)
@@ -157,5 +159,7 @@ def test_an_index_outside_reads_zero(device):
 
 def test_the_simulator_shows_the_line_of_an_index_outside():
     attend = program("t: f32[kv_len]\ndef score(s, b, h, q, kv):\n    return s + t[kv + 1]")
-    with pytest.warns(attnc.IndexWarning, match=r"3:16: warning: .* 't'.*\n.*t\[kv \+ 1\]\n {15}\^"):
+    with pytest.warns(
+        attnc.IndexWarning, match=r"3:16: warning: .* 't'.*\n.*t\[kv \+ 1\]\n {15}\^"
+    ):
         attend(*qkv(1, 1, 5, 129, 64), t=np.ones(129))

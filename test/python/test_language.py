@@ -17,7 +17,7 @@ def values_of(device, source, count, **bindings):
 
 
 BODIES = {
-    "division": "return x // 7 * 100 + x % 7 + (x // -4) * 10000 + (x % -4) * 1000 + x // 8 + x % 8",
+    "division": "return x // 7 * 100 + x % 7 + x // -4 * 10000 + x % -4 * 1000 + x // 8 + x % 8",
     "run-time division": "d = q % 9 - 4\nreturn (x // d) * 100 + x % d if d else 0",
     "float division": "return (x * 0.75) // 2.5 + (x * 0.75) % -2.5 + x / 4",
     "bits": "return (x & 12 | x >> 2 ^ 5) + (~x << 3) + (x >> 40) + ((x << 40) >> 38)",
@@ -29,8 +29,8 @@ BODIES = {
     "bools count": "return (x > 0) + (x > 1) * 3 - (x > 2) + abs(x < 0) + ((x > 0) ^ (x > 5))",
     "rounding": "return int(x / 4) * 100 + floor(x / 4) + int(-0.5) + float(x > 0)",
     "extremes": "return min(x, 3, q) + max(x, 0.5) + clamp(x, -2, 4) + max((1, x))",
-    "branches": "if x < -9:\n y = 1\nelif x < 0:\n return 2\nelif x < 9:\n y = 3\n if x == 4: return 4\n"
-    "else: y = 5; y *= 2\nreturn y + 100",
+    "branches": "if x < -9:\n y = 1\nelif x < 0:\n return 2\nelif x < 9:\n y = 3\n"
+    " if x == 4: return 4\nelse: y = 5; y *= 2\nreturn y + 100",
     "loops": "t = 0\nfor i in range(10, 0, -3):\n for j in range(i % 3):\n  t += i * j + x\n"
     "  if t > 30: return t\nreturn -t + i",
     "tuples": "a, (b, c) = x, (1, q)\na, b = b, a\nt = (a, b) if x > 0 else (c, 9)\n"
@@ -111,7 +111,16 @@ def test_compared_sines_are_right_for_every_size(device, function):
 def test_t5s_bucket_edges(device):
     table = np.arange(32, dtype=np.float32)[:, None]
     buckets = values_of(device, example_path("t5_buckets").read_text(), 200, bias=table)
-    assert list(np.flatnonzero(np.diff(np.round(buckets))) + 1) == [*range(1, 9), 12, 16, 23, 32, 46, 64, 91]
+    assert list(np.flatnonzero(np.diff(np.round(buckets))) + 1) == [
+        *range(1, 9),
+        12,
+        16,
+        23,
+        32,
+        46,
+        64,
+        91,
+    ]
 
 
 def test_a_tensor_indexed_by_another_and_from_the_end(device):

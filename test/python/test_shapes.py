@@ -122,7 +122,9 @@ def test_a_chunk_sees_shifted_positions_and_whole_lengths(device):
         for keys in (slice(0, 250), slice(250, 400))
     ]  # fmt: skip
     merged = np.logaddexp(parts[0][1], parts[1][1])
-    np.testing.assert_allclose(merged, program(CHUNKED).reference(q, k, v)[1][:, :, 130:], atol=1e-4)
+    np.testing.assert_allclose(
+        merged, program(CHUNKED).reference(q, k, v)[1][:, :, 130:], atol=1e-4
+    )
 
 
 def test_offsets_for_each_sequence(device):
@@ -130,7 +132,9 @@ def test_offsets_for_each_sequence(device):
     offsets = np.array([0, 260, 77], np.int32)
     out, _ = device.check(example("causal"), q, k, v, q_offset=offsets)
     for b, offset in enumerate(offsets):
-        alone, _ = device.run(example("causal"), *(x[b : b + 1] for x in (q, k, v)), q_offset=offset)
+        alone, _ = device.run(
+            example("causal"), *(x[b : b + 1] for x in (q, k, v)), q_offset=offset
+        )
         np.testing.assert_array_equal(out[b], alone[0])
 
 

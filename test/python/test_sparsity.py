@@ -22,8 +22,14 @@ def mask(b, h, q, kv):
 def integer(r, depth):
     if depth == 0:
         constant = str(r.choice([0, 1, 3, 16, 64, 100, -1, -40, 2**31, 2**62 + 1]))
-        return r.choice(["q", "kv"] * 4 + ["n", "b", "h", "ids[q]", "ids[kv]", "wide[b, kv]", constant])
-    x, y, small = integer(r, depth - 1), integer(r, r.randrange(depth)), r.choice([2, 7, 32, 64, -48])
+        return r.choice(
+            ["q", "kv"] * 4 + ["n", "b", "h", "ids[q]", "ids[kv]", "wide[b, kv]", constant]
+        )
+    x, y, small = (
+        integer(r, depth - 1),
+        integer(r, r.randrange(depth)),
+        r.choice([2, 7, 32, 64, -48]),
+    )
     return r.choice(
         [f"({x} {op} {y})" for op in "+ - - * // % & | ^ << >>".split()]
         + [f"({x} {op} {small})" for op in "// // % % * & >> <<".split()]
@@ -155,7 +161,9 @@ def test_block_lists(device, size, shared):
     expected = listed(*arrays[2:]) | (listed(*arrays[:2]) & np.tri(q_len, kv_len, dtype=bool))
     inputs, pairs = pairs_of(example("causal"), q_len, kv_len, 1, 3, block_lists=lists)
     np.testing.assert_array_equal(pairs, np.broadcast_to(expected, pairs.shape))
-    np.testing.assert_array_equal(device.run(example("causal"), *inputs, block_lists=lists)[0] > 0, pairs)
+    np.testing.assert_array_equal(
+        device.run(example("causal"), *inputs, block_lists=lists)[0] > 0, pairs
+    )
     device.check(example("causal"), *qkv(2, 4, q_len, kv_len, 64, kv_heads=2), block_lists=lists)
 
 
@@ -163,7 +171,9 @@ def test_block_lists(device, size, shared):
 def test_lists_for_each_token_when_decoding(device, heads):
     indices = generator(heads).integers(0, 10, (3, heads, 4, 3))
     lists = attnc.BlockLists((1, 64), partial_indices=indices)
-    device.check(example("causal"), *qkv(3, 8, 4, 640, 64, kv_heads=2), block_lists=lists, align="end")
+    device.check(
+        example("causal"), *qkv(3, 8, 4, 640, 64, kv_heads=2), block_lists=lists, align="end"
+    )
 
 
 def test_lists_alone_are_a_mask(device):

@@ -35,9 +35,13 @@ struct Accuracy {
     ++count;
   }
 
-  double mean(const Errors &errors) const { return errors.sum / static_cast<double>(std::max<int64_t>(count, 1)); }
+  double mean(const Errors &errors) const {
+    return errors.sum / static_cast<double>(std::max<int64_t>(count, 1));
+  }
   double largestAllowed() const { return 2 * plain.largest + 2e-5 * magnitude; }
-  double meanAllowed() const { return limitsMean ? 1.5 * mean(plain) + 2e-5 * magnitude : largestAllowed(); }
+  double meanAllowed() const {
+    return limitsMean ? 1.5 * mean(plain) + 2e-5 * magnitude : largestAllowed();
+  }
   bool passes() const { return ours.largest <= largestAllowed() && mean(ours) <= meanAllowed(); }
 };
 

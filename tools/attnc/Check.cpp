@@ -20,7 +20,8 @@ Results reference(Job &job, attnc_reference_kind kind) {
   return results;
 }
 
-void compare(Accuracy &accuracy, const HostTensor &ours, const HostTensor &plain, const HostTensor &truth) {
+void compare(Accuracy &accuracy, const HostTensor &ours, const HostTensor &plain,
+             const HostTensor &truth) {
   for (int64_t i = 0; i < ours.size(); ++i)
     accuracy.add(ours.floatAt(i), plain.floatAt(i), truth.floatAt(i));
 }
@@ -33,13 +34,15 @@ void describe(Report &report, const char *name, const Accuracy &accuracy) {
                          {"plain_mean_error", accuracy.mean(accuracy.plain)},
                          {"mean_error_allowed", accuracy.meanAllowed()}};
   auto line = [&](const char *label, const char *kind, double ours, double plain, double allowed) {
-    report.text += concat(std::left, std::setw(9), label, kind, std::scientific, std::setprecision(2), ours,
-                          "   plain attention ", plain, "   allowed ", allowed, "\n");
+    report.text +=
+        concat(std::left, std::setw(9), label, kind, std::scientific, std::setprecision(2), ours,
+               "   plain attention ", plain, "   allowed ", allowed, "\n");
   };
-  line(name, "largest error against fp64 ", accuracy.ours.largest, accuracy.plain.largest, accuracy.largestAllowed());
+  line(name, "largest error against fp64 ", accuracy.ours.largest, accuracy.plain.largest,
+       accuracy.largestAllowed());
   if (accuracy.limitsMean)
-    line("", "mean error against fp64    ", accuracy.mean(accuracy.ours), accuracy.mean(accuracy.plain),
-         accuracy.meanAllowed());
+    line("", "mean error against fp64    ", accuracy.mean(accuracy.ours),
+         accuracy.mean(accuracy.plain), accuracy.meanAllowed());
 }
 
 } // namespace
@@ -52,7 +55,8 @@ int checkCommand(const Settings &settings) {
   for (;;) {
     check(job.forward());
     job.download();
-    Results truth = reference(job, ATTNC_REFERENCE_TRUTH), plain = reference(job, ATTNC_REFERENCE_PLAIN);
+    Results truth = reference(job, ATTNC_REFERENCE_TRUTH),
+            plain = reference(job, ATTNC_REFERENCE_PLAIN);
     compare(out, job.out.withWidth(job.inputs.vHeadDim), plain.out, truth.out);
     compare(lse, job.lse, plain.lse, truth.lse);
     if (settings.shape.empty() || out.count == 0 || out.count >= kFewestElements)

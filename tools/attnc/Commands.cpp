@@ -30,11 +30,11 @@ int compileCommand(const Settings &settings) {
   Program program(settings);
   require(!program.isBundle(), settings.file, " is a bundle already");
   int32_t headDim = settings.headDim.value_or(0), vHeadDim = settings.vHeadDim.value_or(headDim);
-  program.compile(headDim, vHeadDim, settings.packed, settings.arch.empty() ? localArch() : archOf(settings),
-                  stages.at(settings.emit));
+  program.compile(headDim, vHeadDim, settings.packed,
+                  settings.arch.empty() ? localArch() : archOf(settings), stages.at(settings.emit));
   if (headDim % 8 != 0 || vHeadDim % 8 != 0)
-    std::cerr << "note: the kernel takes head sizes padded with zeros to " << padded(headDim) << " and "
-              << padded(vHeadDim) << "; pass it the scale of the unpadded size\n";
+    std::cerr << "note: the kernel takes head sizes padded with zeros to " << padded(headDim)
+              << " and " << padded(vHeadDim) << "; pass it the scale of the unpadded size\n";
 
   Report report;
   if (prints) {
@@ -54,7 +54,8 @@ int runCommand(const Settings &settings) {
   job.download();
   Report report = job.report();
   report.addTiles(job.countTiles());
-  std::vector<OutputFile> files = {{settings.output, encodeNpy(job.out.withWidth(job.inputs.vHeadDim))}};
+  std::vector<OutputFile> files = {
+      {settings.output, encodeNpy(job.out.withWidth(job.inputs.vHeadDim))}};
   if (!settings.lse.empty())
     files.push_back({settings.lse, encodeNpy(job.lse)});
   writeFiles(files);
@@ -94,12 +95,13 @@ int benchCommand(const Settings &given) {
   double milliseconds = samples[kWarmUps + kSamples / 2];
 
   int64_t pairs = visiblePairs(job);
-  double rate = 2e-9 * static_cast<double>(pairs * (job.inputs.headDim + job.inputs.vHeadDim)) / milliseconds;
+  double rate =
+      2e-9 * static_cast<double>(pairs * (job.inputs.headDim + job.inputs.vHeadDim)) / milliseconds;
   Report report = job.report();
   report.addTiles(job.countTiles());
   report.fields.update({{"ms", milliseconds}, {"tflops", rate}, {"visible_pairs", pairs}});
-  report.text += concat("time     ", std::setprecision(4), milliseconds, " ms with the plan, ", rate,
-                        " TFLOP/s on visible pairs\n");
+  report.text += concat("time     ", std::setprecision(4), milliseconds, " ms with the plan, ",
+                        rate, " TFLOP/s on visible pairs\n");
   report.print(settings.json);
   return 0;
 }

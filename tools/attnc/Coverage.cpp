@@ -49,7 +49,8 @@ Coverage::Coverage(Job &job, int32_t sequence, int32_t head, int64_t mostRows, i
           seen = std::accumulate(first, first + width, int64_t{0});
         }
         Cell &cell = cells[q / cellRows * columns + kv / cellColumns];
-        cell = {cell.pairs + height * width, cell.visible + seen, cell.touchesPartialTile || isPartial};
+        cell = {cell.pairs + height * width, cell.visible + seen,
+                cell.touchesPartialTile || isPartial};
         visible += seen;
       }
     }

@@ -23,7 +23,8 @@ int64_t elementsOf(const Shape &shape) {
 HostTensor::HostTensor(int32_t dtype, Shape ofShape) : dtype(dtype), shape(std::move(ofShape)) {
   int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   if (elementsOf(shape) > memory / 2 / dtypeBytes(dtype))
-    fail(ATTNC_OUT_OF_MEMORY, "a tensor of shape ", textOf(shape), " does not fit this machine's memory");
+    fail(ATTNC_OUT_OF_MEMORY, "a tensor of shape ", textOf(shape),
+         " does not fit this machine's memory");
   bytes.resize(elementsOf(shape) * dtypeBytes(dtype));
 }
 

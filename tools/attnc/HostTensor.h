@@ -31,9 +31,13 @@ struct HostTensor {
 
   int64_t size() const { return std::ssize(bytes) / dtypeBytes(dtype); }
   char *at(int64_t index) { return &bytes[index * dtypeBytes(dtype)]; }
-  double floatAt(int64_t index) const { return loadFloat(dtype, &bytes[index * dtypeBytes(dtype)]); }
+  double floatAt(int64_t index) const {
+    return loadFloat(dtype, &bytes[index * dtypeBytes(dtype)]);
+  }
   int32_t intAt(int64_t index) const { return loadAs<int32_t>(&bytes[index * 4]); }
-  void setInteger(int64_t index, int64_t value) { std::memcpy(at(index), &value, dtypeBytes(dtype)); }
+  void setInteger(int64_t index, int64_t value) {
+    std::memcpy(at(index), &value, dtypeBytes(dtype));
+  }
 
   /// With the last dimension cut, or padded with zeros.
   HostTensor withWidth(int64_t width) const;

@@ -28,8 +28,8 @@ Inputs::Value valueFrom(const std::string &name, const std::string &text, int32_
   if (std::optional<double> number = numberIn(text))
     return {name, *number};
   std::error_code error;
-  require(text.ends_with(".npy") || std::filesystem::exists(text, error), "'", text, "', given for '",
-          name, "', is neither a number nor a .npy file");
+  require(text.ends_with(".npy") || std::filesystem::exists(text, error), "'", text,
+          "', given for '", name, "', is neither a number nor a .npy file");
   return {name, 0, readNpy(text, dtype)};
 }
 
@@ -42,7 +42,8 @@ Inputs::Inputs(const Settings &settings, int32_t dtype, bool needsData)
     std::array paths = {settings.q, settings.k, settings.v};
     for (size_t i = 0; i < qkv.size(); ++i) {
       qkv[i] = readNpy(paths[i], dtype);
-      require(qkv[i].shape.size() == rank, paths[i], " has shape ", textOf(qkv[i].shape), ", but must be ",
+      require(qkv[i].shape.size() == rank, paths[i], " has shape ", textOf(qkv[i].shape),
+              ", but must be ",
               rank == 3           ? "[total, heads, dim] in a packed batch"
               : isSequenceMajor() ? "[batch, length, heads, dim]"
                                   : "[batch, heads, length, dim]");
@@ -50,12 +51,14 @@ Inputs::Inputs(const Settings &settings, int32_t dtype, bool needsData)
   } else if (!settings.shape.empty()) {
     const std::vector<int64_t> &s = settings.shape;
     int64_t kvHeads = settings.kvHeads.value_or(s[1]);
-    std::array<Shape, 3> shapes = {{{s[0], s[1], s[2], s[4]},
-                                    {s[0], kvHeads, s[3], s[4]},
-                                    {s[0], kvHeads, s[3], settings.vHeadDim ? *settings.vHeadDim : s[4]}}};
+    std::array<Shape, 3> shapes = {
+        {{s[0], s[1], s[2], s[4]},
+         {s[0], kvHeads, s[3], s[4]},
+         {s[0], kvHeads, s[3], settings.vHeadDim ? *settings.vHeadDim : s[4]}}};
     for (size_t i = 0; i < qkv.size(); ++i) {
       for (int64_t size : shapes[i])
-        require(size >= 0 && size < 1 << 30, "a size of ", size, " is outside the limit of 0 to below 2^30");
+        require(size >= 0 && size < 1 << 30, "a size of ", size,
+                " is outside the limit of 0 to below 2^30");
       if (isSequenceMajor())
         std::swap(shapes[i][1], shapes[i][2]);
       qkv[i].dtype = dtype;
@@ -67,7 +70,8 @@ Inputs::Inputs(const Settings &settings, int32_t dtype, bool needsData)
 
   headDim = qkv[0].shape.back();
   vHeadDim = qkv[2].shape.back();
-  require(qkv[1].shape.back() == headDim, "k's head size is ", qkv[1].shape.back(), ", but q's is ", headDim);
+  require(qkv[1].shape.back() == headDim, "k's head size is ", qkv[1].shape.back(), ", but q's is ",
+          headDim);
   for (HostTensor &matrix : qkv) {
     if (settings.q.empty())
       matrix.shape.back() = padded(matrix.shape.back());
@@ -81,7 +85,8 @@ Inputs::Inputs(const Settings &settings, int32_t dtype, bool needsData)
     readStarts(0, settings.qStarts);
     readStarts(1, settings.kvStarts);
   }
-  constexpr std::array kPositions = {"--q-offset", "--kv-offset", "--q-whole-len", "--kv-whole-len"};
+  constexpr std::array kPositions = {"--q-offset", "--kv-offset", "--q-whole-len",
+                                     "--kv-whole-len"};
   for (size_t i = 0; i < positions.size(); ++i) {
     if (!settings.positions[i].empty())
       positions[i] = valueFrom(kPositions[i], settings.positions[i], ATTNC_I32);
@@ -103,8 +108,9 @@ void Inputs::readStarts(size_t side, const std::string &path) {
   require(table.shape.size() == 1 && table.size() > 0, path, " has shape ", textOf(table.shape),
           ", but must list batch + 1 row numbers");
   int64_t rows = qkv[side].shape[0];
-  require(table.intAt(0) == 0 && table.intAt(table.size() - 1) <= rows, path, " runs from ", table.intAt(0),
-          " to ", table.intAt(table.size() - 1), ", but must run from 0 to at most the ", rows, " rows");
+  require(table.intAt(0) == 0 && table.intAt(table.size() - 1) <= rows, path, " runs from ",
+          table.intAt(0), " to ", table.intAt(table.size() - 1),
+          ", but must run from 0 to at most the ", rows, " rows");
   for (int64_t i = 1; i < table.size(); ++i)
     require(table.intAt(i) >= table.intAt(i - 1), path, " decreases at entry ", i);
 }
@@ -134,15 +140,20 @@ Shape Inputs::lseShape() const {
 
 HostTensor Inputs::randomFor(const attnc_parameter &parameter) {
   int64_t qLen = longest(settings.align == "end" ? 1 : 0);
-  std::array<std::pair<std::string_view, int64_t>, 5> known = {
-      {{"batch", batch()}, {"heads", heads()}, {"kv_heads", heads(1)}, {"q_len", qLen}, {"kv_len", longest(1)}}};
+  std::array<std::pair<std::string_view, int64_t>, 5> known = {{{"batch", batch()},
+                                                                {"heads", heads()},
+                                                                {"kv_heads", heads(1)},
+                                                                {"q_len", qLen},
+                                                                {"kv_len", longest(1)}}};
   Shape shape(parameter.sizes, parameter.sizes + parameter.rank);
   for (size_t i = 0; i < shape.size(); ++i) {
     const char *name = parameter.size_names[i];
     if (!name)
       continue;
-    const auto *found = std::ranges::find_if(known, [&](auto &entry) { return entry.first == name; });
-    require(found != known.end(), "'", parameter.name, "' cannot be random, since only a file can say its size ", name);
+    const auto *found =
+        std::ranges::find_if(known, [&](auto &entry) { return entry.first == name; });
+    require(found != known.end(), "'", parameter.name,
+            "' cannot be random, since only a file can say its size ", name);
     shape[i] = found->second;
   }
   return HostTensor::random(parameter.dtype, shape, generator);
@@ -154,7 +165,8 @@ void Inputs::bind(const std::vector<attnc_parameter> &parameters) {
     if (equals == std::string::npos)
       throw UsageError("--bind takes NAME=VALUE or NAME=FILE.npy, not '" + binding + "'");
     std::string name = binding.substr(0, equals), text = binding.substr(equals + 1);
-    auto found = std::ranges::find_if(parameters, [&](auto &parameter) { return parameter.name == name; });
+    auto found =
+        std::ranges::find_if(parameters, [&](auto &parameter) { return parameter.name == name; });
     if (found == parameters.end())
       bindings.push_back({name}); // the runtime's refusal lists the names that there are
     else if (text == "random")
@@ -164,7 +176,8 @@ void Inputs::bind(const std::vector<attnc_parameter> &parameters) {
   }
 }
 
-PlacedCall::PlacedCall(Inputs &inputs, Place placeTensor) : inputs(inputs), place(std::move(placeTensor)) {
+PlacedCall::PlacedCall(Inputs &inputs, Place placeTensor)
+    : inputs(inputs), place(std::move(placeTensor)) {
   call.q = tensor(inputs.qkv[0], true);
   call.k = tensor(inputs.qkv[1], true);
   call.v = tensor(inputs.qkv[2], true);
@@ -181,7 +194,8 @@ PlacedCall::PlacedCall(Inputs &inputs, Place placeTensor) : inputs(inputs), plac
   call.max_kv_len = std::max<int64_t>(inputs.longest(1), 1);
 
   std::array positions = {&call.q_offset, &call.kv_offset, &call.q_whole_len, &call.kv_whole_len};
-  std::array lists = {&call.partial_counts, &call.partial_indices, &call.full_counts, &call.full_indices};
+  std::array lists = {&call.partial_counts, &call.partial_indices, &call.full_counts,
+                      &call.full_indices};
   for (size_t i = 0; i < positions.size(); ++i) {
     if (std::optional<Inputs::Value> &position = inputs.positions[i])
       *positions[i] = &values.emplace_back(value(*position));

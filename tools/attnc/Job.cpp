@@ -8,7 +8,8 @@
 namespace attnc::driver {
 
 Job::Job(const Settings &settings, bool attends)
-    : program(settings), inputs(settings, program.dtype(), attends), settings(settings), attends(attends) {
+    : program(settings), inputs(settings, program.dtype(), attends), settings(settings),
+      attends(attends) {
   openDevice();
   program.compile(inputs.headDim, inputs.vHeadDim, inputs.isPacked(), deviceInfo().arch,
                   isSimulated ? ATTNC_EMIT_SIMULATOR_BUNDLE : ATTNC_EMIT_BUNDLE);
@@ -31,7 +32,8 @@ void Job::openDevice() {
     device.reset(opened);
   }
   if (device && arch != 0 && arch != deviceInfo().arch) {
-    require(settings.device == "auto", "--arch is sm_", arch, ", but the GPU is sm_", deviceInfo().arch);
+    require(settings.device == "auto", "--arch is sm_", arch, ", but the GPU is sm_",
+            deviceInfo().arch);
     device.reset();
   }
   if (device)
@@ -72,7 +74,8 @@ void Job::upload() {
   plan = {};
   placed = std::make_unique<PlacedCall>(inputs, [this](HostTensor &tensor) {
     void *memory = allocate(tensor.bytes.size());
-    check(attnc_device_copy(device.get(), memory, tensor.bytes.data(), tensor.bytes.size(), nullptr));
+    check(
+        attnc_device_copy(device.get(), memory, tensor.bytes.data(), tensor.bytes.size(), nullptr));
     return memory;
   });
   attnc_call &call = placed->call;
@@ -90,7 +93,8 @@ void Job::upload() {
 
 void Job::download() {
   for (auto [host, view] : {std::pair(&out, placed->call.out), {&lse, placed->call.lse}})
-    check(attnc_device_copy(device.get(), host->bytes.data(), view->data, host->bytes.size(), nullptr));
+    check(attnc_device_copy(device.get(), host->bytes.data(), view->data, host->bytes.size(),
+                            nullptr));
 }
 
 double Job::time(int repeats) {
@@ -126,7 +130,9 @@ std::vector<uint8_t> Job::tileClasses(int32_t sequence, int32_t head) {
   require(sequence >= 0 && sequence < inputs.batch(), "there is no sequence ", sequence,
           " in a batch of ", inputs.batch());
   attnc_bundle_info info = program.info();
-  auto tiles = [&](size_t side, int64_t block) { return (inputs.length(side, sequence) + block - 1) / block; };
+  auto tiles = [&](size_t side, int64_t block) {
+    return (inputs.length(side, sequence) + block - 1) / block;
+  };
   std::vector<uint8_t> classes(tiles(0, info.block_m) * tiles(1, info.block_n));
   inspect({sizeof(attnc_tile_report), 0, 0, 0, classes.data(), classes.size(), sequence, head});
   return classes;

@@ -12,14 +12,18 @@ constexpr std::string_view kMagic = "\x93NUMPY";
 class Decoder {
 public:
   Decoder(std::string_view bytes, const std::string &name) : name(name) {
-    require(!bytes.starts_with("PK"), name, " is a .npz archive or a PyTorch file; save one array with numpy.save");
-    require(!bytes.empty() && kMagic.starts_with(bytes.substr(0, kMagic.size())), name, " is not a .npy file");
+    require(!bytes.starts_with("PK"), name,
+            " is a .npz archive or a PyTorch file; save one array with numpy.save");
+    require(!bytes.empty() && kMagic.starts_with(bytes.substr(0, kMagic.size())), name,
+            " is not a .npy file");
     constexpr size_t kLengthAt = 8;
     require(bytes.size() >= kLengthAt + 4, name, " is cut short inside its header");
     int version = static_cast<uint8_t>(bytes[kMagic.size()]);
-    require(version >= 1 && version <= 3, name, " has .npy version ", version, "; 1 to 3 are known");
+    require(version >= 1 && version <= 3, name, " has .npy version ", version,
+            "; 1 to 3 are known");
     size_t start = kLengthAt + (version == 1 ? 2 : 4);
-    size_t length = version == 1 ? loadAs<uint16_t>(&bytes[kLengthAt]) : loadAs<uint32_t>(&bytes[kLengthAt]);
+    size_t length =
+        version == 1 ? loadAs<uint16_t>(&bytes[kLengthAt]) : loadAs<uint32_t>(&bytes[kLengthAt]);
     require(bytes.size() - start >= length, name, " is cut short inside its header");
     header = bytes.substr(start, length);
     data = bytes.substr(start + length);
@@ -32,7 +36,8 @@ public:
 
   HostTensor as(int32_t dtype) const {
     bool wantsFloats = dtype != ATTNC_BOOL && dtype != ATTNC_I32 && dtype != ATTNC_I64;
-    require(wantsFloats || kind != 'f' || elementsOf(shape) == 0, name, " holds floats, but must be ", dtypeName(dtype));
+    require(wantsFloats || kind != 'f' || elementsOf(shape) == 0, name,
+            " holds floats, but must be ", dtypeName(dtype));
     long double low = dtype == ATTNC_BOOL ? 0 : dtype == ATTNC_I32 ? INT32_MIN : INT64_MIN;
     long double high = dtype == ATTNC_BOOL ? 1 : -(low + 1);
     HostTensor tensor(dtype, shape);
@@ -42,7 +47,8 @@ public:
         storeFloat(dtype, tensor.at(i), static_cast<double>(value));
         continue;
       }
-      require(value >= low && value <= high, name, " holds ", value, ", which does not fit ", dtypeName(dtype));
+      require(value >= low && value <= high, name, " holds ", value, ", which does not fit ",
+              dtypeName(dtype));
       tensor.setInteger(i, static_cast<int64_t>(value));
     }
     return tensor;
@@ -82,8 +88,9 @@ private:
     kind = rest.empty() ? '\0' : rest[0];
     rest.remove_prefix(rest.empty() ? 0 : 1);
     bool known = takeNumber(rest, width) && std::has_single_bit(static_cast<uint64_t>(width));
-    known &= kind == 'f' ? width >= 2 && width <= int64_t{sizeof(long double)}
-                         : (kind == 'b' && width == 1) || ((kind == 'i' || kind == 'u') && width <= 8);
+    known &= kind == 'f'
+                 ? width >= 2 && width <= int64_t{sizeof(long double)}
+                 : (kind == 'b' && width == 1) || ((kind == 'i' || kind == 'u') && width <= 8);
     require(known, name, " must hold floats, integers or bools, but its type is '",
             text.substr(0, std::min<size_t>(text.find_first_of("'\""), 20)), "'");
   }
@@ -113,7 +120,10 @@ private:
       std::ranges::copy(stored, raw.begin());
     if (kind == 'f')
       return width > 8 ? loadAs<long double>(raw.data())
-                       : loadFloat(width == 2 ? ATTNC_F16 : width == 4 ? ATTNC_F32 : ATTNC_F64, raw.data());
+                       : loadFloat(width == 2   ? ATTNC_F16
+                                   : width == 4 ? ATTNC_F32
+                                                : ATTNC_F64,
+                                   raw.data());
     auto bits = loadAs<uint64_t>(raw.data());
     if (kind != 'i')
       return kind == 'b' ? std::min<uint64_t>(bits, 1) : bits;

@@ -39,7 +39,8 @@ void writeFiles(const std::vector<OutputFile> &files) {
     require(!error, "cannot write ", file.path, ": ", error.message());
     for (auto &[temporary, earlier] : written)
       require(earlier != target, "two results would both be written to ", file.path);
-    written.emplace_back(target.parent_path() / concat(".attnc-", getpid(), "-", written.size()), target);
+    written.emplace_back(target.parent_path() / concat(".attnc-", getpid(), "-", written.size()),
+                         target);
     write(written.back().first, file);
   }
   for (auto &[temporary, target] : written) {
@@ -50,7 +51,8 @@ void writeFiles(const std::vector<OutputFile> &files) {
 }
 
 void Report::addKernel(const attnc_bundle_info &info) {
-  std::string arch = concat("sm_", info.arch), dtype = info.dtype == ATTNC_F16 ? "fp16" : dtypeName(info.dtype);
+  std::string arch = concat("sm_", info.arch),
+              dtype = info.dtype == ATTNC_F16 ? "fp16" : dtypeName(info.dtype);
   fields.update({{"arch", arch},
                  {"dtype", dtype},
                  {"head_dim", info.head_dim},
@@ -61,9 +63,10 @@ void Report::addKernel(const attnc_bundle_info &info) {
                  {"warps", info.warps},
                  {"shared_bytes", info.shared_bytes},
                  {"shared_limit", info.shared_limit}});
-  text += concat("kernel   ", arch, ", ", dtype, ", BLOCK_M=", info.block_m, " BLOCK_N=", info.block_n,
-                 " stages=", info.stages, " warps=", info.warps, "\nshared   ",
-                 withCommas(info.shared_bytes), " of ", withCommas(info.shared_limit), " bytes\n");
+  text +=
+      concat("kernel   ", arch, ", ", dtype, ", BLOCK_M=", info.block_m, " BLOCK_N=", info.block_n,
+             " stages=", info.stages, " warps=", info.warps, "\nshared   ",
+             withCommas(info.shared_bytes), " of ", withCommas(info.shared_limit), " bytes\n");
 }
 
 void Report::addTiles(const attnc_tile_report &tiles) {
@@ -73,7 +76,9 @@ void Report::addTiles(const attnc_tile_report &tiles) {
 }
 
 void Report::print(bool asJson) const {
-  std::cout << (asJson ? fields.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n" : text);
+  std::cout << (asJson
+                    ? fields.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n"
+                    : text);
   require(!std::cout.flush().fail(), "cannot write to standard output");
 }
 

@@ -12,7 +12,8 @@ int32_t archOf(const Settings &settings) {
     return 0;
   name.remove_suffix(name.ends_with('a') ? 1 : 0);
   int32_t number = 0;
-  bool valid = name.starts_with("sm_") && std::from_chars(name.begin() + 3, name.end(), number).ptr == name.end();
+  bool valid = name.starts_with("sm_") &&
+               std::from_chars(name.begin() + 3, name.end(), number).ptr == name.end();
   require(valid && number > 0, "unknown architecture '", settings.arch, "'; name one like sm_90");
   return number;
 }
@@ -34,7 +35,8 @@ int32_t Program::dtype() const {
   return settings.dtype == "bf16" ? ATTNC_BF16 : settings.dtype == "fp16" ? ATTNC_F16 : ATTNC_F32;
 }
 
-void Program::compile(int64_t headDim, int64_t vHeadDim, bool packed, int32_t arch, attnc_emit emit) {
+void Program::compile(int64_t headDim, int64_t vHeadDim, bool packed, int32_t arch,
+                      attnc_emit emit) {
   auto tile = [](const std::optional<int32_t> &value, const char *flag) {
     require(value.value_or(1) > 0, flag, " must be positive, not ", value.value_or(0));
     return value.value_or(0);
@@ -71,7 +73,8 @@ void Program::compile(int64_t headDim, int64_t vHeadDim, bool packed, int32_t ar
                                    {"--warps", options.warps, fixed.warps},
                                    {"--block-lists", options.list_block_q, fixed.list_block_q},
                                    {"--block-lists", options.list_block_kv, fixed.list_block_kv}})
-    require(wanted == 0 || wanted == has, settings.file, " was compiled with ", flag, " ", has, ", not ", wanted);
+    require(wanted == 0 || wanted == has, settings.file, " was compiled with ", flag, " ", has,
+            ", not ", wanted);
 }
 
 const attnc_bundle *Program::bundle() const {

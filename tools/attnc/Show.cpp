@@ -26,7 +26,8 @@ Shape defaultShape(const Settings &settings) {
       std::string path = binding.substr(prefix.size());
       Shape sizes = decodeNpy(readFile(path), parameter.dtype, path).shape;
       for (size_t i = 0; i < std::min<size_t>(sizes.size(), parameter.rank); ++i)
-        if (const auto *name = std::ranges::find(kNames, parameter.size_names[i] ? parameter.size_names[i] : "");
+        if (const auto *name =
+                std::ranges::find(kNames, parameter.size_names[i] ? parameter.size_names[i] : "");
             name != kNames.end())
           shape[name - kNames.begin()] = sizes[i];
     }
@@ -42,7 +43,10 @@ std::string asText(const Coverage &coverage) {
   for (int64_t row = 0; row < coverage.rows; ++row) {
     for (int64_t column = 0; column < coverage.columns; ++column) {
       auto [pairs, visible, isPartial] = coverage.at(row, column);
-      text += visible == 0 ? (isPartial ? "░" : "·") : visible < pairs ? "▒" : isPartial ? "▓" : "█";
+      text += visible == 0      ? (isPartial ? "░" : "·")
+              : visible < pairs ? "▒"
+              : isPartial       ? "▓"
+                                : "█";
     }
     text += '\n';
   }
@@ -66,7 +70,8 @@ std::string asPng(const Coverage &coverage, const attnc_bundle_info &info, int64
     for (int64_t x = 0; x < width; ++x) {
       auto [pairs, visible, isPartial] = coverage.at(y / zoom, x / zoom);
       double share = static_cast<double>(visible) / static_cast<double>(pairs);
-      bool isLine = onEdge(y, coverage.cellRows, info.block_m) || onEdge(x, coverage.cellColumns, info.block_n);
+      bool isLine = onEdge(y, coverage.cellRows, info.block_m) ||
+                    onEdge(x, coverage.cellColumns, info.block_n);
       for (size_t channel = 0; channel < kEmpty.size(); ++channel)
         pixels.push_back(static_cast<uint8_t>(
             (isLine ? 0.85 : 1) * std::lerp((isPartial ? kHidden : kEmpty)[channel],
@@ -77,7 +82,8 @@ std::string asPng(const Coverage &coverage, const attnc_bundle_info &info, int64
   auto append = [](void *to, void *bytes, int size) {
     static_cast<std::string *>(to)->append(static_cast<char *>(bytes), size);
   };
-  if (!stbi_write_png_to_func(append, &png, static_cast<int>(width), static_cast<int>(height), 3, pixels.data(), 0))
+  if (!stbi_write_png_to_func(append, &png, static_cast<int>(width), static_cast<int>(height), 3,
+                              pixels.data(), 0))
     throw std::bad_alloc();
   return png;
 }
@@ -91,18 +97,24 @@ int showCommand(const Settings &given) {
     settings.shape = defaultShape(settings);
   Job job(settings, false);
   bool draws = !settings.output.empty();
-  Coverage coverage(job, settings.sequence, settings.head, draws ? kPixels : kLines, draws ? kPixels : kCharacters);
+  Coverage coverage(job, settings.sequence, settings.head, draws ? kPixels : kLines,
+                    draws ? kPixels : kCharacters);
   if (draws)
     writeFiles({{settings.output, asPng(coverage, job.program.info(), kPixels)}});
 
   auto count = [&](attnc_tile_class kind) { return std::ranges::count(coverage.classes, kind); };
   int64_t pairs = coverage.queries * coverage.keys;
-  double density = static_cast<double>(coverage.visible) / static_cast<double>(std::max<int64_t>(pairs, 1));
+  double density =
+      static_cast<double>(coverage.visible) / static_cast<double>(std::max<int64_t>(pairs, 1));
   Report report = job.report();
   report.addTiles({0, count(ATTNC_TILE_FULL), count(ATTNC_TILE_PARTIAL), count(ATTNC_TILE_EMPTY)});
-  report.fields.update({{"q_len", coverage.queries}, {"kv_len", coverage.keys}, {"visible_pairs", coverage.visible}, {"density", density}});
-  report.text += concat("density  ", std::setprecision(3), 100 * density, "% of ", withCommas(coverage.queries),
-                        " x ", withCommas(coverage.keys), " pairs\n", draws ? "" : asText(coverage));
+  report.fields.update({{"q_len", coverage.queries},
+                        {"kv_len", coverage.keys},
+                        {"visible_pairs", coverage.visible},
+                        {"density", density}});
+  report.text += concat("density  ", std::setprecision(3), 100 * density, "% of ",
+                        withCommas(coverage.queries), " x ", withCommas(coverage.keys), " pairs\n",
+                        draws ? "" : asText(coverage));
   report.print(settings.json);
   return 0;
 }

@@ -14,12 +14,14 @@ CLI::App &addCommand(CLI::App &app, const char *name, const char *summary, Setti
   command.add_option("file", s.file, "The program: a .attn file or a bundle")->required();
   command.add_flag("--json", s.json, "Print the report as one JSON object");
   command.add_option("--arch", s.arch, "Default: the GPU's, else sm_90");
-  command.add_option("--dtype", s.dtype, "Default: bf16")->check(CLI::IsMember({"bf16", "fp16", "fp32"}));
+  command.add_option("--dtype", s.dtype, "Default: bf16")
+      ->check(CLI::IsMember({"bf16", "fp16", "fp32"}));
   command.add_option("--block-m", s.blockM, "Queries in a tile");
   command.add_option("--block-n", s.blockN, "Keys in a tile");
   command.add_option("--stages", s.stages, "Tiles of K and of V in flight");
   command.add_option("--warps", s.warps, "Computing warps");
-  command.add_option("--block-lists", s.listBlock, "Take block lists of this size: N, or QUERIES,KEYS")
+  command
+      .add_option("--block-lists", s.listBlock, "Take block lists of this size: N, or QUERIES,KEYS")
       ->delimiter(',')
       ->expected(1, 2)
       ->allow_extra_args(false)
@@ -70,7 +72,8 @@ int run(int argc, char **argv) {
   app.set_version_flag("--version", attnc_version());
   app.require_subcommand(1);
 
-  CLI::App &compile = addCommand(app, "compile", "Make a bundle, or show a stage of compilation", s);
+  CLI::App &compile =
+      addCommand(app, "compile", "Make a bundle, or show a stage of compilation", s);
   compile.add_option("--head-dim", s.headDim, "Of queries and keys")->required();
   compile.add_option("--v-head-dim", s.vHeadDim, "Of values; default: the same");
   compile.add_flag("--packed", s.packed, "For batches packed with cu_seqlens");

@@ -28,8 +28,8 @@ attnc_status attnc_reference(const attnc_bundle *handle, const attnc_call *call,
             ", which is no attnc_reference_kind");
     const Bundle &bundle = *given(handle, "bundle").contents;
     std::unique_ptr<MLIRContext> context = makeContext();
-    sim::computeReference(*parse(*context, bundle), bundle, {bundle, call, Call::Purpose::Reference},
-                          kind == ATTNC_REFERENCE_PLAIN);
+    sim::computeReference(*parse(*context, bundle), bundle,
+                          {bundle, call, Call::Purpose::Reference}, kind == ATTNC_REFERENCE_PLAIN);
   });
 }
 

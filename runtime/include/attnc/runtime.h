@@ -73,7 +73,8 @@ typedef struct attnc_bundle_info {
 
 ATTNC_API attnc_status attnc_bundle_get_info(const attnc_bundle *bundle, attnc_bundle_info *info);
 
-/* A scalar or a captured tensor that the program declares. Its strings live as long as the bundle. */
+/* A scalar or a captured tensor that the program declares. Its strings live as long as the bundle.
+ */
 typedef struct attnc_parameter {
   size_t struct_size;
   const char *name;

@@ -1,0 +1,375 @@
+// RUN: attnc-opt --split-input-file --verify-diagnostics %s
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{positive sizes}}
+    %0 = tile.iota row : !tile.reg<0, 1, i32, mma>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{1 row or a multiple of 64}}
+    %0 = tile.iota row : !tile.reg<32, 1, i32, mma>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{1 column, 4, or a multiple of 8}}
+    %0 = tile.iota column_step : !tile.reg<1, 12, i32, mma>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{1 column or a multiple of 32}}
+    %0 = tile.iota column_step : !tile.reg<1, 48, i32, lanes>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  // expected-error@+1 {{holds f16 or bf16}}
+  %a = tile.alloc "a" : !tile.buffer<1, 8, 8, i32>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  // expected-error@+1 {{stages of 8 to 256 rows}}
+  %a = tile.alloc "a" : !tile.buffer<1, 264, 8, f16>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    
+  }
+}
+
+// -----
+
+// expected-error@+1 {{arguments must be i32, i64 or tensor maps}}
+tile.kernel @k {
+^bb0(%x: f32):
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  // expected-error@+1 {{must be inside a role}}
+  %0 = tile.block_id
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    
+  }
+}
+
+// -----
+
+// expected-error@+1 {{must have 1 to 32 warps}}
+tile.kernel @k {
+  tile.role "r" teams 1 warps 33 {
+  ^bb0(%i: i32):
+    
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "a" teams 1 warps 1 registers 24 {
+  ^bb0(%i: i32):
+  }
+  // expected-error@+1 {{shares a warpgroup}}
+  tile.role "b" teams 1 warps 1 registers 40 {
+  ^bb0(%i: i32):
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  // expected-error@+1 {{multiple of 8 from 24 to 256}}
+  tile.role "a" teams 1 warps 4 registers 30 {
+  ^bb0(%i: i32):
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  // expected-error@+1 {{must take the team's index}}
+  tile.role "a" teams 1 warps 1 {
+    %0 = tile.block_id
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 1 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{does not spread over 1 warps}}
+    %rows = tile.iota row : !tile.reg<64, 1, i32, mma>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+^bb0(%m: !tile.tensor_map):
+  %a = tile.alloc "a" : !tile.buffer<1, 8, 8, f16>
+  %b = tile.alloc "b" : !tile.barriers<1, arrivals 1>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{team of one warp}}
+    tile.copy %m[%i, %i, %i] to %a[%i] signals %b[%i] : !tile.buffer<1, 8, 8, f16>, !tile.barriers<1, arrivals 1>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+^bb0(%p: i64):
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{team of one warp}}
+    %0 = tile.take_ticket %p
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  %a = tile.alloc "a" : !tile.buffer<1, 64, 32, f16>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{must give a whole stage}}
+    %0 = tile.load_operand %a[%i] : !tile.buffer<1, 64, 32, f16> -> !tile.reg<64, 16, f16, mma>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    %rows = tile.iota row : !tile.reg<64, 1, i32, mma>
+    // expected-error@+1 {{floats of 16 or 32 bits}}
+    %0 = tile.load_rows %rows if %rows : (!tile.reg<64, 1, i32, mma>, !tile.reg<64, 1, i32, mma>) -> !tile.reg<64, 8, i32, mma>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    %rows = tile.iota row : !tile.reg<64, 1, i32, mma>
+    // expected-error@+1 {{an i64 address and an i1 for each row}}
+    %0 = tile.load_rows %rows if %rows : (!tile.reg<64, 1, i32, mma>, !tile.reg<64, 1, i32, mma>) -> !tile.reg<64, 8, f32, mma>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  %w = tile.alloc "w" : !tile.words<512>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    %rows = tile.iota row : !tile.reg<64, 1, i32, mma>
+    // expected-error@+1 {{must store 16-bit elements}}
+    tile.store_rows %rows to %rows if %rows through %w : !tile.reg<64, 1, i32, mma>, !tile.reg<64, 1, i32, mma>, !tile.reg<64, 1, i32, mma>, !tile.words<512>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  %w = tile.alloc "w" : !tile.words<8>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    %x = tile.map : () -> !tile.reg<64, 8, f16, mma> {
+      %c = arith.constant 0.0 : f16
+      tile.yield %c : f16
+    }
+    // expected-error@+1 {{256 or 512 bytes of staging}}
+    tile.store_rows %x to %x if %x through %w : !tile.reg<64, 8, f16, mma>, !tile.reg<64, 8, f16, mma>, !tile.reg<64, 8, f16, mma>, !tile.words<8>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  %a = tile.alloc "a" : !tile.buffer<1, 64, 64, f16>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{needs a stage for a left operand}}
+    %0 = tile.matmul %a, %a[%i] transposed from !tile.buffer<1, 64, 64, f16>, !tile.buffer<1, 64, 64, f16> -> !tile.pending<!tile.reg<64, 64, f32, mma>>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  %a = tile.alloc "a" : !tile.buffer<1, 64, 64, f16>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{shapes or elements do not match}}
+    %0 = tile.matmul %a[%i], %a[%i] transposed from !tile.buffer<1, 64, 64, f16>, !tile.buffer<1, 64, 64, f16> -> !tile.pending<!tile.reg<64, 32, f32, mma>>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  %a = tile.alloc "a" : !tile.buffer<1, 64, 24, f16>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{depth that is a multiple of 16}}
+    %0 = tile.matmul %a[%i], %a[%i] transposed from !tile.buffer<1, 64, 24, f16>, !tile.buffer<1, 64, 24, f16> -> !tile.pending<!tile.reg<64, 64, f32, mma>>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  %a = tile.alloc "a" : !tile.buffer<1, 64, 64, f16>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{accumulates in an mma tile of f32}}
+    %0 = tile.matmul %a[%i], %a[%i] transposed from !tile.buffer<1, 64, 64, f16>, !tile.buffer<1, 64, 64, f16> -> !tile.pending<!tile.reg<64, 64, f16, mma>>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{a single row or column of i32}}
+    %0 = tile.iota row : !tile.reg<64, 8, i32, mma>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{needs an input or an output}}
+    tile.map : () -> () {
+      tile.yield
+    }
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    %rows = tile.iota row : !tile.reg<64, 1, i32, mma>
+    %more = tile.iota row : !tile.reg<128, 1, i32, mma>
+    // expected-error@+1 {{do not broadcast}}
+    tile.map %rows, %more : (!tile.reg<64, 1, i32, mma>, !tile.reg<128, 1, i32, mma>) -> () {
+    ^bb0(%x: i32, %y: i32):
+      tile.yield
+    }
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    %rows = tile.iota row : !tile.reg<64, 1, i32, mma>
+    // expected-error@+1 {{outputs of the whole shape}}
+    %0 = tile.map %rows : (!tile.reg<64, 1, i32, mma>) -> !tile.reg<1, 1, i32, mma> {
+    ^bb0(%x: i32):
+      tile.yield %x : i32
+    }
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    %rows = tile.iota row : !tile.reg<64, 1, i32, mma>
+    // expected-error@+1 {{must take and yield the tiles' elements}}
+    tile.map %rows : (!tile.reg<64, 1, i32, mma>) -> () {
+    ^bb0(%x: f32):
+      tile.yield
+    }
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    %rows = tile.iota row : !tile.reg<64, 1, i32, mma>
+    tile.map %rows : (!tile.reg<64, 1, i32, mma>) -> () {
+    ^bb0(%x: i32):
+      // expected-error@+1 {{cannot be in a map}}
+      tile.meet %x warps 4
+      tile.yield
+    }
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    %rows = tile.iota row : !tile.reg<64, 1, i32, mma>
+    // expected-error@+1 {{must reduce an mma tile}}
+    %0 = tile.reduce_rows add %rows : (!tile.reg<64, 1, i32, mma>) -> !tile.reg<64, 1, i32, mma>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    %rows = tile.iota row : !tile.reg<64, 1, i32, mma>
+    // expected-error@+1 {{must widen an mma tile of 4 columns}}
+    %0 = tile.spread %rows : (!tile.reg<64, 1, i32, mma>) -> !tile.reg<64, 8, i32, mma>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  %a = tile.alloc "a" : !tile.buffer<1, 64, 64, f16>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    %0 = tile.matmul %a[%i], %a[%i] transposed from !tile.buffer<1, 64, 64, f16>, !tile.buffer<1, 64, 64, f16> -> !tile.pending<!tile.reg<64, 64, f32, mma>>
+    // expected-error@+1 {{must be a register tile}}
+    %1 = tile.reduce_rows add %0 : (!tile.pending<!tile.reg<64, 64, f32, mma>>) -> !tile.reg<64, 1, f32, mma>
+  }
+}

@@ -1,0 +1,77 @@
+// RUN: attnc-opt --split-input-file --tile-to-llvm --canonicalize %s | FileCheck %s
+
+!stage = !tile.buffer<2, 64, 80, bf16>
+!barriers = !tile.barriers<2, arrivals 1>
+
+// CHECK-LABEL: llvm.func @copies(%{{.*}}: !llvm.ptr {llvm.align = 64 {{.*}} nvvm.grid_constant}
+// CHECK: mbarrier.init.shared::cta.b64 [$1], 1;
+// CHECK: nvvm.barrier0
+// Two whole panels of 64 rows and 128 bytes.
+// CHECK: expect_tx.shared::cta.b64 _, [$0], 16384;
+// CHECK-SAME: cp.async.bulk.tensor.4d{{.*}}cp.async.bulk.tensor.4d
+// CHECK: mbarrier.try_wait.parity
+tile.kernel @copies {
+^bb0(%map: !tile.tensor_map, %x: i32):
+  %full = tile.alloc "full" : !barriers
+  %k = tile.alloc "K" : !stage
+  tile.role "load" teams 1 warps 1 {
+  ^bb0(%i: i32):
+    tile.copy %map[%x, %x, %x] to %k[%i] signals %full[%i] : !stage, !barriers
+    tile.await %full[%i] parity %i : !barriers
+  }
+}
+
+// -----
+
+!keys = !tile.buffer<1, 8, 32, f16>
+!queries = !tile.buffer<1, 64, 32, f16>
+!scores = !tile.pending<!tile.reg<64, 8, f32, mma>>
+
+// The first instruction overwrites the accumulator. The wait passes it through as tied operands.
+// CHECK-LABEL: llvm.func @products
+// CHECK: nvvm.setmaxregister increase 240
+// CHECK: wgmma.fence
+// CHECK: m64n8k16.f32.f16.f16 {$0, $1, $2, $3}, a, b, 0, 1, 1, 0, 0; }", "=f,=f,=f,=f,r,r"
+// CHECK: m64n8k16.f32.f16.f16 {$0, $1, $2, $3}, a, b, 1, 1, 1, 0, 0; }", "=f,=f,=f,=f,r,r,0,1,2,3"
+// CHECK: wgmma.commit_group
+// CHECK: wgmma.wait_group.sync.aligned 0;", "=f,=f,=f,=f,0,1,2,3,~{memory}"
+// CHECK: nvvm.setmaxregister decrease 24
+tile.kernel @products {
+  %q = tile.alloc "Q" : !queries
+  %k = tile.alloc "K" : !keys
+  tile.role "compute" teams 2 warps 4 registers 240 {
+  ^bb0(%i: i32):
+    %0 = tile.matmul %q[%i], %k[%i] transposed from !queries, !keys -> !scores
+    %1 = tile.wait %0 later 0 : !scores
+  }
+  tile.role "idle" teams 1 warps 1 registers 24 {
+  ^bb0(%i: i32):
+  }
+}
+
+// -----
+
+!rows = !tile.reg<64, 1, i32, mma>
+!columns = !tile.reg<1, 16, i32, mma>
+
+// A thread has 2 rows and 4 columns, and computes what they share once.
+// CHECK-LABEL: llvm.func @maps
+// CHECK-COUNT-2: math.ctpop
+// CHECK-NOT: math.ctpop
+// CHECK: llvm.return
+tile.kernel @maps {
+^bb0(%address: i64):
+  tile.role "compute" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    %true = arith.constant true
+    %rows = tile.iota row : !rows
+    %steps = tile.iota column_step : !columns
+    tile.map %rows, %steps : (!rows, !columns) -> () {
+    ^bb0(%row: i32, %step: i32):
+      %0 = math.ctpop %row : i32
+      %1 = arith.addi %0, %step : i32
+      tile.store %1 to %address if %true : i32
+      tile.yield
+    }
+  }
+}

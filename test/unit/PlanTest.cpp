@@ -1,0 +1,100 @@
+#include "test/unit/Harness.h"
+
+namespace attnc::test {
+namespace {
+
+class PlanTest : public OnDevice {
+protected:
+  attnc_plan plan{};
+
+  /// Gives the output without the plan.
+  std::vector<char> prepare(std::string_view source = kWindow) {
+    load(source, {.block_m = 128, .block_n = 128});
+    drawInputs({2, 2, 400, 64});
+    addWorkspace();
+    std::vector<char> output = forward();
+    plan = filledPlan();
+    call.plan = &plan;
+    return output;
+  }
+
+  void expectRefusal(const char *text) {
+    EXPECT_THAT(attnc_forward(module, &call), FailsWith(ATTNC_INVALID_ARGUMENT, text));
+  }
+};
+ATTNC_ON_BOTH_DEVICES(PlanTest);
+
+TEST_P(PlanTest, ServesManyCallsWithASmallerWorkspace) {
+  std::vector<char> expected = prepare();
+  size_t withOwnPlan = call.workspace_bytes;
+  addWorkspace();
+  EXPECT_EQ(call.workspace_bytes, withOwnPlan - plan.bytes);
+  EXPECT_EQ(forward(), expected);
+  EXPECT_EQ(forward(), expected);
+}
+
+TEST_P(PlanTest, ServesAnotherProgramWithTheSameMask) {
+  std::vector<char> expected = prepare();
+  load("unused: f32 = 0\n" + std::string(kWindow) + "\ndef sink(b, h): return -inf",
+       {.block_m = 128, .block_n = 128});
+  EXPECT_EQ(forward(), expected);
+}
+
+TEST_P(PlanTest, IsRefusedForAnythingElseThatTheHostSees) {
+  prepare();
+  attnc_value window{sizeof window, "window", 101};
+  call.bindings = &window;
+  call.binding_count = 1;
+  expectRefusal("other values of the mask's parameters");
+  call.binding_count = 0;
+
+  k.shape[2] = v.shape[2] = 399;
+  expectRefusal("other lengths");
+  k.shape[2] = v.shape[2] = 400;
+
+  plan.bytes = 8;
+  expectRefusal("the plan has 8 bytes");
+  load(kWindow, {.block_m = 128, .block_n = 64});
+  expectRefusal("tiles other than 128 x 64");
+  load("def mask(b, h, q, kv): return kv <= q", {.block_m = 128, .block_n = 128});
+  expectRefusal("another mask");
+  plan = {sizeof plan};
+  expectRefusal("has not been filled");
+}
+
+TEST_P(PlanTest, ReportsItsTiles) {
+  prepare();
+  std::array<uint8_t, 16> classes{};
+  attnc_tile_report report{
+      .struct_size = sizeof report, .classes = classes.data(), .class_capacity = classes.size()};
+  ASSERT_THAT(attnc_plan_report(module, &call, &report), IsOk());
+  EXPECT_THAT(classes, testing::ElementsAre(3, 0, 0, 0, 3, 3, 0, 0, 0, 3, 3, 0, 0, 0, 3, 3));
+  EXPECT_EQ(std::tuple(report.full, report.partial, report.empty), std::tuple(0, 4 * 7, 4 * 9));
+  report.class_capacity = 15;
+  EXPECT_THAT(attnc_plan_report(module, &call, &report),
+              FailsWith(ATTNC_INVALID_ARGUMENT, "room for 16"));
+}
+
+TEST_P(PlanTest, OrdersTheLongestRowsFirst) {
+  prepare("def mask(b, h, q, kv): return kv // 128 <= (2, 0, 3, 0)[q // 128]");
+  std::array<int32_t, 4 + 4 * 3> words{}; // a word of classes for each row, then (row, tiles, word)
+  copy(words.data(), plan.memory, sizeof words);
+  EXPECT_THAT(std::vector(words.begin() + 4, words.end()),
+              testing::ElementsAre(2, 4, 0, 0, 3, 0, 1, 1, 0, 3, 1, 0));
+}
+
+TEST_P(PlanTest, GarbageNeverHangsOrReadsOutside) {
+  std::vector<char> expected = prepare();
+  std::vector<int32_t> words(plan.bytes / 4);
+  for (int round = 0; round < 12; ++round) {
+    for (int32_t &word : words)
+      word = static_cast<int32_t>(random()) >> (random() % 32);
+    copy(plan.memory, words.data(), plan.bytes);
+    forward();
+  }
+  ASSERT_THAT(attnc_plan_fill(module, &call, &plan), IsOk());
+  EXPECT_EQ(forward(), expected);
+}
+
+} // namespace
+} // namespace attnc::test
