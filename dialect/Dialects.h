@@ -16,7 +16,7 @@
 
 namespace attnc {
 
-using namespace mlir; // NOLINT(google-build-using-namespace)
+using namespace mlir;
 
 void registerDialects(DialectRegistry &registry);
 

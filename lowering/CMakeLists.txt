@@ -23,6 +23,7 @@ add_library(attnc_lowering STATIC
   ptx/Structure.cpp
   ptx/Transfers.cpp
   ptx/Wgmma.cpp
+  schedule/Diagonals.cpp
   schedule/HopperForward.cpp
   schedule/KernelBuilder.cpp
   schedule/Logits.cpp

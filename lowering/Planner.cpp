@@ -94,6 +94,11 @@ private:
     return config.teamRows() * perRow / (kWarpgroupWarps * tile::kWarpThreads);
   }
 
+  /// ptxas wants each instruction to fit the registers that the block starts with.
+  int64_t productRegisters(const ForwardConfig &config) const {
+    return std::max<int64_t>(vHeadDim, config.tiles.blockN) / 2 + 30;
+  }
+
   bool fitsShared(const ForwardConfig &config) const {
     return totalOf(measureHopperForward(program, config)) <= arch.sharedLimitFor(config.residents);
   }
@@ -106,11 +111,12 @@ private:
                                    {tiles, residents, 2, false, 512},
                                    {tiles, residents, 1, false, 512},
                                    {tiles, residents, 1, false, 256}}) {
-        // Beyond small heads, that is slower than reading them from shared memory.
-        if (config.queriesInRegisters && (headDim > 64 || getenv("ATTNC_NOQR")))
+        // Beyond small tiles, that is slower than reading them from shared memory.
+        if (config.queriesInRegisters && (headDim > 64 || tiles.blockN > 128))
           continue;
         int64_t spare = config.queriesInRegisters ? comfortableReserve() : reserve;
-        if (tileRegisters(config) + spare <= config.computingRegisters() && fitsShared(config))
+        if (tileRegisters(config) + spare <= config.computingRegisters() &&
+            productRegisters(config) <= config.startingRegisters() && fitsShared(config))
           return config;
       }
     }
@@ -123,10 +129,8 @@ private:
     // Larger tiles are faster, but waste more along a mask's edges and a sequence's end.
     bool hasEdges = program.mask || program.isPacked();
     Tiles tiles{128, 128, isSmall ? 3 : 2};
-    if (isPlain() && isSmall && !hasEdges)
-      tiles.blockM = 192;
-    else if (isPlain() && (isSmall || !hasEdges))
-      tiles.blockN = 176;
+    if (!program.score && !hasEdges)
+      tiles = isSmall ? Tiles{192, 128, 3} : Tiles{128, 176, 2};
     if (int64_t block = maskBlock(program, attn::kQuery); block % tiles.blockM != 0)
       tiles.blockM = block % 128 == 0 ? 128 : 64;
     return tiles;
@@ -188,9 +192,11 @@ private:
         message += concat(title, " ", withCommas(bytes), " + ");
       message += concat("other ", withCommas(totalOf({use.begin() + kMatrices, use.end()})));
     } else {
-      message += concat(" warps=", tiles.warps, " needs ", tileRegisters(least) + kLeastReserve,
-                        " registers for each thread; that many warps can have ",
-                        least.computingRegisters());
+      std::pair registers(tileRegisters(least) + kLeastReserve, least.computingRegisters());
+      if (registers.first <= registers.second)
+        registers = {productRegisters(least), least.startingRegisters()};
+      message += concat(" warps=", tiles.warps, " needs ", registers.first,
+                        " registers for each thread; that many warps can have ", registers.second);
     }
 
     // Give up as little of the user's choice as possible.

@@ -3,7 +3,7 @@
 #include "runtime/File.h"
 #include "runtime/Module.h"
 
-using namespace attnc; // NOLINT(google-build-using-namespace)
+using namespace attnc;
 
 /// A fixed buffer, so that reporting a failure cannot fail.
 static std::array<char, 4096> &lastError() {

@@ -1,4 +1,4 @@
-// What a bundle holds. docs/bundles.md describes the file.
+// What a bundle holds. docs/c-api.md describes the file.
 #ifndef ATTNC_RUNTIME_BUNDLE_H
 #define ATTNC_RUNTIME_BUNDLE_H
 

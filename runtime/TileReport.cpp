@@ -3,6 +3,8 @@
 #include "runtime/Error.h"
 #include "runtime/Module.h"
 
+#include <utility>
+
 namespace attnc {
 namespace {
 
@@ -62,7 +64,7 @@ void Module::reportTiles(const attnc_call *raw, attnc_tile_report *result) const
                                               : b % std::max<int64_t>(batchTables, 1) * rows;
     for (int64_t table = 0; table < headTables; ++table) {
       bool wanted = report.classes && b == report.sequence && table == report.head % headTables;
-      require(!wanted || report.class_capacity >= static_cast<size_t>(qTiles * kvTiles),
+      require(!wanted || std::cmp_greater_equal(report.class_capacity, qTiles * kvTiles),
               "classes needs room for ", qTiles * kvTiles, " tiles");
       for (int64_t tile = 0; tile < qTiles * kvTiles; ++tile) {
         int64_t row = table * batchTables * rows + firstRow + tile / kvTiles,

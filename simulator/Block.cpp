@@ -52,7 +52,7 @@ ThreadBlock::ThreadBlock(tile::KernelOp kernel, ArrayRef<RoleCode> roles, Grid &
   size_t actors = 0;
   for (const RoleCode &code : roles) {
     tile::RoleOp role = code.role;
-    for (int64_t index = 0; index < static_cast<int64_t>(role.getTeams()); ++index) {
+    for (int64_t index = 0; std::cmp_less(index, role.getTeams()); ++index) {
       teams.push_back({*this, code, index, static_cast<int64_t>(role.getWarps()), actors++});
       teams.back().slots.resize(code.slots);
       teams.back().clock.raise(teams.back().actor, 1);
@@ -111,7 +111,7 @@ void ThreadBlock::arrive(Team &team, Allocation &barriers, int64_t index, int64_
 bool ThreadBlock::await(Team &team, Allocation &barriers, int64_t index, int64_t parity) {
   bool canComplete = hasAllArrivals(barriers, index);
   Barrier &barrier = barriers.barriers[index];
-  if (barrier.completed % 2 == parity) {
+  if (std::cmp_equal(barrier.completed % 2, parity)) {
     if (!canComplete) {
       team.waitsFor = [&barriers, index] { return barriers.name(index); };
       return false;

@@ -122,7 +122,7 @@ ArrayFunction integerOp(Operation *op, const Rules &r) {
       })
       .Case([&](arith::ShRSIOp) {
         return r.ints(
-            [=](Cell x, Cell y) { return static_cast<U>(y) < bits ? x >> y : kUndefined; });
+            [=](Cell x, Cell y) { return y >= 0 && std::cmp_less(y, bits) ? x >> y : kUndefined; });
       })
       .Case<arith::ExtSIOp, arith::TruncIOp>(
           [&](auto) { return r.ints([](Cell x, Cell) { return x; }); })

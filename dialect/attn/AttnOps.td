@@ -172,14 +172,15 @@ def Attn_LoadOp : Attn_Op<"load", [Pure, UsesSymbol]> {
   let summary = "A captured tensor's element";
   let description = [{
     A negative index counts from the end. An index outside the tensor reads 0.
-    `access` and `saturates` are findings of `attn-classify-loads` and do not change the meaning.
+    The attributes are findings of `attn-classify-loads`, and do not change the meaning.
   }];
   let arguments = (ins FlatSymbolRefAttr:$tensor, Variadic<I64>:$indices,
                        OptionalAttr<Attn_Access>:$access,
-                       UnitAttr:$saturates);
+                       UnitAttr:$saturates, UnitAttr:$diagonal);
   let results = (outs AnyTypeOf<[I1, I32, I64, F32]>:$result);
   let assemblyFormat = [{
-    ($access^)? (`saturates` $saturates^)? $tensor `[` $indices `]` attr-dict `:` type($result)
+    ($access^)? (`saturates` $saturates^)? (`diagonal` $diagonal^)? $tensor `[` $indices `]`
+    attr-dict `:` type($result)
   }];
 }
 
@@ -188,11 +189,11 @@ def Attn_FetchOp : Attn_Op<"fetch", [Pure, UsesSymbol]> {
   let description = [{ Reads 0, and touches no memory, unless `inside` holds. }];
   let arguments = (ins FlatSymbolRefAttr:$tensor, I1:$inside, Variadic<I64>:$indices,
                        OptionalAttr<Attn_Access>:$access,
-                       UnitAttr:$saturates);
+                       UnitAttr:$saturates, UnitAttr:$diagonal);
   let results = (outs AnyTypeOf<[I1, I32, I64, F32]>:$result);
   let assemblyFormat = [{
-    ($access^)? (`saturates` $saturates^)? $tensor `[` $indices `]` `if` $inside attr-dict `:`
-    type($result)
+    ($access^)? (`saturates` $saturates^)? (`diagonal` $diagonal^)? $tensor `[` $indices `]`
+    `if` $inside attr-dict `:` type($result)
   }];
 }
 

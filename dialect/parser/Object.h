@@ -42,6 +42,7 @@ struct Unusable {
   const char *reason;
 };
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only running out of memory could throw in a move.
 struct Object : std::variant<Unusable, Expr, Tuple, Tensor, Range, Helper, BuiltinFunction> {
   using variant::variant;
 

@@ -10,7 +10,7 @@
 namespace attnc {
 namespace {
 
-using namespace syntax; // NOLINT(google-build-using-namespace)
+using namespace syntax;
 
 class ProgramBuilder {
 public:

@@ -131,7 +131,8 @@ def Tile_LoadOperandOp : Tile_Op<"load_operand", [MemoryEffects<[MemRead]>]> {
 def Tile_LoadRowsOp : Tile_Op<"load_rows", [MemoryEffects<[MemRead]>]> {
   let summary = "Vector `ld.global` of consecutive elements from each row's address";
   let description = [{
-    Rows that are not `valid` give zeros. Addresses are aligned to two elements.
+    Rows that are not `valid` give zeros. Addresses are aligned to two elements. The elements that
+    follow each row are prefetched into L2, since the next tile is likely to want them.
   }];
   let arguments = (ins Tile_RegType:$addresses, Tile_RegType:$valid);
   let results = (outs Tile_RegType:$result);

@@ -29,7 +29,7 @@ struct ApplyBlockLists : impl::ApplyBlockListsBase<ApplyBlockLists> {
       Expr start(b, attn::BuiltinOp::create(b, offset));
       return emit<attn::FloorDivOp>(Expr(b, body.getArgument(position)).i64() - start.i64(), size);
     };
-    ArrayRef<int64_t> size = *problem.getListBlock();
+    ArrayRef<int64_t> size = problem.getListBlockAttr();
     SmallVector<Value> indices = {blockIndex(attn::kQuery, attn::Builtin::QOffset, size[0]),
                                   blockIndex(attn::kKey, attn::Builtin::KvOffset, size[1])};
     Expr listed(b, attn::LoadOp::create(b, b.getI32Type(), table.getSymName(), indices,

@@ -61,6 +61,25 @@ bool maySaturate(attn::LoadOp load, const Dependence &dependence) {
          });
 }
 
+/// Whether positions reach the load only as kv - q or q - kv.
+bool followsDiagonals(attn::LoadOp load, const Dependence &dependence) {
+  Block &score = *load->getBlock();
+  Value q = score.getArgument(attn::kQuery), kv = score.getArgument(attn::kKey);
+  auto isDifference = [&](Value value) {
+    using matchers::m_Val;
+    auto between = [&](Value x, Value y) {
+      return matchPattern(value, m_Op<arith::SubIOp>(m_Op<arith::ExtSIOp>(m_Val(x)),
+                                                     m_Op<arith::ExtSIOp>(m_Val(y))));
+    };
+    return between(kv, q) || between(q, kv);
+  };
+  return load.getType().isF32() && !dependence.any(load, Dependence::OnScore) &&
+         llvm::none_of(attn::sliceOf(score, load.getIndices(), isDifference), [&](Operation *op) {
+           return llvm::is_contained(op->getOperands(), q) ||
+                  llvm::is_contained(op->getOperands(), kv);
+         });
+}
+
 struct ClassifyLoads : impl::ClassifyLoadsBase<ClassifyLoads> {
   void runOnOperation() override {
     auto score = findOp<attn::ScoreOp>(getOperation());
@@ -68,15 +87,18 @@ struct ClassifyLoads : impl::ClassifyLoadsBase<ClassifyLoads> {
       return;
     Block &body = *score.getBody();
     Dependence dependence(body);
-    // One tile of rows is all that the registers have room for.
-    bool hasRows = false;
+    // A schedule has room for one tile of rows, and for one set of diagonals.
+    bool hasRows = false, hasDiagonals = false;
     int64_t freeWords = kTableWords;
     int seen = 0;
     SmallVector<attn::LoadOp> saturating;
     for (attn::LoadOp load : body.getOps<attn::LoadOp>()) {
       if (!dependence.any(load, kAcrossRow) || ++seen > kMaxLoads)
         continue;
-      if (!hasRows && readsRows(load, dependence)) {
+      if (!hasDiagonals && followsDiagonals(load, dependence)) {
+        load.setDiagonal(true);
+        hasDiagonals = true;
+      } else if (!hasRows && readsRows(load, dependence)) {
         load.setAccess(attn::Access::Rows);
         hasRows = true;
         continue;
@@ -105,6 +127,7 @@ struct ClassifyLoads : impl::ClassifyLoadsBase<ClassifyLoads> {
     for (attn::LoadOp copy : bounds.getOps<attn::LoadOp>()) {
       copy.setAccess(std::nullopt);
       copy.setSaturates(false);
+      copy.setDiagonal(false);
     }
   }
 };

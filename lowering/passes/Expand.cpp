@@ -75,7 +75,8 @@ Expr expandArithmetic(Operation *op, ArrayRef<Expr> v, ImplicitLocOpBuilder &b) 
       .Case([&](attn::LoadOp load) {
         auto [indices, inside] = checkIndex(load, b);
         return Expr(b, attn::FetchOp::create(b, load.getType(), load.getTensor(), inside, indices,
-                                             load.getAccessAttr(), load.getSaturates()));
+                                             load.getAccessAttr(), load.getSaturates(),
+                                             load.getDiagonal()));
       })
       .Default(Expr());
 }

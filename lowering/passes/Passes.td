@@ -39,6 +39,7 @@ def ClassifyLoads : AttnPass<"attn-classify-loads"> {
     - `table`: the indices that vary within a tile have small constant sizes, as in
       `table[h, clamp(kv - q, -128, 128) + 128]`. That slice fits shared memory.
     - `saturates`: the index may be one value over a whole tile. An `attn.score_bounds` says when.
+    - `diagonal`: positions enter the index only as their difference, so a tile has few values.
   }];
 }
 

@@ -14,8 +14,7 @@ constexpr StringLiteral kSharedSymbol = "shared_memory";
 constexpr unsigned kSharedSpace = 3;
 
 Fragment::Fragment(tile::RegType type, int64_t teamThreads)
-    : rows(type.getRows()), columns(std::max<int64_t>(type.getColumns() / teamThreads, 1)),
-      isPacked(false) {
+    : rows(type.getRows()), columns(std::max<int64_t>(type.getColumns() / teamThreads, 1)) {
   if (type.getLayout() != tile::Layout::Mma)
     return;
   rows = std::max<int64_t>(2 * type.getRows() / tile::kMmaRows, 1);

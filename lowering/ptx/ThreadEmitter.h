@@ -12,7 +12,7 @@ struct Fragment {
 
   int64_t rows, columns;
   /// Wide `mma` tiles of 16-bit floats keep two neighbouring columns in each i32.
-  bool isPacked;
+  bool isPacked = false;
 
   int64_t registersPerRow() const { return isPacked ? columns / 2 : columns; }
   int64_t registers() const { return rows * registersPerRow(); }

@@ -93,6 +93,10 @@ Exprs ThreadEmitter::emitLoadRows(tile::LoadRowsOp load) {
   for (auto [address, valid] :
        llvm::zip(lowered.at(load.getAddresses()), lowered.at(load.getValid()))) {
     Expr first = address + (lane % 4 * pairBytes).i64();
+    int64_t rowBytes = fragment.columns * 2 * pairBytes;
+    (Ptx(b).onlyIf(valid) << "prefetch.global.L2 [" << address + (lane % 4 * (rowBytes / 4)).i64()
+                          << "+" << rowBytes << "];")
+        .pinned();
     for (int64_t pair = 0; pair < fragment.columns / 2; ++pair)
       registers.append((Ptx(b).onlyIf(valid)
                         << (fragment.isPacked ? "ld.global.nc.b32 " : "ld.global.nc.v2.f32 ")

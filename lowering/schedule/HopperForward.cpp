@@ -11,12 +11,15 @@ namespace attnc {
 
 int64_t ForwardConfig::loadingRegisters() const { return teams() * residents > 2 ? 32 : 24; }
 
+int64_t ForwardConfig::startingRegisters() const {
+  constexpr int64_t kForOneThreadOfEachWarpgroup = 512;
+  return kForOneThreadOfEachWarpgroup / ((teams() + 1) * residents) / 8 * 8;
+}
+
+/// A block can only redistribute what it starts with.
 int64_t ForwardConfig::computingRegisters() const {
-  // A block starts with an even share for each warpgroup, and can only redistribute that.
-  constexpr int64_t kForOneThreadOfEachWarpgroup = 512, kUnit = 8, kMost = 248;
-  int64_t warpgroups = teams() + 1;
-  int64_t atStart = kForOneThreadOfEachWarpgroup / (warpgroups * residents) / kUnit * kUnit;
-  return std::min((atStart * warpgroups - loadingRegisters()) / teams() / kUnit * kUnit, kMost);
+  int64_t shared = startingRegisters() * (teams() + 1) - loadingRegisters();
+  return std::min<int64_t>(shared / teams() / 8 * 8, 248);
 }
 
 namespace {
@@ -29,7 +32,8 @@ struct SharedMemory {
         queries(b, "Q", config.teams() * config.queryStages, kWarpgroupWarps),
         keys(b, "K", config.tiles.stages, config.tiles.warps),
         values(b, "V", config.tiles.stages, config.tiles.warps),
-        work(b, "work", workSlots, config.tiles.warps + 2), tables(b, program, workSlots) {
+        work(b, "work", workSlots, config.tiles.warps + 2), tables(b, program, workSlots),
+        diagonals(b, program, config.teams(), config.teamRows(), config.tiles.blockN) {
     attn::ProblemOp problem = program.problem;
     auto buffer = [&](StringRef title, int64_t stages, int64_t rows, uint64_t columns) {
       return b.allocate(title,
@@ -49,6 +53,7 @@ struct SharedMemory {
   int64_t workSlots;
   Ring queries, keys, values, work;
   ScoreTables tables;
+  Diagonals diagonals;
   Value q, k, v, staging, items;
   /// For each stage of K: its first key, above its Logits::Flags.
   Value keyTiles;
@@ -63,7 +68,8 @@ public:
                 const ForwardConfig &config, const Plan &plan, const WorkOrder &order,
                 Formulas &host)
       : b(module, "forward", host), program(program), audit(audit), config(config), plan(plan),
-        order(order), shared(b, program, config), logits(b, program, audit, shared.tables),
+        order(order), shared(b, program, config),
+        logits(b, program, audit, shared.tables, shared.diagonals),
         blocks(min(order.items, host[Quantity::Multiprocessors] * config.residents)) {}
 
   Kernel build() {
@@ -237,7 +243,8 @@ private:
     WorkItem item = itemAt(number);
     auto [head, row] = splitRow(item, teamRows());
     Expr offset = item.sequence.q.offset, first = offset + item.firstRow + team * config.teamRows();
-    return {siteOf(item),
+    return {team,
+            siteOf(item),
             head,
             clampPosition(offset + row),
             (row < item.sequence.q.length) & (head < item.head + item.heads),
@@ -309,6 +316,10 @@ private:
     if (previous)
       takeTurn();
     Value scores = multiplyKeys(state), pending;
+    if (previous) {
+      pending = multiplyValues(*previous);
+      passTurn();
+    }
     Expr keyTile = b.read(shared.keyTiles, shared.keys.slot(state.step));
     auto rows = [&] { return rowsOf(state.number); };
     Logits::Tile tile{rows(),
@@ -318,11 +329,6 @@ private:
                       keyTile % int{Logits::kFlagsEnd},
                       config.tiles.blockN,
                       rows};
-    logits.startLoads(tile);
-    if (previous) {
-      pending = multiplyValues(*previous);
-      passTurn();
-    }
     logits.prepare(tile);
 
     Expr products = b.wait(scores, previous ? 1 : 0);

@@ -20,6 +20,7 @@ struct ForwardConfig {
   int64_t teams() const { return tiles.warps / tile::kWarpgroupWarps; }
   int64_t teamRows() const { return tiles.blockM / teams(); }
   /// For each thread.
+  int64_t startingRegisters() const;
   int64_t computingRegisters() const;
   int64_t loadingRegisters() const;
 };

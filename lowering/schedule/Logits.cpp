@@ -57,13 +57,14 @@ bool hasChecks(Block *function) {
 } // namespace
 
 Logits::Logits(KernelBuilder &b, const Program &program, const Program *audit,
-               const ScoreTables &tables)
-    : b(b), program(program), audit(audit), tables(tables), hoisted(findHoisted(program.mask)) {
+               const ScoreTables &tables, const Diagonals &diagonals)
+    : b(b), program(program), audit(audit), tables(tables), diagonals(diagonals),
+      hoisted(findHoisted(program.mask)) {
   hoisted.append(findHoisted(program.score));
 }
 
 bool Logits::allowsSharedTiles(const Program &program) {
-  return !program.maskReads(attn::kHead) && !program.scoreBounds &&
+  return !program.maskReads(attn::kHead) && !program.scoreBounds && !program.diagonalLoad() &&
          program.scoreLoads(attn::Access::Table).empty();
 }
 
@@ -116,6 +117,7 @@ Exprs Logits::onElements(const Tile &tile, ArrayRef<Expr> extras,
                  {sequence.index, v[0], v[1], site.keyOrigin + site.keyStep},
                  v[2],
                  site.keyStep < sequence.kv.length - threadKey,
+                 v[3],
                  v.slice(5, extras.size()),
                  v.take_back(tile.rowTerms.size())});
   });
@@ -170,41 +172,45 @@ Expr Logits::loadRows(const Tile &tile, attn::FetchOp fetch) const {
   return loaded;
 }
 
-void Logits::startLoads(Tile &tile) const {
-  for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
-    tile.loadedRows = loadRows(tile, fetch);
+Site Logits::withTables(Site site, const Tile &tile) const {
+  site.fetch = [this, slot = tile.slot](attn::FetchOp fetch, ArrayRef<Expr> operands) {
+    return tables.read(slot, fetch, operands);
+  };
+  return site;
 }
 
 void Logits::prepare(Tile &tile) const {
+  for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
+    tile.loadedRows = loadRows(tile, fetch);
   if (!program.hasShortMask())
     findVisibleBits(tile);
-  if (!program.scoreBounds)
-    return;
+
   const Rows &rows = tile.rows;
   Expr firstKey = rows.site.sequence.kv.offset + tile.firstKey;
-  tile.isFlat =
-      Inliner(b, program, program.scoreBounds, rows.site,
-              {rows.site.sequence.index, rows.head, rows.firstQuery, clampPosition(firstKey),
-               rows.lastQuery, clampPosition(firstKey + (tile.columns - 1))})
-          .results()[0];
+  if (program.scoreBounds)
+    tile.isFlat =
+        Inliner(b, program, program.scoreBounds, rows.site,
+                {rows.site.sequence.index, rows.head, rows.firstQuery, clampPosition(firstKey),
+                 rows.lastQuery, clampPosition(firstKey + (tile.columns - 1))})
+            .results()[0];
+  if (attn::FetchOp fetch = program.diagonalLoad())
+    b.when(fetch.getSaturates() ? ~tile.isFlat : b.boolean(true), {}, [&] {
+      diagonals.fill(rows.team, withTables(rows.site, tile), rows.firstQuery, firstKey);
+    });
 }
 
 Expr Logits::applyScore(const Tile &tile, const Expr &products, bool flat) const {
   const Rows &rows = tile.rows;
-  auto fromTable = [&](attn::FetchOp fetch, ArrayRef<Expr> v) {
-    return tables.read(tile.slot, fetch, v);
-  };
   SmallVector<Value> saturated;
   Exprs atCorner;
   if (flat) {
     for (attn::FetchOp fetch : program.score->getOps<attn::FetchOp>())
       if (fetch.getSaturates())
         saturated.push_back(fetch);
-    Site site = rows.site;
-    site.fetch = fromTable;
-    atCorner = Inliner(b, program, program.score, site,
-                       {site.sequence.index, rows.head, rows.firstQuery,
-                        clampPosition(site.sequence.kv.offset + tile.firstKey)})
+    const Sequence &sequence = rows.site.sequence;
+    atCorner = Inliner(b, program, program.score, withTables(rows.site, tile),
+                       {sequence.index, rows.head, rows.firstQuery,
+                        clampPosition(sequence.kv.offset + tile.firstKey)})
                    .values(saturated);
   }
 
@@ -215,10 +221,16 @@ Expr Logits::applyScore(const Tile &tile, const Expr &products, bool flat) const
     extras.push_back(tile.loadedRows);
   return onElements(tile, extras,
                     [&](Element element) {
-                      element.site.fetch = fromTable;
+                      element.site = withTables(element.site, tile);
                       Expr s(b, arith::MulFOp::create(b, element.extras[0], scale,
                                                       arith::FastMathFlags::contract));
                       Inliner score = inliner(program.score, element, s);
+                      if (attn::FetchOp fetch = program.diagonalLoad();
+                          fetch && !(flat && fetch.getSaturates()))
+                        score.assume(
+                            fetch, diagonals.read(rows.team,
+                                                  element.arguments[attn::kQuery] - rows.firstQuery,
+                                                  element.threadColumn, element.site.keyStep));
                       for (auto [value, known] : llvm::zip(saturated, atCorner))
                         score.assume(value, known);
                       for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))

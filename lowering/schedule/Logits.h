@@ -2,12 +2,14 @@
 #ifndef ATTNC_LOWERING_SCHEDULE_LOGITS_H
 #define ATTNC_LOWERING_SCHEDULE_LOGITS_H
 
+#include "lowering/schedule/Diagonals.h"
 #include "lowering/schedule/ScoreTables.h"
 
 namespace attnc {
 
 /// A team's rows of a work item.
 struct Rows {
+  Expr team;
   Site site;
   /// For each row. The head is a scalar where a tile holds only one.
   Expr head, query, isReal;
@@ -18,7 +20,8 @@ struct Rows {
 class Logits {
 public:
   /// `audit` is the program with its index checks, or null.
-  Logits(KernelBuilder &b, const Program &program, const Program *audit, const ScoreTables &tables);
+  Logits(KernelBuilder &b, const Program &program, const Program *audit, const ScoreTables &tables,
+         const Diagonals &diagonals);
 
   /// Whether rows of different heads can share a tile.
   static bool allowsSharedTiles(const Program &program);
@@ -43,13 +46,12 @@ public:
     /// Gives `rows` anew, inside a branch that most tiles skip.
     std::function<Rows()> rowsAgain;
 
-    // From `startLoads` and `prepare`.
+    // From `prepare`.
     Expr loadedRows, isFlat;
     /// One for each of a thread's columns, in a word or two for each of its rows.
     Exprs visibleBits;
   };
-  /// These two do what needs no scores, while the products run. The first is quick.
-  void startLoads(Tile &tile) const;
+  /// Does what needs no scores, and is best issued before waiting for them.
   void prepare(Tile &tile) const;
   Expr apply(const Tile &tile, const Expr &products) const;
 
@@ -62,6 +64,7 @@ private:
   const Program &program;
   const Program *audit;
   const ScoreTables &tables;
+  const Diagonals &diagonals;
   /// Those of the mask come first.
   SmallVector<Value> hoisted;
 
@@ -69,7 +72,7 @@ private:
   struct Element {
     Site site;
     Exprs arguments;
-    Expr isRealRow, isRealKey;
+    Expr isRealRow, isRealKey, threadColumn;
     ArrayRef<Expr> extras, rowTerms;
   };
   Exprs onElements(const Tile &tile, ArrayRef<Expr> extras,
@@ -78,6 +81,8 @@ private:
   /// Whether the call's scale cannot be `factor`, so that every tile must apply it.
   Expr hasOddScale() const;
   Expr loadRows(const Tile &tile, attn::FetchOp fetch) const;
+  /// The site, reading the tile's tables from shared memory.
+  Site withTables(Site site, const Tile &tile) const;
   Expr applyScore(const Tile &tile, const Expr &products, bool flat) const;
   Expr score(const Tile &tile, const Expr &products) const;
   void findVisibleBits(Tile &tile) const;

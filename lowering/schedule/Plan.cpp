@@ -28,7 +28,7 @@ Plan::Plan(const Program &program, const Tiles &tiles, Formulas &host)
   Host bySequence = program.maskReads(attn::kBatch) ? 1 : varies(host, kPositions, 0);
   Host byHead = program.maskReads(attn::kHead) ? 1 : 0;
   if (program.hasBlockLists()) {
-    ArrayRef<int64_t> block = *attn::ProblemOp(program.problem).getListBlock();
+    ArrayRef<int64_t> block = attn::ProblemOp(program.problem).getListBlockAttr();
     blockTable = {0, select(varies(host, kLists, 0), max(batch, 1), 1),
                   select(varies(host, kLists, 1), heads, 1),
                   ceilDiv(host[Quantity::QLen], block[0]),

@@ -40,6 +40,14 @@ SmallVector<attn::FetchOp> Program::scoreLoads(attn::Access access) const {
   return found;
 }
 
+attn::FetchOp Program::diagonalLoad() const {
+  if (score)
+    for (attn::FetchOp fetch : score->getOps<attn::FetchOp>())
+      if (fetch.getDiagonal())
+        return fetch;
+  return nullptr;
+}
+
 Inliner::Inliner(KernelBuilder &b, const Program &program, Block *function, Site site,
                  ArrayRef<Expr> arguments)
     : b(b), program(program), function(function), site(std::move(site)) {

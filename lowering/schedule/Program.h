@@ -21,6 +21,8 @@ struct Program {
   int64_t parameterIndex(StringRef name) const;
   /// The score's loads with this access.
   SmallVector<attn::FetchOp> scoreLoads(attn::Access access) const;
+  /// The score's load that is the same along each diagonal, or null.
+  attn::FetchOp diagonalLoad() const;
   bool maskReads(attn::Argument argument) const {
     return mask && !mask->getArgument(argument).use_empty();
   }

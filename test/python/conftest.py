@@ -32,7 +32,9 @@ def driver(tmp_path):
         done = subprocess.run(
             command, cwd=tmp_path, capture_output=True, text=True, check=False, **options
         )
-        assert done.returncode == status, done.stdout + done.stderr
+        assert done.returncode in ((0, 1) if status is None else (status,)), (
+            done.stdout + done.stderr
+        )
         return done
 
     return run

@@ -1,3 +1,5 @@
+import random
+import re
 import subprocess
 
 import numpy as np
@@ -43,6 +45,7 @@ PLANNED += [
     ("causal", "--head-dim 96 --block-lists 64"),
     ("full", "--head-dim 128 --block-lists 1,64"),
     ("soft_cap", "--head-dim 128 --dtype fp16"),
+    ("causal", "--head-dim 8 --v-head-dim 200 --block-lists 64"),
 ]
 
 
@@ -56,3 +59,22 @@ def test_the_planners_kernels_stay_on_the_fast_path(driver, ptxas, tmp_path, nam
     assert log.count(" 0 bytes spill stores") == log.count("spill stores"), log
     for complaint in ("Potential Performance Loss", "is injected", "warning", "ignored"):
         assert complaint not in log
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_users_tiles_assemble_or_are_refused(driver, ptxas, tmp_path, seed):
+    r = random.Random(seed)
+    flags = [f"--head-dim={8 * r.randint(1, 32)}", f"--v-head-dim={8 * r.randint(1, 32)}"]
+    block_m, block_n = 64 * r.randint(1, 4), 16 * r.randint(1, 12)
+    flags += r.sample(
+        [f"--block-m={block_m}", f"--block-n={block_n}", "--stages=3", "--warps=4"], 2
+    )
+    done = driver(
+        "compile", example_path("causal"), *flags, "--emit=ptx", "-o", "k.ptx", status=None
+    )
+    if done.returncode == 0:
+        subprocess.run([ptxas, "-arch=sm_90a", "k.ptx", "-o", "k.cubin"], cwd=tmp_path, check=True)
+    else:
+        assert re.search(
+            r"needs [\d,]+ (bytes|registers).*--block-m \d+ .* fits", done.stderr, re.S
+        )

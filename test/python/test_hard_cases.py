@@ -123,12 +123,16 @@ def test_a_dense_bias_with_any_strides(device, view, element):
     device.check(program(source), *qkv(1, 2, 150, 384, 64), t=bias)
 
 
-def test_a_row_of_indices_that_wraps_around(device):
-    attend = program("t: f32[n]\ndef score(s, b, h, q, kv): return s + t[kv - q]")
+@pytest.mark.parametrize("index", ["kv - q", "abs(q - kv)", "kv - q // 2 * 2"])
+def test_a_row_of_indices_that_wraps_around(device, index):
+    attend = program(f"t: f32[n]\ndef score(s, b, h, q, kv): return s + t[{index}]")
     device.check(attend, *qkv(1, 1, 300, 300, 64), t=generator(2).standard_normal(300))
 
 
-@pytest.mark.parametrize("index", ["clamp(kv - q, -100, 100)", "(kv * q) % 201", "int(s * 9)"])
+@pytest.mark.parametrize(
+    "index",
+    ["clamp(kv - q, -100, 100)", "clamp(kv - 2 * q, 0, 200)", "(kv * q) % 201", "int(s * 9)"],
+)
 def test_a_small_table(device, index):
     source = f"t: f32[batch, 201, heads]\ndef score(s, b, h, q, kv): return s + t[b, {index}, h]"
     q, k, v = qkv(3, 4, 300, 700, 64, kv_heads=2)

@@ -2,7 +2,7 @@
 #include "lowering/Compile.h"
 #include "runtime/Error.h"
 
-using namespace attnc; // NOLINT(google-build-using-namespace)
+using namespace attnc;
 
 // NOLINTNEXTLINE(readability-identifier-naming): the C interface names it.
 struct attnc_output {

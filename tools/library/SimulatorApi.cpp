@@ -4,7 +4,7 @@
 #include "simulator/Reference.h"
 #include "simulator/SimulatedDevice.h"
 
-using namespace attnc; // NOLINT(google-build-using-namespace)
+using namespace attnc;
 
 static OwningOpRef<ModuleOp> rebuild(MLIRContext &context, const Bundle &bundle, Variant &variant,
                                      bool audits) {
