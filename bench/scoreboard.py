@@ -51,7 +51,6 @@ def measure(case: Case, contenders: dict[str, Function], backward: bool, ratios:
         gradients: dict[str, Function] = {
             name: partial(torch.autograd.grad, out, qkv, torch.randn_like(out), retain_graph=True)
             for name, out in outputs.items()
-            if name != "attnc"  # it has no backward pass
         }
         report("backward", gradients, 2.5 * work, "TFLOP/s")
 

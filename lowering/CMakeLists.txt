@@ -2,17 +2,20 @@ attnc_tablegen(attnc_passes_generated passes/Passes.td Passes.h.inc -gen-pass-de
 
 add_library(attnc_lowering STATIC
   Compile.cpp
-  Planner.cpp
   Schedule.cpp
   passes/ApplyBlockLists.cpp
   passes/BoundMask.cpp
   passes/ClassifyLoads.cpp
+  passes/Differentiate.cpp
   passes/Expand.cpp
   passes/Intervals.cpp
   passes/MathLibrary.cpp
   passes/NarrowInts.cpp
   passes/Passes.cpp
   passes/RelaxFloats.cpp
+  planner/BackwardPlanner.cpp
+  planner/ForwardPlanner.cpp
+  planner/Search.cpp
   ptx/Assemble.cpp
   ptx/Backend.cpp
   ptx/InlinePtx.cpp
@@ -21,12 +24,21 @@ add_library(attnc_lowering STATIC
   ptx/Reductions.cpp
   ptx/Scalars.cpp
   ptx/Structure.cpp
+  ptx/Sums.cpp
   ptx/Transfers.cpp
   ptx/Wgmma.cpp
+  schedule/Backward.cpp
   schedule/Diagonals.cpp
+  schedule/Dropout.cpp
+  schedule/GradientSums.cpp
+  schedule/HopperBackward.cpp
   schedule/HopperForward.cpp
   schedule/KernelBuilder.cpp
+  schedule/LearnedSums.cpp
+  schedule/LearnedTerms.cpp
   schedule/Logits.cpp
+  schedule/Matrices.cpp
+  schedule/Pairs.cpp
   schedule/Plan.cpp
   schedule/PlanKernels.cpp
   schedule/Program.cpp
@@ -34,6 +46,7 @@ add_library(attnc_lowering STATIC
   schedule/ScoreTables.cpp
   schedule/Sequence.cpp
   schedule/Softmax.cpp
+  schedule/Totals.cpp
   schedule/Work.cpp)
 add_dependencies(attnc_lowering attnc_passes_generated)
 target_link_libraries(attnc_lowering PUBLIC attnc_dialect attnc_format MLIRArithToLLVM

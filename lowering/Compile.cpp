@@ -73,7 +73,10 @@ Problem problemOf(const attnc_compile_options &options) {
                   options.v_head_dim ? options.v_head_dim : options.head_dim,
                   options.packed != 0,
                   options.list_block_q,
-                  options.list_block_kv};
+                  options.list_block_kv,
+                  options.dropout != 0,
+                  options.backward != 0 || options.learned_count > 0,
+                  options.deterministic != 0};
   if (problem.dtype != ATTNC_BF16 && problem.dtype != ATTNC_F16)
     fail(ATTNC_UNSUPPORTED, "this release computes in bf16 and fp16, not in ",
          dtypeName(problem.dtype));
@@ -85,6 +88,19 @@ Problem problemOf(const attnc_compile_options &options) {
               (problem.listBlockQ > 0 && problem.listBlockKv > 0),
           "block lists need a positive block size for both queries and keys");
   return problem;
+}
+
+void markLearned(std::vector<Parameter> &parameters, const attnc_compile_options &options) {
+  require(options.learned || options.learned_count == 0, "learned is NULL");
+  for (const char *name : ArrayRef(options.learned, options.learned_count)) {
+    auto found =
+        std::ranges::find(parameters, &given(name, "a learned parameter's name"), &Parameter::name);
+    if (found == parameters.end())
+      fail(ATTNC_INVALID_ARGUMENT, noSuchParameter(parameters, name));
+    require(found->dtype <= ATTNC_F32, "'", name, "' is ", dtypeName(found->dtype),
+            ", and only floats have gradients");
+    found->learned = true;
+  }
 }
 
 } // namespace
@@ -102,19 +118,28 @@ OwningOpRef<ModuleOp> parse(MLIRContext &context, const Bundle &bundle) {
                           problem.headDim, problem.vHeadDim, problem.packed,
                           problem.listBlockQ
                               ? b.getDenseI64ArrayAttr({problem.listBlockQ, problem.listBlockKv})
-                              : nullptr);
+                              : nullptr,
+                          problem.dropout, problem.backward, problem.deterministic);
+  for (const Parameter &parameter : bundle.parameters)
+    if (Operation *declaration = module->lookupSymbol(parameter.name);
+        declaration && parameter.learned)
+      declaration->setAttr("learned", b.getUnitAttr());
   return module;
 }
 
-Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, int32_t arch,
-                       const Tiles &wanted, bool audits) {
+void differentiate(ModuleOp program) {
+  runPasses(program, [](OpPassManager &passes) { passes.addPass(createDifferentiate()); });
+}
+
+Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, const Variant &wanted,
+                       bool audits) {
   OwningOpRef<ModuleOp> program = parse(context, bundle), audit;
-  if (audits) {
+  if (audits && wanted.direction == Direction::Forward) {
     audit = program->clone();
     runPasses(*audit, addAuditPasses);
   }
   runPasses(*program, addPreparationPasses);
-  Scheduled scheduled = schedule(*program, audit.get(), arch, wanted);
+  Scheduled scheduled = schedule(*program, audit.get(), wanted);
   runPasses(*scheduled.kernels, [](OpPassManager &passes) { passes.addPass(createCSEPass()); });
   return scheduled;
 }
@@ -129,26 +154,40 @@ Compiled compile(std::string_view source, const attnc_compile_options &options) 
   bundle.problem = problemOf(options);
 
   std::unique_ptr<MLIRContext> context = makeContext();
-  OwningOpRef<ModuleOp> parsed = parse(*context, bundle);
-  bundle.parameters = parametersOf(*parsed);
-  Scheduled scheduled =
-      buildKernels(*context, bundle, options.arch ? options.arch : 90,
-                   {options.block_m, options.block_n, options.stages, options.warps}, false);
-  Variant &variant = bundle.variants.emplace_back(std::move(scheduled.variant));
+  bundle.parameters = parametersOf(*parse(*context, bundle));
+  markLearned(bundle.parameters, options);
+  int32_t arch = options.arch ? options.arch : 90;
+  bundle.variants = {{arch,
+                      Direction::Forward,
+                      {options.block_m, options.block_n, options.stages, options.warps}}};
+  Tiles backward{options.bwd_block_m, options.bwd_block_n, options.bwd_stages, options.bwd_warps};
+  if (bundle.problem.backward)
+    bundle.variants.push_back({arch, Direction::Backward, backward});
+
+  // Text shows all kernels as one module.
+  OwningOpRef<ModuleOp> shown = ModuleOp::create(UnknownLoc::get(context.get()));
+  for (Variant &variant : bundle.variants) {
+    Scheduled scheduled = buildKernels(*context, bundle, variant, false);
+    variant = std::move(scheduled.variant);
+    if (options.emit == ATTNC_EMIT_BUNDLE) {
+      runPasses(*scheduled.kernels, addLoweringPasses);
+      variant.ptx = Backend(*scheduled.kernels, arch).ptx();
+      variant.cubin = assemble(variant.ptx, arch);
+    } else {
+      shown->getBody()->getOperations().splice(shown->end(),
+                                               scheduled.kernels->getBody()->getOperations());
+    }
+  }
 
   if (options.emit == ATTNC_EMIT_ATTN || options.emit == ATTNC_EMIT_TILE) {
-    result.output = textOf(options.emit == ATTNC_EMIT_ATTN ? *parsed : *scheduled.kernels);
+    result.output = textOf(options.emit == ATTNC_EMIT_ATTN ? *parse(*context, bundle) : *shown);
     return result;
   }
-  if (options.emit != ATTNC_EMIT_SIMULATOR_BUNDLE) {
-    runPasses(*scheduled.kernels, addLoweringPasses);
-    Backend backend(*scheduled.kernels, variant.arch);
-    if (options.emit != ATTNC_EMIT_BUNDLE) {
-      result.output = options.emit == ATTNC_EMIT_LLVM ? backend.llvmText() : backend.ptx();
-      return result;
-    }
-    variant.ptx = backend.ptx();
-    variant.cubin = assemble(variant.ptx, variant.arch);
+  if (options.emit == ATTNC_EMIT_LLVM || options.emit == ATTNC_EMIT_PTX) {
+    runPasses(*shown, addLoweringPasses);
+    Backend backend(*shown, arch);
+    result.output = options.emit == ATTNC_EMIT_LLVM ? backend.llvmText() : backend.ptx();
+    return result;
   }
   result.output = bundle.serialize();
   return result;

@@ -10,9 +10,12 @@ namespace attnc {
 /// The program with its `attn.problem`, before any pass.
 OwningOpRef<ModuleOp> parse(MLIRContext &context, const Bundle &bundle);
 
+/// Runs only `attn-differentiate`.
+void differentiate(ModuleOp program);
+
 /// From a bundle's source and problem to `tile` kernels. With `audits` they also check indices.
-Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, int32_t arch,
-                       const Tiles &wanted, bool audits);
+Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, const Variant &wanted,
+                       bool audits);
 
 struct Compiled {
   Bundle bundle;

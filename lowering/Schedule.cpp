@@ -1,7 +1,8 @@
 #include "lowering/Schedule.h"
 
-#include "lowering/Planner.h"
 #include "lowering/passes/Passes.h"
+#include "lowering/planner/Planner.h"
+#include "lowering/schedule/Backward.h"
 #include "lowering/schedule/Logits.h"
 #include "runtime/Error.h"
 
@@ -10,29 +11,46 @@ namespace attnc {
 #define GEN_PASS_DEF_SCHEDULE
 #include "lowering/passes/Passes.h.inc"
 
-Scheduled schedule(ModuleOp module, ModuleOp auditModule, int32_t arch, const Tiles &wanted) {
-  Program program(module);
-  std::unique_ptr<Program> audit = auditModule ? std::make_unique<Program>(auditModule) : nullptr;
-  ForwardConfig config = planForward(program, arch, wanted);
-
-  Scheduled result{ModuleOp::create(module.getLoc()), {arch, config.tiles}};
-  Variant &variant = result.variant;
-  Formulas host;
-  Plan plan(program, config.tiles, host);
-  WorkOrder order(plan, host, Logits::allowsSharedTiles(program));
+/// Gives the bytes of workspace.
+static Host addForwardKernels(ModuleOp module, const Program &program, const Program *audit,
+                              const ForwardConfig &config, Formulas &host, Variant &variant) {
+  Regions planMemory{host[Quantity::PlanAddress]};
+  Plan plan(program, attn::Axis::Q, config.tiles, host, planMemory);
+  variant.plan = describePlans(program, plan, planMemory, host);
+  HeadPacking packing(plan, host, Logits::allowsSharedTiles(program));
+  WorkOrder order(plan, host, packing.columnsPerSequence);
+  order.require(variant, host);
   if (plan.isNeeded) {
-    addPlanKernels(*result.kernels, program, audit.get(), plan, host, variant.kernels);
-    variant.kernels.push_back(buildResetKernel(*result.kernels, host));
+    addPlanKernels(module, "plan", program, audit, plan, host, variant.kernels);
+    variant.kernels.push_back(buildResetKernel(module, host));
   }
   variant.kernels.push_back(
-      buildHopperForward(*result.kernels, program, audit.get(), config, plan, order, host));
+      buildHopperForward(module, program, audit, config, plan, packing, order, host));
+  // Only the ticket counter, in a cache line of its own.
+  return plan.isNeeded ? 128 : 0;
+}
 
-  // The workspace holds only the ticket counter, in a cache line of its own.
-  variant.workspaceBytes = Host(plan.isNeeded ? 128 : 0).in(host);
-  variant.plan = plan.describe(program, host);
-  variant.requirements = {
-      {plan.bytes.in(host), int64_t{1} << 30, "bytes for its plan; the limit is 1 GiB"},
-      {order.items.in(host), int64_t{1} << 30, "tiles of queries; the limit is 2^30"}};
+Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted) {
+  Program program(module);
+  Scheduled result{ModuleOp::create(module.getLoc()), {wanted.arch, wanted.direction}};
+  Variant &variant = result.variant;
+  Formulas host;
+  Host workspaceBytes;
+  if (wanted.direction == Direction::Forward) {
+    std::unique_ptr<Program> audit = auditModule ? std::make_unique<Program>(auditModule) : nullptr;
+    ForwardConfig config = planForward(program, wanted.arch, wanted.tiles);
+    variant.tiles = config.tiles;
+    workspaceBytes =
+        addForwardKernels(*result.kernels, program, audit.get(), config, host, variant);
+  } else {
+    SmallVector<BackwardPass> passes = planBackward(program, wanted.arch, wanted.tiles);
+    variant.tiles = passes.front().tiles;
+    workspaceBytes = addBackwardKernels(*result.kernels, program, passes, host, variant);
+  }
+  variant.workspaceBytes = workspaceBytes.in(host);
+  variant.requirements.insert(
+      variant.requirements.begin(),
+      {variant.plan.bytes, int64_t{1} << 30, "bytes for its plan; the limit is 1 GiB"});
   variant.formulas = host.all();
   return result;
 }
@@ -48,8 +66,14 @@ struct Schedule : impl::ScheduleBase<Schedule> {
       require(findOp<attn::ProblemOp>(module), "the module has no attn.problem");
       require(!findOp<attn::MaskOp>(module) || findOp<attn::MaskBoundsOp>(module),
               "the mask has no bounds; run attn-prepare first");
+      require(!backward || llvm::all_of(module.getOps<attn::ScoreOp>(),
+                                        [](attn::ScoreOp score) {
+                                          return resultsOf(score.getBody()).size() > attn::kSlope;
+                                        }),
+              "the score has no slope; run attn-prepare on a problem with `backward`");
+      Direction direction = backward ? Direction::Backward : Direction::Forward;
       module.getBodyRegion().takeBody(
-          schedule(module, nullptr, arch, {blockM, blockN, stages, warps})
+          schedule(module, nullptr, {arch, direction, {blockM, blockN, stages, warps}})
               .kernels->getBodyRegion());
     } catch (const Error &error) {
       emitError(module.getLoc(), error.what());

@@ -14,8 +14,9 @@ struct Scheduled {
 };
 
 /// Plans and builds the kernels of an expanded program. `audit` is its copy with index checks, for
-/// the simulator, or null. Throws an Error.
-Scheduled schedule(ModuleOp program, ModuleOp audit, int32_t arch, const Tiles &wanted);
+/// the simulator, or null. Of `wanted` it takes the architecture, the direction and the tiles.
+/// Throws an Error.
+Scheduled schedule(ModuleOp program, ModuleOp audit, const Variant &wanted);
 
 } // namespace attnc
 

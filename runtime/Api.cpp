@@ -45,23 +45,36 @@ attnc_status attnc_bundle_get_info(const attnc_bundle *handle, attnc_bundle_info
   return guarded([&] {
     const Bundle &bundle = *given(handle, "bundle").contents;
     const Variant &variant = bundle.variants[0];
-    writeStruct(info,
-                {.format_version = bundle.version,
-                 .arch = variant.arch,
-                 .dtype = bundle.problem.dtype,
-                 .head_dim = bundle.problem.headDim,
-                 .v_head_dim = bundle.problem.vHeadDim,
-                 .packed = bundle.problem.packed,
-                 .list_block_q = bundle.problem.listBlockQ,
-                 .list_block_kv = bundle.problem.listBlockKv,
-                 .block_m = variant.tiles.blockM,
-                 .block_n = variant.tiles.blockN,
-                 .stages = variant.tiles.stages,
-                 .warps = variant.tiles.warps,
-                 .shared_bytes = variant.kernels.back().sharedBytes,
-                 .shared_limit = Architecture::numbered(variant.arch).sharedLimit,
-                 .parameter_count = static_cast<int32_t>(bundle.parameters.size())},
-                "info");
+    auto sharedBytesOf = [](const Variant &of) {
+      return std::ranges::max(of.kernels, {}, &Kernel::sharedBytes).sharedBytes;
+    };
+    attnc_bundle_info result{.format_version = bundle.version,
+                             .arch = variant.arch,
+                             .dtype = bundle.problem.dtype,
+                             .head_dim = bundle.problem.headDim,
+                             .v_head_dim = bundle.problem.vHeadDim,
+                             .packed = bundle.problem.packed,
+                             .list_block_q = bundle.problem.listBlockQ,
+                             .list_block_kv = bundle.problem.listBlockKv,
+                             .block_m = variant.tiles.blockM,
+                             .block_n = variant.tiles.blockN,
+                             .stages = variant.tiles.stages,
+                             .warps = variant.tiles.warps,
+                             .shared_bytes = sharedBytesOf(variant),
+                             .shared_limit = Architecture::numbered(variant.arch).sharedLimit,
+                             .parameter_count = static_cast<int32_t>(bundle.parameters.size()),
+                             .dropout = bundle.problem.dropout,
+                             .backward = bundle.problem.backward,
+                             .deterministic = bundle.problem.deterministic};
+    auto backward = std::ranges::find(bundle.variants, Direction::Backward, &Variant::direction);
+    if (backward != bundle.variants.end()) {
+      result.bwd_block_m = backward->tiles.blockM;
+      result.bwd_block_n = backward->tiles.blockN;
+      result.bwd_stages = backward->tiles.stages;
+      result.bwd_warps = backward->tiles.warps;
+      result.bwd_shared_bytes = sharedBytesOf(*backward);
+    }
+    writeStruct(info, result, "info");
   });
 }
 
@@ -76,7 +89,8 @@ attnc_status attnc_bundle_get_parameter(const attnc_bundle *bundle, int32_t inde
                            .rank = static_cast<int32_t>(found.sizes.size()),
                            .in_mask = found.inMask,
                            .has_default = found.hasDefault,
-                           .default_value = found.fallback};
+                           .default_value = found.fallback,
+                           .learned = found.learned};
     for (size_t i = 0; i < found.sizes.size(); ++i) {
       result.sizes[i] = found.sizes[i].constant;
       result.size_names[i] = found.sizes[i].name.empty() ? nullptr : found.sizes[i].name.c_str();
@@ -151,8 +165,10 @@ attnc_status attnc_module_load(attnc_device *device, const attnc_bundle *bundle,
 void attnc_module_free(attnc_module *module) { delete module; }
 
 attnc_status attnc_supports(const attnc_module *module, const attnc_call *call) {
-  return guarded(
-      [&] { Module::checkPlan(given(module, "module").prepare(call, Call::Purpose::Sizes)); });
+  return guarded([&] {
+    Direction direction = readStruct(call, "call").dout ? Direction::Backward : Direction::Forward;
+    Module::checkPlan(given(module, "module").prepare(call, Call::Purpose::Sizes, direction));
+  });
 }
 
 attnc_status attnc_workspace_size(const attnc_module *module, const attnc_call *call,
@@ -164,13 +180,24 @@ attnc_status attnc_workspace_size(const attnc_module *module, const attnc_call *
 }
 
 attnc_status attnc_plan_size(const attnc_module *module, const attnc_call *call, size_t *bytes) {
-  return guarded([&] {
-    given(bytes, "bytes") = given(module, "module").prepare(call, Call::Purpose::Sizes).planBytes();
-  });
+  return guarded([&] { given(bytes, "bytes") = given(module, "module").planBytes(call); });
 }
 
 attnc_status attnc_forward(const attnc_module *module, const attnc_call *call) {
-  return guarded([&] { given(module, "module").forward(call); });
+  return guarded([&] { given(module, "module").run(call, Direction::Forward); });
+}
+
+attnc_status attnc_backward_workspace_size(const attnc_module *module, const attnc_call *call,
+                                           size_t *bytes) {
+  return guarded([&] {
+    given(bytes, "bytes") = given(module, "module")
+                                .prepare(call, Call::Purpose::Sizes, Direction::Backward)
+                                .workspaceBytes();
+  });
+}
+
+attnc_status attnc_backward(const attnc_module *module, const attnc_call *call) {
+  return guarded([&] { given(module, "module").run(call, Direction::Backward); });
 }
 
 attnc_status attnc_plan_fill(const attnc_module *module, const attnc_call *call, attnc_plan *plan) {

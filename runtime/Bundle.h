@@ -21,6 +21,7 @@ struct Problem {
   bool packed = false;
   /// The block size of the caller's block lists; 0 without them.
   int32_t listBlockQ = 0, listBlockKv = 0;
+  bool dropout = false, backward = false, deterministic = false;
 };
 
 struct Tiles {
@@ -39,7 +40,17 @@ struct Parameter {
   std::vector<Size> sizes;
   bool inMask = false, hasDefault = false;
   double fallback = 0;
+  bool learned = false;
 };
+
+/// The message for a name that is none of these.
+inline std::string noSuchParameter(const std::vector<Parameter> &parameters,
+                                   std::string_view name) {
+  std::string message = "the program has no parameter '" + std::string(name) + "'";
+  for (const Parameter &parameter : parameters)
+    message += (&parameter == parameters.data() ? "; it has " : ", ") + parameter.name;
+  return message;
+}
 
 /// A TMA descriptor's contents, innermost dimension first. Elements have 16 bits.
 template <typename Number>
@@ -58,9 +69,9 @@ struct Argument {
 };
 
 struct Kernel {
-  enum class Stage : uint8_t { Plan, Forward, Count };
+  enum class Stage : uint8_t { Plan, Attention, Count };
   std::string name;
-  Stage stage = Stage::Forward;
+  Stage stage = Stage::Attention;
   /// A kernel with no blocks is skipped.
   FormulaId blocks = 0;
   int32_t threads = 0, sharedBytes = 0;
@@ -79,7 +90,8 @@ struct Requirement {
 };
 
 /// A plan starts with the classes of its tiles, two bits each: [head tables][batch tables][rows].
-/// In a packed batch, sequence b's rows start at its first query / BLOCK_M + b.
+/// In a packed batch, sequence b's rows start at its first query / BLOCK_M + b. In a caller's plan,
+/// the backward variant's bytes follow the forward one's.
 struct PlanShape {
   FormulaId bytes = 0, headTables = 0, batchTables = 0, rows = 0, rowBytes = 0;
   /// Equal for variants whose plans can be exchanged.
@@ -88,8 +100,11 @@ struct PlanShape {
   std::vector<FormulaId> shapeKeys, valueKeys;
 };
 
+enum class Direction : uint8_t { Forward, Backward, Count };
+
 struct Variant {
   int32_t arch = 0;
+  Direction direction = Direction::Forward;
   Tiles tiles;
   std::vector<Formula> formulas;
   std::vector<Requirement> requirements;

@@ -24,11 +24,14 @@ void check(bool holds, const char *what) {
 // The order of the fields, for both directions. A later version appends, and tests the version.
 // clang-format off
 void fields(auto &io, Problem &x) {
-  io(x.dtype, x.headDim, x.vHeadDim, x.packed, x.listBlockQ, x.listBlockKv);
+  io(x.dtype, x.headDim, x.vHeadDim, x.packed, x.listBlockQ, x.listBlockKv, x.dropout, x.backward,
+     x.deterministic);
 }
 void fields(auto &io, Tiles &x) { io(x.blockM, x.blockN, x.stages, x.warps); }
 void fields(auto &io, Parameter::Size &x) { io(x.name, x.constant); }
-void fields(auto &io, Parameter &x) { io(x.name, x.dtype, x.sizes, x.inMask, x.hasDefault, x.fallback); }
+void fields(auto &io, Parameter &x) {
+  io(x.name, x.dtype, x.sizes, x.inMask, x.hasDefault, x.fallback, x.learned);
+}
 void fields(auto &io, Formula &x) { io(x.kind, x.a, x.b); }
 void fields(auto &io, TensorMapOf<FormulaId> &x) { io(x.address, x.sizes, x.box, x.strides); }
 void fields(auto &io, Argument &x) { io(x.kind, x.source); }
@@ -40,7 +43,8 @@ void fields(auto &io, PlanShape &x) {
   io(x.bytes, x.headTables, x.batchTables, x.rows, x.rowBytes, x.fingerprint, x.shapeKeys, x.valueKeys);
 }
 void fields(auto &io, Variant &x) {
-  io(x.arch, x.tiles, x.formulas, x.requirements, x.workspaceBytes, x.plan, x.kernels, x.ptx, x.cubin);
+  io(x.arch, x.direction, x.tiles, x.formulas, x.requirements, x.workspaceBytes, x.plan, x.kernels,
+     x.ptx, x.cubin);
 }
 void fields(auto &io, Bundle &x) { io(x.source, x.fileName, x.problem, x.parameters, x.variants); }
 // clang-format on
@@ -122,7 +126,7 @@ void validateFormulas(const std::vector<Formula> &formulas, size_t parameters) {
     auto [kind, a, b] = formulas[index];
     if (kind == Formula::Kind::Quantity) {
       checkIndex(a, Quantity::Count);
-    } else if (kind == Formula::Kind::Role || kind == Formula::Kind::Parameter) {
+    } else if (kind >= Formula::Kind::Role && kind <= Formula::Kind::Gradient) {
       checkIndex(a, kind == Formula::Kind::Role ? static_cast<size_t>(Role::Count) : parameters);
       checkIndex(b, Field::Count);
     } else if (kind != Formula::Kind::Constant) {
@@ -165,7 +169,8 @@ void validate(const Bundle &bundle) {
   check(isDtype(problem.dtype) && problem.headDim > 0 && problem.vHeadDim > 0 &&
             (problem.listBlockQ == 0) == (problem.listBlockKv == 0),
         "its options are impossible");
-  check(!bundle.variants.empty(), "it has no variant");
+  check(!bundle.variants.empty() && bundle.variants[0].direction == Direction::Forward,
+        "it has no forward variant");
   for (const Parameter &parameter : bundle.parameters)
     check(isDtype(parameter.dtype) && parameter.sizes.size() <= 4, "a parameter is impossible");
   for (const Variant &variant : bundle.variants) {

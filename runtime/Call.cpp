@@ -3,6 +3,7 @@
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
 
+#include <functional>
 #include <span>
 
 namespace attnc {
@@ -23,17 +24,25 @@ std::ostream &operator<<(std::ostream &out, ShapeText shape) {
 
 class CallReader {
 public:
-  CallReader(Call &call, const Bundle &bundle, const attnc_call &raw, Purpose purpose)
+  CallReader(Call &call, const Bundle &bundle, const attnc_call &raw, Purpose purpose,
+             Direction direction)
       : call(call), problem(bundle.problem), declared(bundle.parameters), raw(raw),
-        purpose(purpose) {}
+        purpose(purpose), isBackward(direction == Direction::Backward) {}
 
   void read() {
+    if (isBackward && !problem.backward)
+      fail(ATTNC_UNSUPPORTED, "gradients need a bundle compiled with --backward");
     readMatrices();
     readSequences();
     readPositions();
     readBlockLists();
     readBindings();
     readScale();
+    readDropout();
+    readSplits();
+    call.gradients.resize(declared.size());
+    if (isBackward && computes())
+      readGradients();
     if (raw.plan)
       call.plan = readStruct(raw.plan, "plan");
     call[Quantity::WorkspaceAddress] = addressOf(raw.workspace);
@@ -47,6 +56,7 @@ private:
   const std::vector<Parameter> &declared;
   const attnc_call &raw;
   Purpose purpose;
+  bool isBackward;
   /// The largest whole lengths that the host can see.
   int64_t wholeQ = 0, wholeKv = 0;
   std::vector<std::pair<std::string_view, int64_t>> namedSizes;
@@ -85,7 +95,7 @@ private:
   }
 
   Operand metadata(const attnc_tensor *from, const char *name, int32_t rank) const {
-    return tensor(from, name, ATTNC_I32, rank, purpose != Purpose::Sizes);
+    return tensor(from, name, ATTNC_I32, rank, purpose > Purpose::Sizes);
   }
 
   //===-- Q, K, V and the results -------------------------------------------------------------===//
@@ -103,7 +113,7 @@ private:
     require(x.sizes[3] == dim, name, "'s head size is ", x.sizes[3], ", but must be ", dim);
     for (int64_t size : x.sizes)
       require(size < kLengthLimit, name, " has a size of ", size, "; the limit is below 2^30");
-    if (purpose != Purpose::Forward || x.isEmpty())
+    if (purpose != Purpose::Launch || x.isEmpty())
       return x;
 
     constexpr int64_t kAlignment = 16, kStrideLimit = int64_t{1} << 40;
@@ -123,9 +133,34 @@ private:
               like.name, "'s is ", like.sizes[i]);
   }
 
-  static void checkWritable(const Operand &x) {
+  static Operand written(Operand x) {
     for (size_t i = 0; i < x.sizes.size() && !x.isEmpty(); ++i)
       require(x.sizes[i] == 1 || x.strides[i] != 0, x.name, " is written, so no stride may be 0");
+    x.isWritten = true;
+    return x;
+  }
+
+  int32_t resultType(int32_t dtype) const {
+    return purpose == Purpose::Reference ? ATTNC_F64 : dtype;
+  }
+
+  /// A result, or its gradient, with a row for each of `like`'s.
+  Operand matrixLike(Role like, const attnc_tensor *from, const char *name, int32_t dtype,
+                     int64_t dim) const {
+    Operand x = matrix(from, name, dtype, dim);
+    matchSizes(x, call[like]);
+    return x;
+  }
+
+  /// One number for each query.
+  Operand rowValues(const attnc_tensor *from, const char *name, int32_t dtype) const {
+    Operand x = tensor(from, name, dtype, problem.packed ? 2 : 3, true);
+    if (problem.packed) {
+      std::ranges::rotate(x.sizes, x.sizes.end() - 1);
+      std::ranges::rotate(x.strides, x.strides.end() - 1);
+    }
+    matchSizes(x, call[Role::Q]);
+    return x;
   }
 
   void readMatrices() {
@@ -138,24 +173,16 @@ private:
     require(kvHeads == 0 ? heads == 0 : heads % kvHeads == 0, "q's ", heads,
             " heads are not a multiple of k's ", kvHeads);
     if (raw.v || computes())
-      matchSizes(call[Role::V] = matrix(raw.v, "v", problem.dtype, problem.vHeadDim), k);
-    if (!computes())
+      call[Role::V] = matrixLike(Role::K, raw.v, "v", problem.dtype, problem.vHeadDim);
+    require(!isBackward || heads > 0 || kvHeads == 0, "k has heads, but q has none");
+    if (!computes() || (isBackward && purpose == Purpose::Reference))
       return;
 
-    bool exact = purpose == Purpose::Reference;
-    call[Role::Out] = matrix(raw.out, "out", exact ? ATTNC_F64 : problem.dtype, problem.vHeadDim);
-    matchSizes(call[Role::Out], q);
-    checkWritable(call[Role::Out]);
-    if (!raw.lse)
-      return;
-    Operand &lse = call[Role::Lse] =
-        tensor(raw.lse, "lse", exact ? ATTNC_F64 : ATTNC_F32, problem.packed ? 2 : 3, true);
-    if (problem.packed) {
-      std::ranges::rotate(lse.sizes, lse.sizes.end() - 1);
-      std::ranges::rotate(lse.strides, lse.strides.end() - 1);
-    }
-    matchSizes(lse, q);
-    checkWritable(lse);
+    auto result = [&](const Operand &x) { return isBackward ? x : written(x); };
+    call[Role::Out] =
+        result(matrixLike(Role::Q, raw.out, "out", resultType(problem.dtype), problem.vHeadDim));
+    if (raw.lse || isBackward)
+      call[Role::Lse] = result(rowValues(raw.lse, "lse", resultType(ATTNC_F32)));
   }
 
   //===-- Lengths and positions ---------------------------------------------------------------===//
@@ -298,8 +325,8 @@ private:
       return number(parameter, value.number);
     }
     auto rank = static_cast<int32_t>(parameter.sizes.size());
-    Operand x = tensor(value.tensor, name, parameter.dtype, isScalar ? -1 : rank,
-                       purpose != Purpose::Sizes);
+    Operand x =
+        tensor(value.tensor, name, parameter.dtype, isScalar ? -1 : rank, purpose > Purpose::Sizes);
     require(!isScalar || std::ranges::count(x.sizes, 1) == 4, "'", name,
             "' is a scalar, but was given a tensor that does not have one element");
     for (size_t i = 0; i < parameter.sizes.size(); ++i)
@@ -307,29 +334,35 @@ private:
     return x;
   }
 
+  /// Fills the slot of the parameter that each of a list of values names.
+  void readNamed(const attnc_value *next, size_t count, const char *what,
+                 std::vector<Operand> &slots,
+                 const std::function<Operand(size_t, const attnc_value &)> &read) const {
+    for (size_t i = 0; i < count; ++i) {
+      attnc_value value = readStruct(next, what);
+      next = reinterpret_cast<const attnc_value *>(pointerTo(addressOf(next)) + value.struct_size);
+      require(value.name != nullptr, what, "'s name is NULL");
+      auto found = std::ranges::find(declared, value.name, &Parameter::name);
+      if (found == declared.end())
+        fail(ATTNC_INVALID_ARGUMENT, noSuchParameter(declared, value.name));
+      size_t index = found - declared.begin();
+      require(!slots[index].given, "'", value.name, "' is bound twice");
+      slots[index] = read(index, value);
+    }
+  }
+
   void readBindings() {
     call.parameters.resize(declared.size());
-    const attnc_value *next = raw.bindings;
-    for (size_t i = 0; i < raw.binding_count; ++i) {
-      attnc_value value = readStruct(next, "a binding");
-      next = reinterpret_cast<const attnc_value *>(pointerTo(addressOf(next)) + value.struct_size);
-      require(value.name != nullptr, "a binding's name is NULL");
-      auto found = std::ranges::find(declared, value.name, &Parameter::name);
-      if (found == declared.end()) {
-        std::string known;
-        for (const Parameter &parameter : declared)
-          known += (known.empty() ? "; it has " : ", ") + parameter.name;
-        fail(ATTNC_INVALID_ARGUMENT, "the program has no parameter '", value.name, "'", known);
-      }
-      Operand &slot = call.parameters[found - declared.begin()];
-      require(!slot.given, "'", value.name, "' is bound twice");
-      slot = bound(*found, value);
-    }
+    readNamed(
+        raw.bindings, raw.binding_count, "a binding", call.parameters,
+        [&](size_t index, const attnc_value &value) { return bound(declared[index], value); });
     for (size_t i = 0; i < declared.size(); ++i) {
       const Parameter &parameter = declared[i];
       if (!call.parameters[i].given && parameter.hasDefault)
         call.parameters[i] = number(parameter, parameter.fallback);
-      bool needed = computes() || (purpose == Purpose::Plan && parameter.inMask);
+      bool sizesWorkspace = isBackward && parameter.learned && !parameter.sizes.empty();
+      bool needed = computes() || (purpose == Purpose::Plan && parameter.inMask) ||
+                    (purpose == Purpose::Sizes && sizesWorkspace);
       require(call.parameters[i].given || !needed,
               parameter.sizes.empty() ? "scalar '" : "tensor '", parameter.name, "' is not bound");
     }
@@ -346,6 +379,69 @@ private:
     require(std::isfinite(rounded), "scale must be finite in fp32, not ", call.scale);
     call[Quantity::ScaleBits] = std::bit_cast<int32_t>(rounded);
   }
+
+  //===-- Training ----------------------------------------------------------------------------===//
+
+  void readDropout() {
+    call.dropout = raw.dropout;
+    require(raw.dropout >= 0 && raw.dropout < 1, "dropout must be from 0 to below 1, not ",
+            raw.dropout);
+    if (raw.dropout > 0 && !problem.dropout)
+      fail(ATTNC_UNSUPPORTED, "dropout needs a bundle compiled with --dropout");
+    call[Quantity::DropoutThreshold] = static_cast<int64_t>(std::ldexp(raw.dropout, 32));
+    call[Quantity::DropoutScaleBits] =
+        std::bit_cast<int32_t>(static_cast<float>(1 / (1 - raw.dropout)));
+    call[Quantity::DropoutSeed] = std::bit_cast<int64_t>(raw.dropout_seed);
+    call[Quantity::DropoutOffset] = std::bit_cast<int64_t>(raw.dropout_offset);
+    if (!raw.dropout_state)
+      return;
+    const Operand &state = call[Role::DropoutState] =
+        tensor(raw.dropout_state, "dropout_state", ATTNC_I64, 1, computes());
+    require(state.sizes[0] == 2, "dropout_state must hold a seed and an offset, but has ",
+            state.sizes[0], " elements");
+  }
+
+  void readSplits() {
+    constexpr int32_t kMostSplits = 1024;
+    require(raw.splits >= 0 && raw.splits <= kMostSplits, "splits must be from 1 to ",
+            withCommas(kMostSplits), ", not ", raw.splits);
+    call[Quantity::Splits] = raw.splits;
+  }
+
+  Operand gradientOf(size_t index, const attnc_value &value) const {
+    const Parameter &parameter = declared[index];
+    const char *name = parameter.name.c_str();
+    if (!parameter.learned)
+      fail(ATTNC_UNSUPPORTED, "the gradient of '", name, "' needs a bundle compiled with --grad ",
+           name);
+    try {
+      Operand x = tensor(value.tensor, "it", resultType(ATTNC_F32), -1, true);
+      std::array<int64_t, 4> wanted = {1, 1, 1, 1};
+      std::copy_n(call.parameters[index].sizes.begin(), parameter.sizes.size(), wanted.begin());
+      require(x.sizes == wanted, "it must have the shape ",
+              ShapeText{{wanted.data(), parameter.sizes.size()}});
+      x = written(x);
+      x.name = name;
+      return x;
+    } catch (const Error &error) {
+      fail(error.status, "the gradient of '", name, "': ", error.what());
+    }
+  }
+
+  void readGradients() {
+    int32_t dtype = resultType(problem.dtype);
+    call[Role::DOut] = matrixLike(Role::Q, raw.dout, "dout", problem.dtype, problem.vHeadDim);
+    if (raw.dlse)
+      call[Role::DLse] = rowValues(raw.dlse, "dlse", ATTNC_F32);
+    call[Role::DQ] = written(matrixLike(Role::Q, raw.dq, "dq", dtype, problem.headDim));
+    call[Role::DK] = written(matrixLike(Role::K, raw.dk, "dk", dtype, problem.headDim));
+    call[Role::DV] = written(matrixLike(Role::K, raw.dv, "dv", dtype, problem.vHeadDim));
+    readNamed(raw.gradients, raw.gradient_count, "a gradient", call.gradients,
+              [&](size_t index, const attnc_value &value) { return gradientOf(index, value); });
+    for (size_t i = 0; i < declared.size(); ++i)
+      require(call.gradients[i].given || !declared[i].learned, "'", declared[i].name,
+              "' is learned, but the call has no tensor for its gradient");
+  }
 };
 
 } // namespace
@@ -358,8 +454,8 @@ int64_t Operand::field(int64_t index) const {
   return index < kStride ? sizes[index - kSize] : strides[index - kStride];
 }
 
-Call::Call(const Bundle &bundle, const attnc_call *call, Purpose purpose) {
-  CallReader(*this, bundle, readStruct(call, "call"), purpose).read();
+Call::Call(const Bundle &bundle, const attnc_call *call, Purpose purpose, Direction direction) {
+  CallReader(*this, bundle, readStruct(call, "call"), purpose, direction).read();
 }
 
 std::vector<int64_t> Call::evaluate(const std::vector<Formula> &formulas) const {
@@ -378,6 +474,9 @@ std::vector<int64_t> Call::evaluate(const std::vector<Formula> &formulas) const 
       break;
     case Formula::Kind::Parameter:
       values.push_back(parameters[a].field(b));
+      break;
+    case Formula::Kind::Gradient:
+      values.push_back(gradients[a].field(b));
       break;
     default:
       values.push_back(combine(kind, values[a], values[b]));

@@ -24,6 +24,7 @@ struct Operand {
   std::array<int64_t, 4> sizes{};
   /// In bytes, and 0 along a size of 1.
   std::array<int64_t, 4> strides{};
+  bool isWritten = false;
 
   int64_t field(int64_t index) const;
   bool isEmpty() const { return std::ranges::find(sizes, 0) != sizes.end(); }
@@ -34,15 +35,16 @@ struct Operand {
 
 struct Call {
   /// How much of the call must be there.
-  enum class Purpose : uint8_t { Sizes, Plan, Reference, Forward };
+  enum class Purpose : uint8_t { PlanSize, Sizes, Plan, Reference, Launch };
 
   /// Throws an Error that names the argument at fault.
-  Call(const Bundle &bundle, const attnc_call *call, Purpose purpose);
+  Call(const Bundle &bundle, const attnc_call *call, Purpose purpose,
+       Direction direction = Direction::Forward);
 
   std::array<int64_t, static_cast<size_t>(Quantity::Count)> quantities{};
   std::array<Operand, static_cast<size_t>(Role::Count)> roles;
-  std::vector<Operand> parameters;
-  double scale = 0;
+  std::vector<Operand> parameters, gradients;
+  double scale = 0, dropout = 0;
   std::optional<attnc_plan> plan;
   /// What the caller gave; a launch narrows these to what it uses.
   int64_t workspaceBytes = 0, planBytes = 0;

@@ -21,6 +21,11 @@ enum class Quantity : uint8_t {
   WorkspaceAddress,
   PlanAddress,
   PlanIsGiven,
+  Splits,           // 0 if the caller leaves it open
+  DropoutThreshold, // a weight is dropped if its 32 random bits are below this
+  DropoutScaleBits,
+  DropoutSeed,
+  DropoutOffset,
   Count
 };
 
@@ -41,6 +46,12 @@ enum class Role : uint8_t {
   PartialIndices,
   FullCounts,
   FullIndices,
+  DropoutState,
+  DOut, // with the dimensions of what they are the gradients of
+  DLse,
+  DQ,
+  DK,
+  DV,
   Count
 };
 
@@ -56,6 +67,7 @@ struct Formula {
     Quantity,  // Quantity a
     Role,      // Field b of Role a
     Parameter, // Field b of parameter a
+    Gradient,  // Field b of the gradient of parameter a
     // The rest combine formulas a and b. They saturate, and a division by 0 gives 0.
     Add,
     Subtract,

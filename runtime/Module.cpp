@@ -8,6 +8,8 @@ namespace {
 
 constexpr int64_t kAlignment = 16;
 
+constexpr size_t kBackwardFingerprint = 3;
+
 void checkMemory(const char *name, int64_t address, int64_t available, int64_t needed) {
   if (needed == 0)
     return;
@@ -22,6 +24,7 @@ void checkPlanMemory(const attnc_plan &plan, int64_t needed) {
   checkMemory("plan", addressOf(plan.memory), available, needed);
 }
 
+/// The fingerprint and the hashes of the keys. A plan keeps a backward fingerprint after these.
 std::array<uint64_t, 3> planIdentity(const Module::Prepared &prepared) {
   auto hashOf = [&](const std::vector<FormulaId> &keys) {
     uint64_t hash = hashBytes({});
@@ -62,25 +65,30 @@ int64_t Module::Prepared::workspaceBytes() const {
   return combine(Formula::Kind::Add, values[variant.workspaceBytes], call.plan ? 0 : planBytes());
 }
 
-Module::Prepared Module::prepare(const attnc_call *raw, Call::Purpose purpose) const {
-  Call call(*bundle, raw, purpose);
+Module::Prepared Module::prepare(const attnc_call *raw, Call::Purpose purpose,
+                                 Direction direction) const {
+  Call call(*bundle, raw, purpose, direction);
   call[Quantity::Multiprocessors] = device->multiprocessors;
   call[Quantity::PlanIsGiven] = call.plan ? 1 : 0;
-  if (call.plan)
-    call[Quantity::PlanAddress] = addressOf(call.plan->memory);
+  int64_t planOffset = 0;
+  if (call.plan) {
+    if (direction == Direction::Backward)
+      planOffset = prepare(raw, Call::Purpose::Sizes).planBytes();
+    call[Quantity::PlanAddress] = addressOf(call.plan->memory) + planOffset;
+  }
 
-  std::string refusal;
+  std::string refusal = concat("the bundle has no such pass for sm_", device->arch);
   const std::vector<Variant> &variants = executable->variants();
   for (size_t index = 0; index < variants.size(); ++index) {
     const Variant &variant = variants[index];
-    if (variant.arch != device->arch)
+    if (variant.arch != device->arch || variant.direction != direction)
       continue;
     std::vector<int64_t> values = call.evaluate(variant.formulas);
     auto unmet = std::ranges::find_if(variant.requirements, [&](const Requirement &requirement) {
       return values[requirement.value] > requirement.limit;
     });
     if (unmet == variant.requirements.end())
-      return {std::move(call), index, variant, std::move(values)};
+      return {std::move(call), index, variant, std::move(values), planOffset};
     refusal = concat("the call needs ", withCommas(values[unmet->value]), " ", unmet->what);
   }
   fail(ATTNC_UNSUPPORTED, refusal);
@@ -92,14 +100,17 @@ void Module::checkPlan(const Prepared &prepared) {
   const attnc_plan &plan = *prepared.call.plan;
   std::array<uint64_t, 3> wanted = planIdentity(prepared);
   require(plan.identity[0] != 0, "the plan has not been filled");
-  require(plan.identity[0] == wanted[0],
+  bool isBackward = prepared.variant.direction == Direction::Backward;
+  require(!isBackward || plan.identity[kBackwardFingerprint] != 0,
+          "the plan was filled by a module without a backward pass");
+  require(plan.identity[isBackward ? kBackwardFingerprint : 0] == wanted[0],
           "the plan was filled for another mask, or for tiles other "
           "than ",
           prepared.variant.tiles.blockM, " x ", prepared.variant.tiles.blockN);
   require(plan.identity[1] == wanted[1], "the plan was filled for other lengths, offsets or sizes");
   require(plan.identity[2] == wanted[2],
           "the plan was filled for other values of the mask's parameters");
-  checkPlanMemory(plan, prepared.planBytes());
+  checkPlanMemory(plan, prepared.planOffset + prepared.planBytes());
 }
 
 void Module::launch(const Prepared &prepared, bool plans, bool attends) const {
@@ -121,10 +132,10 @@ void Module::launch(const Prepared &prepared, bool plans, bool attends) const {
   }
 }
 
-void Module::forward(const attnc_call *raw) const {
-  Prepared prepared = prepare(raw, Call::Purpose::Forward);
+void Module::run(const attnc_call *raw, Direction direction) const {
+  Prepared prepared = prepare(raw, Call::Purpose::Launch, direction);
   Call &call = prepared.call;
-  if (call[Role::Out].isEmpty())
+  if (direction == Direction::Forward && call[Role::Out].isEmpty())
     return;
   checkPlan(prepared);
   checkMemory("workspace", call[Quantity::WorkspaceAddress], call.workspaceBytes,
@@ -138,22 +149,42 @@ void Module::forward(const attnc_call *raw) const {
   launch(prepared, !call.plan, true);
 }
 
+std::vector<Direction> Module::directions() const {
+  if (bundle->problem.backward)
+    return {Direction::Forward, Direction::Backward};
+  return {Direction::Forward};
+}
+
+int64_t Module::planBytes(const attnc_call *raw) const {
+  int64_t bytes = 0;
+  for (Direction direction : directions())
+    bytes += prepare(raw, Call::Purpose::PlanSize, direction).planBytes();
+  return bytes;
+}
+
 void Module::fillPlan(const attnc_call *raw, attnc_plan *plan) const {
   attnc_plan filled = readStruct(plan, "plan");
   attnc_call withoutPlan = readStruct(raw, "call");
   withoutPlan.struct_size = sizeof withoutPlan;
   withoutPlan.plan = nullptr;
-  Prepared prepared = prepare(&withoutPlan, Call::Purpose::Plan);
-  checkPlanMemory(filled, prepared.planBytes());
+  checkPlanMemory(filled, planBytes(&withoutPlan));
 
-  Call &call = prepared.call;
-  call[Quantity::WorkspaceAddress] = call.workspaceBytes = 0;
-  call[Quantity::PlanAddress] = addressOf(filled.memory);
-  call.planBytes = prepared.planBytes();
-  prepared.values = call.evaluate(prepared.variant.formulas);
-  if (call.planBytes > 0)
-    launch(prepared, true, false);
-  std::ranges::copy(planIdentity(prepared), filled.identity);
+  int64_t address = addressOf(filled.memory);
+  filled.identity[kBackwardFingerprint] = 0;
+  for (Direction direction : directions()) {
+    Prepared prepared = prepare(&withoutPlan, Call::Purpose::Plan, direction);
+    Call &call = prepared.call;
+    call[Quantity::WorkspaceAddress] = call.workspaceBytes = 0;
+    call[Quantity::PlanAddress] = address;
+    address += call.planBytes = prepared.planBytes();
+    prepared.values = call.evaluate(prepared.variant.formulas);
+    if (call.planBytes > 0)
+      launch(prepared, true, false);
+    if (direction == Direction::Forward)
+      std::ranges::copy(planIdentity(prepared), filled.identity);
+    else
+      filled.identity[kBackwardFingerprint] = prepared.variant.plan.fingerprint;
+  }
   writeStruct(plan, filled, "plan");
 }
 

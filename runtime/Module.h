@@ -16,15 +16,20 @@ public:
     size_t index;
     const Variant &variant;
     std::vector<int64_t> values;
+    /// Where the variant's tables start in a caller's plan.
+    int64_t planOffset = 0;
 
     int64_t planBytes() const { return values[variant.plan.bytes]; }
     int64_t workspaceBytes() const;
   };
 
-  Prepared prepare(const attnc_call *call, Call::Purpose purpose) const;
+  Prepared prepare(const attnc_call *call, Call::Purpose purpose,
+                   Direction direction = Direction::Forward) const;
   /// Refuses a plan that was visibly filled for something else.
   static void checkPlan(const Prepared &prepared);
-  void forward(const attnc_call *call) const;
+  void run(const attnc_call *call, Direction direction) const;
+  /// Of all the directions that the bundle has.
+  int64_t planBytes(const attnc_call *call) const;
   void fillPlan(const attnc_call *call, attnc_plan *plan) const;
   void reportTiles(const attnc_call *call, attnc_tile_report *report) const;
 
@@ -34,6 +39,7 @@ private:
   std::unique_ptr<Executable> executable;
 
   void checkSharedMemory(const Variant &variant) const;
+  std::vector<Direction> directions() const;
   void launch(const Prepared &prepared, bool plans, bool attends) const;
 };
 

@@ -3,6 +3,7 @@ add_library(attnc_simulator STATIC
   Bytecode.cpp
   GlobalMemory.cpp
   Reference.cpp
+  RowFunction.cpp
   ScalarOps.cpp
   SimulatedDevice.cpp
   TileInstructions.cpp)

@@ -3,13 +3,15 @@
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
 
+#include <span>
+
 namespace attnc::sim {
 
 GlobalMemory::GlobalMemory(const Call &call) {
-  for (const Operand &tensor : call.roles)
-    allow(tensor, &tensor == &call[Role::Out] || &tensor == &call[Role::Lse]);
-  for (const Operand &tensor : call.parameters)
-    allow(tensor, false);
+  for (std::span<const Operand> group :
+       {std::span<const Operand>(call.roles), {call.parameters}, {call.gradients}})
+    for (const Operand &tensor : group)
+      allow(tensor, tensor.isWritten);
   allow("the workspace", call[Quantity::WorkspaceAddress], call.workspaceBytes);
   allow("the plan", call[Quantity::PlanAddress], call.planBytes);
 }

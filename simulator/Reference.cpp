@@ -1,218 +1,16 @@
 #include "simulator/Reference.h"
 
-#include "dialect/attn/Dependence.h"
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
-#include "simulator/ScalarOps.h"
+#include "simulator/RowFunction.h"
 
 #include <future>
+#include <mutex>
 #include <numeric>
 #include <thread>
 
 namespace attnc::sim {
 namespace {
-
-int64_t integerAt(int64_t address) { return loadAs<int32_t>(pointerTo(address)); }
-
-struct Extent {
-  int64_t start, length, offset, whole;
-};
-
-struct Sequence {
-  Extent q, kv;
-};
-
-Extent extentOf(const Call &call, int64_t b, Role matrix, Role starts, Quantity longest,
-                Role offset, Role whole) {
-  RowSpan rows{0, call[longest]};
-  if (call[starts].given)
-    rows = RowSpan::between(integerAt(call[starts].at(b)), integerAt(call[starts].at(b + 1)),
-                            call[matrix].sizes[2], call[longest]);
-  auto position = [&](Role role, int64_t most) {
-    const Operand &operand = call[role];
-    return std::clamp<int64_t>(operand.address ? integerAt(operand.at(b)) : operand.number, 0,
-                               most);
-  };
-  int64_t first = position(offset, kLengthLimit - 1 - rows.length);
-  return {rows.start, rows.length, first,
-          call[whole].given ? position(whole, kLengthLimit - 1) : first + rows.length};
-}
-
-Sequence sequenceOf(const Call &call, int64_t b) {
-  Sequence sequence{
-      extentOf(call, b, Role::Q, Role::QStarts, Quantity::QLen, Role::QOffset, Role::QWhole),
-      extentOf(call, b, Role::K, Role::KvStarts, Quantity::KvLen, Role::KvOffset, Role::KvWhole)};
-  if (call[Quantity::AlignEnd]) {
-    sequence.q.whole = sequence.kv.whole;
-    sequence.q.offset = sequence.kv.whole - sequence.q.length;
-  }
-  return sequence;
-}
-
-/// One of the program's functions, evaluated for a row of pairs at a time.
-class Function {
-public:
-  Function(Operation *op, const Bundle &bundle, const Call &call, bool plain) : call(call) {
-    Block &body = op->getRegion(0).front();
-    DenseSet<Value> exact = attn::findExactValues(body);
-    roundsScore = isa<attn::ScoreOp>(op) && exact.contains(body.getArgument(attn::kScore));
-    DenseMap<Value, size_t> numbers;
-    for (Value argument : body.getArguments())
-      numbers.try_emplace(argument, numbers.size());
-    Value returned = body.getTerminator()->getOperand(0);
-    for (Operation *each : attn::sliceOf(body, returned)) {
-      Value value = each->getResult(0);
-      steps.push_back(
-          {stepFor(each, bundle, !plain && !exact.contains(value)),
-           llvm::map_to_vector(each->getOperands(), [&](Value v) { return numbers.at(v); })});
-      numbers.try_emplace(value, numbers.size());
-    }
-    result = numbers.at(returned);
-    lastUse.resize(numbers.size());
-    for (auto [index, step] : llvm::enumerate(steps))
-      for (size_t operand : step.operands)
-        lastUse[operand] = index;
-  }
-
-  Array operator()(const Sequence &sequence, std::vector<Array> values) const {
-    if (roundsScore)
-      for (Cell &score : values[attn::kScore].cells)
-        score = cellOf(roundTo(ATTNC_F32, real(score)));
-    values.reserve(lastUse.size());
-    for (auto [index, step] : llvm::enumerate(steps)) {
-      step.run(sequence, values.emplace_back(),
-               llvm::map_to_vector(step.operands,
-                                   [&](size_t i) -> const Array * { return &values[i]; }));
-      for (size_t operand : step.operands)
-        if (lastUse[operand] == index)
-          values[operand] = Array();
-    }
-    return std::move(values[result]);
-  }
-
-private:
-  using Run = std::function<void(const Sequence &, Array &, Operands)>;
-  struct Step {
-    Run run;
-    SmallVector<size_t> operands;
-  };
-
-  const Call &call;
-  std::vector<Step> steps;
-  std::vector<size_t> lastUse;
-  size_t result;
-  bool roundsScore;
-
-  static Run fixed(Cell value) {
-    return [value](const Sequence &, Array &result, Operands) { result.set(value); };
-  }
-
-  static Run load(const Operand &tensor, Type element) {
-    return [&tensor, element](const Sequence &, Array &result, Operands indices) {
-      result.reshapeToHold(indices);
-      result.fill([&](int64_t row, int64_t column) {
-        int64_t address = tensor.address;
-        for (auto [dimension, each] : llvm::enumerate(indices)) {
-          int64_t index = each->at(row, column), size = tensor.sizes[dimension];
-          if (index < -size || index >= size)
-            return Cell{0};
-          address += (index < 0 ? index + size : index) * tensor.strides[dimension];
-        }
-        return loadCell(element, pointerTo(address));
-      });
-    };
-  }
-
-  Run stepFor(Operation *op, const Bundle &bundle, bool keepsDoubles) const {
-    auto bound = [&](StringRef name) -> const Operand & {
-      return call.parameters[std::ranges::find(bundle.parameters, name, &Parameter::name) -
-                             bundle.parameters.begin()];
-    };
-    return llvm::TypeSwitch<Operation *, Run>(op)
-        .Case([&](attn::BuiltinOp op) {
-          return [&call = call, which = op.getWhich()](const Sequence &s, Array &result, Operands) {
-            std::array values = {call[Quantity::Batch],
-                                 call[Quantity::Heads],
-                                 call[Quantity::KvHeads],
-                                 s.q.whole,
-                                 s.kv.whole,
-                                 s.q.start,
-                                 s.kv.start};
-            result.set(values.at(static_cast<size_t>(which)));
-          };
-        })
-        .Case([&](attn::ReadOp op) {
-          const Operand &scalar = bound(op.getScalar());
-          return fixed(loadCell(op.getType(), scalar.address
-                                                  ? pointerTo(scalar.address)
-                                                  : static_cast<const void *>(&scalar.number)));
-        })
-        .Case(
-            [&](attn::SizeOp op) { return fixed(bound(op.getTensor()).sizes[op.getDimension()]); })
-        .Case([&](attn::LoadOp op) {
-          return load(bound(op.getTensor()), declarationOf(op).getType());
-        })
-        .Default([&](Operation *) {
-          return [function = scalarOp(op, keepsDoubles)](const Sequence &, Array &result,
-                                                         Operands v) { function(result, v); };
-        });
-  }
-};
-
-std::vector<Array> arguments(const Sequence &sequence, int64_t b, int64_t h, int64_t row,
-                             const std::vector<int64_t> &columns) {
-  Array kv{1, std::ssize(columns), columns};
-  for (Cell &position : kv.cells)
-    position += sequence.kv.offset;
-  return {{1, 1, {b}}, {1, 1, {h}}, {1, 1, {sequence.q.offset + row}}, kv};
-}
-
-/// The program's mask, and the call's block lists.
-class Visibility {
-public:
-  Visibility(ModuleOp program, const Bundle &bundle, const Call &call)
-      : problem(bundle.problem), call(call) {
-    if (auto op = findOp<attn::MaskOp>(program))
-      mask.emplace(op, bundle, call, false);
-  }
-
-  std::vector<int64_t> visibleColumns(const Sequence &sequence, int64_t b, int64_t h, int64_t row,
-                                      int64_t first, int64_t count) const {
-    std::vector<int64_t> columns(count);
-    std::iota(columns.begin(), columns.end(), first);
-    Array holds{1, 1, {cellOf(true)}};
-    if (mask && !columns.empty())
-      holds = (*mask)(sequence, arguments(sequence, b, h, row, columns));
-    if (problem.listBlockQ == 0) {
-      std::erase_if(columns, [&](int64_t column) { return !holds.at(0, column - first); });
-      return columns;
-    }
-    std::vector<bool> partial = listedBlocks(Role::PartialCounts, Role::PartialIndices, b, h, row);
-    std::vector<bool> full = listedBlocks(Role::FullCounts, Role::FullIndices, b, h, row);
-    std::erase_if(columns, [&](int64_t column) {
-      int64_t block = column / problem.listBlockKv;
-      return !full[block] && !(partial[block] && holds.at(0, column - first));
-    });
-    return columns;
-  }
-
-private:
-  const Problem &problem;
-  const Call &call;
-  std::optional<Function> mask;
-
-  std::vector<bool> listedBlocks(Role counts, Role indices, int64_t b, int64_t h,
-                                 int64_t row) const {
-    std::vector<bool> listed(call[Quantity::KvLen] / problem.listBlockKv + 1);
-    int64_t block = row / problem.listBlockQ;
-    int64_t count = call[counts].given ? integerAt(call[counts].at(b, h, block)) : 0;
-    for (int64_t i = 0; i < std::min(count, call[indices].sizes[3]); ++i)
-      if (int64_t entry = integerAt(call[indices].at(b, h, block, i));
-          entry >= 0 && entry < std::ssize(listed))
-        listed[entry] = true;
-    return listed;
-  }
-};
 
 double dot(const float *x, const float *y, int64_t size) {
   // Head sizes are multiples of 8, and separate sums can be computed side by side.
@@ -245,104 +43,278 @@ private:
   std::vector<float> elements;
 };
 
-class Reference {
+void addScaled(double *sums, double factor, const float *row, int64_t size) {
+  for (int64_t i = 0; i < size; ++i)
+    sums[i] += factor * row[i];
+}
+
+double &doubleAt(int64_t address) { return *reinterpret_cast<double *>(pointerTo(address)); }
+
+void inParallel(const std::function<void(int64_t part, int64_t parts)> &body) {
+  int64_t parts = std::max(std::thread::hardware_concurrency(), 1U);
+  std::vector<std::future<void>> running;
+  running.reserve(parts);
+  for (int64_t part = 0; part < parts; ++part)
+    running.push_back(std::async(body, part, parts));
+  for (std::future<void> &part : running)
+    part.get();
+}
+
+/// Philox-2x32 on a counter whose low half is the first word.
+uint64_t philox(uint64_t counter, uint32_t key, int rounds) {
+  for (int round = 0; round < rounds; ++round, key += 0x9E3779B9) {
+    uint64_t product = (counter & UINT32_MAX) * 0xD256D193;
+    counter = (product << 32) | ((product ^ counter) >> 32 ^ key);
+  }
+  return counter;
+}
+
+/// For each of a row's keys: 0 if it is dropped, else 1 / (1 - p).
+std::vector<double> dropoutOf(const Call &call, const Row &row) {
+  std::vector<double> factors(row.keys.size(), 1 / (1 - call.dropout));
+  const Operand &state = call[Role::DropoutState];
+  auto word = [&](int64_t index, Quantity byValue) {
+    return state.given ? loadAs<uint64_t>(pointerTo(state.at(index)))
+                       : static_cast<uint64_t>(call[byValue]);
+  };
+  uint64_t seeded = philox(word(0, Quantity::DropoutSeed), row.sequence.index, 10);
+  uint64_t stream = philox(seeded ^ word(1, Quantity::DropoutOffset), row.head, 10);
+  auto q = static_cast<uint32_t>(row.sequence.q.offset + row.query);
+  for (size_t i = 0; i < factors.size() && call.dropout > 0; ++i) {
+    uint64_t kv = row.sequence.kv.offset + row.keys[i];
+    if (static_cast<uint32_t>(philox((kv ^ stream >> 32) << 32 | q, stream, 7)) <
+        call[Quantity::DropoutThreshold])
+      factors[i] = 0;
+  }
+  return factors;
+}
+
+/// A score or a sink. Its values are its results, then the indices of each learned read.
+struct Logit {
+  Logit(Block &body, const Bundle &bundle, const Call &call, bool plain) {
+    SmallVector<Value> roots(body.back().getOperands());
+    for (Operation &op : body) {
+      if (std::optional<uint64_t> slope = attn::slopeOf(&op)) {
+        auto parameter = std::ranges::find(bundle.parameters, attn::parameterOf(&op).getValue(),
+                                           &Parameter::name);
+        reads.push_back({&call.gradients[parameter - bundle.parameters.begin()], *slope,
+                         roots.size(), op.getNumOperands()});
+        llvm::append_range(roots, op.getOperands());
+      }
+    }
+    function = std::make_unique<RowFunction>(body, roots, bundle, call, plain);
+  }
+
+  /// `gradients` are those of the logits.
+  void addGradients(const std::vector<Array> &values, ArrayRef<double> gradients) const {
+    for (const Read &read : reads) {
+      SmallVector<const Array *> indices(
+          llvm::make_pointer_range(ArrayRef(values).slice(read.firstIndex, read.rank)));
+      for (int64_t i = 0; i < std::ssize(gradients); ++i)
+        if (int64_t address = elementAddress(*read.gradient, indices, i);
+            address && gradients[i] != 0)
+          doubleAt(address) += gradients[i] * real(values[read.slope].at(0, i));
+    }
+  }
+
+  struct Read {
+    const Operand *gradient;
+    size_t slope, firstIndex, rank;
+  };
+  std::vector<Read> reads;
+  std::unique_ptr<RowFunction> function;
+};
+
+class Attention {
 public:
-  Reference(ModuleOp program, const Bundle &bundle, const Call &call, bool plain)
+  Attention(ModuleOp program, const Bundle &bundle, const Call &call, bool plain)
       : problem(bundle.problem), call(call), dtype(plain ? problem.dtype : ATTNC_F64),
+        group(call[Quantity::Heads] / std::max<int64_t>(call[Quantity::KvHeads], 1)),
         queries(call[Role::Q]), keys(call[Role::K]), values(call[Role::V]),
         visibility(program, bundle, call) {
     if (auto op = findOp<attn::ScoreOp>(program))
-      score.emplace(op, bundle, call, plain);
+      score.emplace(*op.getBody(), bundle, call, plain);
     if (auto op = findOp<attn::SinkOp>(program))
-      sink.emplace(op, bundle, call, plain);
+      sink.emplace(*op.getBody(), bundle, call, plain);
   }
 
-  /// Computes every `parts`-th row.
-  void computePart(int64_t part, int64_t parts) const {
-    int64_t end = 0;
-    for (int64_t b = 0; b < call[Quantity::Batch]; ++b) {
-      Sequence sequence = sequenceOf(call, b);
-      end = sequence.q.start + sequence.q.length;
-      for (int64_t i = part; i < call[Quantity::Heads] * sequence.q.length; i += parts)
-        computeRow(sequence, b, i / sequence.q.length, i % sequence.q.length);
-    }
-    if (part == 0 && problem.packed)
-      for (int64_t h = 0; h < call[Quantity::Heads]; ++h)
-        for (int64_t row = end; row < call[Role::Q].sizes[2]; ++row)
-          storeRow(0, h, row, std::vector<double>(problem.vHeadDim), -HUGE_VAL);
+  void forward() const {
+    // That is also what rows outside every sequence get.
+    update(call[Role::Out], [](double) { return 0; });
+    update(call[Role::Lse], [](double) { return -HUGE_VAL; });
+    forKeyHeads([&](const Sequence &sequence, int64_t, const ForRows &forRows) {
+      forRows([&](const Row &row, const Softmax &softmax) {
+        int64_t at = sequence.q.start + row.query;
+        for (int64_t j = 0; j < problem.vHeadDim; ++j)
+          doubleAt(call[Role::Out].at(sequence.index, row.head, at, j)) = softmax.output[j];
+        if (call[Role::Lse].given)
+          doubleAt(call[Role::Lse].at(sequence.index, row.head, at)) = softmax.lse;
+      });
+    });
+  }
+
+  void backward() const {
+    std::vector<Operand> gradients = call.gradients;
+    gradients.insert(gradients.end(), {call[Role::DQ], call[Role::DK], call[Role::DV]});
+    for (const Operand &gradient : gradients)
+      update(gradient, [](double) { return 0; });
+    Matrix dOut(call[Role::DOut]);
+    std::mutex adding;
+    forKeyHeads([&](const Sequence &sequence, int64_t kvHead, const ForRows &forRows) {
+      std::vector<double> dK(sequence.kv.length * problem.headDim),
+          dV(sequence.kv.length * problem.vHeadDim);
+      forRows([&](const Row &row, const Softmax &softmax) {
+        differentiate(row, softmax, dOut, dK, dV, adding);
+      });
+      std::scoped_lock lock(adding);
+      for (auto [role, sums] : {std::pair(Role::DK, &dK), {Role::DV, &dV}})
+        for (int64_t i = 0, width = call[role].sizes[3]; i < std::ssize(*sums); ++i)
+          doubleAt(call[role].at(sequence.index, kvHead, sequence.kv.start + i / width,
+                                 i % width)) += (*sums)[i];
+    });
+    for (const Operand &gradient : gradients)
+      update(gradient, [&](double x) { return roundOrKeep(x); });
   }
 
 private:
   const Problem &problem;
   const Call &call;
-  /// To which S, P and O are rounded.
+  /// To which plain attention rounds.
   int32_t dtype;
+  int64_t group;
   Matrix queries, keys, values;
   Visibility visibility;
-  std::optional<Function> score, sink;
+  std::optional<Logit> score, sink;
 
-  double roundScore(double s) const {
-    double rounded = roundTo(dtype, s);
-    return std::isinf(rounded) ? roundTo(ATTNC_F32, s) : rounded;
+  struct Softmax {
+    std::vector<Array> ofScore, ofSink;
+    std::vector<double> probabilities, dropout, output;
+    double sinkProbability = 0, lse = 0;
+  };
+
+  static void update(const Operand &tensor, function_ref<double(double)> change) {
+    auto [n0, n1, n2, n3] = tensor.sizes;
+    for (int64_t i = 0; i < n0 * n1 * n2; ++i) {
+      for (int64_t j = 0; j < n3; ++j) {
+        double &element = doubleAt(tensor.at(i / (n1 * n2), i / n2 % n1, i % n2, j));
+        element = change(element);
+      }
+    }
   }
 
-  void computeRow(const Sequence &sequence, int64_t b, int64_t h, int64_t row) const {
-    int64_t kvHead = h / (call[Quantity::Heads] / call[Quantity::KvHeads]);
-    std::vector<int64_t> columns =
-        visibility.visibleColumns(sequence, b, h, row, 0, sequence.kv.length);
-    int64_t count = std::ssize(columns);
-    const float *query = queries.row(b, h, sequence.q.start + row);
+  using ForRows = std::function<void(function_ref<void(const Row &, const Softmax &)>)>;
+  /// Each thread visits every key head of every sequence, with its share of the queries.
+  void
+  forKeyHeads(function_ref<void(const Sequence &, int64_t kvHead, const ForRows &)> visit) const {
+    inParallel([&](int64_t part, int64_t parts) {
+      for (int64_t b = 0; b < call[Quantity::Batch]; ++b) {
+        Sequence sequence(call, b);
+        for (int64_t kvHead = 0, length = sequence.q.length; kvHead < call[Quantity::KvHeads];
+             ++kvHead) {
+          visit(sequence, kvHead, [&](auto onRow) {
+            for (int64_t i = part; i < group * length; i += parts) {
+              Row row = visibility.rowOf(sequence, kvHead * group + i / length, i % length, 0,
+                                         sequence.kv.length);
+              onRow(row, softmaxOf(row));
+            }
+          });
+        }
+      }
+    });
+  }
+
+  /// What would overflow stays in fp32.
+  double roundOrKeep(double x) const {
+    double rounded = roundTo(dtype, x);
+    return std::isinf(rounded) ? roundTo(ATTNC_F32, x) : rounded;
+  }
+  const float *ofQuery(const Matrix &matrix, const Row &row) const {
+    return matrix.row(row.sequence.index, row.head, row.sequence.q.start + row.query);
+  }
+  const float *ofKey(const Matrix &matrix, const Row &row, int64_t i) const {
+    return matrix.row(row.sequence.index, row.head / group, row.sequence.kv.start + row.keys[i]);
+  }
+
+  Softmax softmaxOf(const Row &row) const {
+    int64_t count = std::ssize(row.keys);
+    Softmax result{{},
+                   {},
+                   std::vector<double>(count),
+                   dropoutOf(call, row),
+                   std::vector<double>(problem.vHeadDim)};
     Array logits;
     logits.reshape(1, count);
     logits.fill([&](int64_t, int64_t i) {
-      const float *key = keys.row(b, kvHead, sequence.kv.start + columns[i]);
-      return cellOf(roundScore(dot(query, key, problem.headDim) * call.scale));
+      return cellOf(roundOrKeep(dot(ofQuery(queries, row), ofKey(keys, row, i), problem.headDim) *
+                                call.scale));
     });
-    if (score && count > 0) {
-      std::vector<Array> inputs = arguments(sequence, b, h, row, columns);
-      inputs.push_back(logits);
-      logits = (*score)(sequence, std::move(inputs));
-    }
+    if (score && count > 0)
+      logits = (result.ofScore = (*score->function)(row, logits))[attn::kLogit];
+    double extra =
+        sink ? real((result.ofSink = (*sink->function)(row))[attn::kLogit].scalar()) : -HUGE_VAL;
 
-    double extra = sink ? real((*sink)(sequence, {{1, 1, {b}}, {1, 1, {h}}}).scalar()) : -HUGE_VAL;
     double top = extra;
     for (int64_t i = 0; i < count; ++i)
       top = std::fmax(top, real(logits.at(0, i)));
     top = top == -HUGE_VAL ? 0 : top;
-    std::vector<double> weights(count), output(problem.vHeadDim);
     double total = std::exp(extra - top);
     for (int64_t i = 0; i < count; ++i)
-      total += weights[i] = std::exp(real(logits.at(0, i)) - top);
+      total += result.probabilities[i] = std::exp(real(logits.at(0, i)) - top);
     for (int64_t i = 0; i < count && total != 0; ++i) {
-      double probability = roundTo(dtype, weights[i] / total);
-      const float *value = values.row(b, kvHead, sequence.kv.start + columns[i]);
-      for (size_t j = 0; j < output.size(); ++j)
-        output[j] += probability * value[j];
+      result.probabilities[i] = roundTo(dtype, result.probabilities[i] / total);
+      addScaled(result.output.data(), result.probabilities[i] * result.dropout[i],
+                ofKey(values, row, i), problem.vHeadDim);
     }
-    storeRow(b, h, sequence.q.start + row, output, top + std::log(total));
+    for (double &x : result.output)
+      x = roundTo(dtype, x);
+    result.sinkProbability = total != 0 ? std::exp(extra - top) / total : 0;
+    result.lse =
+        dtype == ATTNC_F64 ? top + std::log(total) : roundTo(ATTNC_F32, top + std::log(total));
+    return result;
   }
 
-  void storeRow(int64_t b, int64_t h, int64_t row, const std::vector<double> &output,
-                double lse) const {
-    for (int64_t j = 0; j < std::ssize(output); ++j)
-      storeAs(pointerTo(call[Role::Out].at(b, h, row, j)), roundTo(dtype, output[j]));
-    if (call[Role::Lse].given)
-      storeAs(pointerTo(call[Role::Lse].at(b, h, row)),
-              dtype == ATTNC_F64 ? lse : roundTo(ATTNC_F32, lse));
+  void differentiate(const Row &row, const Softmax &softmax, const Matrix &dOuts,
+                     std::vector<double> &dK, std::vector<double> &dV, std::mutex &adding) const {
+    if (softmax.lse == -HUGE_VAL)
+      return;
+    int64_t b = row.sequence.index, at = row.sequence.q.start + row.query;
+    const float *dOut = ofQuery(dOuts, row);
+    double delta = std::inner_product(softmax.output.begin(), softmax.output.end(), dOut, 0.0);
+    if (call[Role::DLse].given)
+      delta -= loadAs<float>(pointerTo(call[Role::DLse].at(b, row.head, at)));
+
+    std::vector<double> dLogits(row.keys.size()), dQ(problem.headDim);
+    for (int64_t i = 0; i < std::ssize(dLogits); ++i) {
+      addScaled(&dV[row.keys[i] * problem.vHeadDim], softmax.probabilities[i] * softmax.dropout[i],
+                dOut, problem.vHeadDim);
+      double dP =
+          roundOrKeep(dot(dOut, ofKey(values, row, i), problem.vHeadDim)) * softmax.dropout[i];
+      dLogits[i] = softmax.probabilities[i] * (dP - delta);
+      double slope = score && dLogits[i] != 0 ? real(softmax.ofScore[attn::kSlope].at(0, i)) : 1;
+      double dScore = roundOrKeep(dLogits[i] * slope) * call.scale;
+      addScaled(dQ.data(), dScore, ofKey(keys, row, i), problem.headDim);
+      addScaled(&dK[row.keys[i] * problem.headDim], dScore, ofQuery(queries, row), problem.headDim);
+    }
+    for (int64_t j = 0; j < problem.headDim; ++j)
+      doubleAt(call[Role::DQ].at(b, row.head, at, j)) = dQ[j];
+
+    std::scoped_lock lock(adding);
+    if (score && !dLogits.empty())
+      score->addGradients(softmax.ofScore, dLogits);
+    if (sink)
+      sink->addGradients(softmax.ofSink, -softmax.sinkProbability * delta);
   }
 };
 
 } // namespace
 
-void computeReference(ModuleOp program, const Bundle &bundle, const Call &call, bool plain) {
-  Reference reference(program, bundle, call, plain);
-  int64_t parts = std::max(std::thread::hardware_concurrency(), 1U);
-  std::vector<std::future<void>> running;
-  running.reserve(parts);
-  for (int64_t part = 0; part < parts; ++part)
-    running.push_back(std::async([&, part] { reference.computePart(part, parts); }));
-  for (std::future<void> &part : running)
-    part.get();
+void computeReference(ModuleOp program, const Bundle &bundle, const Call &call, Direction direction,
+                      bool plain) {
+  Attention attention(program, bundle, call, plain);
+  if (direction == Direction::Forward)
+    attention.forward();
+  else
+    attention.backward();
 }
 
 void evaluateMask(ModuleOp program, const Bundle &bundle, const Call &call,
@@ -353,17 +325,18 @@ void evaluateMask(ModuleOp program, const Bundle &bundle, const Call &call,
   require(holds(call[Quantity::Batch], window.sequence, 1) &&
               holds(call[Quantity::Heads], window.head, 1),
           "the call has no sequence ", window.sequence, " with a head ", window.head);
-  Sequence sequence = sequenceOf(call, window.sequence);
+  Sequence sequence(call, window.sequence);
   require(holds(sequence.q.length, window.first_row, window.rows) &&
               holds(sequence.kv.length, window.first_column, window.columns),
           "the window reaches outside the sequence");
   Visibility visibility(program, bundle, call);
   std::fill_n(visible, window.rows * window.columns, 0);
   for (int64_t row = 0; row < window.rows; ++row)
-    for (int64_t column :
-         visibility.visibleColumns(sequence, window.sequence, window.head, window.first_row + row,
-                                   window.first_column, window.columns))
-      visible[row * window.columns + column - window.first_column] = 1;
+    for (int64_t key : visibility
+                           .rowOf(sequence, window.head, window.first_row + row,
+                                  window.first_column, window.columns)
+                           .keys)
+      visible[row * window.columns + key - window.first_column] = 1;
 }
 
 } // namespace attnc::sim

@@ -1,4 +1,4 @@
-// Attention as its definition has it, row by row. It shares nothing with the passes or schedules.
+// Attention as its definition has it, row by row. It shares nothing with the schedules.
 #ifndef ATTNC_SIMULATOR_REFERENCE_H
 #define ATTNC_SIMULATOR_REFERENCE_H
 
@@ -8,8 +8,9 @@
 
 namespace attnc::sim {
 
-/// `program` is as parsed. With `plain`, S, P and O are rounded to the dtype.
-void computeReference(mlir::ModuleOp program, const Bundle &bundle, const Call &call, bool plain);
+/// `program` is as parsed, and for gradients differentiated. `plain` is as in attnc/simulator.h.
+void computeReference(mlir::ModuleOp program, const Bundle &bundle, const Call &call,
+                      Direction direction, bool plain);
 
 void evaluateMask(mlir::ModuleOp program, const Bundle &bundle, const Call &call,
                   const attnc_mask_window &window, uint8_t *visible);

@@ -19,7 +19,7 @@ public:
     for (const Variant &variant : bundle->variants) {
       if (variant.arch != device.arch)
         continue;
-      rebuilt.push_back({variant.arch, variant.tiles});
+      rebuilt.push_back({variant.arch, variant.direction, variant.tiles});
       modules.push_back(rebuild(*context, *bundle, rebuilt.back(), options.warn != nullptr));
       std::vector<SimulatedKernel> &list = kernels.emplace_back();
       for (tile::KernelOp kernel : modules.back()->getOps<tile::KernelOp>())

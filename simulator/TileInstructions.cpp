@@ -37,6 +37,14 @@ float *stageOf(Allocation &buffer, int64_t stage) {
   return &buffer.elements[stage * (buffer.elements.size() / buffer.histories.size())];
 }
 
+std::vector<float> floatsOf(const Array &tile, int64_t rows, int64_t columns) {
+  std::vector<float> floats(rows * columns);
+  for (int64_t row = 0; row < rows; ++row)
+    for (int64_t column = 0; column < columns; ++column)
+      floats[row * columns + column] = static_cast<float>(real(tile.at(row, column)));
+  return floats;
+}
+
 GlobalMemory &memoryOf(Team &team, bool sharedWithPrevious) {
   if (sharedWithPrevious && team.block.grid.overlapsPrevious && !team.block.hasAwaitedPrevious)
     fail(ATTNC_DEVICE_ERROR, "uses global memory before waiting for the previous kernel");
@@ -109,6 +117,14 @@ Action loadOperand(tile::LoadOperandOp op) {
   });
 }
 
+Action storeOperand(tile::StoreOperandOp op) {
+  return always([type = op.getTile().getType()](Team &team, Array &, Operands v) {
+    Allocation &buffer = allocationOf(team, v[1]->scalar());
+    team.write(buffer, v[2]->scalar());
+    llvm::copy(floatsOf(*v[0], type.getRows(), type.getColumns()), stageOf(buffer, v[2]->scalar()));
+  });
+}
+
 Action loadRows(tile::LoadRowsOp op) {
   return always([type = op.getType()](Team &team, Array &result, Operands v) {
     int64_t bytes = bytesOf(type.getElement());
@@ -125,14 +141,49 @@ Action loadRows(tile::LoadRowsOp op) {
 }
 
 Action storeRows(tile::StoreRowsOp op) {
-  return always([type = op.getTile().getType()](Team &team, Array &, Operands v) {
+  return always([type = op.getTile().getType(),
+                 columns = static_cast<int64_t>(op.getColumns())](Team &team, Array &, Operands v) {
     for (int64_t row = 0; row < type.getRows(); ++row) {
       if (!v[2]->at(row, 0))
         continue;
-      char *target = memoryOf(team, true).write(v[1]->at(row, 0), 2 * type.getColumns(), 16);
-      for (int64_t column = 0; column < type.getColumns(); ++column)
+      char *target = memoryOf(team, true).write(v[1]->at(row, 0), 2 * columns, 16);
+      for (int64_t column = 0; column < columns; ++column)
         storeCell(type.getElement(), target + 2 * column, v[0]->at(row, column));
     }
+  });
+}
+
+/// Offers each element of a tile its place in memory. A block is simply kept row by row.
+template <typename Visit>
+void forEachSum(Team &team, tile::RegType type, int64_t address, Visit visit) {
+  using tile::kSumsBlock;
+  int64_t rows = type.getRows(), columns = type.getColumns();
+  int64_t blocks = llvm::divideCeilSigned(columns, kSumsBlock);
+  char *memory =
+      memoryOf(team, true).write(address, rows / kSumsBlock * blocks * tile::kSumsBlockBytes, 16);
+  for (int64_t row = 0; row < rows; ++row)
+    for (int64_t column = 0; column < columns; ++column)
+      visit(row, column,
+            memory + (row / kSumsBlock * blocks + column / kSumsBlock) * tile::kSumsBlockBytes +
+                (row % kSumsBlock * kSumsBlock + column % kSumsBlock) * sizeof(float));
+}
+
+Action storeSums(tile::StoreSumsOp op) {
+  return always([type = op.getTile().getType(),
+                 adds = op.getStaging() != nullptr](Team &team, Array &, Operands v) {
+    forEachSum(team, type, v[1]->scalar(), [&](int64_t row, int64_t column, char *sum) {
+      storeAs(sum,
+              static_cast<float>(real(v[0]->at(row, column))) + (adds ? loadAs<float>(sum) : 0));
+    });
+  });
+}
+
+Action loadSums(tile::LoadSumsOp op) {
+  return always([type = op.getType()](Team &team, Array &result, Operands v) {
+    result.reshape(type.getRows(), type.getColumns());
+    forEachSum(team, type, v[0]->scalar(), [&](int64_t row, int64_t column, const char *sum) {
+      result.cells[row * result.columns + column] = cellOf(double{loadAs<float>(sum)});
+    });
   });
 }
 
@@ -154,38 +205,50 @@ void multiply(const float *__restrict lhs, const float *__restrict rhs, float *_
   }
 }
 
-std::vector<float> floatsOf(const Array &tile, int64_t rows, int64_t columns) {
-  std::vector<float> floats(rows * columns);
+/// The 64 columns of a panel. Those past the stage's own are zeros, as a copy leaves them.
+std::vector<float> panelOf(const float *stage, tile::BufferType type, int64_t panel) {
+  int64_t width = type.getPanelColumns(), first = panel * width;
+  if (panel < 0 || panel >= type.getPanels())
+    fail(ATTNC_DEVICE_ERROR, "multiplies panel ", panel, ", which is outside its stage");
+  std::vector<float> part(type.getRows() * width);
+  for (int64_t row = 0; row < type.getRows(); ++row)
+    std::copy_n(stage + row * type.getColumns() + first, std::min(width, type.getColumns() - first),
+                &part[row * width]);
+  return part;
+}
+
+std::vector<float> transposed(const float *matrix, int64_t rows, int64_t columns) {
+  std::vector<float> flipped(rows * columns);
   for (int64_t row = 0; row < rows; ++row)
     for (int64_t column = 0; column < columns; ++column)
-      floats[row * columns + column] = static_cast<float>(real(tile.at(row, column)));
-  return floats;
+      flipped[column * rows + row] = matrix[row * columns + column];
+  return flipped;
 }
 
 Action matmul(tile::MatmulOp op) {
   int64_t rows = op.getType().getTile().getRows(), columns = op.getType().getTile().getColumns();
   return always([=, depth = op.getDepth(), staged = op.getLhsStage() != nullptr,
-                 transposed = op.getTransposeRhs()](Team &team, Array &result, Operands v) {
+                 lhsPanel = op.getLhsPanel() != nullptr, rhsPanel = op.getRhsPanel() != nullptr,
+                 flipsRhs = op.getTransposeRhs()](Team &team, Array &result, Operands v) {
     Team::Product product{++team.products};
-    auto takeStage = [&] {
+    auto takeStage = [&](bool hasPanel) {
       Allocation &buffer = allocationOf(team, v.consume_front()->scalar());
-      Cell stage = v.consume_front()->scalar();
-      ++product.operands.emplace_back(&team.read(buffer, stage))->readsInFlight;
-      return stageOf(buffer, stage);
+      auto type = cast<tile::BufferType>(buffer.op.getType());
+      Cell index = v.consume_front()->scalar();
+      ++product.operands.emplace_back(&team.read(buffer, index))->readsInFlight;
+      const float *stage = stageOf(buffer, index);
+      return hasPanel ? panelOf(stage, type, v.consume_front()->scalar())
+                      : std::vector(stage, stage + type.getRows() * type.getColumns());
     };
-    std::vector<float> fromRegisters, flipped;
-    if (!staged)
-      fromRegisters = floatsOf(*v.consume_front(), rows, depth);
-    const float *lhs = staged ? takeStage() : fromRegisters.data();
-    const float *rhs = takeStage();
-    if (transposed) {
-      flipped.resize(depth * columns);
-      for (int64_t j = 0; j < columns; ++j)
-        for (int64_t k = 0; k < depth; ++k)
-          flipped[k * columns + j] = rhs[j * depth + k];
-    }
+    std::vector<float> lhs =
+        staged ? takeStage(lhsPanel) : floatsOf(*v.consume_front(), rows, depth);
+    std::vector<float> rhs = takeStage(rhsPanel);
+    if (lhsPanel)
+      lhs = transposed(lhs.data(), depth, rows);
+    if (flipsRhs)
+      rhs = transposed(rhs.data(), columns, depth);
     std::vector<float> sums = floatsOf(v.empty() ? Array() : *v[0], rows, columns);
-    multiply(lhs, transposed ? flipped.data() : rhs, sums.data(), rows, depth, columns);
+    multiply(lhs.data(), rhs.data(), sums.data(), rows, depth, columns);
     result.reshape(rows, columns);
     llvm::transform(sums, result.cells.begin(), [](double x) { return cellOf(x); });
     result.product = product.number;
@@ -262,14 +325,22 @@ Action spread(tile::SpreadOp op) {
   });
 }
 
+Cell combineIntegers(tile::Combiner combiner, Cell x, Cell y) {
+  if (combiner == tile::Combiner::Add)
+    return static_cast<Cell>(static_cast<uint64_t>(x) + static_cast<uint64_t>(y));
+  return combiner == tile::Combiner::Or    ? x | y
+         : combiner == tile::Combiner::Max ? std::max(x, y)
+                                           : std::min(x, y);
+}
+
 Action reduce(tile::ReduceOp op) {
-  return always([combiner = op.getCombiner()](Team &, Array &result, Operands v) {
-    Cell total = v[0]->scalar();
-    for (Cell x : v[0]->cells)
-      total = combiner == tile::Combiner::Or    ? total | x
-              : combiner == tile::Combiner::Max ? std::max(total, x)
-                                                : std::min(total, x);
-    result.set(total);
+  return always([combiner = op.getCombiner(), type = op.getTile().getType()](Team &, Array &result,
+                                                                             Operands v) {
+    Cell total = combiner == tile::Combiner::Add ? 0 : v[0]->scalar();
+    for (int64_t row = 0; row < type.getRows(); ++row)
+      for (int64_t column = 0; column < type.getColumns(); ++column)
+        total = combineIntegers(combiner, total, v[0]->at(row, column));
+    result.set(llvm::SignExtend64(total, type.getElement().getIntOrFloatBitWidth()));
   });
 }
 
@@ -292,6 +363,17 @@ Action store(tile::StoreOp op) {
   });
 }
 
+Action atomic(tile::AtomicOp op) {
+  return perElement(
+      [type = op.getValue().getType(), combiner = op.getCombiner()](Team &team, Cells v) {
+        if (v[2]) {
+          char *target = memoryOf(team, true).write(v[1], bytesOf(type), bytesOf(type));
+          storeCell(type, target, combineIntegers(combiner, loadCell(type, target), v[0]));
+        }
+        return 0;
+      });
+}
+
 Cell takeTicket(Team &team, Cells v) {
   char *counter = memoryOf(team, true).write(v[0], sizeof(int32_t), sizeof(int32_t));
   auto ticket = loadAs<int32_t>(counter);
@@ -307,6 +389,12 @@ Cell readWord(Team &team, Cells v) {
 Cell writeWord(Team &team, Cells v) {
   team.write(allocationOf(team, v[1]), v[2]);
   return allocationOf(team, v[1]).words[v[2]] = static_cast<int32_t>(v[0]);
+}
+
+Cell addToWord(Team &team, Cells v) {
+  Cell old = readWord(team, {v[1], v[2]});
+  writeWord(team, {old + v[0], v[1], v[2]});
+  return old;
 }
 
 } // namespace
@@ -342,6 +430,9 @@ Action tileInstruction(Operation *op) {
           [](auto) { return always([](auto &&...) {}); })
       .Case(copy)
       .Case(loadOperand)
+      .Case(storeOperand)
+      .Case(storeSums)
+      .Case(loadSums)
       .Case(loadRows)
       .Case(storeRows)
       .Case(matmul)
@@ -352,6 +443,8 @@ Action tileInstruction(Operation *op) {
       .Case(reduce)
       .Case(load)
       .Case(store)
+      .Case(atomic)
+      .Case([](tile::AddToWordOp) { return perElement(addToWord); })
       .Case([](tile::TakeTicketOp) { return perElement(takeTicket); })
       .Case([](tile::ReadOp) { return perElement(readWord); })
       .Case([](tile::WriteOp) { return perElement(writeWord); })

@@ -3,13 +3,14 @@ find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
 # These use only the shared libraries, so they also run on machines without LLVM.
 add_executable(runtime_tests
+  unit/BackwardTest.cpp
   unit/BundleTest.cpp unit/CallTest.cpp unit/DriverTest.cpp unit/PlanTest.cpp unit/headers.c)
 target_link_libraries(runtime_tests PRIVATE attnc_compiler attnc_format attnc_npy GTest::gmock_main
   ${CMAKE_DL_LIBS})
 set_source_files_properties(unit/headers.c PROPERTIES COMPILE_OPTIONS "-pedantic-errors")
 install(TARGETS runtime_tests RUNTIME DESTINATION bin COMPONENT tests)
 
-add_executable(simulator_tests unit/SimulatorTest.cpp)
+add_executable(simulator_tests unit/DifferentiateTest.cpp unit/SimulatorTest.cpp)
 target_link_libraries(simulator_tests PRIVATE attnc_lowering attnc_simulator attnc_runtime
   GTest::gmock_main)
 

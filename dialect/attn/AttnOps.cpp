@@ -3,6 +3,7 @@
 #include "dialect/attn/Arithmetic.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/Builders.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace attnc::attn;
@@ -68,6 +69,12 @@ LogicalResult verifySignature(Operation *op, unsigned positions, ArrayRef<Type> 
   return success();
 }
 
+/// The logit, and any slopes.
+SmallVector<Type> logitResults(Block *body) {
+  return SmallVector<Type>(std::max(body->back().getNumOperands(), 1U),
+                           Float32Type::get(body->back().getContext()));
+}
+
 ConstantIntRanges positionRange(bool mayBeNegative) {
   return ConstantIntRanges::fromSigned(APInt(32, mayBeNegative ? 1 - kPositionLimit : 0, true),
                                        APInt(32, kPositionLimit - 1));
@@ -95,11 +102,11 @@ LogicalResult ScoreOp::verifyRegions() {
   float factor = getOutputFactor().convertToFloat();
   if (!std::isfinite(factor) || factor <= 0)
     return emitOpError("output_factor must be positive and finite");
-  return verifySignature(*this, 4, f32, f32);
+  return verifySignature(*this, 4, f32, logitResults(getBody()));
 }
 
 LogicalResult SinkOp::verifyRegions() {
-  return verifySignature(*this, 2, {}, Float32Type::get(getContext()));
+  return verifySignature(*this, 2, {}, logitResults(getBody()));
 }
 
 LogicalResult SummaryOp::verifyRegions() {
@@ -132,6 +139,19 @@ ATTNC_ARGUMENT_RANGES(MaskBoundsOp)
 ATTNC_ARGUMENT_RANGES(ScoreBoundsOp)
 
 //===-- Reading parameters --------------------------------------------------------------------===//
+
+std::optional<uint64_t> attnc::attn::slopeOf(Operation *op) {
+  return llvm::TypeSwitch<Operation *, std::optional<uint64_t>>(op)
+      .Case<LoadOp, FetchOp, ReadOp>([](auto read) { return read.getSlope(); })
+      .Default(std::nullopt);
+}
+
+FlatSymbolRefAttr attnc::attn::parameterOf(Operation *op) {
+  return llvm::TypeSwitch<Operation *, FlatSymbolRefAttr>(op)
+      .Case<LoadOp, FetchOp>([](auto load) { return load.getTensorAttr(); })
+      .Case([](ReadOp read) { return read.getScalarAttr(); })
+      .Default(nullptr);
+}
 
 void BuiltinOp::inferResultRanges(ArrayRef<ConstantIntRanges>, SetIntRangeFn setRange) {
   setRange(getResult(), positionRange(getWhich() == Builtin::QOffset));

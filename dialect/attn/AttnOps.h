@@ -27,6 +27,14 @@ enum Argument : uint8_t { kBatch, kHead, kQuery, kKey, kScore };
 /// Bounds functions take the box's last positions after its first, then the summaries.
 enum BoundsArgument : uint8_t { kLastQuery = 4, kLastKey, kFirstSummary };
 
+/// A differentiated score's results. The slopes by learned values follow.
+enum ScoreResult : uint8_t { kLogit, kSlope };
+
+/// For a read of a learned tensor or scalar: which of its function's results is the slope by it.
+std::optional<uint64_t> slopeOf(mlir::Operation *op);
+/// The tensor or scalar that a load, a fetch or a read names; null for other ops.
+mlir::FlatSymbolRefAttr parameterOf(mlir::Operation *op);
+
 /// The declaration of the tensor that `user` names.
 template <typename Op>
 TensorOp declarationOf(Op user) {

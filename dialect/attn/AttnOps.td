@@ -53,18 +53,22 @@ def Attn_ProblemOp : Attn_Op<"problem", [InModule]> {
                        ConfinedAttr<I64Attr, [IntPositive]>:$head_dim,
                        ConfinedAttr<I64Attr, [IntPositive]>:$v_head_dim, UnitAttr:$packed,
                        OptionalAttr<ConfinedAttr<DenseI64ArrayAttr, [DenseArrayCount<2>,
-                           DenseArrayStrictlyPositive<DenseI64ArrayAttr>]>>:$list_block);
+                           DenseArrayStrictlyPositive<DenseI64ArrayAttr>]>>:$list_block,
+                       UnitAttr:$dropout, UnitAttr:$backward, UnitAttr:$deterministic);
   let assemblyFormat = [{
     $dtype `head_dim` $head_dim `v_head_dim` $v_head_dim (`packed` $packed^)?
-    (`list_block` $list_block^)? attr-dict
+    (`list_block` $list_block^)? (`dropout` $dropout^)? (`backward` $backward^)?
+    (`deterministic` $deterministic^)? attr-dict
   }];
 }
 
 def Attn_ScalarOp : Attn_Op<"scalar", [InModule, Symbol]> {
   let summary = "A run-time scalar";
   let arguments = (ins SymbolNameAttr:$sym_name, TypeAttrOf<AnyTypeOf<[I1, I32, F32]>>:$type,
-                       OptionalAttr<F64Attr>:$fallback);
-  let assemblyFormat = "$sym_name `:` $type (`default` $fallback^)? attr-dict";
+                       OptionalAttr<F64Attr>:$fallback, UnitAttr:$learned);
+  let assemblyFormat = [{
+    (`learned` $learned^)? $sym_name `:` $type (`default` $fallback^)? attr-dict
+  }];
 }
 
 def Attn_TensorOp : Attn_Op<"tensor", [InModule, Symbol]> {
@@ -72,12 +76,14 @@ def Attn_TensorOp : Attn_Op<"tensor", [InModule, Symbol]> {
   let description = [{
     Each size is an integer or a name: a built-in's, or one that the bound tensor defines.
     The one `internal` tensor is the table of block lists, which a generated kernel fills for
-    each sequence and head.
+    each sequence and head. A `learned` tensor or scalar gets a gradient.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name,
                        TypeAttrOf<AnyTypeOf<[I1, I8, I32, I64, F16, BF16, F32]>>:$type,
-                       ArrayAttr:$sizes, UnitAttr:$internal);
-  let assemblyFormat = "(`internal` $internal^)? $sym_name `:` $type $sizes attr-dict";
+                       ArrayAttr:$sizes, UnitAttr:$internal, UnitAttr:$learned);
+  let assemblyFormat = [{
+    (`internal` $internal^)? (`learned` $learned^)? $sym_name `:` $type $sizes attr-dict
+  }];
   let hasVerifier = 1;
   let extraClassDeclaration = [{
     /// The type of a loaded element: 16-bit floats and bytes widen to 32 bits.
@@ -104,6 +110,7 @@ def Attn_ScoreOp : Attn_FunctionOp<"score"> {
   let description = [{
     `s` is the dot product times the scale times `input_factor`, and the logit is the result times
     `output_factor`. A schedule folds both factors into multiplications that it does anyway.
+    After `attn-differentiate`, the result's slopes follow it.
   }];
   let arguments = (ins DefaultValuedOptionalAttr<F32Attr, "1.0f">:$input_factor,
                        DefaultValuedOptionalAttr<F32Attr, "1.0f">:$output_factor);
@@ -156,9 +163,9 @@ def Attn_BuiltinOp : Attn_Op<"builtin", [Pure, InfersRange]> {
 
 def Attn_ReadOp : Attn_Op<"read", [Pure, UsesSymbol]> {
   let summary = "A scalar's value";
-  let arguments = (ins FlatSymbolRefAttr:$scalar);
+  let arguments = (ins FlatSymbolRefAttr:$scalar, OptionalAttr<I64Attr>:$slope);
   let results = (outs AnyTypeOf<[I1, I32, F32]>:$result);
-  let assemblyFormat = "$scalar attr-dict `:` type($result)";
+  let assemblyFormat = "$scalar (`slope` $slope^)? attr-dict `:` type($result)";
 }
 
 def Attn_SizeOp : Attn_Op<"size", [Pure, UsesSymbol, InfersRange]> {
@@ -172,15 +179,16 @@ def Attn_LoadOp : Attn_Op<"load", [Pure, UsesSymbol]> {
   let summary = "A captured tensor's element";
   let description = [{
     A negative index counts from the end. An index outside the tensor reads 0.
-    The attributes are findings of `attn-classify-loads`, and do not change the meaning.
+    `slope` says which of the function's results is its slope by this element. The other attributes
+    are findings of `attn-classify-loads`. None changes the meaning.
   }];
   let arguments = (ins FlatSymbolRefAttr:$tensor, Variadic<I64>:$indices,
                        OptionalAttr<Attn_Access>:$access,
-                       UnitAttr:$saturates, UnitAttr:$diagonal);
+                       UnitAttr:$saturates, UnitAttr:$diagonal, OptionalAttr<I64Attr>:$slope);
   let results = (outs AnyTypeOf<[I1, I32, I64, F32]>:$result);
   let assemblyFormat = [{
     ($access^)? (`saturates` $saturates^)? (`diagonal` $diagonal^)? $tensor `[` $indices `]`
-    attr-dict `:` type($result)
+    (`slope` $slope^)? attr-dict `:` type($result)
   }];
 }
 
@@ -189,11 +197,11 @@ def Attn_FetchOp : Attn_Op<"fetch", [Pure, UsesSymbol]> {
   let description = [{ Reads 0, and touches no memory, unless `inside` holds. }];
   let arguments = (ins FlatSymbolRefAttr:$tensor, I1:$inside, Variadic<I64>:$indices,
                        OptionalAttr<Attn_Access>:$access,
-                       UnitAttr:$saturates, UnitAttr:$diagonal);
+                       UnitAttr:$saturates, UnitAttr:$diagonal, OptionalAttr<I64Attr>:$slope);
   let results = (outs AnyTypeOf<[I1, I32, I64, F32]>:$result);
   let assemblyFormat = [{
     ($access^)? (`saturates` $saturates^)? (`diagonal` $diagonal^)? $tensor `[` $indices `]`
-    `if` $inside attr-dict `:` type($result)
+    `if` $inside (`slope` $slope^)? attr-dict `:` type($result)
   }];
 }
 

@@ -179,7 +179,8 @@ Object Emitter::subscript(const Object &base, const Object &index, const Token &
   StringRef name = tensor.declaration.getSymName();
   attn::CheckIndexOp::create(b, name, taken, unwrap(tensor.indices));
   Expr element(b, attn::LoadOp::create(b, tensor.declaration.getLoadedType(), name,
-                                       unwrap(tensor.indices), attn::AccessAttr()));
+                                       unwrap(tensor.indices), attn::AccessAttr(), false, false,
+                                       nullptr));
   return element.type().isInteger(32) ? element.i64() : element;
 }
 

@@ -81,7 +81,7 @@ private:
 
     ImplicitLocOpBuilder &b = emitter.b;
     if (auto scalar = dyn_cast<attn::ScalarOp>(declaration)) {
-      Expr value(b, attn::ReadOp::create(b, scalar.getType(), scalar.getSymName()));
+      Expr value(b, attn::ReadOp::create(b, scalar.getType(), scalar.getSymName(), nullptr));
       emitter.globals[name.text] = value.type().isInteger(32) ? value.i64() : value;
       return;
     }

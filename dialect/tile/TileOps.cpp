@@ -101,14 +101,20 @@ LogicalResult TakeTicketOp::verify() {
   return teamWarps(*this) == 1 ? success() : emitOpError("must be issued by a team of one warp");
 }
 
-LogicalResult LoadOperandOp::verify() {
-  BufferType buffer = getBuffer().getType();
-  RegType tile = getType();
+static LogicalResult verifyOperand(Operation *op, RegType tile, BufferType buffer) {
   if (tile.getLayout() != Layout::Mma || tile.getRows() != buffer.getRows() ||
       tile.getColumns() != buffer.getColumns() || tile.getElement() != buffer.getElement() ||
       tile.getColumns() % 16 != 0)
-    return emitOpError("must give a whole stage as an mma tile with a multiple of 16 columns");
+    return op->emitOpError("must move a whole stage as an mma tile with a multiple of 16 columns");
   return success();
+}
+
+LogicalResult LoadOperandOp::verify() {
+  return verifyOperand(*this, getType(), getBuffer().getType());
+}
+
+LogicalResult StoreOperandOp::verify() {
+  return verifyOperand(*this, getTile().getType(), getBuffer().getType());
 }
 
 static LogicalResult verifyRows(Operation *op, RegType tile, RegType addresses, RegType valid) {
@@ -138,8 +144,29 @@ LogicalResult StoreRowsOp::verify() {
     return emitOpError("must store 16-bit elements");
   if (getStagingBytesPerWarp() != 256 && getStagingBytesPerWarp() != 512)
     return emitOpError("needs 256 or 512 bytes of staging for each warp of the role");
+  if (getColumns() % 8 != 0 || std::cmp_greater(getColumns(), getTile().getType().getColumns()))
+    return emitOpError("must store a multiple of 8 of the tile's columns");
   return verifyRows(*this, getTile().getType(), getAddresses().getType(), getValid().getType());
 }
+
+static LogicalResult verifySums(Operation *op, RegType tile) {
+  if (tile.getLayout() != Layout::Mma || !tile.getElement().isF32() || tile.getRows() == 1 ||
+      tile.getColumns() % 8 != 0)
+    return op->emitOpError("needs a whole mma tile of f32");
+  return success();
+}
+
+LogicalResult StoreSumsOp::verify() {
+  RegType tile = getTile().getType();
+  if (auto role = (*this)->getParentOfType<RoleOp>(); role && getStaging()) {
+    if (tile.getRows() != kSumsBlock || tile.getColumns() != kSumsBlock ||
+        std::cmp_less(getStaging().getType().getCount(), role.getTeams() * kSumsBlock * kSumsBlock))
+      return emitOpError("adds one block of 64 x 64, and needs that much staging for each team");
+  }
+  return verifySums(*this, tile);
+}
+
+LogicalResult LoadSumsOp::verify() { return verifySums(*this, getType()); }
 
 void LoadOp::getEffects(SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {
   if (!getConstant())
@@ -158,11 +185,18 @@ LogicalResult MatmulOp::verify() {
   RegType result = getType().getTile();
   if (isa<BufferType>(getLhs().getType()) != static_cast<bool>(getLhsStage()))
     return emitOpError("needs a stage for a left operand in shared memory, and only then");
+  if ((getLhsPanel() && !getLhsStage()) || (getRhsPanel() && getTransposeRhs()))
+    return emitOpError("can take a panel only of a stage whose rows are summed over");
   auto matches = [&](auto lhs) {
-    return lhs && lhs.getRows() == result.getRows() && lhs.getColumns() == getDepth() &&
-           lhs.getElement() == rhs.getElement();
+    if (!lhs)
+      return false;
+    std::pair shape = getLhsPanel() ? std::pair(rhs.getPanelColumns(), lhs.getRows())
+                                    : std::pair(lhs.getRows(), lhs.getColumns());
+    return shape == std::pair(result.getRows(), getDepth()) && lhs.getElement() == rhs.getElement();
   };
-  int64_t columns = getTransposeRhs() ? rhs.getRows() : rhs.getColumns();
+  int64_t columns = getTransposeRhs() ? rhs.getRows()
+                    : getRhsPanel()   ? rhs.getPanelColumns()
+                                      : rhs.getColumns();
   if (!(matches(dyn_cast<BufferType>(getLhs().getType())) ||
         matches(dyn_cast<RegType>(getLhs().getType()))) ||
       columns != result.getColumns())
@@ -170,7 +204,8 @@ LogicalResult MatmulOp::verify() {
   if (getDepth() % 16 != 0 || columns > 256)
     return emitOpError("needs a depth that is a multiple of 16, and at most 256 columns");
   if (result.getLayout() != Layout::Mma || !result.getElement().isF32() ||
-      (getAccumulator() && getAccumulator().getType() != result))
+      (getAccumulator() && getAccumulator().getType() != result &&
+       getAccumulator().getType() != getType()))
     return emitOpError("accumulates in an mma tile of f32");
   return success();
 }
@@ -218,9 +253,10 @@ LogicalResult MapOp::verifyRegions() {
       !llvm::equal(yield.getOperandTypes(), results))
     return emitOpError("must take and yield the tiles' elements");
   for (Operation &op : getBody()->without_terminator()) {
-    bool scalar = isa<TileDialect>(op.getDialect())
-                      ? isa<LoadOp, StoreOp, ReadOp, WriteOp, WarnOp, BlockIdOp>(op)
-                      : op.getNumRegions() == 0;
+    bool scalar =
+        isa<TileDialect>(op.getDialect())
+            ? isa<LoadOp, StoreOp, AtomicOp, ReadOp, WriteOp, AddToWordOp, WarnOp, BlockIdOp>(op)
+            : op.getNumRegions() == 0;
     if (!scalar)
       return op.emitOpError("is not straight-line scalar code, so it cannot be in a map");
   }

@@ -25,6 +25,8 @@ constexpr int64_t kWarpThreads = 32;
 constexpr int64_t kWarpgroupWarps = 4;
 /// The rows of one `wgmma`, and so the unit in which `mma` tiles grow.
 constexpr int64_t kMmaRows = 64;
+/// `tile.store_sums` keeps blocks of this many rows and columns together.
+constexpr int64_t kSumsBlock = 64, kSumsBlockBytes = kSumsBlock * kSumsBlock * 4;
 
 /// Where a kernel's allocations lie. The planner and the lowering both count from this.
 struct SharedLayout {

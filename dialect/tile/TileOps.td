@@ -128,6 +128,16 @@ def Tile_LoadOperandOp : Tile_Op<"load_operand", [MemoryEffects<[MemRead]>]> {
   let hasVerifier = 1;
 }
 
+def Tile_StoreOperandOp : Tile_Op<"store_operand", [Orders]> {
+  let summary = "`stmatrix` of a tile to a stage, and the proxy fence that lets products read it";
+  let arguments = (ins Tile_RegType:$tile, Tile_BufferType:$buffer, I32:$stage);
+  let assemblyFormat = [{
+    $tile `to` $buffer `[` $stage `]` attr-dict `:` qualified(type($tile)) `,`
+    qualified(type($buffer))
+  }];
+  let hasVerifier = 1;
+}
+
 def Tile_LoadRowsOp : Tile_Op<"load_rows", [MemoryEffects<[MemRead]>]> {
   let summary = "Vector `ld.global` of consecutive elements from each row's address";
   let description = [{
@@ -146,15 +156,39 @@ def Tile_StoreRowsOp : Tile_Op<"store_rows", [MemoryEffects<[MemWrite]>]> {
   let summary = "Vector `st.global` of each `valid` row of a 16-bit tile to its address";
   let description = [{
     Addresses are aligned to 16 bytes. Each warp regroups its rows with `stmatrix` in its share of
-    `staging`: 512 bytes give 16-byte stores, and 256 give 8-byte ones.
+    `staging`: 512 bytes give 16-byte stores, and 256 give 8-byte ones. Only the first `columns`
+    are stored.
   }];
   let arguments = (ins Tile_RegType:$tile, Tile_RegType:$addresses, Tile_RegType:$valid,
-                       Tile_WordsType:$staging);
+                       Tile_WordsType:$staging, I64Attr:$columns);
   let assemblyFormat = [{
-    $tile `to` $addresses `if` $valid `through` $staging attr-dict `:` type(operands)
+    $columns `of` $tile `to` $addresses `if` $valid `through` $staging attr-dict `:` type(operands)
   }];
   let hasVerifier = 1;
   let extraClassDeclaration = [{ int64_t getStagingBytesPerWarp(); }];
+}
+
+def Tile_StoreSumsOp : Tile_Op<"store_sums", [Orders]> {
+  let summary = "`st.global.v4` of an f32 tile, in the order in which threads hold it";
+  let description = [{
+    Only `tile.load_sums` can read the result. Each 64 x 64 elements take `kSumsBlockBytes`, row of
+    blocks by row of blocks. With `staging`, which has a block for each team of the role, one block
+    is instead added atomically, by `cp.reduce.async.bulk`.
+  }];
+  let arguments = (ins Tile_RegType:$tile, I64:$address, Optional<Tile_WordsType>:$staging);
+  let assemblyFormat = [{
+    $tile `to` $address (`adding` `through` $staging^ `:` qualified(type($staging)))? attr-dict
+    `from` qualified(type($tile))
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_LoadSumsOp : Tile_Op<"load_sums", [MemoryEffects<[MemRead]>]> {
+  let summary = "`ld.global.v4` of what `tile.store_sums` left";
+  let arguments = (ins I64:$address);
+  let results = (outs Tile_RegType:$result);
+  let assemblyFormat = "$address attr-dict `:` qualified(type($result))";
+  let hasVerifier = 1;
 }
 
 //===-- Products --------------------------------------------------------------------------------===//
@@ -162,15 +196,19 @@ def Tile_StoreRowsOp : Tile_Op<"store_rows", [MemoryEffects<[MemWrite]>]> {
 def Tile_MatmulOp : Tile_Op<"matmul", [Orders, AttrSizedOperandSegments]> {
   let summary = "One committed group of `wgmma.mma_async`: lhs x rhs + accumulator";
   let description = [{
-    The left operand is a register tile or a stage. The stages are read until `tile.wait`.
+    The left operand is a register tile or a stage. The stages are read until `tile.wait`. With a
+    `panel`, an operand is just those 64 columns of its stage; a left one is then also transposed.
+    The accumulator may be the previous product, still in flight.
   }];
   let arguments = (ins AnyTypeOf<[Tile_RegType, Tile_BufferType]>:$lhs, Optional<I32>:$lhs_stage,
-                       Tile_BufferType:$rhs, I32:$rhs_stage, UnitAttr:$transpose_rhs,
-                       Optional<Tile_RegType>:$accumulator);
+                       Optional<I32>:$lhs_panel, Tile_BufferType:$rhs, I32:$rhs_stage,
+                       Optional<I32>:$rhs_panel, UnitAttr:$transpose_rhs,
+                       Optional<AnyTypeOf<[Tile_RegType, Tile_PendingType]>>:$accumulator);
   let results = (outs Tile_PendingType:$result);
   let assemblyFormat = [{
-    $lhs (`[` $lhs_stage^ `]`)? `,` $rhs `[` $rhs_stage `]` (`transposed` $transpose_rhs^)?
-    (`plus` $accumulator^ `:` qualified(type($accumulator)))? attr-dict `from` type($lhs) `,`
+    $lhs (`[` $lhs_stage^ `]`)? (`panel` $lhs_panel^)? `,` $rhs `[` $rhs_stage `]`
+    (`panel` $rhs_panel^)? (`transposed` $transpose_rhs^)?
+    (`plus` $accumulator^ `:` type($accumulator))? attr-dict `from` type($lhs) `,`
     qualified(type($rhs)) `->` qualified(type($result))
   }];
   let hasVerifier = 1;
@@ -275,6 +313,13 @@ def Tile_StoreOp : Tile_Op<"store", [MemoryEffects<[MemWrite]>]> {
   let assemblyFormat = "$value `to` $address `if` $condition attr-dict `:` type($value)";
 }
 
+def Tile_AtomicOp : Tile_Op<"atomic", [MemoryEffects<[MemWrite]>]> {
+  let summary = "Predicated `red.global` of signed integers, whose result no order changes";
+  let arguments = (ins Tile_Combiner:$combiner, AnyTypeOf<[I32, I64]>:$value, I64:$address,
+                       I1:$condition);
+  let assemblyFormat = "$combiner $value `to` $address `if` $condition attr-dict `:` type($value)";
+}
+
 def Tile_TakeTicketOp : Tile_Op<"take_ticket", [Orders]> {
   let summary = "`atom.global.add` of 1 by a team of one warp; gives the old value";
   let arguments = (ins I64:$address);
@@ -293,6 +338,13 @@ def Tile_ReadOp : Tile_Op<"read", [MemoryEffects<[MemRead]>]> {
 def Tile_WriteOp : Tile_Op<"write", [MemoryEffects<[MemWrite]>]> {
   let summary = "`st.shared`";
   let arguments = (ins I32:$value, Tile_WordsType:$words, I32:$index);
+  let assemblyFormat = "$value `to` $words `[` $index `]` attr-dict `:` qualified(type($words))";
+}
+
+def Tile_AddToWordOp : Tile_Op<"add_to_word", [Orders]> {
+  let summary = "`atom.shared.add`; gives the old value";
+  let arguments = (ins I32:$value, Tile_WordsType:$words, I32:$index);
+  let results = (outs I32:$result);
   let assemblyFormat = "$value `to` $words `[` $index `]` attr-dict `:` qualified(type($words))";
 }
 

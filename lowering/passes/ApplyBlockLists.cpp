@@ -33,7 +33,7 @@ struct ApplyBlockLists : impl::ApplyBlockListsBase<ApplyBlockLists> {
     SmallVector<Value> indices = {blockIndex(attn::kQuery, attn::Builtin::QOffset, size[0]),
                                   blockIndex(attn::kKey, attn::Builtin::KvOffset, size[1])};
     Expr listed(b, attn::LoadOp::create(b, b.getI32Type(), table.getSymName(), indices,
-                                        attn::AccessAttr()));
+                                        attn::AccessAttr(), false, false, nullptr));
     Expr partial = equal(listed, int{kPartialBlock}), full = equal(listed, int{kFullBlock});
 
     for (attn::CheckIndexOp check : body.getOps<attn::CheckIndexOp>()) {

@@ -95,8 +95,8 @@ struct ClassifyLoads : impl::ClassifyLoadsBase<ClassifyLoads> {
     for (attn::LoadOp load : body.getOps<attn::LoadOp>()) {
       if (!dependence.any(load, kAcrossRow) || ++seen > kMaxLoads)
         continue;
-      if (!hasDiagonals && followsDiagonals(load, dependence)) {
-        load.setDiagonal(true);
+      load.setDiagonal(followsDiagonals(load, dependence));
+      if (!hasDiagonals && load.getDiagonal()) {
         hasDiagonals = true;
       } else if (!hasRows && readsRows(load, dependence)) {
         load.setAccess(attn::Access::Rows);

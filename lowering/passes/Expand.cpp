@@ -76,7 +76,7 @@ Expr expandArithmetic(Operation *op, ArrayRef<Expr> v, ImplicitLocOpBuilder &b) 
         auto [indices, inside] = checkIndex(load, b);
         return Expr(b, attn::FetchOp::create(b, load.getType(), load.getTensor(), inside, indices,
                                              load.getAccessAttr(), load.getSaturates(),
-                                             load.getDiagonal()));
+                                             load.getDiagonal(), load.getSlopeAttr()));
       })
       .Default(Expr());
 }

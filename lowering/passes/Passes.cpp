@@ -30,6 +30,7 @@ void addPreparationPasses(OpPassManager &passes) {
   passes.addPass(createBoundMask());
   passes.addPass(createClassifyLoads());
   passes.addPass(createRelaxFloats());
+  passes.addPass(createDifferentiate());
   passes.addPass(createExpand());
   passes.addPass(createNarrowInts());
   addCleanUp(passes);

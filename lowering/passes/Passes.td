@@ -52,6 +52,15 @@ def RelaxFloats : AttnPass<"attn-relax-floats"> {
   }];
 }
 
+def Differentiate : AttnPass<"attn-differentiate"> {
+  let summary = "Adds their slopes to the results of the score and the sink";
+  let description = [{
+    It acts if the problem has `backward`. `s * s + t[h]`, for a learned `t`, then also yields
+    `s + s` and 1, and the load says `slope 2`. Where a function has a corner, the slope is that of
+    the operand that `min` or `max` returns, and 0 for `abs`.
+  }];
+}
+
 def Expand : AttnPass<"attn-expand"> {
   let summary = "Spells out Python's arithmetic, index checks and math functions";
   let description = [{
@@ -75,6 +84,7 @@ def Schedule : AttnPass<"attn-schedule"> {
   let description = [{ The planner chooses the options that are left at 0. }];
   let options = [
     Option<"arch", "arch", "int", "90", "The architecture's number">,
+    Option<"backward", "backward", "bool", "false", "Those of the backward pass">,
     Option<"blockM", "block-m", "int", "0", "Queries in a tile">,
     Option<"blockN", "block-n", "int", "0", "Keys in a tile">,
     Option<"stages", "stages", "int", "0", "Tiles of K and of V in flight">,

@@ -36,6 +36,8 @@ public:
 
   /// Starts a predicated instruction, unless the condition is known to hold.
   Ptx &onlyIf(const Expr &condition);
+  /// Opens a block whose instructions can be predicated on `@one`, which holds in a single lane.
+  Ptx &electOne() { return append("{ .reg .pred one; elect.sync _|one, -1;"); }
   /// Passes values through without naming them, so that no use of them moves above the instruction.
   Ptx &holding(ArrayRef<Expr> values);
 

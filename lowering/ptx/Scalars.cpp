@@ -35,6 +35,14 @@ Expr toRegister(const Expr &value) {
 
 int64_t bitsOf(const Expr &value) { return value.type().getIntOrFloatBitWidth(); }
 
+/// Up to its number of bits.
+std::string atomicInstruction(tile::Combiner combiner) {
+  StringRef kind = combiner == tile::Combiner::Add  ? ".u"
+                   : combiner == tile::Combiner::Or ? ".b"
+                                                    : ".s";
+  return ("red.global." + stringifyCombiner(combiner) + kind).str();
+}
+
 } // namespace
 
 Value ThreadEmitter::sharedPointer(const Expr &address) {
@@ -52,8 +60,9 @@ Expr ThreadEmitter::emitLoad(tile::LoadOp load, ArrayRef<Expr> operands) {
   return otherwise.isFloat() ? loaded.bitcast(otherwise.type()) : loaded.to(otherwise.type());
 }
 
-void ThreadEmitter::emitStore(const Expr &value, const Expr &address, const Expr &condition) {
-  (Ptx(b).onlyIf(condition) << "st.global.b" << bitsOf(value) << " [" << address << "], "
+void ThreadEmitter::emitStore(StringRef instruction, const Expr &value, const Expr &address,
+                              const Expr &condition) {
+  (Ptx(b).onlyIf(condition) << instruction << bitsOf(value) << " [" << address << "], "
                             << toRegister(value) << ";")
       .pinned();
 }
@@ -74,8 +83,14 @@ Expr ThreadEmitter::emitScalar(Operation *op, ArrayRef<Expr> v, bool inMap) {
     return {b, LLVM::LoadOp::create(b, b.getI32Type(), sharedPointer(v[0] + v[1] * 4))};
   if (isa<tile::BlockIdOp>(op))
     return emitOp(op).front();
-  if (isa<tile::StoreOp>(op))
-    emitStore(v[0], v[1], inMap ? v[2] : v[2] & equal(lane | warpInTeam(), 0));
+  if (isa<tile::AddToWordOp>(op))
+    return {b, LLVM::AtomicRMWOp::create(b, LLVM::AtomicBinOp::add, sharedPointer(v[1] + v[2] * 4),
+                                         v[0], LLVM::AtomicOrdering::monotonic)};
+  if (isa<tile::StoreOp, tile::AtomicOp>(op)) {
+    auto atomic = dyn_cast<tile::AtomicOp>(op);
+    emitStore(atomic ? atomicInstruction(atomic.getCombiner()) : "st.global.b", v[0], v[1],
+              inMap ? v[2] : v[2] & equal(lane | warpInTeam(), 0));
+  }
   if (isa<tile::WriteOp>(op))
     LLVM::StoreOp::create(b, v[0], sharedPointer(v[1] + v[2] * 4));
   if (isa<tile::TileDialect>(op->getDialect()))

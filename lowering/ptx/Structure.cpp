@@ -133,6 +133,12 @@ void ThreadEmitter::emitRoles(ArrayRef<tile::RoleOp> roles, int64_t firstWarp, b
   lowered[role.getBody()->getArgument(0)] = {role.getTeams() == 1 ? i32(0)
                                                                   : warpInRole / teamWarps};
   emitBlock(*role.getBody());
+  // Shared memory must outlive the copies that read it.
+  auto isStaged = [](tile::StoreSumsOp store) {
+    return store.getStaging() ? WalkResult::interrupt() : WalkResult::advance();
+  };
+  if (role.walk(isStaged).wasInterrupted())
+    (Ptx(b) << "cp.async.bulk.wait_group 0;").ordered();
 }
 
 void ThreadEmitter::emitBlock(Block &block) {
@@ -209,6 +215,9 @@ Exprs ThreadEmitter::emitOp(Operation *op) {
       .Case([&](tile::CopyOp op) { emitCopy(op); })
       .Case([&](tile::PrefetchOp op) { emitPrefetch(op); })
       .Case([&](tile::LoadOperandOp op) { result = emitLoadOperand(op); })
+      .Case([&](tile::StoreOperandOp op) { emitStoreOperand(op); })
+      .Case([&](tile::LoadSumsOp op) { result = emitLoadSums(op); })
+      .Case([&](tile::StoreSumsOp op) { emitStoreSums(op); })
       .Case([&](tile::LoadRowsOp op) { result = emitLoadRows(op); })
       .Case([&](tile::StoreRowsOp op) { emitStoreRows(op); })
       .Case([&](tile::MatmulOp op) { result = emitMatmul(op); })

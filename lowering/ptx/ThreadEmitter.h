@@ -18,6 +18,10 @@ struct Fragment {
   int64_t registers() const { return rows * registersPerRow(); }
 };
 
+inline Exprs pick(ArrayRef<Expr> registers, ArrayRef<int64_t> order) {
+  return llvm::map_to_vector<4>(order, [&](int64_t index) { return registers[index]; });
+}
+
 class ThreadEmitter {
 public:
   /// Puts an `llvm.func` of the same name before the kernel.
@@ -57,7 +61,8 @@ private:
   // Scalars.cpp. In a map each thread acts for itself; elsewhere one acts for the team.
   Expr emitScalar(Operation *op, ArrayRef<Expr> operands, bool inMap);
   Expr emitLoad(tile::LoadOp load, ArrayRef<Expr> operands);
-  void emitStore(const Expr &value, const Expr &address, const Expr &condition);
+  void emitStore(StringRef instruction, const Expr &value, const Expr &address,
+                 const Expr &condition);
   Expr emitTicket(const Expr &address);
   Value sharedPointer(const Expr &address);
 
@@ -83,9 +88,21 @@ private:
   void emitCopy(tile::CopyOp copy);
   void emitPrefetch(tile::PrefetchOp prefetch);
   Exprs emitLoadOperand(tile::LoadOperandOp load);
+  void emitStoreOperand(tile::StoreOperandOp store);
+  /// Visits each four registers of a stage that one `ldmatrix` or `stmatrix` moves.
+  void forEachMatrices(Type tile, Value buffer, Value stage,
+                       function_ref<void(const Expr &address, ArrayRef<int64_t> registers)> visit);
   Exprs emitLoadRows(tile::LoadRowsOp load);
   void emitStoreRows(tile::StoreRowsOp store);
   void syncWarp();
+
+  // Sums.cpp
+  /// Visits each four registers that lie together, with their distance from the thread's first.
+  void forEachSums(Type tile,
+                   function_ref<void(int64_t offset, ArrayRef<int64_t> registers)> visit);
+  Expr firstSums(Value address);
+  Exprs emitLoadSums(tile::LoadSumsOp load);
+  void emitStoreSums(tile::StoreSumsOp store);
 
   // Wgmma.cpp
   Exprs emitMatmul(tile::MatmulOp matmul);

@@ -30,17 +30,14 @@ void ThreadEmitter::emitAwait(tile::AwaitOp await) {
       .ordered();
 }
 
-/// Opens a block whose instructions can be predicated on `@one`, which holds in a single lane.
-static Ptx &electOne(Ptx &ptx) { return ptx << "{ .reg .pred one; elect.sync _|one, -1;"; }
-
 /// One box for each panel.
 void ThreadEmitter::emitCopy(tile::CopyOp copy) {
   tile::BufferType type = copy.getBuffer().getType();
   Expr target = stageAddress(copy.getBuffer(), copy.getStage());
   Expr barrier = barrierAddress(copy.getBarriers(), copy.getIndex());
   Ptx ptx(b);
-  electOne(ptx) << "\n\t@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [" << barrier << "], "
-                << type.getStageBytes() << ";";
+  ptx.electOne() << "\n\t@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [" << barrier << "], "
+                 << type.getStageBytes() << ";";
   for (int64_t panel = 0; panel < type.getPanels(); ++panel)
     ptx << "\n\t@one cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes ["
         << target + panel * type.getPanelBytes() << "], [" << scalar(copy.getMap()) << ", "
@@ -53,7 +50,7 @@ void ThreadEmitter::emitCopy(tile::CopyOp copy) {
 void ThreadEmitter::emitPrefetch(tile::PrefetchOp prefetch) {
   tile::BufferType type = prefetch.getBuffer().getType();
   Ptx ptx(b);
-  electOne(ptx);
+  ptx.electOne();
   for (int64_t panel = 0; panel < type.getPanels(); ++panel)
     ptx << "\n\t@one cp.async.bulk.prefetch.tensor.4d.L2.global [" << scalar(prefetch.getMap())
         << ", "
@@ -63,27 +60,48 @@ void ThreadEmitter::emitPrefetch(tile::PrefetchOp prefetch) {
   (ptx << " }").pinned();
 }
 
-Exprs ThreadEmitter::emitLoadOperand(tile::LoadOperandOp load) {
-  tile::BufferType type = load.getBuffer().getType();
-  Fragment fragment = fragmentOf(load.getType());
+void ThreadEmitter::forEachMatrices(Type tile, Value buffer, Value stage,
+                                    function_ref<void(const Expr &, ArrayRef<int64_t>)> visit) {
+  auto type = cast<tile::BufferType>(buffer.getType());
+  Fragment fragment = fragmentOf(tile);
   int64_t perRow = fragment.registersPerRow();
-  Expr firstRow = stageAddress(load.getBuffer(), load.getStage()) +
+  Expr firstRow = stageAddress(buffer, stage) +
                   (warpInTeam() * 16 + lane % 16) * tile::BufferType::kPanelRowBytes;
-  Exprs registers(fragment.registers());
   // A register holds a thread's part of 8 columns, which are 16 bytes: the swizzle's unit.
   for (int64_t row = 0; row < fragment.rows; row += 2) {
     for (int64_t unit = 0; unit < perRow; unit += 2) {
-      Expr address = firstRow + ((lane / 16 + unit % 8) ^ (lane % 8)) * 16 +
-                     (unit / 8 * type.getPanelBytes() +
-                      row / 2 * tile::kMmaRows * tile::BufferType::kPanelRowBytes);
-      Exprs loaded = (Ptx(b) << "ldmatrix.sync.aligned.m8n8.x4.shared.b16 "
-                             << Ptx::Out{b.getI32Type(), 4} << ", [" << address << "];")
-                         .ordered();
-      for (int64_t i = 0; i < 4; ++i)
-        registers[(row + i % 2) * perRow + unit + i / 2] = loaded[i];
+      int64_t first = row * perRow + unit;
+      visit(firstRow + ((lane / 16 + unit % 8) ^ (lane % 8)) * 16 +
+                (unit / 8 * type.getPanelBytes() +
+                 row / 2 * tile::kMmaRows * tile::BufferType::kPanelRowBytes),
+            {first, first + perRow, first + 1, first + perRow + 1});
     }
   }
+}
+
+Exprs ThreadEmitter::emitLoadOperand(tile::LoadOperandOp load) {
+  Exprs registers(fragmentOf(load.getType()).registers());
+  forEachMatrices(load.getType(), load.getBuffer(), load.getStage(),
+                  [&](const Expr &address, ArrayRef<int64_t> order) {
+                    Exprs loaded =
+                        (Ptx(b) << "ldmatrix.sync.aligned.m8n8.x4.shared.b16 "
+                                << Ptx::Out{b.getI32Type(), 4} << ", [" << address << "];")
+                            .ordered();
+                    for (auto [index, value] : llvm::zip(order, loaded))
+                      registers[index] = value;
+                  });
   return registers;
+}
+
+void ThreadEmitter::emitStoreOperand(tile::StoreOperandOp store) {
+  forEachMatrices(store.getTile().getType(), store.getBuffer(), store.getStage(),
+                  [&](const Expr &address, ArrayRef<int64_t> order) {
+                    (Ptx(b) << "stmatrix.sync.aligned.m8n8.x4.shared.b16 [" << address << "], "
+                            << Ptx::Vector{pick(lowered.at(store.getTile()), order)} << ";")
+                        .ordered();
+                  });
+  (Ptx(b) << "fence.proxy.async.shared::cta;").ordered();
+  syncWarp();
 }
 
 Exprs ThreadEmitter::emitLoadRows(tile::LoadRowsOp load) {
@@ -138,8 +156,9 @@ void ThreadEmitter::emitStoreRows(tile::StoreRowsOp store) {
   for (int64_t row = 0; row < fragment.rows; ++row) {
     // A row's stores come after all its loads, which can then overlap.
     SmallVector<std::pair<int64_t, Exprs>> pieces;
-    for (int64_t unit = 0; unit < perRow; unit += std::ssize(pieces.back().second)) {
-      auto count = std::min<size_t>(most, llvm::bit_floor<uint64_t>(perRow - unit));
+    auto units = static_cast<int64_t>(store.getColumns() / 8);
+    for (int64_t unit = 0; unit < units; unit += std::ssize(pieces.back().second)) {
+      auto count = std::min<size_t>(most, llvm::bit_floor<uint64_t>(units - unit));
       pieces.emplace_back(
           unit, regroup(ArrayRef(lowered.at(store.getTile())).slice(row * perRow + unit, count)));
     }

@@ -46,24 +46,30 @@ SmallVector<int64_t> instructionOrder(int64_t block, int64_t perRow, int64_t fir
   return order;
 }
 
-Exprs pick(ArrayRef<Expr> registers, ArrayRef<int64_t> order) {
-  return llvm::map_to_vector<4>(order, [&](int64_t index) { return registers[index]; });
-}
-
 } // namespace
 
 Exprs ThreadEmitter::emitMatmul(tile::MatmulOp matmul) {
   tile::RegType type = matmul.getType().getTile();
   Fragment result = fragmentOf(type);
   StringRef element = matmul.getRhs().getType().getElement().isBF16() ? ".bf16" : ".f16";
-  SharedOperand rhs(matmul.getRhs(), stageAddress(matmul.getRhs(), matmul.getRhsStage()),
+  auto addressOf = [&](Value buffer, Value stage, Value panel) {
+    Expr address = stageAddress(buffer, stage);
+    int64_t panelBytes = cast<tile::BufferType>(buffer.getType()).getPanelBytes();
+    return panel ? address + scalar(panel) * panelBytes : address;
+  };
+  SharedOperand rhs(matmul.getRhs(),
+                    addressOf(matmul.getRhs(), matmul.getRhsStage(), matmul.getRhsPanel()),
                     matmul.getTransposeRhs());
   std::optional<SharedOperand> lhs;
   if (matmul.getLhsStage())
-    lhs.emplace(matmul.getLhs(), stageAddress(matmul.getLhs(), matmul.getLhsStage()), true);
+    lhs.emplace(matmul.getLhs(),
+                addressOf(matmul.getLhs(), matmul.getLhsStage(), matmul.getLhsPanel()),
+                !matmul.getLhsPanel());
 
-  Exprs sums = matmul.getAccumulator() ? lowered.at(matmul.getAccumulator()) : Exprs();
-  sums = (Ptx(b).holding(sums) << "wgmma.fence.sync.aligned;").ordered();
+  Value earlier = matmul.getAccumulator();
+  Exprs sums = earlier ? lowered.at(earlier) : Exprs();
+  if (!earlier || !isa<tile::PendingType>(earlier.getType()))
+    sums = (Ptx(b).holding(sums) << "wgmma.fence.sync.aligned;").ordered();
   sums.resize(result.registers());
 
   for (int64_t block = 0; block < result.rows / 2; ++block) {
@@ -90,7 +96,10 @@ Exprs ThreadEmitter::emitMatmul(tile::MatmulOp matmul) {
             << Ptx::Vector{pick(
                    lowered.at(matmul.getLhs()),
                    instructionOrder(block, matmul.getDepth() / 8, depth / 8, depth / 8 + 2, 1))};
-      ptx << ", b, " << (adds ? "1" : "0") << ", 1, 1" << (lhs ? ", 0" : "")
+      ptx << ", b, " << (adds ? "1" : "0") << ", 1, 1"
+          << (!lhs                  ? ""
+              : lhs->depthInColumns ? ", 0"
+                                    : ", 1")
           << (rhs.depthInColumns ? ", 0; }" : ", 1; }");
       accumulator = ptx.pinned();
     }

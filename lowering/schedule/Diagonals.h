@@ -2,7 +2,7 @@
 #ifndef ATTNC_LOWERING_SCHEDULE_DIAGONALS_H
 #define ATTNC_LOWERING_SCHEDULE_DIAGONALS_H
 
-#include "lowering/schedule/Program.h"
+#include "lowering/schedule/Pairs.h"
 
 namespace attnc {
 
@@ -10,15 +10,19 @@ class Diagonals {
 public:
   Diagonals(KernelBuilder &b, const Program &program, int64_t teams, int64_t rows, int64_t columns);
 
-  /// Takes the positions of the tile's first pair.
-  void fill(const Expr &team, const Site &site, const Expr &firstQuery, const Expr &firstKey) const;
-  /// The row and the two parts of the column count within the tile.
-  Expr read(const Expr &team, const Expr &row, const Expr &threadColumn, const Expr &step) const;
+  /// `site` stands in for that of the rows.
+  void fill(const Pairs &pairs, const Site &site) const;
+  Expr read(const Pairs &pairs, const Pairs::Element &element) const;
+
+  /// Diagonals are numbered from the last row's first column.
+  static Expr numberOf(const Pairs &pairs, const Pairs::Element &element, const Expr &first = 0);
+  /// The positions at which a diagonal enters the tile.
+  static std::pair<Expr, Expr> entryOf(const Pairs &pairs, const Expr &diagonal);
 
 private:
   KernelBuilder &b;
   const Program &program;
-  int64_t rows, columns, teamWords;
+  int64_t teamWords;
   Value memory;
 };
 

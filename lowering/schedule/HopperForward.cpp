@@ -3,24 +3,13 @@
 // the tensor cores never drain between items.
 #include "lowering/schedule/HopperForward.h"
 
+#include "lowering/schedule/Dropout.h"
 #include "lowering/schedule/Logits.h"
+#include "lowering/schedule/Matrices.h"
 #include "lowering/schedule/Results.h"
 #include "lowering/schedule/Softmax.h"
 
 namespace attnc {
-
-int64_t ForwardConfig::loadingRegisters() const { return teams() * residents > 2 ? 32 : 24; }
-
-int64_t ForwardConfig::startingRegisters() const {
-  constexpr int64_t kForOneThreadOfEachWarpgroup = 512;
-  return kForOneThreadOfEachWarpgroup / ((teams() + 1) * residents) / 8 * 8;
-}
-
-/// A block can only redistribute what it starts with.
-int64_t ForwardConfig::computingRegisters() const {
-  int64_t shared = startingRegisters() * (teams() + 1) - loadingRegisters();
-  return std::min<int64_t>(shared / teams() / 8 * 8, 248);
-}
 
 namespace {
 
@@ -34,16 +23,13 @@ struct SharedMemory {
         values(b, "V", config.tiles.stages, config.tiles.warps),
         work(b, "work", workSlots, config.tiles.warps + 2), tables(b, program, workSlots),
         diagonals(b, program, config.teams(), config.teamRows(), config.tiles.blockN) {
-    attn::ProblemOp problem = program.problem;
-    auto buffer = [&](StringRef title, int64_t stages, int64_t rows, uint64_t columns) {
-      return b.allocate(title,
-                        b.getType<tile::BufferType>(stages, rows, static_cast<int64_t>(columns),
-                                                    problem.getDtype()));
+    auto buffer = [&](StringRef title, int64_t stages, int64_t rows, int64_t columns) {
+      return b.allocate(title, b.getType<tile::BufferType>(stages, rows, columns, program.dtype()));
     };
-    uint64_t depth = llvm::alignTo(problem.getHeadDim(), 16);
+    int64_t depth = depthOf(program.headDim());
     q = buffer("Q", config.teams() * config.queryStages, config.teamRows(), depth);
     k = buffer("K", config.tiles.stages, config.tiles.blockN, depth);
-    v = buffer("V", config.tiles.stages, config.tiles.blockN, problem.getVHeadDim());
+    v = buffer("V", config.tiles.stages, config.tiles.blockN, program.vHeadDim());
     staging = b.words("output", config.tiles.warps * config.stagingBytes / 4);
     items = b.words("work items", workSlots * WorkItem::kWords);
     keyTiles = b.words("key tiles", config.tiles.stages);
@@ -65,20 +51,19 @@ struct SharedMemory {
 class HopperForward {
 public:
   HopperForward(ModuleOp module, const Program &program, const Program *audit,
-                const ForwardConfig &config, const Plan &plan, const WorkOrder &order,
-                Formulas &host)
+                const ForwardConfig &config, const Plan &plan, const HeadPacking &packing,
+                const WorkOrder &order, Formulas &host)
       : b(module, "forward", host), program(program), audit(audit), config(config), plan(plan),
-        order(order), shared(b, program, config),
-        logits(b, program, audit, shared.tables, shared.diagonals),
+        packing(packing), order(order), shared(b, program, config),
+        logits(b, program, audit, Direction::Forward, attn::Axis::Q, shared.tables,
+               shared.diagonals),
         blocks(min(order.items, host[Quantity::Multiprocessors] * config.residents)) {}
 
   Kernel build() {
     b.kernel.setResidents(config.residents);
-    std::optional<int64_t> computing, loading;
-    if (config.teams() * config.residents > 1) {
-      computing = config.computingRegisters();
-      loading = config.loadingRegisters();
-    }
+    RegisterBudget registers = config.registers();
+    std::optional computing = registers.request(registers.computing()),
+                  loading = registers.request(registers.loading());
     b.role("compute", config.teams(), kWarpgroupWarps, computing, [&](const Expr &index) {
       team = index;
       compute();
@@ -88,7 +73,7 @@ public:
            [&](const Expr &) { loadTiles(Role::K, shared.keys, shared.k); });
     b.role("load V", 1, 1, loading,
            [&](const Expr &) { loadTiles(Role::V, shared.values, shared.v); });
-    return b.finish(Kernel::Stage::Forward, blocks, true);
+    return b.finish(Kernel::Stage::Attention, blocks, true);
   }
 
 private:
@@ -97,6 +82,7 @@ private:
   const Program *audit;
   const ForwardConfig &config;
   const Plan &plan;
+  const HeadPacking &packing;
   const WorkOrder &order;
   SharedMemory shared;
   Logits logits;
@@ -111,23 +97,13 @@ private:
     shared.work.awaitFull(number);
     return itemAt(number).tiles > 0;
   }
-  Site siteOf(const WorkItem &item) const { return {item.sequence, item.head, &plan.blockTable}; }
+  Site siteOf(const WorkItem &item) const { return plan.siteOf(item.sequence, item.head); }
 
   //===-- Loading -----------------------------------------------------------------------------===//
 
-  /// An empty tensor is never read, but its map must be valid.
-  TensorMapOf<Host> describe(Role role, Value buffer) {
-    auto type = cast<tile::BufferType>(buffer.getType());
-    HostOperand tensor = b.host[role];
-    return {select(0 < tensor.size(2), tensor.address(), b.host[Role::Q].address()),
-            {tensor.size(3), max(tensor.size(2), 1), tensor.size(1), tensor.size(0)},
-            {type.getPanelColumns(), type.getRows(), 1, 1},
-            {tensor.stride(2), tensor.stride(1), tensor.stride(0)}};
-  }
-
   void loadQueries(const WorkItem &item, const Expr &number) {
-    TensorMapOf<Host> layout = describe(Role::Q, shared.q);
-    layout.box[1] = min(1 << order.rowBits, config.teamRows());
+    TensorMapOf<Host> layout = describeMatrix(b.host, Role::Q, shared.q);
+    layout.box[1] = min(1 << packing.rowBits, config.teamRows());
     layout.box[2] = config.teamRows() / layout.box[1];
     Value map = b.tensorMap(layout);
     // Rows of a following sequence come along, but a row affects only its own results.
@@ -162,7 +138,7 @@ private:
     b.whileLoop(
         {&ticket, &number}, [&] { return ticket < b.arg32(order.items); },
         [&] {
-          WorkItem item = order.item(b, ticket);
+          WorkItem item = packing.item(b, order, ticket);
           b.when(
               item.tiles > 0, {&number},
               [&] {
@@ -172,11 +148,7 @@ private:
                 number = number + 1;
               },
               [&] { storeEmptyResults(b, program, audit, item); });
-          // Items without a plan are all alike, and need no counter.
-          if (plan.isNeeded)
-            ticket = {b,
-                      tile::TakeTicketOp::create(b, b.arg64(b.host[Quantity::WorkspaceAddress]))};
-          ticket = ticket + b.arg32(blocks);
+          ticket = order.nextTicket(b, ticket, blocks, b.host[Quantity::WorkspaceAddress]);
         });
     WorkItem end;
     end.tiles = b.i32(0);
@@ -184,25 +156,12 @@ private:
   }
 
   void loadTiles(Role role, const Ring &ring, Value buffer) {
-    // TMA zeroes only what lies past the end of a dimension. A packed sequence is therefore given
-    // the last rows of a window as long as the longest one, and the outermost dimension slides that
-    // window to where the sequence ends.
-    TensorMapOf<Host> layout = describe(role, buffer);
-    Host window = max(b.host[Quantity::KvLen], 1);
-    if (program.isPacked()) {
-      layout.address = layout.address - window * layout.strides[0];
-      layout.sizes[3] = layout.sizes[1] + 1;
-      layout.strides[2] = layout.strides[0];
-      layout.sizes[1] = window;
-    }
-    Value map = b.tensorMap(layout);
-
+    MatrixSource source(b, program, role, buffer);
     Expr number = b.i32(0), step = b.i32(0);
     auto loadItem = [&] {
       WorkItem item = itemAt(number);
       const Extent &keys = item.sequence.kv;
-      Expr firstRow = program.isPacked() ? b.arg32(window) - keys.length : b.i32(0);
-      Expr batch = program.isPacked() ? keys.start + keys.length : item.sequence.index;
+      MatrixSource::Origin origin = source.originOf(item.sequence, item.kvHead);
       TileCursor cursor(b, plan, item);
       b.forRange(0, item.tiles, cursor.state(), [&](const Expr &index) {
         auto [tile, isPartial] = cursor.next(index);
@@ -215,7 +174,7 @@ private:
           Expr flags = logits.flagsOf(isPartial, firstKey + config.tiles.blockN > keys.length);
           b.write(firstKey * int{Logits::kFlagsEnd} + flags, shared.keyTiles, ring.slot(use));
         }
-        ring.copy(use, map, firstRow + firstKey, item.kvHead, batch, buffer);
+        source.copy(ring, use, origin, firstKey);
       });
       shared.work.release(number);
       step = step + item.tiles;
@@ -230,8 +189,8 @@ private:
   std::pair<Expr, Expr> splitRow(const WorkItem &item, const Expr &tileRow) {
     if (!Logits::allowsSharedTiles(program))
       return {item.head, item.firstRow + tileRow};
-    return {item.head + (tileRow >> b.arg32(order.rowBits)),
-            item.firstRow + (tileRow & b.arg32((1 << order.rowBits) - 1))};
+    return {item.head + (tileRow >> b.arg32(packing.rowBits)),
+            item.firstRow + (tileRow & b.arg32((1 << packing.rowBits) - 1))};
   }
 
   Expr teamRows() {
@@ -252,15 +211,7 @@ private:
             clampPosition(first + (config.teamRows() - 1))};
   }
 
-  /// Teams take turns at the tensor cores, so that one's softmax runs under another's products.
-  void takeTurn() {
-    if (config.teams() > 1)
-      b.meet(team + 1, 2 * kWarpgroupWarps);
-  }
-  void passTurn() {
-    if (config.teams() > 1)
-      b.meet((team + 1) % config.teams() + 1, 2 * kWarpgroupWarps, /*passing=*/true);
-  }
+  Turns turns() { return {b, team, config.teams()}; }
 
   /// What a team holds between tiles: the last tile's weights are yet to be multiplied by V.
   struct State {
@@ -299,13 +250,13 @@ private:
   Value multiplyKeys(const State &state) {
     KernelBuilder::Stage keys{shared.k, shared.keys.slot(state.step)};
     if (config.queriesInRegisters)
-      return b.matmul(state.queries, {}, keys, true);
-    return b.matmul(shared.q, shared.queries.slot(queryUse(state)), keys, true);
+      return b.matmul({state.queries}, keys, true);
+    return b.matmul({shared.q, shared.queries.slot(queryUse(state))}, keys, true);
   }
 
   Value multiplyValues(const State &state) {
     shared.values.awaitFull(state.step - 1);
-    return b.matmul(state.weights, {}, {shared.v, shared.values.slot(state.step - 1)}, false,
+    return b.matmul({state.weights}, {shared.v, shared.values.slot(state.step - 1)}, false,
                     state.output);
   }
 
@@ -314,22 +265,21 @@ private:
   std::pair<Expr, Expr> advance(State &state, const State *previous, const Expr &isLastTile) {
     shared.keys.awaitFull(state.step);
     if (previous)
-      takeTurn();
+      turns().take();
     Value scores = multiplyKeys(state), pending;
     if (previous) {
       pending = multiplyValues(*previous);
-      passTurn();
+      turns().pass();
     }
     Expr keyTile = b.read(shared.keyTiles, shared.keys.slot(state.step));
     auto rows = [&] { return rowsOf(state.number); };
-    Logits::Tile tile{rows(),
+    Logits::Tile tile{{&b, rows(), keyTile / int{Logits::kFlagsEnd}, config.tiles.blockN},
                       state.rowTerms,
                       shared.work.slot(state.number),
-                      keyTile / int{Logits::kFlagsEnd},
                       keyTile % int{Logits::kFlagsEnd},
-                      config.tiles.blockN,
                       rows};
     logits.prepare(tile);
+    Dropout dropout(program, tile);
 
     Expr products = b.wait(scores, previous ? 1 : 0);
     shared.keys.release(state.step);
@@ -345,7 +295,7 @@ private:
       output = b.wait(pending);
       shared.values.release(state.step - 1);
     }
-    state.weights = weights.to(attn::ProblemOp(program.problem).getDtype());
+    state.weights = dropout.apply(weights).to(program.dtype());
     state.step = state.step + 1;
     return {output, correction};
   }
@@ -367,13 +317,13 @@ private:
     auto [normaliser, lse] = state.softmax.finish(b, logits.factor(), sink);
     storeResults(b, program, rows.site.sequence, rows.head,
                  splitRow(itemAt(state.number), teamRows()).second, rows.isReal,
-                 output * normaliser, lse, shared.staging);
+                 output * (normaliser * Dropout::factor(b, program)), lse, shared.staging);
     shared.work.release(state.number);
   }
 
   void compute() {
     b.when(hasItem(b.i32(0)), {}, [&] {
-      b.when(equal(team, config.teams() - 1), {}, [&] { passTurn(); });
+      turns().start();
       State state = begin(b.i32(0), nullptr);
       auto finishTiles = [&] {
         Expr end = state.step + itemAt(state.number).tiles - 1;
@@ -400,20 +350,14 @@ private:
 } // namespace
 
 SharedUse measureHopperForward(const Program &program, const ForwardConfig &config) {
-  OwningOpRef<ModuleOp> scratch = ModuleOp::create(ModuleOp(program.module).getLoc());
-  Formulas host;
-  KernelBuilder b(*scratch, "measured", host);
-  SharedMemory memory(b, program, config);
-  SharedUse use;
-  for (auto [alloc, span] : tile::SharedLayout(b.kernel).spans)
-    use.emplace_back(alloc.getTitle(), span.bytes);
-  return use;
+  return measureShared(program.dtype().getContext(),
+                       [&](KernelBuilder &b) { SharedMemory memory(b, program, config); });
 }
 
 Kernel buildHopperForward(ModuleOp module, const Program &program, const Program *audit,
-                          const ForwardConfig &config, const Plan &plan, const WorkOrder &order,
-                          Formulas &host) {
-  return HopperForward(module, program, audit, config, plan, order, host).build();
+                          const ForwardConfig &config, const Plan &plan, const HeadPacking &packing,
+                          const WorkOrder &order, Formulas &host) {
+  return HopperForward(module, program, audit, config, plan, packing, order, host).build();
 }
 
 } // namespace attnc

@@ -2,6 +2,7 @@
 #ifndef ATTNC_LOWERING_SCHEDULE_HOPPERFORWARD_H
 #define ATTNC_LOWERING_SCHEDULE_HOPPERFORWARD_H
 
+#include "lowering/schedule/Budget.h"
 #include "lowering/schedule/Work.h"
 
 namespace attnc {
@@ -19,20 +20,15 @@ struct ForwardConfig {
 
   int64_t teams() const { return tiles.warps / tile::kWarpgroupWarps; }
   int64_t teamRows() const { return tiles.blockM / teams(); }
-  /// For each thread.
-  int64_t startingRegisters() const;
-  int64_t computingRegisters() const;
-  int64_t loadingRegisters() const;
+  RegisterBudget registers() const { return {teams(), residents}; }
 };
 
-/// The bytes of each allocation that the kernel would make, by title.
-using SharedUse = SmallVector<std::pair<std::string, int64_t>>;
 SharedUse measureHopperForward(const Program &program, const ForwardConfig &config);
 
 /// `audit` is the program with its index checks, or null.
 Kernel buildHopperForward(ModuleOp module, const Program &program, const Program *audit,
-                          const ForwardConfig &config, const Plan &plan, const WorkOrder &order,
-                          Formulas &host);
+                          const ForwardConfig &config, const Plan &plan, const HeadPacking &packing,
+                          const WorkOrder &order, Formulas &host);
 
 } // namespace attnc
 

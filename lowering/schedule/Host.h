@@ -58,6 +58,7 @@ public:
     return {*this, Formula::Kind::Role, static_cast<int64_t>(which)};
   }
   HostOperand parameter(int64_t index) { return {*this, Formula::Kind::Parameter, index}; }
+  HostOperand gradient(int64_t index) { return {*this, Formula::Kind::Gradient, index}; }
 
 private:
   std::vector<Formula> list;
@@ -97,6 +98,17 @@ inline Host roundUp(const Host &x, int64_t unit) { return ceilDiv(x, unit) * uni
 inline Host select(const Host &condition, const Host &x, const Host &y) {
   return condition * x + (1 - condition) * y;
 }
+
+/// Hands out consecutive regions of a caller's memory.
+struct Regions {
+  Host address, bytes = 0;
+
+  Host reserve(const Host &size, int64_t unit = 16) {
+    Host first = address + bytes;
+    bytes = bytes + roundUp(size, unit);
+    return first;
+  }
+};
 
 } // namespace attnc
 

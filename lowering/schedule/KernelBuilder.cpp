@@ -69,6 +69,7 @@ void KernelBuilder::role(StringRef title, int64_t teams, int64_t warps,
                          std::optional<int64_t> registers, function_ref<void(Expr)> body) {
   auto op = tile::RoleOp::create(*this, title, teams, warps,
                                  registers ? getI64IntegerAttr(*registers) : IntegerAttr());
+  teamThreads = warps * tile::kWarpThreads;
   InsertionGuard guard(*this);
   body({*this, createBlock(&op.getCode(), {}, getI32Type(), getLoc())->getArgument(0)});
 }
@@ -89,6 +90,21 @@ void KernelBuilder::when(const Expr &condition, Carried carried, function_ref<vo
     scf::YieldOp::create(*this, valuesOf(carried));
   }
   assign(*this, carried, op.getResults());
+}
+
+Exprs KernelBuilder::choose(const Expr &condition, function_ref<Exprs()> body,
+                            function_ref<Exprs()> otherwise) {
+  std::array<Region, 2> regions;
+  for (auto [region, branch] : llvm::zip(regions, std::array{body, otherwise})) {
+    InsertionGuard guard(*this);
+    createBlock(&region);
+    scf::YieldOp::create(*this, unwrap(branch()));
+  }
+  auto op = scf::IfOp::create(*this, regions[0].front().back().getOperandTypes(), condition, false,
+                              false);
+  op.getThenRegion().takeBody(regions[0]);
+  op.getElseRegion().takeBody(regions[1]);
+  return wrap(*this, op.getResults());
 }
 
 void KernelBuilder::forRange(const Expr &first, const Expr &end, Carried carried,
@@ -178,6 +194,14 @@ void KernelBuilder::store(const Expr &value, const Expr &address, const Expr &co
   });
 }
 
+void KernelBuilder::atomic(tile::Combiner combiner, const Expr &value, const Expr &address,
+                           const Expr &condition) {
+  map({value, address, boolean(condition)}, [&](ArrayRef<Expr> v) {
+    tile::AtomicOp::create(*this, combiner, v[0], v[1], v[2]);
+    return Exprs();
+  });
+}
+
 Expr KernelBuilder::read(Value words, const Expr &index) {
   return elementwise({i32(index)}, [&](auto &, ValueRange v) -> Value {
     return tile::ReadOp::create(*this, words, v[0]);
@@ -195,17 +219,35 @@ void KernelBuilder::meet(const Expr &id, int64_t warps, bool passing) {
   tile::MeetOp::create(*this, i32(id), warps, passing);
 }
 
+void KernelBuilder::joinChain() {
+  tile::StartNextKernelOp::create(*this);
+  tile::AwaitPreviousKernelOp::create(*this);
+}
+
+void addWarpRole(KernelBuilder &b, StringRef title, const Host &units,
+                 function_ref<void(Expr, Expr)> body) {
+  b.role(title, kWarpsPerBlock, 1, std::nullopt, [&](const Expr &warp) {
+    b.joinChain();
+    Expr unit = b.blockId() * kWarpsPerBlock + warp;
+    b.when(unit < b.arg32(units), {}, [&] { body(unit, warp); });
+  });
+}
+
 //===-- Products ------------------------------------------------------------------------------===//
 
-Value KernelBuilder::matmul(Value lhs, Value lhsStage, const Stage &rhs, bool transposeRhs,
+Value KernelBuilder::matmul(const Stage &lhs, const Stage &rhs, bool transposeRhs,
                             Value accumulator) {
-  auto buffer = cast<tile::BufferType>(rhs.buffer.getType());
-  int64_t rows = lhsStage ? cast<tile::BufferType>(lhs.getType()).getRows()
-                          : cast<tile::RegType>(lhs.getType()).getRows();
-  auto result = getType<tile::RegType>(rows, transposeRhs ? buffer.getRows() : buffer.getColumns(),
-                                       getF32Type(), tile::Layout::Mma);
-  return tile::MatmulOp::create(*this, getType<tile::PendingType>(result), lhs, lhsStage,
-                                rhs.buffer, rhs.index, transposeRhs, accumulator);
+  auto right = cast<tile::BufferType>(rhs.buffer.getType());
+  int64_t rows = lhs.index.isNull()   ? cast<tile::RegType>(lhs.buffer.getType()).getRows()
+                 : lhs.panel.isNull() ? cast<tile::BufferType>(lhs.buffer.getType()).getRows()
+                                      : right.getPanelColumns();
+  int64_t columns = transposeRhs         ? right.getRows()
+                    : rhs.panel.isNull() ? right.getColumns()
+                                         : right.getPanelColumns();
+  auto result = getType<tile::RegType>(rows, columns, getF32Type(), tile::Layout::Mma);
+  return tile::MatmulOp::create(*this, getType<tile::PendingType>(result), lhs.buffer, lhs.index,
+                                lhs.panel, rhs.buffer, rhs.index, rhs.panel, transposeRhs,
+                                accumulator);
 }
 
 Expr KernelBuilder::wait(Value pending, int64_t later) {
@@ -214,9 +256,10 @@ Expr KernelBuilder::wait(Value pending, int64_t later) {
 
 //===-- Rings ---------------------------------------------------------------------------------===//
 
-Ring::Ring(KernelBuilder &b, StringRef title, int64_t slots, int64_t consumerWarps)
-    : b(b), slots(slots),
-      full(b.allocate((title + " full").str(), b.getType<tile::BarriersType>(slots, 1))),
+Ring::Ring(KernelBuilder &b, StringRef title, int64_t slots, int64_t consumerWarps,
+           int64_t producers)
+    : b(b), slots(slots), producers(producers),
+      full(b.allocate((title + " full").str(), b.getType<tile::BarriersType>(slots, producers))),
       free(b.allocate((title + " free").str(),
                       b.getType<tile::BarriersType>(slots, consumerWarps))) {}
 
@@ -229,8 +272,8 @@ void Ring::publish(const Expr &use) const {
 }
 
 void Ring::copy(const Expr &use, Value map, const Expr &row, const Expr &head, const Expr &batch,
-                Value buffer) const {
-  tile::CopyOp::create(b, map, row, head, batch, buffer, slot(use), full, slot(use));
+                Value buffer, const Expr &producer) const {
+  tile::CopyOp::create(b, map, row, head, batch, buffer, stage(use, producer), full, slot(use));
 }
 
 void Ring::release(const Expr &use, const Expr &condition) const {

@@ -37,6 +37,8 @@ public:
                 int64_t step = 1);
   /// for (;;) { if (!test()) break; body(); }
   void whileLoop(Carried carried, function_ref<Expr()> test, function_ref<void()> body);
+  /// The results of one of two branches.
+  Exprs choose(const Expr &condition, function_ref<Exprs()> body, function_ref<Exprs()> otherwise);
 
   // Values.
   Expr i32(const Expr &value) { return value.materialized(*this, getI32Type()); }
@@ -47,6 +49,12 @@ public:
   Expr iota(tile::Index index, int64_t size, tile::Layout layout);
   /// 0, 1, ... across a team's threads.
   Expr lanes(int64_t count = tile::kWarpThreads);
+  /// At least `count` of them, and a whole number for each thread.
+  Expr lanesFor(int64_t count) {
+    return lanes(llvm::divideCeilSigned(count, teamThreads) * teamThreads);
+  }
+  /// 0 to 31 in each of a team's warps.
+  Expr warpLanes() { return lanes(teamThreads) % tile::kWarpThreads; }
   Expr reduce(tile::Combiner combiner, const Expr &tile);
   Expr any(const Expr &tile) { return reduce(tile::Combiner::Or, tile); }
   Expr reduceRows(tile::Combiner combiner, const Expr &tile, int64_t columns = 1);
@@ -56,22 +64,31 @@ public:
   Expr loadInput(const Expr &address, const Expr &condition, const Expr &otherwise);
   Expr load(const Expr &address, const Expr &condition, const Expr &otherwise);
   void store(const Expr &value, const Expr &address, const Expr &condition);
+  void atomic(tile::Combiner combiner, const Expr &value, const Expr &address,
+              const Expr &condition);
   Expr read(Value words, const Expr &index);
   void write(const Expr &value, Value words, const Expr &index);
   void meet(const Expr &id, int64_t warps, bool passing = false);
+  /// Of a team's own warps. A schedule has the first 8 named barriers for itself.
+  void meetTeam(const Expr &team) { meet(team + 8, teamThreads / tile::kWarpThreads); }
+  /// Lets the next kernel start, and waits for the previous one.
+  void joinChain();
 
   // Products.
   struct Stage {
     Value buffer;
     Expr index;
+    /// Optional; see `tile.matmul`.
+    Expr panel;
   };
-  /// `lhs` is a register tile, unless `lhsStage` is given.
-  Value matmul(Value lhs, Value lhsStage, const Stage &rhs, bool transposeRhs,
-               Value accumulator = {});
+  /// `lhs` is a register tile if it has no index.
+  Value matmul(const Stage &lhs, const Stage &rhs, bool transposeRhs, Value accumulator = {});
   Expr wait(Value pending, int64_t later = 0);
 
 private:
   Kernel record;
+  /// Of the role being built.
+  int64_t teamThreads = 0;
 
   Expr argument(Argument::Kind kind, int32_t source);
   Expr loadWith(bool constant, const Expr &address, const Expr &condition, const Expr &otherwise);
@@ -80,24 +97,55 @@ private:
 /// Slots that a producer fills and consumers release, in order. Both count uses from 0.
 class Ring {
 public:
-  Ring(KernelBuilder &b, StringRef title, int64_t slots, int64_t consumerWarps);
+  /// A slot is full after `producers` warps and copies.
+  Ring(KernelBuilder &b, StringRef title, int64_t slots, int64_t consumerWarps,
+       int64_t producers = 1);
 
   Expr slot(const Expr &use) const { return use % slots; }
   void awaitFree(const Expr &use) const { await(free, use, 1); }
   void publish(const Expr &use) const;
-  /// Fills a slot's stage of `buffer` by TMA, which publishes it on landing.
+  /// Each producer has its own stage of a buffer for each slot.
+  Expr stage(const Expr &use, const Expr &producer = 0) const {
+    return slot(use) * producers + producer;
+  }
+  /// Fills a stage by TMA, which publishes it on landing.
   void copy(const Expr &use, Value map, const Expr &row, const Expr &head, const Expr &batch,
-            Value buffer) const;
+            Value buffer, const Expr &producer = 0) const;
   void awaitFull(const Expr &use) const { await(full, use, 0); }
   void release(const Expr &use, const Expr &condition = true) const;
 
 private:
   KernelBuilder &b;
-  int64_t slots;
+  int64_t slots, producers;
   Value full, free;
 
   void await(Value barriers, const Expr &use, int lag) const;
 };
+
+/// Teams take turns at the tensor cores, so that one's softmax runs under another's products.
+struct Turns {
+  KernelBuilder &b;
+  Expr team;
+  int64_t teams;
+
+  void start() const {
+    b.when(equal(team, teams - 1), {}, [&] { pass(); });
+  }
+  void take() const {
+    if (teams > 1)
+      b.meet(team + 1, 2 * tile::kWarpgroupWarps);
+  }
+  void pass() const {
+    if (teams > 1)
+      b.meet((team + 1) % teams + 1, 2 * tile::kWarpgroupWarps, /*passing=*/true);
+  }
+};
+
+/// Small kernels give each warp one unit of work.
+constexpr int64_t kWarpsPerBlock = 8;
+/// A role for such a kernel, which needs ceilDiv(units, kWarpsPerBlock) blocks.
+void addWarpRole(KernelBuilder &b, StringRef title, const Host &units,
+                 function_ref<void(Expr unit, Expr warp)> body);
 
 } // namespace attnc
 

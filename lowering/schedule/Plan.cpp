@@ -15,13 +15,17 @@ static Host varies(Formulas &host, ArrayRef<Role> roles, int64_t dimension) {
   return 1 < largest;
 }
 
-Plan::Plan(const Program &program, const Tiles &tiles, Formulas &host)
-    : isNeeded(program.mask || program.isPacked()),
-      queries{attn::Axis::Q, tiles.blockM, program.isPacked()},
-      keys{attn::Axis::Kv, tiles.blockN, program.isPacked()} {
+static Tiling tilingOf(const Program &program, attn::Axis axis, const Tiles &tiles) {
+  return {axis, axis == attn::Axis::Q ? tiles.blockM : tiles.blockN, program.isPacked()};
+}
+
+Plan::Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, Formulas &host,
+           Regions &memory)
+    : isNeeded(program.mask || program.isPacked()), outer(tilingOf(program, rowAxis, tiles)),
+      inner(tilingOf(program, across(rowAxis), tiles)), rows(outer.slots(host)) {
   if (!isNeeded) {
     headTables = batchTables = 1;
-    rows = queries.slots(host);
+
     return;
   }
   Host batch = host[Quantity::Batch], heads = host[Quantity::Heads];
@@ -38,22 +42,17 @@ Plan::Plan(const Program &program, const Tiles &tiles, Formulas &host)
   }
   headTables = select(byHead, heads, 1);
   batchTables = program.isPacked() ? 1 : select(bySequence, batch, 1);
-  rows = queries.slots(host);
-  rowWords = max(ceilDiv(host[Quantity::KvLen], keys.block * kTilesPerWord), 1);
 
-  auto reserve = [&](const Host &size) {
-    Host address = host[Quantity::PlanAddress] + bytes;
-    bytes = bytes + roundUp(size, 16);
-    return address;
-  };
-  classes = reserve(tables() * rows * rowWords * 4);
-  order = reserve(tables() * rows * (int64_t{4} * kOrderFields));
+  rowWords = max(ceilDiv(host[lengthAlong(inner.axis)], inner.block * kTilesPerWord), 1);
+
+  classes = memory.reserve(tables() * rows * rowWords * 4);
+  order = memory.reserve(tables() * rows * (int64_t{4} * kOrderFields));
   for (attn::Axis axis : {attn::Axis::Q, attn::Axis::Kv})
     if (Block *summary = program.summary(axis))
-      summaries[static_cast<size_t>(axis)] =
-          reserve(tables() * along(axis).slots(host) * (16 * std::ssize(resultsOf(summary))));
+      summaries[static_cast<size_t>(axis)] = memory.reserve(tables() * along(axis).slots(host) *
+                                                            (16 * std::ssize(resultsOf(summary))));
   if (program.hasBlockLists())
-    blockTable.address = reserve(blockTable.bytes());
+    blockTable.address = memory.reserve(blockTable.bytes());
 }
 
 Expr Plan::tableOf(KernelBuilder &b, const Expr &sequence, const Expr &head) const {
@@ -90,17 +89,22 @@ static uint64_t fingerprintOf(Block *mask, std::string text) {
   return hashBytes(text) | 1;
 }
 
-PlanShape Plan::describe(const Program &program, Formulas &host) const {
-  PlanShape shape{bytes.in(host), headTables.in(host), batchTables.in(host), rows.in(host),
-                  (rowWords * 4).in(host)};
-  shape.fingerprint = fingerprintOf(
-      program.mask,
-      (Twine(queries.block) + "x" + Twine(keys.block) + (queries.packed ? "p" : "")).str());
+PlanShape describePlans(const Program &program, ArrayRef<Plan> plans, const Regions &memory,
+                        Formulas &host) {
+  const Plan &first = plans.front();
+  PlanShape shape{memory.bytes.in(host), first.headTables.in(host), first.batchTables.in(host),
+                  first.rows.in(host), (first.rowWords * 4).in(host)};
+  std::string tilings = program.isPacked() ? "packed" : "";
+  for (const Plan &plan : plans)
+    tilings +=
+        (stringifyAxis(plan.outer.axis) + Twine(plan.outer.block) + "x" + Twine(plan.inner.block))
+            .str();
+  shape.fingerprint = fingerprintOf(program.mask, tilings);
 
   SmallVector<Host> shapeKeys = {
-      host[Quantity::QLen], host[Quantity::KvLen], host[Quantity::AlignEnd], headTables,
-      batchTables,          blockTable.sequences,  blockTable.heads};
-  if (queries.packed)
+      host[Quantity::QLen], host[Quantity::KvLen],      host[Quantity::AlignEnd], first.headTables,
+      first.batchTables,    first.blockTable.sequences, first.blockTable.heads};
+  if (program.isPacked())
     shapeKeys.append({host[Quantity::Batch], host[Role::Q].size(2), host[Role::K].size(2)});
   for (Role role : kPositions)
     shapeKeys.append({host[role].number(), 0 < host[role].address()});

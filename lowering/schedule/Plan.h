@@ -6,42 +6,48 @@
 
 namespace attnc {
 
-/// Where things lie in a plan. A table has a row for each tile of queries.
+/// Where things lie in a plan. A table has a row for each tile along `outer`.
 struct Plan {
-  Plan(const Program &program, const Tiles &tiles, Formulas &host);
+  /// Takes its place in `memory`.
+  Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, Formulas &host,
+       Regions &memory);
 
   /// Two bits for each tile, as in attnc_tile_class.
   static constexpr int64_t kTilesPerWord = 16;
   static constexpr int64_t kVisitedBits = 0x55555555;
-  /// A table's rows, longest first, each as these words.
-  enum OrderField : uint8_t { kRow, kVisitedTiles, kFirstWord, kOrderFields };
+  /// A table's rows, longest first, each as these words. The last is instead the rank of row i.
+  enum OrderField : uint8_t { kRow, kVisitedTiles, kFirstWord, kRank, kOrderFields };
 
   /// Without a mask, a batch of equal lengths has only full tiles.
   bool isNeeded;
-  Tiling queries, keys;
+  Tiling outer, inner;
   Host headTables, batchTables, rows, rowWords;
   /// Addresses. A summary is an i64 minimum and maximum for each value and slot.
   Host classes, order;
   std::array<Host, 2> summaries;
   BlockTable blockTable;
-  Host bytes;
 
   Host tables() const { return headTables * batchTables; }
-  const Tiling &along(attn::Axis axis) const { return axis == attn::Axis::Q ? queries : keys; }
+  const Tiling &along(attn::Axis axis) const { return axis == outer.axis ? outer : inner; }
 
   Expr tableOf(KernelBuilder &b, const Expr &sequence, const Expr &head) const;
   /// `row` counts through all tables.
   Expr classWord(KernelBuilder &b, const Expr &row, const Expr &word) const;
   Expr orderField(KernelBuilder &b, const Expr &row, OrderField field) const;
 
-  /// What the runtime needs to size, match and read plans.
-  PlanShape describe(const Program &program, Formulas &host) const;
+  Site siteOf(const Sequence &sequence, const Expr &head) const {
+    return {sequence, head, &blockTable, outer.axis};
+  }
 };
 
+/// What the runtime needs to size and match a variant's plans, and to read the first.
+PlanShape describePlans(const Program &program, ArrayRef<Plan> plans, const Regions &memory,
+                        Formulas &host);
+
 /// Appends the kernels that fill the plan. The last also zeroes the workspace's ticket counter.
-/// `audit` is the program with its index checks, or null.
-void addPlanKernels(ModuleOp module, const Program &program, const Program *audit, const Plan &plan,
-                    Formulas &host, std::vector<Kernel> &kernels);
+/// `audit` is the program with its index checks, or null. Their names start with `prefix`.
+void addPlanKernels(ModuleOp module, StringRef prefix, const Program &program, const Program *audit,
+                    const Plan &plan, Formulas &host, std::vector<Kernel> &kernels);
 
 /// Zeroes the ticket counter when the caller brings the plan.
 Kernel buildResetKernel(ModuleOp module, Formulas &host);

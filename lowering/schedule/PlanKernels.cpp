@@ -8,14 +8,12 @@ namespace {
 using tile::Combiner;
 using tile::kWarpThreads;
 
-/// Most of these kernels give each warp one unit of work.
-constexpr int64_t kWarpsPerBlock = 8;
-
 class PlanKernels {
 public:
-  PlanKernels(ModuleOp module, const Program &program, const Program *audit, const Plan &plan,
-              Formulas &host, std::vector<Kernel> &kernels)
-      : module(module), program(program), audit(audit), plan(plan), host(host), kernels(kernels) {}
+  PlanKernels(ModuleOp module, StringRef prefix, const Program &program, const Program *audit,
+              const Plan &plan, Formulas &host, std::vector<Kernel> &kernels)
+      : module(module), prefix(prefix), program(program), audit(audit), plan(plan), host(host),
+        kernels(kernels), firstKernel(kernels.size()) {}
 
   void addAll() {
     if (program.hasBlockLists())
@@ -28,39 +26,27 @@ public:
 
 private:
   ModuleOp module;
+  std::string prefix;
   const Program &program;
   const Program *audit;
   const Plan &plan;
   Formulas &host;
   std::vector<Kernel> &kernels;
-
-  static void enterChain(KernelBuilder &b) {
-    tile::StartNextKernelOp::create(b);
-    tile::AwaitPreviousKernelOp::create(b);
-  }
-
-  static void warpRole(KernelBuilder &b, StringRef title, const Host &units,
-                       function_ref<void(Expr unit, Expr warp)> body) {
-    b.role(title, kWarpsPerBlock, 1, std::nullopt, [&](const Expr &warp) {
-      enterChain(b);
-      Expr unit = b.blockId() * kWarpsPerBlock + warp;
-      b.when(unit < b.arg32(units), {}, [&] { body(unit, warp); });
-    });
-  }
+  size_t firstKernel;
 
   void finish(KernelBuilder &b, const Host &blocks) {
     // Loads of the block table do not wait, so its readers start only when it is complete.
-    bool followsTable = program.hasBlockLists() && kernels.size() == 1;
+    bool followsTable = program.hasBlockLists() && kernels.size() == firstKernel + 1;
     kernels.push_back(b.finish(Kernel::Stage::Plan, blocks, !followsTable));
   }
 
   //===-- Block lists -------------------------------------------------------------------------===//
 
   void addBlockTable() {
-    KernelBuilder b(module, "plan_block_table", host);
+    KernelBuilder b(module, prefix + "_block_table", host);
     const BlockTable &table = plan.blockTable;
     Host units = table.sequences * table.heads * table.rows;
-    warpRole(b, "row of blocks", units, [&](const Expr &unit, const Expr &warp) {
+    addWarpRole(b, "row of blocks", units, [&](const Expr &unit, const Expr &warp) {
       Expr which = unit / b.arg32(table.rows), rowBytes = b.arg32(table.rowBytes());
       Exprs indices = {which / b.arg32(table.heads), which % b.arg32(table.heads),
                        unit % b.arg32(table.rows)};
@@ -104,15 +90,13 @@ private:
     Expr table;
     Tiling::Tile tile;
     Site site;
-
-    Expr head() const { return site.head; }
   };
 
   Place locate(KernelBuilder &b, const Tiling &tiling, const Expr &unit) const {
     Expr slots = b.arg32(tiling.slots(host)), table = unit / slots;
     Expr batchTables = b.arg32(plan.batchTables);
     Tiling::Tile tile = tiling.locate(b, table % batchTables, unit % slots);
-    return {table, tile, {tile.sequence, table / batchTables, &plan.blockTable}};
+    return {table, tile, plan.siteOf(tile.sequence, table / batchTables)};
   }
 
   /// `unit` counts slots through all tables.
@@ -125,12 +109,9 @@ private:
   static Expr positions(const Expr &first, const Expr &steps, const Expr &count) {
     return first + min(steps, count - 1);
   }
-  static Expr acrossLanes(KernelBuilder &b, const Tiling &tiling) {
-    return b.lanes(llvm::divideCeilSigned(tiling.block, kWarpThreads) * kWarpThreads);
-  }
 
   void addSummaries() {
-    KernelBuilder b(module, "plan_summaries", host);
+    KernelBuilder b(module, prefix + "_summaries", host);
     Host most = 0;
     for (attn::Axis axis : {attn::Axis::Q, attn::Axis::Kv}) {
       Block *function = program.summary(axis);
@@ -139,15 +120,15 @@ private:
       const Tiling &tiling = plan.along(axis);
       Host units = plan.tables() * tiling.slots(host);
       most = max(most, units);
-      warpRole(b, stringifyAxis(axis), units, [&](const Expr &unit, const Expr &) {
+      addWarpRole(b, stringifyAxis(axis), units, [&](const Expr &unit, const Expr &) {
         Place place = locate(b, tiling, unit);
         const Sequence &sequence = place.tile.sequence;
         b.when(place.tile.rows > 0, {}, [&] {
           Expr along = positions(sequence.along(axis).offset + place.tile.firstRow,
-                                 acrossLanes(b, tiling), place.tile.rows);
+                                 b.lanesFor(tiling.block), place.tile.rows);
           Exprs values = map({along}, [&](ArrayRef<Expr> v) {
             return Inliner(b, program, function, place.site,
-                           {sequence.index, place.head(), v[0], v[0]})
+                           {sequence.index, place.site.head, v[0], v[0]})
                 .results();
           });
           for (auto [index, value] : llvm::enumerate(values)) {
@@ -168,34 +149,34 @@ private:
   static constexpr int64_t kRowsPerStep = 4;
 
   Expr exactSteps(const Place &place) const {
-    return min(place.tile.rows, plan.queries.block / kRowsPerStep);
+    return min(place.tile.rows, plan.outer.block / kRowsPerStep);
   }
 
-  Exprs onPairs(KernelBuilder &b, const Program &from, const Place &place, const Expr &keyTile,
+  Exprs onPairs(KernelBuilder &b, const Program &from, const Place &place, const Expr &column,
                 const Expr &step, function_ref<Exprs(Inliner &)> body) const {
-    const Sequence &sequence = place.tile.sequence;
-    Expr rows = b.iota(tile::Index::Row, kRowsPerStep, tile::Layout::Lanes);
-    Expr q = positions(sequence.q.offset + place.tile.firstRow,
-                       rows * (plan.queries.block / kRowsPerStep) + step, place.tile.rows);
-    Expr firstKey = keyTile * plan.keys.block;
-    Expr kv = positions(sequence.kv.offset + firstKey, acrossLanes(b, plan.keys),
-                        min(sequence.kv.length - firstKey, plan.keys.block));
-    return map({q, kv}, [&](ArrayRef<Expr> v) {
-      Inliner mask(b, from, from.mask, place.site, {sequence.index, place.head(), v[0], v[1]});
+    const Site &site = place.site;
+    Expr steps = b.iota(tile::Index::Row, kRowsPerStep, tile::Layout::Lanes);
+    Expr rows = positions(site.rows().offset + place.tile.firstRow,
+                          steps * (plan.outer.block / kRowsPerStep) + step, place.tile.rows);
+    Expr first = column * plan.inner.block;
+    Expr columns = positions(site.columns().offset + first, b.lanesFor(plan.inner.block),
+                             min(site.columns().length - first, plan.inner.block));
+    return map({rows, columns}, [&](ArrayRef<Expr> v) {
+      Inliner mask(b, from, from.mask, site, site.pair(site.head, v[0], v[1]));
       return body(mask);
     });
   }
 
   /// Evaluates the mask until the tile has shown a visible and a hidden pair.
-  Expr exactClass(KernelBuilder &b, const Place &place, const Expr &keyTile) const {
+  Expr exactClass(KernelBuilder &b, const Place &place, const Expr &column) const {
     constexpr int kVisible = 1, kHidden = 2;
     static_assert(kVisible == ATTNC_TILE_FULL && (kVisible | kHidden) == ATTNC_TILE_PARTIAL);
     Expr seen = b.i32(0), step = b.i32(0);
     b.whileLoop(
         {&seen, &step}, [&] { return (step < exactSteps(place)) & (seen < (kVisible | kHidden)); },
         [&] {
-          Exprs kinds = onPairs(b, program, place, keyTile, step, [&](Inliner &mask) {
-            return Exprs{select(mask.results()[0], b.i32(kVisible), kHidden)};
+          Exprs kinds = onPairs(b, program, place, column, step, [&](Inliner &mask) {
+            return Exprs{select(mask.result(), b.i32(kVisible), kHidden)};
           });
           seen = seen | b.reduce(Combiner::Or, kinds[0]);
           step = step + 1;
@@ -204,22 +185,20 @@ private:
   }
 
   /// Whether all pairs of each lane's tile are visible, and whether any may be.
-  Exprs boundTiles(KernelBuilder &b, const Place &place, const Expr &row, const Expr &keyTile,
+  Exprs boundTiles(KernelBuilder &b, const Place &place, const Expr &row, const Expr &column,
                    const Expr &live) const {
-    const Sequence &sequence = place.tile.sequence;
-    Expr firstQuery = sequence.q.offset + place.tile.firstRow;
-    return map({keyTile, live}, [&](ArrayRef<Expr> v) {
-      Expr firstKey = select(v[1], v[0], 0) * plan.keys.block;
-      Exprs arguments = {sequence.index,
-                         place.head(),
-                         firstQuery,
-                         sequence.kv.offset + firstKey,
-                         firstQuery + place.tile.rows - 1,
-                         sequence.kv.offset + min(firstKey + plan.keys.block, sequence.kv.length) -
-                             1};
-      Expr keySlots = b.arg32(plan.keys.slots(host));
-      Expr keyUnit = place.table * keySlots + plan.keys.firstSlot(sequence) + v[0];
-      for (auto [axis, unit] : {std::pair(attn::Axis::Q, row), {attn::Axis::Kv, keyUnit}})
+    const Site &site = place.site;
+    Expr firstRow = site.rows().offset + place.tile.firstRow;
+    return map({column, live}, [&](ArrayRef<Expr> v) {
+      const Extent &columns = site.columns();
+      Expr first = select(v[1], v[0], 0) * plan.inner.block;
+      Exprs arguments = site.pair(site.head, firstRow, columns.offset + first);
+      arguments.append(
+          site.ordered(firstRow + place.tile.rows - 1,
+                       columns.offset + min(first + plan.inner.block, columns.length) - 1));
+      Exprs units = site.ordered(row, place.table * b.arg32(plan.inner.slots(host)) +
+                                          plan.inner.firstSlot(site.sequence) + v[0]);
+      for (auto [axis, unit] : llvm::zip(std::array{attn::Axis::Q, attn::Axis::Kv}, units))
         if (Block *summary = program.summary(axis))
           for (size_t word = 0; word < 2 * resultsOf(summary).size(); ++word)
             arguments.push_back(b.load(summaryAddress(b, axis, unit, word), v[1], b.i64(0)));
@@ -247,9 +226,9 @@ private:
         });
 
     if (audit && audit->mask && !audit->mask->getOps<attn::CheckIndexOp>().empty()) {
-      b.forRange(firstTile, firstTile + count, {}, [&](const Expr &keyTile) {
+      b.forRange(firstTile, firstTile + count, {}, [&](const Expr &column) {
         b.forRange(0, exactSteps(place), {}, [&](const Expr &step) {
-          onPairs(b, *audit, place, keyTile, step, [&](Inliner &mask) {
+          onPairs(b, *audit, place, column, step, [&](Inliner &mask) {
             mask.audit(b.boolean(true));
             return Exprs();
           });
@@ -260,18 +239,18 @@ private:
   }
 
   void addClasses() {
-    KernelBuilder b(module, "plan_classes", host);
+    KernelBuilder b(module, prefix + "_classes", host);
     // A warp takes a word of tiles, or only a byte if that is needed to fill the GPU.
     Host words = plan.tables() * plan.rows * plan.rowWords;
     Host unitBytes = select(words < host[Quantity::Multiprocessors] * 64, 1, 4);
     Host units = words * 4 / unitBytes;
-    warpRole(b, "tiles of a row", units, [&](const Expr &unit, const Expr &) {
+    addWarpRole(b, "tiles of a row", units, [&](const Expr &unit, const Expr &) {
       Expr bytes = b.arg32(unitBytes), rowBytes = b.arg32(plan.rowWords * 4),
            firstByte = unit * bytes;
       Expr row = firstByte / rowBytes, firstTile = firstByte % rowBytes * 4;
-      Place place = locate(b, plan.queries, row);
+      Place place = locate(b, plan.outer, row);
       Expr count =
-          min(ceilDiv(place.tile.sequence.kv.length, plan.keys.block) - firstTile, bytes * 4);
+          min(ceilDiv(place.site.columns().length, plan.inner.block) - firstTile, bytes * 4);
       Expr word = b.i32(0);
       b.when((place.tile.rows > 0) & (count > 0), {&word},
              [&] { word = classify(b, place, row, firstTile, count); });
@@ -288,11 +267,11 @@ private:
   /// Beyond a window's worth of rows, order no longer matters for balance.
   void addOrder() {
     constexpr int64_t kWindow = 1024, kWarps = kWindow / kWarpThreads;
-    KernelBuilder b(module, "plan_order", host);
+    KernelBuilder b(module, prefix + "_order", host);
     Value lengths = b.words("lengths", kWindow);
     Host windows = ceilDiv(plan.rows, kWindow);
     b.role("window of rows", kWarps, 1, std::nullopt, [&](const Expr &warp) {
-      enterChain(b);
+      b.joinChain();
       Expr rows = b.arg32(plan.rows), table = b.blockId() / b.arg32(windows);
       Expr first = b.blockId() % b.arg32(windows) * kWindow, count = min(rows - first, kWindow);
       Expr mine = warp * kWarpThreads + b.lanes(), live = mine < count;
@@ -315,6 +294,7 @@ private:
       b.store(first + mine, plan.orderField(b, base + rank, Plan::kRow), live);
       b.store(visited, plan.orderField(b, base + rank, Plan::kVisitedTiles), live);
       b.store(firstWord, plan.orderField(b, base + rank, Plan::kFirstWord), live);
+      b.store(first + rank, plan.orderField(b, base + mine, Plan::kRank), live);
 
       Expr counter = b.arg64(host[Quantity::WorkspaceAddress]);
       b.store(b.i32(0), counter, unequal(counter, 0) & equal(b.blockId() + warp, 0));
@@ -325,9 +305,9 @@ private:
 
 } // namespace
 
-void addPlanKernels(ModuleOp module, const Program &program, const Program *audit, const Plan &plan,
-                    Formulas &host, std::vector<Kernel> &kernels) {
-  PlanKernels(module, program, audit, plan, host, kernels).addAll();
+void addPlanKernels(ModuleOp module, StringRef prefix, const Program &program, const Program *audit,
+                    const Plan &plan, Formulas &host, std::vector<Kernel> &kernels) {
+  PlanKernels(module, prefix, program, audit, plan, host, kernels).addAll();
 }
 
 Kernel buildResetKernel(ModuleOp module, Formulas &host) {
@@ -336,7 +316,7 @@ Kernel buildResetKernel(ModuleOp module, Formulas &host) {
     tile::StartNextKernelOp::create(b);
     b.store(b.i32(0), b.arg64(host[Quantity::WorkspaceAddress]), true);
   });
-  return b.finish(Kernel::Stage::Forward, host[Quantity::PlanIsGiven], false);
+  return b.finish(Kernel::Stage::Attention, host[Quantity::PlanIsGiven], false);
 }
 
 } // namespace attnc

@@ -48,6 +48,23 @@ attn::FetchOp Program::diagonalLoad() const {
   return nullptr;
 }
 
+std::optional<double> Program::constantSlope() const {
+  if (!score)
+    return 1;
+  APFloat slope(0.0F);
+  if (!matchPattern(resultsOf(score)[attn::kSlope], m_ConstantFloat(&slope)) || !slope.isFinite())
+    return std::nullopt;
+  return slope.convertToDouble();
+}
+
+SmallVector<Operation *> learnedReadsOf(Block *function) {
+  SmallVector<Operation *> reads;
+  if (function)
+    llvm::copy_if(llvm::make_pointer_range(*function), std::back_inserter(reads),
+                  [](Operation *op) { return attn::slopeOf(op).has_value(); });
+  return reads;
+}
+
 Inliner::Inliner(KernelBuilder &b, const Program &program, Block *function, Site site,
                  ArrayRef<Expr> arguments)
     : b(b), program(program), function(function), site(std::move(site)) {
@@ -75,8 +92,11 @@ Expr Inliner::translate(Operation *op) {
       .Case([&](attn::ReadOp op) { return scalar(op); })
       .Case([&](attn::SizeOp op) { return size(op); })
       .Case([&](attn::DistanceOp) {
-        return site.keyOrigin.isNull() ? (v[0] - v[1]).f32()
-                                       : (site.keyOrigin - v[1]).f32() + site.keyStep.f32();
+        if (site.columnOrigin.isNull())
+          return (v[0] - v[1]).f32();
+        return site.rowAxis == attn::Axis::Q
+                   ? (site.columnOrigin - v[1]).f32() + site.columnStep.f32()
+                   : (v[0] - site.columnOrigin).f32() - site.columnStep.f32();
       })
       .Case([&](attn::FetchOp fetch) {
         Expr special = site.fetch ? site.fetch(fetch, v) : Expr();

@@ -21,7 +21,7 @@ struct Program {
   int64_t parameterIndex(StringRef name) const;
   /// The score's loads with this access.
   SmallVector<attn::FetchOp> scoreLoads(attn::Access access) const;
-  /// The score's load that is the same along each diagonal, or null.
+  /// The score's first load that is the same along each diagonal, or null.
   attn::FetchOp diagonalLoad() const;
   bool maskReads(attn::Argument argument) const {
     return mask && !mask->getArgument(argument).use_empty();
@@ -29,10 +29,19 @@ struct Program {
   /// A few comparisons, or no mask at all.
   bool hasShortMask() const { return !mask || mask->getOperations().size() < 16; }
   bool isPacked() const { return attn::ProblemOp(problem).getPacked(); }
+  bool hasDropout() const { return attn::ProblemOp(problem).getDropout(); }
+  Type dtype() const { return attn::ProblemOp(problem).getDtype(); }
+  int64_t headDim() const { return static_cast<int64_t>(attn::ProblemOp(problem).getHeadDim()); }
+  int64_t vHeadDim() const { return static_cast<int64_t>(attn::ProblemOp(problem).getVHeadDim()); }
+  /// The slope of a differentiated score by `s`, if that is the same everywhere.
+  std::optional<double> constantSlope() const;
   bool hasBlockLists() const { return attn::ProblemOp(problem).getListBlock().has_value(); }
 };
 
 inline ValueRange resultsOf(Block *function) { return function->getTerminator()->getOperands(); }
+
+/// A differentiated function's reads of learned parameters. `function` may be null.
+SmallVector<Operation *> learnedReadsOf(Block *function);
 
 /// The table that a kernel makes of the caller's block lists: one byte for each block.
 struct BlockTable {
@@ -48,10 +57,24 @@ struct Site {
   /// A tile's first query head. Functions that need it uniform are never given several.
   Expr head;
   const BlockTable *blockTable = nullptr;
+  /// What the rows of tiles count.
+  attn::Axis rowAxis = attn::Axis::Q;
   /// Offered each fetch with its inlined operands first. Gives null to leave it alone.
   std::function<Expr(attn::FetchOp, ArrayRef<Expr> operands)> fetch;
-  /// For `attn.distance`: a key position's part that a thread's columns share, and the rest.
-  Expr keyOrigin, keyStep;
+  /// For `attn.distance`: a position's part that a thread's columns share, and the rest.
+  Expr columnOrigin, columnStep;
+
+  const Extent &rows() const { return sequence.along(rowAxis); }
+  const Extent &columns() const { return sequence.along(across(rowAxis)); }
+  /// As (q, kv).
+  Exprs ordered(const Expr &row, const Expr &column) const {
+    return rowAxis == attn::Axis::Q ? Exprs{row, column} : Exprs{column, row};
+  }
+  /// A function's arguments for a pair of positions.
+  Exprs pair(const Expr &ofHead, const Expr &row, const Expr &column) const {
+    Exprs positions = ordered(row, column);
+    return {sequence.index, ofHead, positions[0], positions[1]};
+  }
 };
 
 /// Copies the ops behind some of a function's values to the builder's position.
@@ -65,6 +88,8 @@ public:
   Exprs values(ValueRange roots);
   Expr value(Value root) { return values(root).front(); }
   Exprs results() { return values(resultsOf(function)); }
+  /// A mask's only result, or a logit without its slopes.
+  Expr result(size_t index = 0) { return value(resultsOf(function)[index]); }
 
   Expr address(attn::FetchOp fetch, ArrayRef<Expr> indices);
   /// Reads the element as the tensor stores it.

@@ -1,18 +1,9 @@
 #include "lowering/schedule/Results.h"
 
 #include "lowering/schedule/Logits.h"
+#include "lowering/schedule/Matrices.h"
 
 namespace attnc {
-
-static Expr rowAddress(KernelBuilder &b, Role role, const Sequence &sequence, const Expr &head,
-                       const Expr &row) {
-  HostOperand tensor = b.host[role];
-  auto bytes = [&](const Expr &index, int64_t dimension) {
-    return emit<arith::MulIOp>(index.i64() & UINT32_MAX, b.arg64(tensor.stride(dimension)));
-  };
-  return b.arg64(tensor.address()) + bytes(sequence.index, 0) + bytes(head, 1) +
-         bytes(sequence.q.start + row, 2);
-}
 
 static void storeLse(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &row,
                      const Expr &isReal, const Expr &lse) {
@@ -23,16 +14,16 @@ static void storeLse(KernelBuilder &b, const Sequence &sequence, const Expr &hea
 void storeResults(KernelBuilder &b, const Program &program, const Sequence &sequence,
                   const Expr &head, const Expr &row, const Expr &isReal, const Expr &output,
                   const Expr &lse, Value staging) {
-  tile::StoreRowsOp::create(b, output.to(attn::ProblemOp(program.problem).getDtype()),
-                            rowAddress(b, Role::Out, sequence, head, row), isReal, staging);
+  tile::StoreRowsOp::create(b, output.to(program.dtype()),
+                            rowAddress(b, Role::Out, sequence, head, row), isReal, staging,
+                            program.vHeadDim());
   storeLse(b, sequence, head, row, isReal, lse);
 }
 
 void storeEmptyResults(KernelBuilder &b, const Program &program, const Program *audit,
                        const WorkItem &item) {
   constexpr int64_t kElementsPerStore = 4;
-  auto stores =
-      static_cast<int64_t>(attn::ProblemOp(program.problem).getVHeadDim()) / kElementsPerStore;
+  int64_t stores = program.vHeadDim() / kElementsPerStore;
   Expr isReal = item.sequence.index < b.arg32(b.host[Quantity::Batch]);
   b.forRange(item.head, item.head + item.heads, {}, [&](const Expr &head) {
     Expr sink =

@@ -22,24 +22,32 @@ ScoreTables::ScoreTables(KernelBuilder &b, const Program &program, int64_t slots
     memory = b.words("tables", slots * slotWords);
 }
 
+Exprs ScoreTables::operandsOf(attn::FetchOp fetch, const Expr &word, Inliner &score) const {
+  Slice slice = slices.lookup(fetch);
+  HostOperand tensor = b.host.parameter(program.parameterIndex(fetch.getTensor()));
+  Expr inside = word < slice.words, rest = word;
+  Exprs operands(slice.sizes.size() + 1);
+  for (int64_t dimension = std::ssize(slice.sizes) - 1; dimension >= 0; --dimension) {
+    Expr &index = operands[dimension + 1];
+    if (int64_t size = slice.sizes[dimension]) {
+      index = (rest % size).i64();
+      rest = rest / size;
+    } else {
+      index = score.value(fetch.getIndices()[dimension]);
+      inside = inside & within(index, b.arg64(tensor.size(dimension)));
+    }
+  }
+  operands[0] = inside;
+  return operands;
+}
+
 void ScoreTables::fill(const Expr &slot, const Site &site) const {
   for (auto [fetch, slice] : slices) {
     Inliner score(b, program, program.score, site, {site.sequence.index, site.head});
-    HostOperand tensor = b.host.parameter(program.parameterIndex(fetch.getTensor()));
     auto copyWords = [&](const Expr &first) {
-      Expr word = min(first + b.lanes(), slice.words), inside = word < slice.words, rest = word;
-      Exprs indices(slice.sizes.size());
-      for (int64_t dimension = std::ssize(indices) - 1; dimension >= 0; --dimension) {
-        Expr &index = indices[dimension];
-        if (int64_t size = slice.sizes[dimension]) {
-          index = (rest % size).i64();
-          rest = rest / size;
-        } else {
-          index = score.value(fetch.getIndices()[dimension]);
-          inside = inside & within(index, b.arg64(tensor.size(dimension)));
-        }
-      }
-      Expr value = score.load(fetch, inside, indices);
+      Expr word = min(first + b.lanes(), slice.words);
+      Exprs operands = operandsOf(fetch, word, score);
+      Expr value = score.load(fetch, operands[0], ArrayRef(operands).drop_front());
       b.write(value.isFloat() ? value.bitcast(b.getI32Type()) : value.i32(), memory,
               slot * slotWords + slice.offset + word);
     };
@@ -47,17 +55,20 @@ void ScoreTables::fill(const Expr &slot, const Site &site) const {
   }
 }
 
-Expr ScoreTables::read(const Expr &slot, attn::FetchOp fetch, ArrayRef<Expr> operands) const {
-  const auto *found = slices.find(fetch);
-  if (found == slices.end())
-    return {};
-  const Slice &slice = found->second;
+Expr ScoreTables::wordOf(attn::FetchOp fetch, ArrayRef<Expr> operands) const {
+  Slice slice = slices.lookup(fetch);
   Expr word = b.i32(0);
   for (auto [size, index] : llvm::zip(slice.sizes, operands.drop_front()))
     if (size > 0)
       word = word * size + index.i32();
+  return select(operands[0], word, slice.words);
+}
+
+Expr ScoreTables::read(const Expr &slot, attn::FetchOp fetch, ArrayRef<Expr> operands) const {
+  if (!slices.contains(fetch))
+    return {};
   Expr bits =
-      b.read(memory, slot * slotWords + slice.offset + select(operands[0], word, slice.words));
+      b.read(memory, slot * slotWords + slices.lookup(fetch).offset + wordOf(fetch, operands));
   return fetch.getType().isF32() ? bits.bitcast(fetch.getType()) : bits.to(fetch.getType());
 }
 

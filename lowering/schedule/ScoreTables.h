@@ -16,6 +16,12 @@ public:
   /// `operands` are the fetch's, inlined. Null if it is not one of the tables.
   Expr read(const Expr &slot, attn::FetchOp fetch, ArrayRef<Expr> operands) const;
 
+  /// A slice's elements are numbered, and one more word stands for all outside the tensor.
+  int64_t wordsOf(attn::FetchOp fetch) const { return slices.lookup(fetch).words + 1; }
+  Expr wordOf(attn::FetchOp fetch, ArrayRef<Expr> operands) const;
+  /// The reverse. `score` knows the sequence and the head.
+  Exprs operandsOf(attn::FetchOp fetch, const Expr &word, Inliner &score) const;
+
 private:
   struct Slice {
     /// Its first word in a slot. A word of 0 follows it, for indices outside the tensor.

@@ -7,13 +7,12 @@ constexpr int64_t kLastPosition = attn::kPositionLimit - 1;
 
 struct AxisNames {
   Role matrix, starts, offset, whole;
-  Quantity longest;
 };
 
 AxisNames namesOf(attn::Axis axis) {
   if (axis == attn::Axis::Q)
-    return {Role::Q, Role::QStarts, Role::QOffset, Role::QWhole, Quantity::QLen};
-  return {Role::K, Role::KvStarts, Role::KvOffset, Role::KvWhole, Quantity::KvLen};
+    return {Role::Q, Role::QStarts, Role::QOffset, Role::QWhole};
+  return {Role::K, Role::KvStarts, Role::KvOffset, Role::KvWhole};
 }
 
 /// Entry `index` of cu_seqlens, within the tensor. The entry after the last is the tensor's end.
@@ -24,14 +23,15 @@ Expr startOf(KernelBuilder &b, const AxisNames &names, const Expr &index) {
   return clamp(b.loadInput(address, index <= b.arg32(b.host[Quantity::Batch]), total), 0, total);
 }
 
-Extent loadExtent(KernelBuilder &b, attn::Axis axis, const Expr &index, bool packed) {
+Extent loadExtent(KernelBuilder &b, attn::Axis axis, const Expr &index, bool packed,
+                  bool takesSpare) {
   AxisNames names = namesOf(axis);
   Expr isReal = index < b.arg32(b.host[Quantity::Batch]);
-  Extent extent{b.i32(0), b.arg32(b.host[names.longest])};
+  Extent extent{b.i32(0), b.arg32(b.host[lengthAlong(axis)])};
   if (packed) {
     extent.start = startOf(b, names, index);
     Expr rows = max(startOf(b, names, index + 1) - extent.start, 0);
-    extent.length = select(isReal, min(rows, extent.length), axis == attn::Axis::Q ? rows : 0);
+    extent.length = select(isReal, min(rows, extent.length), takesSpare ? rows : 0);
   }
   auto position = [&](Role role) {
     HostOperand operand = b.host[role];
@@ -48,9 +48,9 @@ Extent loadExtent(KernelBuilder &b, attn::Axis axis, const Expr &index, bool pac
 
 } // namespace
 
-Sequence Sequence::load(KernelBuilder &b, const Expr &index, bool packed) {
-  Sequence sequence{index, loadExtent(b, attn::Axis::Q, index, packed),
-                    loadExtent(b, attn::Axis::Kv, index, packed)};
+Sequence Sequence::load(KernelBuilder &b, const Expr &index, bool packed, attn::Axis spare) {
+  auto along = [&](attn::Axis axis) { return loadExtent(b, axis, index, packed, axis == spare); };
+  Sequence sequence{index, along(attn::Axis::Q), along(attn::Axis::Kv)};
   Expr atEnd = b.arg32(b.host[Quantity::AlignEnd]) > 0;
   sequence.q.offset = select(atEnd, sequence.kv.whole - sequence.q.length, sequence.q.offset);
   sequence.q.whole = select(atEnd, sequence.kv.whole, sequence.q.whole);
@@ -60,7 +60,7 @@ Sequence Sequence::load(KernelBuilder &b, const Expr &index, bool packed) {
 Host Tiling::slots(Formulas &host) const {
   AxisNames names = namesOf(axis);
   return packed ? host[names.matrix].size(2) / block + host[Quantity::Batch] + 1
-                : ceilDiv(host[names.longest], block);
+                : ceilDiv(host[lengthAlong(axis)], block);
 }
 
 Expr Tiling::firstSlot(const Sequence &sequence) const {
@@ -77,13 +77,13 @@ Tiling::Tile Tiling::locate(KernelBuilder &b, const Expr &sequence, const Expr &
         {&index, &end}, [&] { return end - index > 1; },
         [&] {
           Expr stride = ceilDiv(end - index, tile::kWarpThreads);
-          Expr tried = min(index + b.lanes() * stride, end - 1);
+          Expr tried = min(index + b.warpLanes() * stride, end - 1);
           Expr starts = startOf(b, namesOf(axis), tried) / block + tried;
           index = b.reduce(tile::Combiner::Max, select(starts <= slot, tried, index));
           end = min(end, index + stride);
         });
   }
-  Sequence found = Sequence::load(b, index, packed);
+  Sequence found = Sequence::load(b, index, packed, axis);
   Expr length = found.along(axis).length, number = slot - firstSlot(found);
   Expr firstRow = select(within(number, ceilDiv(length, block)), number * block, length);
   return {found, firstRow, min(length - firstRow, block)};

@@ -6,6 +6,14 @@
 
 namespace attnc {
 
+inline attn::Axis across(attn::Axis axis) {
+  return axis == attn::Axis::Q ? attn::Axis::Kv : attn::Axis::Q;
+}
+/// The longest sequence's rows, at most.
+inline Quantity lengthAlong(attn::Axis axis) {
+  return axis == attn::Axis::Q ? Quantity::QLen : Quantity::KvLen;
+}
+
 /// A sequence's queries or keys.
 struct Extent {
   /// Its first row in a packed tensor, else 0, and its rows in this call.
@@ -19,8 +27,10 @@ struct Sequence {
   Extent q, kv;
 
   /// Reads and clamps what the caller keeps in device memory. In a packed batch the index may be
-  /// the batch size: that sequence has the query rows after the last real one, and no keys.
-  static Sequence load(KernelBuilder &b, const Expr &index, bool packed);
+  /// the batch size: that sequence has the rows along `spare` after the last real one, and no
+  /// others.
+  static Sequence load(KernelBuilder &b, const Expr &index, bool packed,
+                       attn::Axis spare = attn::Axis::Q);
 
   const Extent &along(attn::Axis axis) const { return axis == attn::Axis::Q ? q : kv; }
 };

@@ -21,7 +21,7 @@ Softmax::Step Softmax::advance(KernelBuilder &b, Expr logits, const Expr &factor
 
   // One fma scales a logit and subtracts the shift. The shift's own rounding error ends up in the
   // exponent, though, so rows with huge logits subtract first.
-  constexpr double kLargestShift = 512;
+
   Expr huge = abs(shift) > kLargestShift;
   b.when(b.any(huge), {&logits}, [&] { logits = logits - select(huge, base, 0); });
   Expr weights = map({logits, -select(huge, 0, shift)}, [&](ArrayRef<Expr> v) {

@@ -8,6 +8,8 @@ namespace attnc {
 
 /// Logits come unscaled: the true ones are `factor` times them, for a positive `factor`.
 struct Softmax {
+  /// Beyond this, the rounding error of what is subtracted from an exponent matters.
+  static constexpr double kLargestShift = 512;
   /// Each row's largest logit so far, and each thread's share of its sum. Null before any tile.
   Expr top, sum;
 

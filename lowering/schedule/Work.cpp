@@ -4,9 +4,9 @@ namespace attnc {
 
 SmallVector<Expr *> WorkItem::fields() {
   Extent &q = sequence.q, &kv = sequence.kv;
-  return {&tiles,   &firstRow,  &rows,           &head,      &heads,    &kvHead,
-          &planRow, &firstWord, &sequence.index, &q.start,   &q.length, &q.offset,
-          &q.whole, &kv.start,  &kv.length,      &kv.offset, &kv.whole};
+  return {&tiles,     &firstRow,       &rows,     &head,     &heads,    &kvHead,  &planRow,
+          &firstWord, &sequence.index, &q.start,  &q.length, &q.offset, &q.whole, &kv.start,
+          &kv.length, &kv.offset,      &kv.whole, &part,     &skipped,  &isLast};
 }
 
 void WorkItem::write(KernelBuilder &b, Value words, const Expr &slot) const {
@@ -23,20 +23,12 @@ WorkItem WorkItem::read(KernelBuilder &b, Value words, const Expr &slot) {
   return item;
 }
 
-WorkOrder::WorkOrder(const Plan &plan, Formulas &host, bool sharesTiles) : plan(plan) {
-  constexpr int64_t kAllRows = 30;
-  Host qLen = host[Quantity::QLen], kvHeads = host[Quantity::KvHeads];
-  group = max(host[Quantity::Heads] / kvHeads, 1);
-  // One copy must bring in whole heads for a warpgroup.
-  Host shares = sharesTiles ? (1 < group) * (qLen < tile::kMmaRows + 1) * (plan.headTables < 2) : 0;
-  rowBits = select(shares, ceilLog2(qLen), kAllRows);
-  headsPerTile = max(plan.queries.block / (1 << rowBits), 1);
-  tilesPerGroup = ceilDiv(group, headsPerTile);
-  columnsPerSequence = kvHeads * tilesPerGroup;
-  columns = columnsPerSequence * (plan.queries.packed ? 1 : host[Quantity::Batch]);
+WorkOrder::WorkOrder(const Plan &plan, Formulas &host, const Host &columnsPerSequence)
+    : plan(plan), columnsPerSequence(columnsPerSequence),
+      columns(columnsPerSequence * (plan.outer.packed ? 1 : host[Quantity::Batch])) {
   items = columns * plan.rows;
 
-  // Going column by column keeps one head's keys in L2 while all its queries pass. Only the end
+  // Going column by column keeps what one head streams in L2 while all its rows pass. Only the end
   // needs balancing, so just enough columns for a few waves go longest first together.
   constexpr int64_t kTailWaves = 2;
   tailColumns = plan.isNeeded
@@ -44,7 +36,7 @@ WorkOrder::WorkOrder(const Plan &plan, Formulas &host, bool sharesTiles) : plan(
                     : 0;
 }
 
-WorkItem WorkOrder::item(KernelBuilder &b, const Expr &ticket) const {
+WorkOrder::Place WorkOrder::place(KernelBuilder &b, const Expr &ticket) const {
   Expr rows = b.arg32(plan.rows), column = ticket / rows, rank = ticket % rows;
   if (plan.isNeeded) {
     Expr inTail = ticket - b.arg32((columns - tailColumns) * plan.rows),
@@ -52,13 +44,14 @@ WorkItem WorkOrder::item(KernelBuilder &b, const Expr &ticket) const {
     column = select(inTail < 0, column, b.arg32(columns - tailColumns) + inTail % width);
     rank = select(inTail < 0, rank, inTail / width);
   }
-  WorkItem item;
-  Expr sequence = column / b.arg32(columnsPerSequence), part = column % b.arg32(columnsPerSequence);
-  Expr firstInGroup = part % b.arg32(tilesPerGroup) * b.arg32(headsPerTile);
-  item.kvHead = part / b.arg32(tilesPerGroup);
-  item.head = item.kvHead * b.arg32(group) + firstInGroup;
-  item.heads = min(b.arg32(headsPerTile), b.arg32(group) - firstInGroup);
+  return {column / b.arg32(columnsPerSequence), column % b.arg32(columnsPerSequence), rank};
+}
 
+WorkItem WorkOrder::item(KernelBuilder &b, const Place &place, const Expr &head) const {
+  const auto &[sequence, column, rank] = place;
+  Expr rows = b.arg32(plan.rows);
+  WorkItem item;
+  item.head = head;
   // Everything read from the plan is clamped, since the caller's may be stale.
   Expr slot = rank, visited = b.i32(INT32_MAX);
   if (plan.isNeeded) {
@@ -71,12 +64,60 @@ WorkItem WorkOrder::item(KernelBuilder &b, const Expr &ticket) const {
     item.firstWord = clamp(entry(Plan::kFirstWord), 0, b.arg32(plan.rowWords - 1));
     item.planRow = table + slot;
   }
-  Tiling::Tile tile = plan.queries.locate(b, sequence, slot);
+  Tiling::Tile tile = plan.outer.locate(b, sequence, slot);
   item.sequence = tile.sequence;
   item.firstRow = tile.firstRow;
   item.rows = tile.rows;
-  item.tiles = select(tile.rows > 0,
-                      clamp(visited, 0, ceilDiv(tile.sequence.kv.length, plan.keys.block)), 0);
+  Expr most = ceilDiv(tile.sequence.along(plan.inner.axis).length, plan.inner.block);
+  item.tiles = select(tile.rows > 0, clamp(visited, 0, most), 0);
+  return item;
+}
+
+Expr WorkOrder::rankFor(KernelBuilder &b, const Place &place, const WorkItem &item,
+                        const Expr &head) const {
+  if (!plan.isNeeded)
+    return place.rank;
+  Expr rows = b.arg32(plan.rows),
+       row = plan.tableOf(b, place.sequence, head) * rows + item.planRow % rows;
+  return clamp(
+      b.load(plan.orderField(b, row, Plan::kRank), b.arg32(plan.headTables) > 1, place.rank), 0,
+      rows - 1);
+}
+
+Expr WorkOrder::nextTicket(KernelBuilder &b, const Expr &ticket, const Host &blocks,
+                           const Host &counter) const {
+  // Items without a plan are all alike, and need no counter.
+  return (plan.isNeeded ? Expr(b, tile::TakeTicketOp::create(b, b.arg64(counter))) : ticket) +
+         b.arg32(blocks);
+}
+
+void WorkOrder::require(Variant &variant, Formulas &host) const {
+  variant.requirements.push_back({items.in(host), int64_t{1} << 30,
+                                  plan.outer.axis == attn::Axis::Q
+                                      ? "tiles of queries; the limit is 2^30"
+                                      : "tiles of keys; the limit is 2^30"});
+}
+
+HeadPacking::HeadPacking(const Plan &plan, Formulas &host, bool isAllowed)
+    : group(groupSize(host)) {
+  constexpr int64_t kAllRows = 30;
+  Host qLen = host[Quantity::QLen];
+  // One copy must bring in whole heads for a warpgroup.
+  Host shares = isAllowed ? (1 < group) * (qLen < tile::kMmaRows + 1) * (plan.headTables < 2) : 0;
+  rowBits = select(shares, ceilLog2(qLen), kAllRows);
+  headsPerTile = max(plan.outer.block / (1 << rowBits), 1);
+  tilesPerGroup = ceilDiv(group, headsPerTile);
+  columnsPerSequence = host[Quantity::KvHeads] * tilesPerGroup;
+}
+
+WorkItem HeadPacking::item(KernelBuilder &b, const WorkOrder &order, const Expr &ticket) const {
+  WorkOrder::Place place = order.place(b, ticket);
+  Expr firstInGroup = place.column % b.arg32(tilesPerGroup) * b.arg32(headsPerTile);
+  Expr kvHead = place.column / b.arg32(tilesPerGroup);
+  Expr heads = min(b.arg32(headsPerTile), b.arg32(group) - firstInGroup);
+  WorkItem item = order.item(b, place, kvHead * b.arg32(group) + firstInGroup);
+  item.kvHead = kvHead;
+  item.heads = heads;
   return item;
 }
 
@@ -104,6 +145,11 @@ TileCursor::Tile TileCursor::next(const Expr &step) {
   Tile tile{word * Plan::kTilesPerWord + bit / 2, unequal((bits >> bit) & 2, 0)};
   bits = bits & ~(3 << bit);
   return tile;
+}
+
+void TileCursor::skip(const Expr &count) {
+  if (plan.isNeeded)
+    b.forRange(0, count, state(), [&](const Expr &step) { next(step); });
 }
 
 } // namespace attnc

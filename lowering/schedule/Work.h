@@ -6,15 +6,19 @@
 
 namespace attnc {
 
-/// One tile of queries, against all the keys that it sees.
+/// One tile of rows, against the tiles of columns that it sees. Rows are queries or keys.
 struct WorkItem {
   Sequence sequence;
-  /// Counted from the sequence's first query.
+  /// Counted from the sequence's first row.
   Expr firstRow, rows;
   /// The query heads in the tile: several only when queries are short.
   Expr head, heads, kvHead;
-  /// The tiles of keys to visit, the plan's row that lists them, and that row's first useful word.
+  /// The tiles to visit, the plan's row that lists them, and that row's first useful word.
   Expr tiles, planRow, firstWord;
+  /// Where work is split: which part this is, and the listed tiles that come before its own.
+  Expr part, skipped;
+  /// 1 unless the next item is another head's on the same rows.
+  Expr isLast;
 
   static constexpr int64_t kWords = 20;
   void write(KernelBuilder &b, Value words, const Expr &slot) const;
@@ -25,25 +29,54 @@ private:
   SmallVector<Expr *> fields();
 };
 
-/// Numbers the items of a call in the order in which they are handed out.
+/// Numbers the items of a call in the order in which they are handed out. A column is all the rows
+/// of one sequence, or of the packed batch, for one head or some such share of the work.
 class WorkOrder {
 public:
-  /// With `sharesTiles`, query heads of one key head share a tile when queries are short.
-  WorkOrder(const Plan &plan, Formulas &host, bool sharesTiles);
+  WorkOrder(const Plan &plan, Formulas &host, const Host &columnsPerSequence);
 
   Host items;
-  /// Row r of a tile is query r % 2^rowBits of head r / 2^rowBits.
-  Host rowBits;
 
-  WorkItem item(KernelBuilder &b, const Expr &ticket) const;
+  struct Place {
+    /// The column counts within the sequence, and the rank from the longest row.
+    Expr sequence, column, rank;
+  };
+  Place place(KernelBuilder &b, const Expr &ticket) const;
+  /// Leaves `heads`, `kvHead` and the fields of split work null.
+  WorkItem item(KernelBuilder &b, const Place &place, const Expr &head) const;
+  /// The rank of an item's rows among those of another head.
+  Expr rankFor(KernelBuilder &b, const Place &place, const WorkItem &item, const Expr &head) const;
+  /// `counter` is the address of an i32 that started as 0.
+  Expr nextTicket(KernelBuilder &b, const Expr &ticket, const Host &blocks,
+                  const Host &counter) const;
+  void require(Variant &variant, Formulas &host) const;
 
 private:
   const Plan &plan;
-  /// A column is one sequence's (or the packed batch's) items for one tile's worth of heads.
-  Host group, headsPerTile, tilesPerGroup, columnsPerSequence, columns, tailColumns;
+  Host columnsPerSequence, columns, tailColumns;
 };
 
-/// Walks the key tiles that an item visits.
+/// Query heads of one key head share a tile when queries are short.
+class HeadPacking {
+public:
+  HeadPacking(const Plan &plan, Formulas &host, bool isAllowed);
+
+  /// Row r of a tile is query r % 2^rowBits of head r / 2^rowBits.
+  Host rowBits;
+  Host columnsPerSequence;
+
+  WorkItem item(KernelBuilder &b, const WorkOrder &order, const Expr &ticket) const;
+
+private:
+  Host group, headsPerTile, tilesPerGroup;
+};
+
+/// The query heads of one key head.
+inline Host groupSize(Formulas &host) {
+  return max(host[Quantity::Heads] / host[Quantity::KvHeads], 1);
+}
+
+/// Walks the tiles that an item visits.
 class TileCursor {
 public:
   TileCursor(KernelBuilder &b, const Plan &plan, const WorkItem &item);
@@ -51,8 +84,9 @@ public:
   struct Tile {
     Expr index, isPartial;
   };
-  /// `step` counts the calls.
+  /// `step` counts the tiles so far, skipped ones too.
   Tile next(const Expr &step);
+  void skip(const Expr &count);
   SmallVector<Expr *> state() { return {&word, &bits}; }
 
 private:

@@ -1,5 +1,6 @@
 """Attention with your own mask and score functions, compiled to block-sparse GPU kernels."""
 
+from attnc._call import Gradients
 from attnc._capi import Error
 from attnc._kernel import Parameter, Tiles
 from attnc._options import BlockLists
@@ -11,6 +12,7 @@ __all__ = [
     "Attention",
     "BlockLists",
     "Error",
+    "Gradients",
     "IndexWarning",
     "Parameter",
     "Plan",

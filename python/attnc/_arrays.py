@@ -30,8 +30,13 @@ class Arrays(Protocol):
 
     def describe(self, array: Any, dtype: str) -> _capi.Tensor: ...
 
-    def result(self, array: Any, dtype: str, like: Any, inputs: list[Any]) -> Any:
-        """An output in the form that the caller expects, given Q and all other inputs."""
+    def result(self, array: Any, dtype: str, like: Any) -> Any:
+        """An output in the form that the caller expects, given Q."""
+
+    def random_state(self) -> Any:
+        """Two fresh i64 from the library's own generator."""
+
+    def wants_determinism(self) -> bool: ...
 
 
 def is_torch(value: Any) -> bool:
@@ -134,7 +139,13 @@ class NumpyArrays:
         strides = [stride // array.itemsize for stride in array.strides]
         return describe(array.ctypes.data, dtype, array.shape, strides)
 
-    def result(self, array: Any, dtype: str, like: Any, inputs: list[Any]) -> Any:
+    def random_state(self) -> Any:
+        return np.random.randint(0, 2**63 - 1, 2, np.int64)
+
+    def wants_determinism(self) -> bool:
+        return False
+
+    def result(self, array: Any, dtype: str, like: Any) -> Any:
         if dtype != "bf16":
             return array
         if like.dtype.name == "bfloat16":

@@ -2,7 +2,7 @@
 
 import ctypes
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,14 @@ from attnc._kernel import Parameter, Variant
 from attnc._options import Options
 
 POSITIONS = ("q_offset", "kv_offset", "q_whole_len", "kv_whole_len")
+
+
+class Gradients(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    learned: dict[str, Any]
+    """By the parameter's name."""
 
 
 def _padded(size: int) -> int:
@@ -38,7 +46,6 @@ class Call:
         self.raw = _capi.Call(stream=arrays.stream(), align_end=options.align == "end")
         self.packed = options.cu_seqlens_q is not None
         self._kept: list[Any] = []
-        self.bound: list[Any] = []
         self.mask_inputs: list[Any] = []
         """The arrays, as the caller gave them, on whose contents a plan depends."""
 
@@ -53,8 +60,11 @@ class Call:
         for name in POSITIONS:
             if (value := getattr(options, name)) is not None:
                 setattr(self.raw, name, ctypes.pointer(self._value(name, value, "i32", True, True)))
+        self._set_dropout()
+        self.raw.splits = options.splits or 0
 
-    def variant(self, **fixed: int) -> Variant:
+    def variant(self, learned: tuple[str, ...] | None, **fixed: int) -> Variant:
+        """`learned` is None for a call without gradients."""
         options = self.options
         list_q, list_kv = options.block_lists.sizes() if options.block_lists else (0, 0)
         return Variant(
@@ -64,15 +74,16 @@ class Call:
             self.packed,
             list_q,
             list_kv,
-            *(
-                size or 0
-                for size in (options.block_m, options.block_n, options.stages, options.warps)
-            ),
+            **{name: getattr(options, name) or 0 for name in _capi.TILE_OPTIONS},
+            dropout=options.dropout != 0,
+            backward=learned is not None,
+            deterministic=learned is not None and bool(options.deterministic),
+            learned=tuple(sorted(set(learned or ()))),
             **fixed,
         )
 
     def bind(self, parameters: dict[str, Parameter], bindings: dict[str, Any]) -> None:
-        self.bound, values = list(bindings.values()), []
+        values = []
         for name, value in bindings.items():
             if name not in parameters:
                 known = f"; it has {', '.join(parameters)}" if parameters else ""
@@ -93,20 +104,60 @@ class Call:
                 self._set_list(kind)
 
     def add_results(self, dtype: str, lse_dtype: str | None) -> tuple[Any, Any]:
-        """Allocates the output, with q's order in memory, and LSE."""
-        shape = (*self.q.shape[:-1], _padded(self.v_head_dim))
-        strides = self.raw.q.contents.strides
-        if not self.packed and (self.options.layout == "bshd" or 0 < strides[1] < strides[2]):
-            out = self.arrays.empty((shape[0], shape[2], shape[1], shape[3]), dtype).swapaxes(1, 2)
-        else:
-            out = self.arrays.empty(shape, dtype)
-        self.raw.out = self._tensor(out, dtype)
-        lse = None
+        """Allocates the output and LSE."""
+        out, lse = self._result("out", "q", self.v_head_dim, dtype), None
         if lse_dtype:
+            shape = tuple(self.q.shape)
             lse = self.arrays.empty(shape[1::-1] if self.packed else shape[:3], lse_dtype)
             self.raw.lse = self._tensor(lse, lse_dtype)
-        out = self._in_layout(out)
-        return (out if shape[-1] == self.v_head_dim else out[..., : self.v_head_dim]), lse
+        return out, lse
+
+    def add_backward_inputs(self, **inputs: Any) -> None:
+        """Any of out, lse, dout and dlse."""
+        for name, value in inputs.items():
+            if value is None and name == "dlse":
+                continue
+            if not (is_torch(value) or isinstance(value, np.ndarray)):
+                raise Error(f"{name} must be a NumPy array or a PyTorch tensor, not {type(value)}")
+            if name.endswith("lse"):
+                setattr(
+                    self.raw, name, self._tensor(self.arrays.convert(value, "f32", name), "f32")
+                )
+                continue
+            self._matrix(name, value)
+            if value.shape[-1] != self.v_head_dim:
+                raise Error(
+                    f"{name}'s head size is {value.shape[-1]}, but v's is {self.v_head_dim}"
+                )
+
+    def add_gradients(self, dtype: str, learned: list[str], learned_dtype: str) -> Gradients:
+        """Allocates them."""
+        shapes = {
+            value.name.decode(): tuple(value.tensor[0].shape[: value.tensor[0].rank])
+            for value in self.raw.bindings[: self.raw.binding_count]
+            if value.tensor
+        }
+        of_learned = {
+            name: self.arrays.empty(shapes.get(name, ()), learned_dtype) for name in learned
+        }
+        values = [
+            _capi.Value(name=name.encode(), tensor=self._tensor(gradient, learned_dtype))
+            for name, gradient in of_learned.items()
+        ]
+        self.raw.gradients = (_capi.Value * len(values))(*values)
+        self.raw.gradient_count = len(values)
+        return Gradients(
+            self._result("dq", "q", self.head_dim, dtype),
+            self._result("dk", "k", self.head_dim, dtype),
+            self._result("dv", "v", self.v_head_dim, dtype),
+            of_learned,
+        )
+
+    def launch(self, module: _capi.Handle, direction: str) -> None:
+        prefix = "" if direction == "forward" else "backward_"
+        if size := _capi.size(f"{prefix}workspace_size", module, self.raw):
+            self.raw.workspace, self.raw.workspace_bytes = self.allocate(size)[1], size
+        _capi.call(direction, module, self.raw)
 
     def allocate(self, size: int) -> tuple[Any, int]:
         """Memory, and its address."""
@@ -116,6 +167,31 @@ class Call:
     def _tensor(self, array: Any, dtype: str) -> Any:
         self._kept.append(array)
         return ctypes.pointer(self.arrays.describe(array, dtype))
+
+    def _result(self, name: str, like: str, width: int, dtype: str) -> Any:
+        """A matrix with the rows of another, and its order in memory."""
+        shape = (*getattr(self, like).shape[:-1], _padded(width))
+        strides = getattr(self.raw, like).contents.strides
+        if not self.packed and (self.options.layout == "bshd" or 0 < strides[1] < strides[2]):
+            array = self.arrays.empty((shape[0], shape[2], shape[1], shape[3]), dtype).swapaxes(
+                1, 2
+            )
+        else:
+            array = self.arrays.empty(shape, dtype)
+        setattr(self.raw, name, self._tensor(array, dtype))
+        array = self._in_layout(array)
+        return array if shape[-1] == width else array[..., :width]
+
+    def _set_dropout(self) -> None:
+        options = self.options
+        if options.lacks_seed():
+            raise Error("give dropout the dropout_seed that the forward pass had")
+        self.raw.dropout = options.dropout
+        self.raw.dropout_seed = options.dropout_seed or 0
+        self.raw.dropout_offset = options.dropout_offset
+        if options.dropout_state is not None:
+            state = self.arrays.convert(options.dropout_state, "i64", "dropout_state")
+            self.raw.dropout_state = self._tensor(state, "i64")
 
     def _in_layout(self, array: Any) -> Any:
         return array.swapaxes(1, 2) if self.options.layout == "bshd" and not self.packed else array

@@ -41,7 +41,7 @@ class Value(Struct):
 
 
 class Plan(Struct):
-    _fields_ = _fields(memory=c_void_p, bytes=c_size_t, identity=c_uint64 * 3)
+    _fields_ = _fields(memory=c_void_p, bytes=c_size_t, identity=c_uint64 * 4)
 
 
 class Call(Struct):
@@ -58,21 +58,37 @@ class Call(Struct):
         workspace=c_void_p,
         workspace_bytes=c_size_t,
         stream=c_void_p,
+        dropout=c_double,
+        **_all(c_uint64, "dropout_seed dropout_offset"),
+        **_all(POINTER(Tensor), "dropout_state dout dlse dq dk dv"),
+        gradients=POINTER(Value),
+        gradient_count=c_size_t,
+        splits=c_int32,
     )
 
 
 _PROBLEM = "arch dtype head_dim v_head_dim packed list_block_q list_block_kv"
+_TRAINING = "dropout backward deterministic"
 _TILES = "block_m block_n stages warps"
+_BWD_TILES = "bwd_block_m bwd_block_n bwd_stages bwd_warps"
+TILE_OPTIONS = f"{_TILES} {_BWD_TILES}".split()
 
 
 class CompileOptions(Struct):
-    _fields_ = _fields(file_name=c_char_p, **_all(c_int32, f"emit {_PROBLEM} {_TILES}"))
+    _fields_ = _fields(
+        file_name=c_char_p,
+        **_all(c_int32, f"emit {_PROBLEM} {_TILES} {_TRAINING}"),
+        learned=POINTER(c_char_p),
+        learned_count=c_size_t,
+        **_all(c_int32, _BWD_TILES),
+    )
 
 
 class BundleInfo(Struct):
     _fields_ = _fields(
         **_all(c_int32, f"format_version {_PROBLEM} {_TILES}"),
         **_all(c_int32, "shared_bytes shared_limit parameter_count"),
+        **_all(c_int32, f"{_TRAINING} {_BWD_TILES} bwd_shared_bytes"),
     )
 
 
@@ -84,6 +100,7 @@ class Parameter(Struct):
         size_names=c_char_p * 4,
         **_all(c_int32, "in_mask has_default"),
         default_value=c_double,
+        learned=c_int32,
     )
 
 

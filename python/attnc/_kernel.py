@@ -18,6 +18,8 @@ class Parameter:
     """Empty for a scalar."""
     default: float | None
     in_mask: bool
+    learned: bool = False
+    """Whether a bundle gives its gradient."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,14 @@ class Variant:
     block_n: int = 0
     stages: int = 0
     warps: int = 0
+    bwd_block_m: int = 0
+    bwd_block_n: int = 0
+    bwd_stages: int = 0
+    bwd_warps: int = 0
+    dropout: bool = False
+    backward: bool = False
+    deterministic: bool = False
+    learned: tuple[str, ...] = ()
     arch: int = 90
     emit: int = _capi.EMIT_SIMULATOR_BUNDLE
 
@@ -68,10 +78,13 @@ class Kernel:
 
     @classmethod
     def from_source(cls, source: bytes, file_name: bytes, variant: Variant) -> "Kernel":
-        for name, value in asdict(variant).items():
+        numbers = asdict(variant)
+        names = [name.encode() for name in numbers.pop("learned")]
+        for name, value in numbers.items():
             if not isinstance(value, int) or not 0 <= value < 2**31:
                 raise _capi.Error(f"{name} must be a positive 32-bit integer, not {value!r}")
-        options = _capi.CompileOptions(file_name=file_name, **asdict(variant))
+        options = _capi.CompileOptions(file_name=file_name, **numbers)
+        options.learned, options.learned_count = (ctypes.c_char_p * len(names))(*names), len(names)
         output = _capi.Handle("output", "compile", source, ctypes.c_size_t(len(source)), options)
         return cls(ctypes.c_void_p(_capi.library().attnc_output_bundle(output)), output)
 
@@ -80,6 +93,7 @@ class Kernel:
         bundle = _capi.Handle("bundle", "bundle_load", data, ctypes.c_size_t(len(data)))
         return cls(bundle, bundle)
 
+    @functools.cached_property
     def parameters(self) -> dict[str, Parameter]:
         found = {}
         for index in range(self.info.parameter_count):
@@ -92,8 +106,13 @@ class Kernel:
                 sizes=tuple(name.decode() if name else size for name, size in pairs),
                 default=raw.default_value if raw.has_default else None,
                 in_mask=bool(raw.in_mask),
+                learned=bool(raw.learned),
             )
         return found
+
+    def learned_with(self, names: tuple[str, ...]) -> list[str]:
+        """A bundle writes all of its gradients, and the runtime refuses any other name."""
+        return sorted({*names, *(name for name, p in self.parameters.items() if p.learned)})
 
     def module(self, gpu: int | None) -> _capi.Handle:
         """On that GPU, or on the simulator for None."""

@@ -1,5 +1,6 @@
 """The options of a call."""
 
+import numbers
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -52,6 +53,16 @@ class Options:
     block_n: int | None = None
     stages: int | None = None
     warps: int | None = None
+    bwd_block_m: int | None = None
+    bwd_block_n: int | None = None
+    bwd_stages: int | None = None
+    bwd_warps: int | None = None
+    deterministic: bool | None = None
+    splits: int | None = None
+    dropout: float = 0.0
+    dropout_seed: int | None = None
+    dropout_offset: int = 0
+    dropout_state: Any = None
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -63,6 +74,21 @@ class Options:
                 raise Error(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
         if (self.cu_seqlens_q is None) != (self.cu_seqlens_kv is None):
             raise Error("cu_seqlens_q and cu_seqlens_kv go together")
+        for name, least, bits in (
+            ("dropout_seed", 0, 64),
+            ("dropout_offset", 0, 64),
+            ("splits", 1, 31),
+        ):
+            value = getattr(self, name)
+            if value is not None and not (
+                isinstance(value, numbers.Integral) and least <= int(value) < 2**bits
+            ):
+                raise Error(
+                    f"{name} must be an integer from {least} to below 2^{bits}, not {value!r}"
+                )
+
+    def lacks_seed(self) -> bool:
+        return self.dropout != 0 and self.dropout_seed is None and self.dropout_state is None
 
 
 _NAMES = frozenset(option.name for option in fields(Options))

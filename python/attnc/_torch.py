@@ -20,18 +20,6 @@ _TYPES = {
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
-class _ForwardOnly(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
-    """Keeps a result in the graph, so that a backward pass fails instead of leaving it out."""
-
-    @staticmethod
-    def forward(ctx: Any, results: list[torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
-        return results[0]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise Error("this release of attnc has no backward pass")
-
-
 class TorchArrays:
     def __init__(self, device: torch.device) -> None:
         if device.type not in ("cuda", "cpu"):
@@ -79,8 +67,12 @@ class TorchArrays:
     def describe(self, array: Any, dtype: str) -> _capi.Tensor:
         return describe(array.data_ptr(), dtype, array.shape, array.stride())
 
-    def result(self, array: Any, dtype: str, like: Any, inputs: list[Any]) -> Any:
-        learned = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
-        if learned and torch.is_grad_enabled():
-            return _ForwardOnly.apply([array], *learned)
+    def result(self, array: Any, dtype: str, like: Any) -> Any:
         return array
+
+    def random_state(self) -> Any:
+        # On the device, so that each replay of a graph draws anew.
+        return torch.randint(0, 2**63 - 1, (2,), device=self.device)
+
+    def wants_determinism(self) -> bool:
+        return bool(torch.are_deterministic_algorithms_enabled())

@@ -93,3 +93,17 @@ def attention(source, q, k, v, **bindings):
         sink = names["sink"](b, h) if "sink" in names else -math.inf
         out[b, h], lse[b, h] = softmax_attention(logits, values, sink)
     return out, lse
+
+
+def philox(first, second, key, rounds):
+    for _ in range(rounds):
+        high, low = divmod(first * 0xD256D193, 2**32)
+        first, second, key = high ^ key ^ second, low, (key + 0x9E3779B9) % 2**32
+    return first, second
+
+
+def keeps(probability, seed, offset, b, h, q, kv):
+    """Dropout, as docs/training.md defines it."""
+    first, second = philox(seed % 2**32, seed >> 32, b, 10)
+    key, salt = philox(first ^ offset % 2**32, second ^ offset >> 32, h, 10)
+    return philox(q % 2**32, kv ^ salt, key, 7)[0] >= int(probability * 2**32)

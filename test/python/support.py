@@ -54,6 +54,16 @@ def qkv(batch, heads, q_len, kv_len, dim, *, kv_heads=None, v_dim=None, dtype="f
     return [rounded(random.standard_normal(shape, np.float32), dtype) for shape in shapes]
 
 
+def starts(lengths):
+    return np.cumsum([0, *lengths], dtype=np.int32)
+
+
+def packed(q_lengths, kv_lengths, heads=4, kv_heads=2, dim=64, dtype="fp16"):
+    inputs = qkv(1, heads, sum(q_lengths), sum(kv_lengths), dim, kv_heads=kv_heads, dtype=dtype)
+    tables = {"cu_seqlens_q": starts(q_lengths), "cu_seqlens_kv": starts(kv_lengths)}
+    return [np.ascontiguousarray(x[0].swapaxes(0, 1)) for x in inputs], tables
+
+
 def example_bindings(name, batch, heads, q_len, kv_len):
     """Values that give each example some structure at a few hundred tokens."""
     random, length = generator(name), max(q_len, kv_len)
@@ -94,18 +104,54 @@ def errors(value, truth):
         return np.where(value == truth, 0, np.nan_to_num(np.abs(value - truth), nan=math.inf))
 
 
+def assert_within_rule(name, value, truth, plain, factor):
+    """The rule of docs/results.md."""
+    assert value.shape == truth.shape
+    if truth.size == 0:
+        return
+    assert not np.isnan(truth).any()
+    slack = 2e-5 * np.abs(truth[np.isfinite(truth)]).max(initial=1)
+    ours, theirs = errors(value.astype(np.float64), truth), errors(plain, truth)
+    assert np.isfinite(theirs).all()
+    assert ours.max() <= factor * theirs.max() + slack, f"largest error of {name}"
+    assert name == "LSE" or ours.mean() <= 1.5 * theirs.mean() + slack, f"mean error of {name}"
+
+
 def assert_accurate(results, truths, plains):
-    """The rule of docs/results.md, for the output and then LSE."""
-    for name, value, truth, plain in zip(("output", "LSE"), results, truths, plains, strict=True):
-        assert value.shape == truth.shape
-        if truth.size == 0:
-            continue
-        assert not np.isnan(truth).any()
-        slack = 2e-5 * np.abs(truth[np.isfinite(truth)]).max(initial=1)
-        ours, theirs = errors(value.astype(np.float64), truth), errors(plain, truth)
-        assert np.isfinite(theirs).all()
-        assert ours.max() <= 2 * theirs.max() + slack, f"largest error of {name}"
-        assert name == "LSE" or ours.mean() <= 1.5 * theirs.mean() + slack, "mean error of output"
+    for case in zip(("output", "LSE"), results, truths, plains, strict=True):
+        assert_within_rule(*case, factor=2)
+
+
+def by_name(gradients):
+    return {"dq": gradients.q, "dk": gradients.k, "dv": gradients.v, **gradients.learned}
+
+
+def assert_accurate_gradients(gradients, truths, plains):
+    """Each is a dict by name."""
+    assert gradients.keys() == truths.keys()
+    for name, value in gradients.items():
+        assert_within_rule(name, value, truths[name], plains[name], factor=3)
+
+
+def dtype_of(q):
+    """Inputs in float32 stand for bf16."""
+    return "bf16" if q.dtype == np.float32 else "fp16"
+
+
+def gradient_for(q, v):
+    shape = (*q.shape[:-1], v.shape[-1])
+    return rounded(generator(shape).standard_normal(shape, np.float32), dtype_of(q))
+
+
+def reference_gradients(attend, q, k, v, dout=None, **keywords):
+    """(truth, plain)"""
+    dout = gradient_for(q, v) if dout is None else dout
+    keywords |= {"dtype": dtype_of(q)}
+    keywords.pop("plan", None)
+    return [
+        by_name(attend.reference_backward(q, k, v, dout, plain=p, **keywords))
+        for p in (False, True)
+    ]
 
 
 class Simulator:
@@ -123,20 +169,46 @@ class Simulator:
             placed["block_lists"] = attnc.BlockLists(*map(self.put, dataclasses.astuple(lists)))
         return placed
 
+    def poison(self):
+        """The simulator's memory starts as NaN anyway."""
+
     def run(self, attend, q, k, v, **keywords):
-        """(output, LSE). Inputs in float32 stand for bf16."""
-        if q.dtype == np.float32:
-            keywords["dtype"] = "bf16"
+        """(output, LSE)"""
+        self.poison()
+        keywords["dtype"] = dtype_of(q)
         results = attend(*map(self.put, (q, k, v)), return_lse=True, **self.place(keywords))
         return [self.get(result) for result in results]
 
-    def check(self, attend, q, k, v, **keywords):
+    def gradients(self, attend, q, k, v, dout=None, dlse=None, grad=(), **keywords):
+        """By name. The default dO is random."""
+        inputs = [self.put(x) for x in (q, k, v)]
+        dout = self.put(gradient_for(q, v) if dout is None else dout)
+        keywords = self.place({**keywords, "dtype": dtype_of(q)})
+        results = attend(*inputs, return_lse=True, **keywords)
+        self.poison()
+        gradients = attend.backward(*inputs, *results, dout, self.put(dlse), grad, **keywords)
+        return {name: self.get(value) for name, value in by_name(gradients).items()}
+
+    def check_forward(self, attend, q, k, v, **keywords):
         """Runs a call, holds it to the accuracy rule, and gives its results."""
         results = self.run(attend, q, k, v, **keywords)
         keywords.pop("plan", None)
-        keywords["dtype"] = "bf16" if q.dtype == np.float32 else "fp16"
-        references = (attend.reference(q, k, v, plain=p, **keywords) for p in (False, True))
+        references = (
+            attend.reference(q, k, v, plain=p, dtype=dtype_of(q), **keywords) for p in (False, True)
+        )
         assert_accurate(results, *references)
+        return results
+
+    def check_gradients(self, attend, *qkv, **keywords):
+        gradients = self.gradients(attend, *qkv, **keywords)
+        assert_accurate_gradients(gradients, *reference_gradients(attend, *qkv, **keywords))
+        return gradients
+
+    def check(self, attend, *qkv, grad=(), **keywords):
+        """Both passes. Learning anything takes other kernels, so then both kinds are checked."""
+        results = self.check_forward(attend, *qkv, **keywords)
+        for learned in {(), tuple(grad)}:
+            self.check_gradients(attend, *qkv, grad=learned, **keywords)
         return results
 
     def classes(self, attend, q_len, kv_len, *, batch=1, heads=1, of=(0, 0), **keywords):
@@ -172,9 +244,8 @@ class Gpu(Simulator):
     def get(self, value):
         return value.float().cpu().numpy()
 
-    def run(self, attend, q, k, v, **keywords):
+    def poison(self):
         # The results and the workspace reuse these blocks, so they start as NaN.
         sizes = (2**18,) * 16 + (2**23,) * 2
-        poison = [self.torch.full((size,), math.nan, device="cuda") for size in sizes]
-        del poison
-        return super().run(attend, q, k, v, **keywords)
+        blocks = [self.torch.full((size,), math.nan, device="cuda") for size in sizes]
+        del blocks

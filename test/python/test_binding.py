@@ -74,8 +74,8 @@ def test_a_plan_is_shared_by_programs_with_the_same_mask(device):
     inputs = qkv(2, 4, 300, 300, 64)
     plan = example("causal").plan(*map(device.put, inputs))
     for name in ("causal", "alibi", "soft_cap"):
-        device.check(example(name), *inputs, plan=plan)
-    device.check(example("causal"), *qkv(1, 2, 300, 300, 128), plan=plan)
+        device.check_forward(example(name), *inputs, plan=plan)
+    device.check_forward(example("causal"), *qkv(1, 2, 300, 300, 128), plan=plan)
     assert plan.fills == 1
 
 
@@ -92,7 +92,7 @@ def test_a_plan_that_does_not_fit_is_filled_again(device):
         ],
         start=1,
     ):
-        device.check(example(name), *given, plan=plan, **keywords)
+        device.check_forward(example(name), *given, plan=plan, **keywords)
         assert plan.fills == fills
 
 

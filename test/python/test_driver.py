@@ -7,7 +7,16 @@ import zlib
 
 import numpy as np
 import pytest
-from support import assert_accurate, example, example_path, qkv
+from support import (
+    assert_accurate,
+    assert_accurate_gradients,
+    example,
+    example_path,
+    generator,
+    gradient_for,
+    qkv,
+    reference_gradients,
+)
 
 CAUSAL, SINKS = example_path("causal"), example_path("sinks")
 FILES = ["--q", "q.npy", "--k", "k.npy", "--v", "v.npy"]
@@ -205,3 +214,57 @@ def test_without_a_gpu(driver, inputs, monkeypatch, command):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "no GPU" in driver(*command, status=1).stderr
     assert "the simulator" in driver(*RUN).stdout
+
+
+def test_run_with_gradients(driver, device, save, tmp_path):
+    q, k, v = qkv(2, 4, 200, 300, 36, kv_heads=2, v_dim=20)
+    dout, bias = gradient_for(q, v), generator(0).standard_normal((32, 4))
+    dlse = generator(1).standard_normal((2, 4, 200), np.float32)
+    save(
+        bias=bias,
+        dlse=dlse,
+        **{name: x.swapaxes(1, 2) for name, x in (("q", q), ("k", k), ("v", v), ("dout", dout))},
+    )
+    flags = f"""--device {device.name} --dtype fp16 --layout bshd --bind bias=bias.npy --out o.npy --json
+        --dout dout.npy --dlse dlse.npy --grads new/folder --grad bias --splits 2 --dropout 0.1 --dropout-seed 9"""
+    report = json.loads(driver("run", example_path("t5_buckets"), *FILES, *flags.split()).stdout)
+    assert report["backward"].keys() == KERNEL_KEYS
+    folder = tmp_path / "new" / "folder"
+    ours = {name: np.load(folder / f"{name}.npy").swapaxes(1, 2) for name in ("dq", "dk", "dv")}
+    keywords = {"dlse": dlse, "bias": bias, "grad": "bias", "dropout": 0.1, "dropout_seed": 9}
+    references = reference_gradients(example("t5_buckets"), q, k, v, dout, **keywords)
+    assert_accurate_gradients({**ours, "bias": np.load(folder / "dbias.npy")}, *references)
+
+
+def test_check_with_gradients_on_a_bundle(driver, device):
+    driver("compile", SINKS, "--head-dim=64", "--grad=sinks", "--deterministic", "-o", "bundle")
+    flags = f"--device {device.name} --shape 1,16,90,90,64 --bind sinks=random --backward --json"
+    report = json.loads(driver("check", "bundle", *flags.split()).stdout)
+    assert report["passed"]
+    for name in ("dq", "dk", "dv", "dsinks"):
+        assert 0 < report[name]["max_error"] <= report[name]["max_error_allowed"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ("--dout q.npy --grads g", 1, "but the output's is [2, 4, 200, 20]"),
+        ("--dout dout.npy", 2, "--grads"),
+        ("--dout dout.npy --grads g --grad t", 1, "no parameter 't'"),
+        ("--dout dout.npy --grads q.npy/g", 1, "cannot make the folder"),
+        ("--dout dout.npy --grads g/h --lse nowhere/l.npy", 1, "cannot write"),
+        ("--dout dout.npy --grads g --splits 5000", 1, "splits must be from 1 to 1,024"),
+        ("--dout dout.npy --grads g --bwd-block-n 100", 1, "a multiple of 64"),
+        ("--dropout 1", 1, "dropout must be from 0 to below 1"),
+    ],
+)
+def test_a_refused_training_run_leaves_nothing(
+    driver, inputs, save, tmp_path, flags, status, message
+):
+    save(dout=gradient_for(*inputs[::2]))
+    before = set(tmp_path.iterdir())
+    assert (
+        message
+        in driver("run", CAUSAL, *FILES, "--out=o.npy", *flags.split(), status=status).stderr
+    )
+    assert set(tmp_path.iterdir()) == before

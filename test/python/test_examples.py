@@ -36,6 +36,7 @@ def test_the_tiles_visited_are_exactly_those_with_a_visible_pair(device, name):
     np.testing.assert_array_equal(classes, oracle.classes(pairs, block))
 
 
+LEARNED = {"dense_bias": "bias", "sinks": "sinks", "t5_buckets": "bias"}
 PLANNED = [(name, "--head-dim 128") for name in EXAMPLES] + [
     (name, flags)
     for name in ("full", "causal", "alibi", "soft_cap", "sinks", "documents")
@@ -43,6 +44,10 @@ PLANNED = [(name, "--head-dim 128") for name in EXAMPLES] + [
 ]
 PLANNED += [
     ("causal", "--head-dim 96 --block-lists 64"),
+    ("causal", "--head-dim 64 --deterministic"),
+    ("alibi", "--head-dim 128 --deterministic"),
+    ("causal", "--head-dim 128 --dropout"),
+    *((name, f"--head-dim 128 --grad {learned}") for name, learned in LEARNED.items()),
     ("full", "--head-dim 128 --block-lists 1,64"),
     ("soft_cap", "--head-dim 128 --dtype fp16"),
     ("causal", "--head-dim 8 --v-head-dim 200 --block-lists 64"),
@@ -51,12 +56,14 @@ PLANNED += [
 
 @pytest.mark.parametrize(("name", "flags"), PLANNED)
 def test_the_planners_kernels_stay_on_the_fast_path(driver, ptxas, tmp_path, name, flags):
-    driver("compile", example_path(name), *flags.split(), "--emit", "ptx", "-o", "k.ptx")
+    driver(
+        "compile", example_path(name), *flags.split(), "--backward", "--emit", "ptx", "-o", "k.ptx"
+    )
     command = [ptxas, "-v", "-arch=sm_90a", "k.ptx", "-o", "k.cubin"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    kernels = log.count("Compiling entry function")
-    assert log.count(" 0 bytes spill stores, 0 bytes spill loads") >= kernels > 0, log
-    assert log.count(" 0 bytes spill stores") == log.count("spill stores"), log
+    spills = dict(re.findall(r"properties for (\w+)\n.* (\d+) bytes spill stores", log))
+    assert len(spills) >= log.count("Compiling entry function") > 0
+    assert {kernel: size for kernel, size in spills.items() if size != "0"} == {}
     for complaint in ("Potential Performance Loss", "is injected", "warning", "ignored"):
         assert complaint not in log
 
@@ -69,12 +76,13 @@ def test_a_users_tiles_assemble_or_are_refused(driver, ptxas, tmp_path, seed):
     flags += r.sample(
         [f"--block-m={block_m}", f"--block-n={block_n}", "--stages=3", "--warps=4"], 2
     )
+    if seed % 2:
+        tiles = [f"--bwd-block-m={block_n}", f"--bwd-block-n={min(block_m, 192)}", "--bwd-stages=3"]
+        flags[2:] = ["--backward", *r.sample(tiles, 2)]
     done = driver(
         "compile", example_path("causal"), *flags, "--emit=ptx", "-o", "k.ptx", status=None
     )
     if done.returncode == 0:
         subprocess.run([ptxas, "-arch=sm_90a", "k.ptx", "-o", "k.cubin"], cwd=tmp_path, check=True)
     else:
-        assert re.search(
-            r"needs [\d,]+ (bytes|registers).*--block-m \d+ .* fits", done.stderr, re.S
-        )
+        assert re.search(r"needs [\d,]+ (bytes|registers).*block-m \d+ .* fits", done.stderr, re.S)

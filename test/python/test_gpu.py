@@ -41,6 +41,99 @@ def test_a_bias_past_2_to_the_31_elements(gpu):
     )
 
 
+def gradients_of(attend, qkv, dout, **keywords):
+    return attend.backward(*qkv, *attend(*qkv, return_lse=True, **keywords), dout, **keywords)
+
+
+def test_gradients_of_a_batch_of_65536(gpu):
+    *inputs, dout = (normal(gpu.torch, 65_536, 2, 4, 64) for _ in range(4))
+    last = gradients_of(example("causal"), [x[-9:] for x in inputs], dout[-9:])
+    for whole, part in zip(gradients_of(example("causal"), inputs, dout)[:3], last, strict=False):
+        assert gpu.torch.equal(whole[-9:], part)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_gradients_past_2_to_the_31_elements(gpu, deterministic):
+    x = normal(gpu.torch, 1, 2**20 + 128, 17, 128).transpose(1, 2)
+    end, keywords = x[:, -1:, -512:], {"window": 99, "deterministic": deterministic, "splits": 1}
+    parts = gradients_of(example("sliding_window"), [end] * 3, end, **keywords)
+    for whole, part in zip(
+        gradients_of(example("sliding_window"), [x] * 3, x, **keywords)[:3], parts, strict=False
+    ):
+        assert gpu.torch.equal(whole[:, -1:, -256:], part[:, :, -256:])
+    gpu.torch.cuda.empty_cache()
+
+
+def test_the_gradient_of_a_bias_past_2_to_the_31_elements(gpu):
+    torch, attend = gpu.torch, example("dense_bias")
+    x, bias = normal(torch, 1, 9, 16_384, 64), normal(torch, 1, 9, 16_384, 16_384)
+
+    def gradient(x, bias):
+        results = attend(x, x, x, bias=bias, scale=0.01, return_lse=True)
+        return attend.backward(x, x, x, *results, x, grad="bias", bias=bias, scale=0.01).learned[
+            "bias"
+        ]
+
+    torch.testing.assert_close(
+        gradient(x, bias)[:, -1:, -512:],
+        gradient(x[:, -1:], bias[:, -1:])[:, :, -512:],
+        atol=1e-8,
+        rtol=1e-5,
+    )
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("name", ["causal", "t5_buckets", "sinks"])
+def test_deterministic_gradients_repeat_over_many_waves(gpu, name, dim):
+    torch, attend = gpu.torch, example(name)
+    *inputs, dout = (normal(torch, 5, heads, 1500, dim) for heads in (16, 4, 4, 16))
+    keywords = gpu.place(example_bindings(name, 5, 16, 1500, 1500))
+    results = attend(*inputs, return_lse=True, **keywords)
+
+    def run():
+        *of_qkv, learned = attend.backward(
+            *inputs, *results, dout, grad=keywords, deterministic=True, **keywords
+        )
+        return [*of_qkv, *learned.values()]
+
+    first = run()
+    for _ in range(20):
+        assert all(map(torch.equal, run(), first))
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("name", ["full", "causal"])
+def test_gradients_over_many_waves(gpu, name, dim):
+    torch = gpu.torch
+    *inputs, dout = (normal(torch, 4, 16, 1100, dim) for _ in range(4))
+    exact = [x.double().requires_grad_() for x in inputs]
+    out = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=name == "causal")
+    truths = torch.autograd.grad(out, exact, dout.double())
+    for _ in range(10):
+        for ours, truth in zip(gradients_of(example(name), inputs, dout), truths, strict=False):
+            torch.testing.assert_close(ours.double(), truth, atol=3e-2, rtol=3e-2)
+            assert (ours - truth).abs().mean() < 3e-4
+
+
+def test_a_graph_replays_both_passes_with_new_dropout(gpu):
+    torch, attend = gpu.torch, example("causal")
+    x, state = normal(torch, 2, 4, 500, 64), torch.tensor([1, 0]).cuda()
+
+    def run():
+        return gradients_of(
+            attend, [x] * 3, x, dropout=0.3, dropout_state=state, deterministic=True
+        ).q
+
+    before = run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dq = run()
+    state[1] = 1
+    graph.replay()
+    assert torch.equal(dq, run())
+    assert not torch.equal(dq, before)
+
+
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("name", ["full", "causal"])
 def test_many_waves_of_work_repeat_exactly(gpu, name, dim):
@@ -106,12 +199,6 @@ def test_cpu_tensors_run_on_the_simulator(gpu):
     gpu.torch.testing.assert_close(on_host, example("causal")(x, x, x).cpu(), atol=0.01, rtol=0.01)
 
 
-def test_a_backward_pass_fails_instead_of_dropping_gradients(gpu):
-    x = normal(gpu.torch, 1, 2, 10, 64).requires_grad_()
-    with pytest.raises(attnc.Error, match="no backward pass"):
-        (example("causal")(x, x, x) + x).sum().backward()
-
-
 def test_wide_integers_are_not_cut_silently(gpu):
     x, ids = normal(gpu.torch, 1, 1, 4, 64), gpu.torch.full((1, 4), 2**31).cuda()
     with pytest.raises(attnc.Error, match="'document' has values that do not fit i32"):
@@ -124,10 +211,14 @@ def test_the_cuda_driver_assembles_ptx_without_ptxas(gpu, monkeypatch):
 
 
 def test_bench(gpu, driver):
-    done = driver("bench", example_path("causal"), "--shape", "2,4,1000,1000,64", "--json")
+    done = driver(
+        "bench", example_path("causal"), "--shape", "2,4,1000,1000,64", "--backward", "--json"
+    )
     report = json.loads(done.stdout)
     assert report["visible_pairs"] == 8 * 1000 * 1001 // 2
     assert report["tflops"] == pytest.approx(256e-9 * report["visible_pairs"] / report["ms"])
+    backward = report["backward"]
+    assert backward["tflops"] == pytest.approx(640e-9 * report["visible_pairs"] / backward["ms"])
 
 
 @pytest.mark.parametrize("name", [*EXAMPLES, "packed"])
@@ -142,6 +233,11 @@ def test_memcheck(gpu, driver, tmp_path, name):
         return f"{label}.npy"
 
     flags = ["--shape", "2,2,333,461,128", "--kv-heads", 1]
+    flags += {
+        "dense_bias": ["--grad=bias"],
+        "t5_buckets": ["--grad=bias", "--splits=3"],
+        "alibi": ["--dropout=0.1"],
+    }.get(name, [])
     if name == "packed":
         name, tables = "causal", {"q": np.array([0, 7, 7, 300]), "kv": np.array([0, 130, 131, 461])}
         files = {
@@ -158,5 +254,5 @@ def test_memcheck(gpu, driver, tmp_path, name):
             f"--align={value}" if label == "align" else f"--bind={label}={saved(label, value)}"
         )
     prefix = [sanitizer, "--tool", "memcheck", "--error-exitcode", "9"]
-    done = driver("check", example_path(name), "--device=cuda", *flags, prefix=prefix)
+    done = driver("check", example_path(name), "--device=cuda", "--backward", *flags, prefix=prefix)
     assert "ERROR SUMMARY: 0 errors" in done.stdout

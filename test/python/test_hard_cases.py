@@ -34,14 +34,18 @@ def test_padding_lanes_leave_no_trace(device, length):
         "pairs": random.standard_normal((q_len, length), np.float32),
         "keep": np.arange(length) % 7 != 3,
     }
-    device.check(program(EXACT_SIZES), *qkv(max(1, 64 // q_len), 1, q_len, length, 64), **tensors)
+    inputs = qkv(max(1, 64 // q_len), 1, q_len, length, 64)
+    device.check(program(EXACT_SIZES), *inputs, grad=["rows", "columns", "pairs"], **tensors)
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 @pytest.mark.parametrize("scale", [0.0, -0.2, 1e-30, 1e-42, 30.0, 1e8, -1e8, 1e25])
 @pytest.mark.parametrize("name", ["causal", "alibi"])
 def test_any_finite_scale(device, name, dtype, scale):
-    device.check(example(name), *qkv(1, 2, 150, 150, 64, dtype=dtype), scale=scale)
+    inputs = qkv(1, 2, 150, 150, 64, dtype=dtype)
+    # There even plain attention's dQ and dK overflow: they are its rounding errors times the scale.
+    overflows = dtype == "fp16" and scale == 1e25
+    (device.check_forward if overflows else device.check)(example(name), *inputs, scale=scale)
 
 
 @pytest.mark.parametrize("shift", [-6e4, 1e9, -3e38])
@@ -49,7 +53,9 @@ def test_the_softmax_is_that_of_the_scores_as_rounded_to_fp32(device, shift):
     q, k, v = qkv(1, 1, 70, 300, 64)
     bias = (shift + 2 * generator(1).integers(0, 100, (70, 300))).astype(np.float32)
     attend = program("t: f32[q_len, kv_len]\ndef score(s, b, h, q, kv): return t[q, kv]")
-    out, lse = device.check(attend, q, k, v, t=bias)
+    out, lse = device.check_forward(attend, q, k, v, t=bias)
+    gradients = device.gradients(attend, q, k, v, t=bias, grad="t")
+    assert all(np.isfinite(gradient).all() for gradient in gradients.values())
     top = bias.max(1, keepdims=True).astype(np.float64)
     expected, rest = oracle.softmax_attention(bias - top, v[0, 0])
     np.testing.assert_allclose(out[0, 0], expected, atol=3e-3)
@@ -120,13 +126,13 @@ def test_a_dense_bias_with_any_strides(device, view, element):
     )
     stored = generator(view).standard_normal((2, 150, 800), np.float32)
     bias = BIAS_VIEWS[view](rounded(stored, "fp16") if element == "f16" else stored)
-    device.check(program(source), *qkv(1, 2, 150, 384, 64), t=bias)
+    device.check(program(source), *qkv(1, 2, 150, 384, 64), t=bias, grad="t")
 
 
 @pytest.mark.parametrize("index", ["kv - q", "abs(q - kv)", "kv - q // 2 * 2"])
 def test_a_row_of_indices_that_wraps_around(device, index):
     attend = program(f"t: f32[n]\ndef score(s, b, h, q, kv): return s + t[{index}]")
-    device.check(attend, *qkv(1, 1, 300, 300, 64), t=generator(2).standard_normal(300))
+    device.check(attend, *qkv(1, 1, 300, 300, 64), t=generator(2).standard_normal(300), grad="t")
 
 
 @pytest.mark.parametrize(
@@ -138,7 +144,7 @@ def test_a_small_table(device, index):
     q, k, v = qkv(3, 4, 300, 700, 64, kv_heads=2)
     # Whole numbers make every dot product exact, so that `int` of one has a single right value.
     inputs = np.round(q), np.round(k), v
-    device.check(program(source), *inputs, t=generator(3).standard_normal((3, 201, 4)))
+    device.check(program(source), *inputs, t=generator(3).standard_normal((3, 201, 4)), grad="t")
 
 
 OUTSIDE = """t: f32[n]
@@ -155,10 +161,12 @@ def test_an_index_outside_reads_zero(device):
     inputs, values = qkv(1, 2, 300, 300, 64), np.ones(150, np.float32)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        device.check(program(OUTSIDE), *inputs, t=values)
+        device.check_gradients(program(OUTSIDE), *inputs, t=values, grad="t")
+        caught.clear()
+        device.check_forward(program(OUTSIDE), *inputs, t=values)
     # Line 5 is outside only in untaken branches and under the mask.
-    lines = sorted(str(w.message).split(":")[1] for w in caught if w.category is attnc.IndexWarning)
-    assert lines == (["3", "7"] if device.name == "sim" else [])
+    lines = [str(w.message).split(":")[1] for w in caught if w.category is attnc.IndexWarning]
+    assert sorted(lines) == (["3", "7"] if device.name == "sim" else [])
 
 
 def test_the_simulator_shows_the_line_of_an_index_outside():

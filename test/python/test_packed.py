@@ -2,21 +2,11 @@
 
 import numpy as np
 import pytest
-from support import example, generator, program, qkv
+from support import example, generator, packed, program, starts
 
 import attnc
 
 Q_LENGTHS, KV_LENGTHS = [130, 0, 1, 300, 40, 128], [200, 50, 0, 257, 1, 128]
-
-
-def starts(lengths):
-    return np.cumsum([0, *lengths], dtype=np.int32)
-
-
-def packed(q_lengths, kv_lengths, heads=4, kv_heads=2, dim=64):
-    inputs = qkv(1, heads, sum(q_lengths), sum(kv_lengths), dim, kv_heads=kv_heads)
-    tables = {"cu_seqlens_q": starts(q_lengths), "cu_seqlens_kv": starts(kv_lengths)}
-    return [np.ascontiguousarray(x[0].swapaxes(0, 1)) for x in inputs], tables
 
 
 @pytest.mark.parametrize("name", ["full", "causal", "alibi", "block_diffusion"])
@@ -64,7 +54,7 @@ def test_slices_of_one_tensor_with_data_for_each_token(device):
         "reach": np.array([100, 3, 9, 400]),
     }
     tables = {"cu_seqlens_q": starts(lengths), "cu_seqlens_kv": starts(lengths)}
-    device.check(program(PER_TOKEN), *together.swapaxes(0, 1), **tables, **tensors)
+    device.check(program(PER_TOKEN), *together.swapaxes(0, 1), **tables, **tensors, grad=["bias"])
 
 
 def test_many_short_sequences(device):

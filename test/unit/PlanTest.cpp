@@ -77,10 +77,11 @@ TEST_P(PlanTest, ReportsItsTiles) {
 
 TEST_P(PlanTest, OrdersTheLongestRowsFirst) {
   prepare("def mask(b, h, q, kv): return kv // 128 <= (2, 0, 3, 0)[q // 128]");
-  std::array<int32_t, 4 + 4 * 3> words{}; // a word of classes for each row, then (row, tiles, word)
+  // A word of classes for each row, then (row, tiles, word, rank).
+  std::array<int32_t, 4 + 4 * 4> words{};
   copy(words.data(), plan.memory, sizeof words);
   EXPECT_THAT(std::vector(words.begin() + 4, words.end()),
-              testing::ElementsAre(2, 4, 0, 0, 3, 0, 1, 1, 0, 3, 1, 0));
+              testing::ElementsAre(2, 4, 0, 1, 0, 3, 0, 2, 1, 1, 0, 0, 3, 1, 0, 3));
 }
 
 TEST_P(PlanTest, GarbageNeverHangsOrReadsOutside) {

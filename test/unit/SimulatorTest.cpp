@@ -48,7 +48,7 @@ Outcome run(const Sabotage &sabotage, uint64_t seed) {
                                               options)
                                    .bundle)};
   auto rebuild = [&](MLIRContext &context, const Bundle &source, Variant &variant, bool) {
-    Scheduled scheduled = buildKernels(context, source, variant.arch, variant.tiles, false);
+    Scheduled scheduled = buildKernels(context, source, variant, false);
     sabotage(scheduled.kernels->lookupSymbol<tile::KernelOp>("forward"));
     variant = scheduled.variant;
     return std::move(scheduled.kernels);

@@ -23,6 +23,8 @@ struct Accuracy {
 
   /// The rule does not limit LSE's mean error.
   bool limitsMean = true;
+  /// 3 for a gradient.
+  double largestFactor = 2;
   Errors ours, plain;
   int64_t count = 0;
   double magnitude = 1;
@@ -38,7 +40,7 @@ struct Accuracy {
   double mean(const Errors &errors) const {
     return errors.sum / static_cast<double>(std::max<int64_t>(count, 1));
   }
-  double largestAllowed() const { return 2 * plain.largest + 2e-5 * magnitude; }
+  double largestAllowed() const { return largestFactor * plain.largest + 2e-5 * magnitude; }
   double meanAllowed() const {
     return limitsMean ? 1.5 * mean(plain) + 2e-5 * magnitude : largestAllowed();
   }

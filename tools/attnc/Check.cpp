@@ -7,16 +7,13 @@
 namespace attnc::driver {
 namespace {
 
-struct Results {
-  HostTensor out, lse;
-};
-
 Results reference(Job &job, attnc_reference_kind kind) {
-  Results results{{ATTNC_F64, job.inputs.outputShape()}, {ATTNC_F64, job.inputs.lseShape()}};
+  Results results(job.inputs, true);
   PlacedCall onHost(job.inputs, PlacedCall::inPlace);
-  onHost.addResults(results.out, results.lse);
+  onHost.addResults(results);
   check(attnc_reference(job.program.bundle(), &onHost.call, kind));
-  results.out = results.out.withWidth(job.inputs.vHeadDim);
+  if (job.inputs.settings.wantsGradients())
+    check(attnc_reference_backward(job.program.bundle(), &onHost.call, kind));
   return results;
 }
 
@@ -26,17 +23,18 @@ void compare(Accuracy &accuracy, const HostTensor &ours, const HostTensor &plain
     accuracy.add(ours.floatAt(i), plain.floatAt(i), truth.floatAt(i));
 }
 
-void describe(Report &report, const char *name, const Accuracy &accuracy) {
+void describe(Report &report, const std::string &name, const Accuracy &accuracy) {
   report.fields[name] = {{"max_error", accuracy.ours.largest},
                          {"plain_max_error", accuracy.plain.largest},
                          {"max_error_allowed", accuracy.largestAllowed()},
                          {"mean_error", accuracy.mean(accuracy.ours)},
                          {"plain_mean_error", accuracy.mean(accuracy.plain)},
                          {"mean_error_allowed", accuracy.meanAllowed()}};
-  auto line = [&](const char *label, const char *kind, double ours, double plain, double allowed) {
+  auto line = [&](const std::string &label, const char *kind, double ours, double plain,
+                  double allowed) {
     report.text +=
-        concat(std::left, std::setw(9), label, kind, std::scientific, std::setprecision(2), ours,
-               "   plain attention ", plain, "   allowed ", allowed, "\n");
+        concat(std::left, std::setw(8), label, " ", kind, std::scientific, std::setprecision(2),
+               ours, "   plain attention ", plain, "   allowed ", allowed, "\n");
   };
   line(name, "largest error against fp64 ", accuracy.ours.largest, accuracy.plain.largest,
        accuracy.largestAllowed());
@@ -49,27 +47,39 @@ void describe(Report &report, const char *name, const Accuracy &accuracy) {
 
 int checkCommand(const Settings &settings) {
   Job job(settings, true);
-  Accuracy out, lse{.limitsMean = false};
+  std::vector<std::pair<std::string, Accuracy>> accuracies;
   // A few errors say little about their size, so tiny random problems are drawn again and again.
-  constexpr int64_t kFewestElements = 4096;
-  for (;;) {
-    check(job.forward());
-    job.download();
+  // A learned tensor can be tiny in a large problem, which bounds the draws for its sake.
+  constexpr int64_t kFewestElements = 4096, kFewestLearned = 64;
+  for (bool isEnough = false; !isEnough;) {
+    const Results &ours = job.compute();
     Results truth = reference(job, ATTNC_REFERENCE_TRUTH),
             plain = reference(job, ATTNC_REFERENCE_PLAIN);
-    compare(out, job.out.withWidth(job.inputs.vHeadDim), plain.out, truth.out);
-    compare(lse, job.lse, plain.lse, truth.lse);
-    if (settings.shape.empty() || out.count == 0 || out.count >= kFewestElements)
-      break;
-    job.inputs.redraw();
-    job.upload();
+    isEnough = true;
+    for (size_t i = 0; i < ours.all.size(); ++i) {
+      if (i == accuracies.size())
+        accuracies.emplace_back(ours.all[i].name,
+                                Accuracy{i != Results::kLse, i < Results::kDq ? 2.0 : 3.0});
+      Accuracy &accuracy = accuracies[i].second;
+      compare(accuracy, ours.all[i].unpadded(), plain.all[i].unpadded(), truth.all[i].unpadded());
+      int64_t fewest = i >= Results::kLearned ? kFewestLearned
+                       : i == Results::kLse   ? 0
+                                              : kFewestElements;
+      isEnough &= settings.shape.empty() || accuracy.count == 0 || accuracy.count >= fewest;
+    }
+    if (!isEnough) {
+      job.inputs.redraw();
+      job.upload();
+    }
   }
 
   Report report = job.report();
   report.addTiles(job.countTiles());
-  describe(report, "output", out);
-  describe(report, "lse", lse);
-  bool passed = out.passes() && lse.passes();
+  bool passed = true;
+  for (const auto &[name, accuracy] : accuracies) {
+    describe(report, name, accuracy);
+    passed &= accuracy.passes();
+  }
   report.fields["passed"] = passed;
   report.text += concat("verdict  ", passed ? "within" : "OUTSIDE", " the accuracy rule\n");
   report.print(settings.json);

@@ -50,15 +50,19 @@ int compileCommand(const Settings &settings) {
 
 int runCommand(const Settings &settings) {
   Job job(settings, true);
-  check(job.forward());
-  job.download();
+  const std::vector<Results::Result> &results = job.compute().all;
   Report report = job.report();
   report.addTiles(job.countTiles());
-  std::vector<OutputFile> files = {
-      {settings.output, encodeNpy(job.out.withWidth(job.inputs.vHeadDim))}};
-  if (!settings.lse.empty())
-    files.push_back({settings.lse, encodeNpy(job.lse)});
-  writeFiles(files);
+  std::vector<OutputFile> files;
+  for (size_t i = 0; i < results.size(); ++i) {
+    std::string path = i == Results::kOut ? settings.output
+                       : i == Results::kLse
+                           ? settings.lse
+                           : concat(settings.gradientFolder, "/", results[i].name, ".npy");
+    if (i != Results::kLse || !path.empty())
+      files.push_back({path, encodeNpy(results[i].unpadded())});
+  }
+  writeFiles(files, settings.gradientFolder);
   report.print(settings.json);
   return 0;
 }
@@ -78,30 +82,39 @@ static int64_t visiblePairs(Job &job) {
   return total;
 }
 
+static double medianMilliseconds(Job &job, Job::Pass pass) {
+  // Each sample is long enough to hide the launch, and the first ones let the clocks settle.
+  constexpr double kSampleMilliseconds = 10, kMostRepeats = 200;
+  constexpr size_t kWarmUps = 10, kSamples = 21;
+  job.time(pass, 1);
+  auto repeats =
+      static_cast<int>(std::clamp(kSampleMilliseconds / job.time(pass, 1), 1.0, kMostRepeats));
+  std::vector<double> samples(kWarmUps + kSamples);
+  std::ranges::generate(samples, [&] { return job.time(pass, repeats) / repeats; });
+  std::sort(samples.begin() + kWarmUps, samples.end());
+  return samples[kWarmUps + kSamples / 2];
+}
+
 int benchCommand(const Settings &given) {
   require(given.device != "sim", "bench measures a GPU; the simulator's time says nothing");
   Settings settings = given;
   settings.device = "cuda";
   Job job(settings, true);
-
-  // Each sample is long enough to hide the launch, and the first ones let the clocks settle.
-  constexpr double kSampleMilliseconds = 10, kMostRepeats = 200;
-  constexpr size_t kWarmUps = 10, kSamples = 21;
-  job.time(1);
-  auto repeats = static_cast<int>(std::clamp(kSampleMilliseconds / job.time(1), 1.0, kMostRepeats));
-  std::vector<double> samples(kWarmUps + kSamples);
-  std::ranges::generate(samples, [&] { return job.time(repeats) / repeats; });
-  std::sort(samples.begin() + kWarmUps, samples.end());
-  double milliseconds = samples[kWarmUps + kSamples / 2];
-
-  int64_t pairs = visiblePairs(job);
-  double rate =
-      2e-9 * static_cast<double>(pairs * (job.inputs.headDim + job.inputs.vHeadDim)) / milliseconds;
+  int64_t pairs = visiblePairs(job), depth = job.inputs.headDim, vDepth = job.inputs.vHeadDim;
   Report report = job.report();
   report.addTiles(job.countTiles());
-  report.fields.update({{"ms", milliseconds}, {"tflops", rate}, {"visible_pairs", pairs}});
-  report.text += concat("time     ", std::setprecision(4), milliseconds, " ms with the plan, ",
-                        rate, " TFLOP/s on visible pairs\n");
+  report.fields["visible_pairs"] = pairs;
+  auto measure = [&](const char *label, nlohmann::ordered_json &fields, Job::Pass pass,
+                     int64_t perPair) {
+    double milliseconds = medianMilliseconds(job, pass),
+           rate = 2e-9 * static_cast<double>(pairs * perPair) / milliseconds;
+    fields.update({{"ms", milliseconds}, {"tflops", rate}});
+    report.text += concat(label, std::setprecision(4), milliseconds, " ms with the plan, ", rate,
+                          " TFLOP/s on visible pairs\n");
+  };
+  measure("time     ", report.fields, attnc_forward, depth + vDepth);
+  if (settings.wantsGradients())
+    measure("backward ", report.fields["backward"], attnc_backward, 3 * depth + 2 * vDepth);
   report.print(settings.json);
   return 0;
 }

@@ -80,6 +80,10 @@ Inputs::Inputs(const Settings &settings, int32_t dtype, bool needsData)
   }
   if (settings.q.empty() && needsData)
     redraw();
+  else if (!settings.dOut.empty())
+    readGradients();
+  else
+    drawGradient();
 
   if (!settings.qStarts.empty()) {
     readStarts(0, settings.qStarts);
@@ -101,6 +105,26 @@ void Inputs::redraw() {
     int64_t width = std::exchange(shape.back(), i == 2 ? vHeadDim : headDim);
     qkv[i] = HostTensor::random(qkv[i].dtype, shape, generator).withWidth(width);
   }
+  drawGradient();
+}
+
+void Inputs::drawGradient() {
+  if (!settings.wantsGradients())
+    return;
+  Shape shape = outputShape();
+  shape.back() = vHeadDim;
+  dOut = HostTensor::random(qkv[0].dtype, shape, generator).withWidth(padded(vHeadDim));
+}
+
+void Inputs::readGradients() {
+  Shape shape = outputShape();
+  shape.back() = vHeadDim;
+  dOut = readNpy(settings.dOut, qkv[0].dtype);
+  require(dOut.shape == shape, settings.dOut, " has shape ", textOf(dOut.shape),
+          ", but the output's is ", textOf(shape));
+  dOut = dOut.withWidth(padded(vHeadDim));
+  if (!settings.dLse.empty())
+    dLse = readNpy(settings.dLse, ATTNC_F32);
 }
 
 void Inputs::readStarts(size_t side, const std::string &path) {
@@ -174,6 +198,31 @@ void Inputs::bind(const std::vector<attnc_parameter> &parameters) {
     else
       bindings.push_back(valueFrom(name, text, found->dtype));
   }
+  for (const attnc_parameter &parameter : parameters) {
+    if (!parameter.learned || !settings.wantsGradients())
+      continue;
+    auto bound = std::ranges::find(bindings, parameter.name, &Value::name);
+    learned.emplace_back(parameter.name, parameter.rank > 0 && bound != bindings.end()
+                                             ? bound->tensor.shape
+                                             : Shape());
+  }
+}
+
+Results::Results(const Inputs &inputs, bool exact) {
+  auto add = [&](const std::string &name, int32_t dtype, const Shape &shape, int64_t width = 0) {
+    all.push_back({name, {exact ? ATTNC_F64 : dtype, shape}, width});
+    std::ranges::fill(all.back().tensor.bytes, '\xFF');
+  };
+  int32_t dtype = inputs.qkv[0].dtype;
+  add("output", dtype, inputs.outputShape(), inputs.vHeadDim);
+  add("lse", ATTNC_F32, inputs.lseShape());
+  if (!inputs.settings.wantsGradients())
+    return;
+  add("dq", dtype, inputs.qkv[0].shape, inputs.headDim);
+  add("dk", dtype, inputs.qkv[1].shape, inputs.headDim);
+  add("dv", dtype, inputs.qkv[2].shape, inputs.vHeadDim);
+  for (const auto &[name, shape] : inputs.learned)
+    add("d" + name, ATTNC_F32, shape);
 }
 
 PlacedCall::PlacedCall(Inputs &inputs, Place placeTensor)
@@ -192,6 +241,12 @@ PlacedCall::PlacedCall(Inputs &inputs, Place placeTensor)
   call.cu_seqlens_kv = tensor(inputs.starts[1]);
   call.max_q_len = std::max<int64_t>(inputs.longest(0), 1);
   call.max_kv_len = std::max<int64_t>(inputs.longest(1), 1);
+  call.dropout = inputs.settings.dropout.value_or(0);
+  call.dropout_seed = inputs.settings.dropoutSeed;
+  call.dropout_offset = inputs.settings.dropoutOffset;
+  call.dout = tensor(inputs.dOut, true);
+  call.dlse = tensor(inputs.dLse);
+  call.splits = inputs.settings.splits;
 
   std::array positions = {&call.q_offset, &call.kv_offset, &call.q_whole_len, &call.kv_whole_len};
   std::array lists = {&call.partial_counts, &call.partial_indices, &call.full_counts,
@@ -203,9 +258,22 @@ PlacedCall::PlacedCall(Inputs &inputs, Place placeTensor)
   }
 }
 
-void PlacedCall::addResults(HostTensor &out, HostTensor &lse) {
-  call.out = tensor(out, true);
-  call.lse = tensor(lse);
+std::vector<const attnc_tensor *> PlacedCall::addResults(Results &results) {
+  std::array fields = {&call.out, &call.lse, &call.dq, &call.dk, &call.dv};
+  std::vector<const attnc_tensor *> views;
+  for (Results::Result &result : results.all) {
+    size_t index = views.size();
+    views.push_back(tensor(result.tensor, result.width > 0));
+    if (index < Results::kLearned)
+      *fields[index] = views.back();
+    else
+      gradients.push_back({sizeof(attnc_value),
+                           inputs.learned[index - Results::kLearned].first.c_str(), 0,
+                           views.back()});
+  }
+  call.gradients = gradients.data();
+  call.gradient_count = gradients.size();
+  return views;
 }
 
 const attnc_tensor *PlacedCall::tensor(HostTensor &host, bool isMatrix) {

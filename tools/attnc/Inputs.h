@@ -15,7 +15,7 @@ struct Inputs {
   Inputs(const Settings &settings, int32_t dtype, bool needsData);
   /// Reads --bind, now that the program's parameters are known.
   void bind(const std::vector<attnc_parameter> &parameters);
-  /// New random Q, K and V.
+  /// New random Q, K and V, and dO if gradients are wanted.
   void redraw();
 
   /// A number, or a tensor if that has a dtype.
@@ -30,10 +30,13 @@ struct Inputs {
   /// Padded, and in the layout of the files.
   std::array<HostTensor, 3> qkv;
   int64_t headDim = 0, vHeadDim = 0;
+  HostTensor dOut, dLse;
   std::array<HostTensor, 2> starts;
   std::array<HostTensor, 4> lists;
   std::array<std::optional<Value>, 4> positions;
   std::vector<Value> bindings;
+  /// The parameters that get a gradient, with their shapes.
+  std::vector<std::pair<std::string, Shape>> learned;
 
   bool isPacked() const { return starts[0].dtype != 0; }
   int64_t batch() const { return isPacked() ? starts[0].size() - 1 : qkv[0].shape[0]; }
@@ -48,6 +51,26 @@ struct Inputs {
 private:
   void readStarts(size_t side, const std::string &path);
   HostTensor randomFor(const attnc_parameter &parameter);
+  void readGradients();
+  void drawGradient();
+};
+
+/// What a call gives: the output and LSE, then any gradients. Matrices are padded as inputs are.
+struct Results {
+  /// Filled with NaN, so that what was not written shows. With `exact`, all are fp64.
+  Results(const Inputs &inputs, bool exact);
+
+  struct Result {
+    /// As in reports: "output", "lse", "dq", "dslopes".
+    std::string name;
+    HostTensor tensor;
+    /// Without padding; 0 for what is no matrix.
+    int64_t width = 0;
+
+    HostTensor unpadded() const { return width ? tensor.withWidth(width) : tensor; }
+  };
+  enum Index : uint8_t { kOut, kLse, kDq, kDk, kDv, kLearned };
+  std::vector<Result> all;
 };
 
 /// An attnc_call, and all that it points to.
@@ -61,7 +84,8 @@ public:
   PlacedCall(const PlacedCall &) = delete;
   PlacedCall &operator=(const PlacedCall &) = delete;
 
-  void addResults(HostTensor &out, HostTensor &lse);
+  /// Gives the views, in the results' order.
+  std::vector<const attnc_tensor *> addResults(Results &results);
 
   attnc_call call{sizeof call};
 
@@ -70,7 +94,7 @@ private:
   Place place;
   std::deque<attnc_tensor> tensors;
   std::deque<attnc_value> values;
-  std::vector<attnc_value> bindings;
+  std::vector<attnc_value> bindings, gradients;
 
   const attnc_tensor *tensor(HostTensor &host, bool isMatrix = false);
   attnc_value value(Inputs::Value &from);

@@ -82,28 +82,35 @@ void Job::upload() {
   check(attnc_workspace_size(module.get(), &call, &call.workspace_bytes));
   if (!attends)
     return;
+  if (settings.wantsGradients()) {
+    size_t bytes = 0;
+    check(attnc_backward_workspace_size(module.get(), &call, &bytes));
+    call.workspace_bytes = std::max(call.workspace_bytes, bytes);
+  }
   call.workspace = allocate(call.workspace_bytes);
-  out = HostTensor(program.dtype(), inputs.outputShape());
-  lse = HostTensor(ATTNC_F32, inputs.lseShape());
-  // NaN, so that a row that was not written would show.
-  std::ranges::fill(out.bytes, '\xFF');
-  std::ranges::fill(lse.bytes, '\xFF');
-  placed->addResults(out, lse);
+  results = std::make_unique<Results>(inputs, false);
+  resultViews = placed->addResults(*results);
 }
 
-void Job::download() {
-  for (auto [host, view] : {std::pair(&out, placed->call.out), {&lse, placed->call.lse}})
-    check(attnc_device_copy(device.get(), host->bytes.data(), view->data, host->bytes.size(),
-                            nullptr));
+const Results &Job::compute() {
+  check(attnc_forward(module.get(), &placed->call));
+  if (settings.wantsGradients())
+    check(attnc_backward(module.get(), &placed->call));
+  for (size_t i = 0; i < resultViews.size(); ++i) {
+    std::vector<char> &bytes = results->all[i].tensor.bytes;
+    check(
+        attnc_device_copy(device.get(), bytes.data(), resultViews[i]->data, bytes.size(), nullptr));
+  }
+  return *results;
 }
 
-double Job::time(int repeats) {
-  std::pair work(this, repeats);
+double Job::time(Pass pass, int repeats) {
+  std::tuple work(this, pass, repeats);
   auto enqueue = [](void *user) {
-    auto [job, count] = *static_cast<decltype(work) *>(user);
+    auto [job, run, count] = *static_cast<decltype(work) *>(user);
     attnc_status status = ATTNC_OK;
     while (count-- > 0 && status == ATTNC_OK)
-      status = job->forward();
+      status = run(job->module.get(), &job->placed->call);
     return status;
   };
   double milliseconds = 0;

@@ -19,16 +19,14 @@ public:
 
   Program program;
   Inputs inputs;
-  /// Padded as the inputs are. `download` fills them.
-  HostTensor out, lse;
 
   /// Puts the inputs, as they are now, on the device.
   void upload();
-  /// Enqueues one call, which makes its own plan.
-  attnc_status forward() const { return attnc_forward(module.get(), &placed->call); }
-  void download();
+  /// Runs the forward pass, and the backward if gradients are wanted. Each makes its own plan.
+  const Results &compute();
+  using Pass = attnc_status (*)(const attnc_module *, const attnc_call *);
   /// Of `repeats` calls, in milliseconds.
-  double time(int repeats);
+  double time(Pass pass, int repeats);
 
   attnc_tile_report countTiles();
   /// Row by row.
@@ -45,6 +43,8 @@ private:
   Owned<attnc_module> module{nullptr, attnc_module_free};
   std::vector<void *> allocations;
   std::unique_ptr<PlacedCall> placed;
+  std::unique_ptr<Results> results;
+  std::vector<const attnc_tensor *> resultViews;
   attnc_plan plan{};
 
   void openDevice();

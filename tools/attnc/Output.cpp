@@ -19,14 +19,27 @@ static void write(const fs::path &path, const OutputFile &file) {
   require(!out.fail(), "cannot write ", file.path, ": ", std::generic_category().message(errno));
 }
 
-void writeFiles(const std::vector<OutputFile> &files) {
+void writeFiles(const std::vector<OutputFile> &files, const std::string &folder) {
   struct Temporaries : std::vector<std::pair<fs::path, fs::path>> {
     ~Temporaries() {
       std::error_code ignored;
       for (auto &[temporary, target] : *this)
         fs::remove(temporary, ignored);
+      // These go only if they are still empty.
+      for (const fs::path &made : folders)
+        fs::remove(made, ignored);
     }
+    std::vector<fs::path> folders;
   } written;
+
+  if (!folder.empty()) {
+    std::error_code error;
+    for (fs::path path = folder; !path.empty() && !fs::exists(fs::symlink_status(path, error));
+         path = path.parent_path())
+      written.folders.push_back(path);
+    fs::create_directories(folder, error);
+    require(!error, "cannot make the folder ", folder, ": ", error.message());
+  }
 
   for (const OutputFile &file : files) {
     std::error_code error;
@@ -56,17 +69,25 @@ void Report::addKernel(const attnc_bundle_info &info) {
   fields.update({{"arch", arch},
                  {"dtype", dtype},
                  {"head_dim", info.head_dim},
-                 {"v_head_dim", info.v_head_dim},
-                 {"block_m", info.block_m},
-                 {"block_n", info.block_n},
-                 {"stages", info.stages},
-                 {"warps", info.warps},
-                 {"shared_bytes", info.shared_bytes},
+                 {"v_head_dim", info.v_head_dim}});
+  auto describe = [&](nlohmann::ordered_json &into, int32_t blockM, int32_t blockN, int32_t stages,
+                      int32_t warps, int32_t bytes) {
+    into.update({{"block_m", blockM},
+                 {"block_n", blockN},
+                 {"stages", stages},
+                 {"warps", warps},
+                 {"shared_bytes", bytes},
                  {"shared_limit", info.shared_limit}});
-  text +=
-      concat("kernel   ", arch, ", ", dtype, ", BLOCK_M=", info.block_m, " BLOCK_N=", info.block_n,
-             " stages=", info.stages, " warps=", info.warps, "\nshared   ",
-             withCommas(info.shared_bytes), " of ", withCommas(info.shared_limit), " bytes\n");
+    return concat("BLOCK_M=", blockM, " BLOCK_N=", blockN, " stages=", stages, " warps=", warps,
+                  "\nshared   ", withCommas(bytes), " of ", withCommas(info.shared_limit),
+                  " bytes\n");
+  };
+  text += concat(
+      "kernel   ", arch, ", ", dtype, ", ",
+      describe(fields, info.block_m, info.block_n, info.stages, info.warps, info.shared_bytes));
+  if (info.backward)
+    text += "backward " + describe(fields["backward"], info.bwd_block_m, info.bwd_block_n,
+                                   info.bwd_stages, info.bwd_warps, info.bwd_shared_bytes);
 }
 
 void Report::addTiles(const attnc_tile_report &tiles) {

@@ -13,7 +13,8 @@ struct OutputFile {
 };
 
 /// Writes all of the files or, after an Error, none; earlier files of those names then remain.
-void writeFiles(const std::vector<OutputFile> &files);
+/// `folder`, if given, is made first.
+void writeFiles(const std::vector<OutputFile> &files, const std::string &folder = "");
 
 /// Says each thing twice: for programs and for people.
 struct Report {

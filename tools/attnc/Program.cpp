@@ -37,10 +37,14 @@ int32_t Program::dtype() const {
 
 void Program::compile(int64_t headDim, int64_t vHeadDim, bool packed, int32_t arch,
                       attnc_emit emit) {
-  auto tile = [](const std::optional<int32_t> &value, const char *flag) {
-    require(value.value_or(1) > 0, flag, " must be positive, not ", value.value_or(0));
-    return value.value_or(0);
-  };
+  std::array<int32_t, kTileFlags.size()> tiles{};
+  for (size_t i = 0; i < tiles.size(); ++i) {
+    tiles[i] = settings.tiles[i].value_or(0);
+    require(!settings.tiles[i] || tiles[i] > 0, kTileFlags[i], " must be positive, not ", tiles[i]);
+  }
+  std::vector<const char *> learned(settings.learned.size());
+  std::ranges::transform(settings.learned, learned.begin(),
+                         [](auto &name) { return name.c_str(); });
   auto headSize = [](int64_t size, int64_t limit) {
     require(size >= 1 && size <= limit, "head size ", size,
             " is outside the limit of 1 to 512 (576 for queries and keys)");
@@ -56,10 +60,19 @@ void Program::compile(int64_t headDim, int64_t vHeadDim, bool packed, int32_t ar
                                 packed,
                                 settings.listBlock.empty() ? 0 : settings.listBlock.front(),
                                 settings.listBlock.empty() ? 0 : settings.listBlock.back(),
-                                tile(settings.blockM, "--block-m"),
-                                tile(settings.blockN, "--block-n"),
-                                tile(settings.stages, "--stages"),
-                                tile(settings.warps, "--warps")};
+                                tiles[0],
+                                tiles[1],
+                                tiles[2],
+                                tiles[3],
+                                settings.hasDropout || settings.dropout,
+                                settings.wantsGradients(),
+                                settings.deterministic,
+                                learned.data(),
+                                learned.size(),
+                                tiles[4],
+                                tiles[5],
+                                tiles[6],
+                                tiles[7]};
   if (!isBundle()) {
     attnc_output *result = nullptr;
     check(attnc_compile(contents.data(), contents.size(), &options, &result));
@@ -67,14 +80,25 @@ void Program::compile(int64_t headDim, int64_t vHeadDim, bool packed, int32_t ar
     return;
   }
   attnc_bundle_info fixed = info();
-  for (auto [flag, wanted, has] : {std::tuple("--block-m", options.block_m, fixed.block_m),
-                                   {"--block-n", options.block_n, fixed.block_n},
-                                   {"--stages", options.stages, fixed.stages},
-                                   {"--warps", options.warps, fixed.warps},
-                                   {"--block-lists", options.list_block_q, fixed.list_block_q},
-                                   {"--block-lists", options.list_block_kv, fixed.list_block_kv}})
+  auto match = [&](const char *flag, int32_t wanted, int32_t has) {
     require(wanted == 0 || wanted == has, settings.file, " was compiled with ", flag, " ", has,
             ", not ", wanted);
+  };
+  auto has = [&](bool holds, const auto &...flag) {
+    require(holds, settings.file, " was compiled without ", flag...);
+  };
+  has(fixed.backward || !options.backward, "--backward");
+  has(fixed.deterministic || !options.deterministic || !options.backward, "--deterministic");
+  std::vector<attnc_parameter> all = parameters();
+  for (const std::string &name : settings.learned)
+    has(std::ranges::any_of(all, [&](auto &each) { return each.learned && each.name == name; }),
+        "--grad ", name);
+  std::array fixedTiles = {fixed.block_m,     fixed.block_n,     fixed.stages,     fixed.warps,
+                           fixed.bwd_block_m, fixed.bwd_block_n, fixed.bwd_stages, fixed.bwd_warps};
+  for (size_t i = 0; i < tiles.size(); ++i)
+    match(kTileFlags[i], tiles[i], fixedTiles[i]);
+  match("--block-lists", options.list_block_q, fixed.list_block_q);
+  match("--block-lists", options.list_block_kv, fixed.list_block_kv);
 }
 
 const attnc_bundle *Program::bundle() const {

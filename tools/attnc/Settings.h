@@ -16,6 +16,9 @@ struct UsageError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+constexpr std::array kTileFlags = {"--block-m",     "--block-n",     "--stages",     "--warps",
+                                   "--bwd-block-m", "--bwd-block-n", "--bwd-stages", "--bwd-warps"};
+
 /// Empty strings and absent values were not given.
 struct Settings {
   std::string file, output;
@@ -23,8 +26,11 @@ struct Settings {
 
   // What is compiled.
   std::string arch, dtype, emit = "bundle";
-  std::optional<int32_t> headDim, vHeadDim, blockM, blockN, stages, warps;
-  bool packed = false;
+  std::optional<int32_t> headDim, vHeadDim;
+  /// In the order of kTileFlags.
+  std::array<std::optional<int32_t>, 8> tiles;
+  bool packed = false, backward = false, deterministic = false, hasDropout = false;
+  std::vector<std::string> learned;
   std::vector<int32_t> listBlock;
 
   // What it runs on.
@@ -41,6 +47,14 @@ struct Settings {
   std::array<std::string, 4> lists;
 
   int32_t sequence = 0, head = 0;
+
+  // Training.
+  std::string dOut, dLse, gradientFolder;
+  std::optional<double> dropout;
+  uint64_t dropoutSeed = 0, dropoutOffset = 0;
+  int32_t splits = 0;
+
+  bool wantsGradients() const { return backward || !learned.empty() || !dOut.empty(); }
 };
 
 // Each gives the exit status.

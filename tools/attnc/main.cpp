@@ -16,10 +16,11 @@ CLI::App &addCommand(CLI::App &app, const char *name, const char *summary, Setti
   command.add_option("--arch", s.arch, "Default: the GPU's, else sm_90");
   command.add_option("--dtype", s.dtype, "Default: bf16")
       ->check(CLI::IsMember({"bf16", "fp16", "fp32"}));
-  command.add_option("--block-m", s.blockM, "Queries in a tile");
-  command.add_option("--block-n", s.blockN, "Keys in a tile");
-  command.add_option("--stages", s.stages, "Tiles of K and of V in flight");
-  command.add_option("--warps", s.warps, "Computing warps");
+  constexpr std::array kTileHelp = {"Queries in a tile", "Keys in a tile",
+                                    "Streamed tiles in flight", "Computing warps"};
+  for (size_t i = 0; i < kTileFlags.size(); ++i)
+    command.add_option(kTileFlags[i], s.tiles[i],
+                       concat(kTileHelp[i % 4], i < 4 ? "" : ", backward"));
   command
       .add_option("--block-lists", s.listBlock, "Take block lists of this size: N, or QUERIES,KEYS")
       ->delimiter(',')
@@ -29,6 +30,25 @@ CLI::App &addCommand(CLI::App &app, const char *name, const char *summary, Setti
   command.add_option("--bind", s.bindings, "NAME=VALUE, NAME=FILE.npy or NAME=random")
       ->allow_extra_args(false);
   return command;
+}
+
+void addGradientOptions(CLI::App &command, Settings &s) {
+  command.add_flag("--backward", s.backward, "Also the gradients of Q, K and V");
+  command.add_option("--grad", s.learned, "Also the gradient of this parameter")
+      ->allow_extra_args(false);
+  command.add_flag("--deterministic", s.deterministic, "Gradients repeat bit for bit");
+}
+
+void addTrainingOptions(CLI::App &command, Settings &s) {
+  addGradientOptions(command, s);
+  auto *dOut = command.add_option("--dout", s.dOut, "The output's gradient, as .npy")->needs("--q");
+  command.add_option("--dlse", s.dLse, "LSE's gradient")->needs(dOut);
+  command.add_option("--splits", s.splits, "Blocks that share a tile's backward work")
+      ->check(CLI::Range(1, INT32_MAX));
+  auto *dropout =
+      command.add_option("--dropout", s.dropout, "The probability of dropping a weight");
+  command.add_option("--dropout-seed", s.dropoutSeed, "Default: 0")->needs(dropout);
+  command.add_option("--dropout-offset", s.dropoutOffset, "Default: 0")->needs(dropout);
 }
 
 void addCallOptions(CLI::App &command, Settings &s, bool needsFiles) {
@@ -77,6 +97,8 @@ int run(int argc, char **argv) {
   compile.add_option("--head-dim", s.headDim, "Of queries and keys")->required();
   compile.add_option("--v-head-dim", s.vHeadDim, "Of values; default: the same");
   compile.add_flag("--packed", s.packed, "For batches packed with cu_seqlens");
+  compile.add_flag("--dropout", s.hasDropout, "For calls with dropout");
+  addGradientOptions(compile, s);
   compile.add_option("--emit", s.emit, "Default: bundle")
       ->check(CLI::IsMember({"attn", "tile", "llvm", "ptx", "bundle"}));
   compile.add_option("-o,--output", s.output, "Text goes to standard output without it");
@@ -85,11 +107,20 @@ int run(int argc, char **argv) {
   addCallOptions(runOnce, s, true);
   runOnce.add_option("--out", s.output, "The output, as float32 .npy")->required();
   runOnce.add_option("--lse", s.lse, "The log-sum-exp of each row");
+  addTrainingOptions(runOnce, s);
+  auto *folder = runOnce
+                     .add_option("--grads", s.gradientFolder,
+                                 "The folder for dq.npy, dk.npy, dv.npy and each dNAME.npy")
+                     ->needs("--dout");
+  for (const char *flag : {"--dout", "--grad", "--backward"})
+    runOnce.get_option(flag)->needs(folder);
 
   CLI::App &check = addCommand(app, "check", "Measure the error against fp64", s);
   addCallOptions(check, s, false);
+  addTrainingOptions(check, s);
   CLI::App &bench = addCommand(app, "bench", "Measure the time on the GPU", s);
   addCallOptions(bench, s, false);
+  addTrainingOptions(bench, s);
 
   CLI::App &show = addCommand(app, "show", "Draw the mask with its tile classes", s);
   addCallOptions(show, s, false);

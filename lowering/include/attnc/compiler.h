@@ -27,6 +27,14 @@ typedef struct attnc_compile_options {
   int32_t list_block_q, list_block_kv;
   /* Each is honoured or refused. The planner picks those left at 0. */
   int32_t block_m, block_n, stages, warps;
+  int32_t dropout;
+  /* Adds the backward pass; `deterministic` makes its results repeat bit for bit. */
+  int32_t backward, deterministic;
+  /* The float parameters whose gradients it gives too. Naming any implies `backward`. */
+  const char *const *learned;
+  size_t learned_count;
+  /* Of the kernel that gives dK. bwd_block_m counts queries, as block_m does. */
+  int32_t bwd_block_m, bwd_block_n, bwd_stages, bwd_warps;
 } attnc_compile_options;
 
 typedef struct attnc_output attnc_output;

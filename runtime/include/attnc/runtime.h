@@ -69,6 +69,9 @@ typedef struct attnc_bundle_info {
   int32_t block_m, block_n, stages, warps;
   int32_t shared_bytes, shared_limit;
   int32_t parameter_count;
+  int32_t dropout, backward, deterministic;
+  /* Of the kernel that gives dK; the shared memory is the most that any backward kernel takes. */
+  int32_t bwd_block_m, bwd_block_n, bwd_stages, bwd_warps, bwd_shared_bytes;
 } attnc_bundle_info;
 
 ATTNC_API attnc_status attnc_bundle_get_info(const attnc_bundle *bundle, attnc_bundle_info *info);
@@ -85,6 +88,7 @@ typedef struct attnc_parameter {
   int32_t in_mask;           /* whether a plan depends on it */
   int32_t has_default;
   double default_value;
+  int32_t learned; /* whether the backward pass gives its gradient */
 } attnc_parameter;
 
 ATTNC_API attnc_status attnc_bundle_get_parameter(const attnc_bundle *bundle, int32_t index,
@@ -135,7 +139,7 @@ typedef struct attnc_tensor {
  * the device, at each replay of a graph. */
 typedef struct attnc_value {
   size_t struct_size;
-  const char *name; /* for bindings only */
+  const char *name; /* for bindings and gradients only */
   double number;
   const attnc_tensor *tensor;
 } attnc_value;
@@ -145,7 +149,7 @@ typedef struct attnc_plan {
   size_t struct_size;
   void *memory; /* aligned to 16 bytes */
   size_t bytes;
-  uint64_t identity[3]; /* set by attnc_plan_fill */
+  uint64_t identity[4]; /* set by attnc_plan_fill */
 } attnc_plan;
 
 typedef struct attnc_call {
@@ -184,6 +188,22 @@ typedef struct attnc_call {
   void *workspace;
   size_t workspace_bytes;
   void *stream; /* a CUstream or cudaStream_t */
+
+  /* For a bundle with dropout: the probability of dropping a weight, from 0 to below 1, and the
+   * generator's state. Give both passes the same. `dropout_state`, if not NULL, is i64 [2] with the
+   * seed and the offset, and is read on the device in place of the two numbers. */
+  double dropout;
+  uint64_t dropout_seed, dropout_offset;
+  const attnc_tensor *dropout_state;
+
+  /* For the backward pass, which also reads `out` and `lse` as the forward pass left them. Each is
+   * shaped and aligned like what it is the gradient of. `dlse` is optional. */
+  const attnc_tensor *dout, *dlse, *dq, *dk, *dv;
+  /* For each learned parameter: its name, and an f32 tensor of its shape with any strides. */
+  const attnc_value *gradients;
+  size_t gradient_count;
+  /* Among how many blocks the backward pass divides each tile's work; 0 lets it choose. */
+  int32_t splits;
 } attnc_call;
 
 /* A bundle's kernels, loaded on a device. */
@@ -196,7 +216,8 @@ ATTNC_API void attnc_module_free(attnc_module *module);
 
 /* These three read only the call's shapes, so its addresses may be NULL, and so may v, out and the
  * bindings. A size is enough for every smaller call, and may be 0. If the call has a plan,
- * attnc_supports also matches that against it, and needs what the mask reads. */
+ * attnc_supports also matches that against it, and needs what the mask reads. If it has a dout,
+ * attnc_supports asks about the backward pass. */
 ATTNC_API attnc_status attnc_supports(const attnc_module *module, const attnc_call *call);
 ATTNC_API attnc_status attnc_workspace_size(const attnc_module *module, const attnc_call *call,
                                             size_t *bytes);
@@ -207,10 +228,17 @@ ATTNC_API attnc_status attnc_plan_size(const attnc_module *module, const attnc_c
  * device, and can be captured in a CUDA graph. */
 ATTNC_API attnc_status attnc_forward(const attnc_module *module, const attnc_call *call);
 
+/* The same for gradients, with a bundle compiled for them. They are written, not added to. The size
+ * also needs the shapes of the learned parameters. */
+ATTNC_API attnc_status attnc_backward_workspace_size(const attnc_module *module,
+                                                     const attnc_call *call, size_t *bytes);
+ATTNC_API attnc_status attnc_backward(const attnc_module *module, const attnc_call *call);
+
 /* Enqueues the filling of a plan, likewise. Of the call it needs the shapes of q and k, and what
  * the mask reads. The plan then serves any module with the same mask and tiles, for calls with the
  * same lengths and values; a mismatch that the host can see is refused. Refill it after changing
- * device data: a stale plan gives wrong results, but never hangs or reads outside a tensor. */
+ * device data: a stale plan gives wrong results, but never hangs or reads outside a tensor.
+ * A module that has a backward pass fills the tables of both passes. */
 ATTNC_API attnc_status attnc_plan_fill(const attnc_module *module, const attnc_call *call,
                                        attnc_plan *plan);
 

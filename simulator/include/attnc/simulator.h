@@ -36,6 +36,10 @@ typedef enum attnc_reference_kind {
  * and out and lse are ATTNC_F64. */
 ATTNC_API attnc_status attnc_reference(const attnc_bundle *bundle, const attnc_call *call,
                                        int32_t kind);
+/* Likewise the gradients, all ATTNC_F64. It ignores out and lse. The plain kind also rounds dP, dS
+ * and each gradient. */
+ATTNC_API attnc_status attnc_reference_backward(const attnc_bundle *bundle, const attnc_call *call,
+                                                int32_t kind);
 
 typedef struct attnc_mask_window {
   size_t struct_size;

@@ -162,7 +162,7 @@ tile.kernel @k {
   %a = tile.alloc "a" : !tile.buffer<1, 64, 32, f16>
   tile.role "r" teams 1 warps 4 {
   ^bb0(%i: i32):
-    // expected-error@+1 {{must give a whole stage}}
+    // expected-error@+1 {{must move a whole stage}}
     %0 = tile.load_operand %a[%i] : !tile.buffer<1, 64, 32, f16> -> !tile.reg<64, 16, f16, mma>
   }
 }
@@ -197,7 +197,7 @@ tile.kernel @k {
   ^bb0(%i: i32):
     %rows = tile.iota row : !tile.reg<64, 1, i32, mma>
     // expected-error@+1 {{must store 16-bit elements}}
-    tile.store_rows %rows to %rows if %rows through %w : !tile.reg<64, 1, i32, mma>, !tile.reg<64, 1, i32, mma>, !tile.reg<64, 1, i32, mma>, !tile.words<512>
+    tile.store_rows 8 of %rows to %rows if %rows through %w : !tile.reg<64, 1, i32, mma>, !tile.reg<64, 1, i32, mma>, !tile.reg<64, 1, i32, mma>, !tile.words<512>
   }
 }
 
@@ -212,7 +212,7 @@ tile.kernel @k {
       tile.yield %c : f16
     }
     // expected-error@+1 {{256 or 512 bytes of staging}}
-    tile.store_rows %x to %x if %x through %w : !tile.reg<64, 8, f16, mma>, !tile.reg<64, 8, f16, mma>, !tile.reg<64, 8, f16, mma>, !tile.words<8>
+    tile.store_rows 8 of %x to %x if %x through %w : !tile.reg<64, 8, f16, mma>, !tile.reg<64, 8, f16, mma>, !tile.reg<64, 8, f16, mma>, !tile.words<8>
   }
 }
 
@@ -371,5 +371,58 @@ tile.kernel @k {
     %0 = tile.matmul %a[%i], %a[%i] transposed from !tile.buffer<1, 64, 64, f16>, !tile.buffer<1, 64, 64, f16> -> !tile.pending<!tile.reg<64, 64, f32, mma>>
     // expected-error@+1 {{must be a register tile}}
     %1 = tile.reduce_rows add %0 : (!tile.pending<!tile.reg<64, 64, f32, mma>>) -> !tile.reg<64, 1, f32, mma>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  %w = tile.alloc "w" : !tile.words<512>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    %x = tile.map : () -> !tile.reg<64, 8, f16, mma> {
+      %c = arith.constant 0.0 : f16
+      tile.yield %c : f16
+    }
+    // expected-error@+1 {{a multiple of 8 of the tile's columns}}
+    tile.store_rows 16 of %x to %x if %x through %w : !tile.reg<64, 8, f16, mma>, !tile.reg<64, 8, f16, mma>, !tile.reg<64, 8, f16, mma>, !tile.words<512>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    %p = arith.constant 0 : i64
+    // expected-error@+1 {{needs a whole mma tile of f32}}
+    %0 = tile.load_sums %p : !tile.reg<64, 8, f16, mma>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  %w = tile.alloc "w" : !tile.words<512>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    %p = arith.constant 0 : i64
+    %x = tile.map : () -> !tile.reg<64, 64, f32, mma> {
+      %c = arith.constant 0.0 : f32
+      tile.yield %c : f32
+    }
+    // expected-error@+1 {{needs that much staging for each team}}
+    tile.store_sums %x to %p adding through %w : !tile.words<512> from !tile.reg<64, 64, f32, mma>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  %a = tile.alloc "a" : !tile.buffer<1, 64, 64, f16>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{can take a panel only of a stage whose rows are summed over}}
+    %0 = tile.matmul %a[%i], %a[%i] panel %i transposed from !tile.buffer<1, 64, 64, f16>, !tile.buffer<1, 64, 64, f16> -> !tile.pending<!tile.reg<64, 64, f32, mma>>
   }
 }

@@ -1,0 +1,198 @@
+#include "lowering/planner/Planner.h"
+#include "lowering/planner/Search.h"
+#include "runtime/Error.h"
+
+namespace attnc {
+namespace {
+
+using attn::Axis;
+using tile::kMmaRows;
+using tile::kWarpgroupWarps;
+
+constexpr int32_t kMostHeldRows = 192;
+constexpr size_t kMostLearnedReads = 256;
+
+void checkRanges(const Tiles &tiles) {
+  checkRange(tiles.blockM, "the backward's BLOCK_M", kColumnUnit, kMostRows);
+  checkRange(tiles.blockN, "the backward's BLOCK_N", kMmaRows, kMostHeldRows);
+  checkRange(tiles.stages, "the backward's stages", 1, kMostStages);
+  checkRange(tiles.warps, "the backward's warps", kWarpgroupWarps, kMostHeldRows / kRowsPerWarp);
+  if (tiles.warps && tiles.blockN && tiles.blockN != tiles.warps * kRowsPerWarp)
+    fail(ATTNC_UNSUPPORTED, "the backward's BLOCK_N=", tiles.blockN, " does not suit ", tiles.warps,
+         " warps: every 4 take 64 keys\nnote: --bwd-block-n ", tiles.blockN, " --bwd-warps ",
+         tiles.blockN / kRowsPerWarp, " does");
+}
+
+/// Queries and keys as what a pass holds and streams, or back.
+Tiles oriented(Axis axis, Tiles tiles) {
+  if (axis == Axis::Kv)
+    std::swap(tiles.blockM, tiles.blockN);
+  return tiles;
+}
+
+/// The pass for dV, on the tiles and so with the plan of one that leaves it out.
+BackwardPass dvBeside(const BackwardPass &pass) {
+  return {Axis::Kv, false, true, false, pass.tiles};
+}
+
+class Planner {
+public:
+  Planner(const Program &program, const Architecture &arch)
+      : program(program), arch(arch), depth(depthOf(program.headDim())),
+        vDepth(depthOf(program.vHeadDim())), learns(!learnedReadsOf(program.score).empty()) {}
+
+  SmallVector<BackwardPass> plan(const Tiles &wanted) const {
+    SmallVector<BackwardPass> passes = {firstPass(wanted)};
+    if (!passes[0].givesSecond) {
+      // The search has made sure that this fits.
+      passes.push_back(fit(dvBeside(passes[0]), kLeastReserve).value_or(passes[0]));
+    }
+    if (passes[0].addsDq)
+      return passes;
+
+    for (int64_t reserve : {comfortableReserve(), kLeastReserve}) {
+      if (std::optional<BackwardPass> pass = search({{Axis::Q, true, false}}, {}, reserve)) {
+        passes.push_back(*pass);
+        return passes;
+      }
+    }
+    fail(ATTNC_UNSUPPORTED, "no tiles fit the backward pass over queries");
+  }
+
+private:
+  const Program &program;
+  const Architecture &arch;
+  int64_t depth, vDepth;
+  bool learns;
+
+  int64_t comfortableReserve() const { return learns ? 64 : 48; }
+
+  /// A score with a slope of its own needs registers for many pairs at once.
+  int32_t widestColumns(Axis axis) const {
+    return program.constantSlope() || (axis == Axis::Q && depth <= 64 && !learns) ? 128 : 64;
+  }
+
+  /// From five products for each tile to eight.
+  SmallVector<BackwardPass> kindsOverKeys() const {
+    SmallVector<BackwardPass> kinds = {{Axis::Kv, true, true}, {Axis::Kv, true, false}};
+    // Atomic sums of dQ depend on their order, and learned terms are added in the pass over
+    // queries.
+    if (!attn::ProblemOp(program.problem).getDeterministic() && !learns)
+      kinds.insert(kinds.begin(), {Axis::Kv, true, true, true});
+    return kinds;
+  }
+
+  BackwardPass firstPass(const Tiles &wanted) const {
+    for (int64_t reserve : {comfortableReserve(), kLeastReserve})
+      if (std::optional<BackwardPass> pass = search(kindsOverKeys(), wanted, reserve))
+        return *pass;
+    refuse(wanted);
+  }
+
+  int64_t tileRegisters(const BackwardPass &pass) const {
+    int64_t tiles = !pass.givesFirst ? 1 : learns ? 3 : 2;
+    tiles += std::ssize(program.scoreLoads(attn::Access::Rows));
+    return ((pass.givesFirst ? depth : 0) + (pass.givesSecond ? vDepth : 0) +
+            tiles * pass.columns()) /
+           2;
+  }
+
+  int64_t productRegisters(const BackwardPass &pass) const {
+    return registersForProduct(std::max({depth, vDepth, pass.columns()}));
+  }
+
+  bool suits(const BackwardPass &pass) const {
+    if (pass.addsDq) {
+      int64_t blocks = pass.columns() / kMmaRows * llvm::divideCeilSigned(depth, tile::kSumsBlock);
+      return pass.columns() % kMmaRows == 0 && blocks % pass.teams() == 0;
+    }
+    // Narrower products are slower than computing the scores once more.
+    return !(pass.givesFirst && pass.givesSecond) || pass.columns() >= 32;
+  }
+
+  /// The best way to run exactly these tiles.
+  std::optional<BackwardPass> fit(BackwardPass pass, int64_t reserve) const {
+    int32_t stages = pass.tiles.stages;
+    // Where dO or V only makes dP, it is free again early, and one stage less costs little.
+    int32_t fewer = pass.givesSecond ? stages : std::max(stages - 1, 1);
+    // A lone team needs a second block to fill the tensor cores between its products.
+    for (pass.residents = pass.teams() == 1 ? 2 : 1; pass.residents > 0; --pass.residents) {
+      if (tileRegisters(pass) + reserve > pass.registers().computing() ||
+          productRegisters(pass) > pass.registers().starting())
+        continue;
+      for (auto choice : {std::tuple(2, stages, 512),
+                          {1, stages, 512},
+                          {1, stages, 256},
+                          {1, fewer, 512},
+                          {1, fewer, 256}}) {
+        std::tie(pass.heldStages, pass.secondStages, pass.stagingBytes) = choice;
+        if (totalOf(measureHopperBackward(program, pass)) <= arch.sharedLimitFor(pass.residents))
+          return pass;
+      }
+    }
+    return std::nullopt;
+  }
+
+  std::optional<BackwardPass> search(ArrayRef<BackwardPass> kinds, const Tiles &tiles,
+                                     int64_t reserve) const {
+    Axis axis = kinds.front().axis;
+    Tiles wanted = oriented(axis, tiles);
+    auto [rowArgument, columnArgument] =
+        axis == Axis::Q ? std::pair(attn::kQuery, attn::kKey) : std::pair(attn::kKey, attn::kQuery);
+    int32_t rows = wanted.warps ? wanted.warps * kRowsPerWarp : wanted.blockM;
+    int64_t columnBlock = wanted.blockN ? 0 : maskBlock(program, columnArgument);
+    bool hasRoomForThree = std::max(depth, vDepth) <= 64 && !kinds.front().addsDq;
+    // One stage and one team are last resorts.
+    for (int32_t stages : candidates(wanted.stages, hasRoomForThree ? 3 : 2, 1))
+      for (int32_t held :
+           candidates(rows, maskBlock(program, rowArgument) % 128 == 0 ? 128 : 64, kMmaRows))
+        for (BackwardPass pass : kinds)
+          for (int32_t columns : candidates(wanted.blockN, widestColumns(axis), kColumnUnit)) {
+            pass.tiles = oriented(axis, {held, columns, stages, held / kRowsPerWarp});
+            if (columnBlock % columns != 0 || !suits(pass))
+              continue;
+            std::optional<BackwardPass> fitted = fit(pass, reserve);
+            if (fitted && (axis == Axis::Q || pass.givesSecond || fit(dvBeside(pass), reserve)))
+              return fitted;
+          }
+    return std::nullopt;
+  }
+
+  [[noreturn]] void refuse(const Tiles &wanted) const {
+    // The user's choice, with the least of whatever was left open.
+    int32_t keys = std::max<int32_t>({wanted.blockN, wanted.warps * kRowsPerWarp, kMmaRows});
+    Tiles tiles{std::max(wanted.blockM, kColumnUnit), keys, std::max(wanted.stages, 1),
+                keys / kRowsPerWarp};
+    BackwardPass least{Axis::Kv, true, false, false, tiles, 1, 1, std::max(tiles.stages - 1, 1),
+                       256};
+    if (fit(least, kLeastReserve)) {
+      least = dvBeside(least);
+      least.secondStages = tiles.stages;
+      least.stagingBytes = 256;
+    }
+    std::string message =
+        "the backward's " + Needs{tiles, least.registers(), tileRegisters(least) + kLeastReserve,
+                                  productRegisters(least), measureHopperBackward(program, least)}
+                                .explain(arch);
+    for (Tiles kept : {Tiles{0, keys, wanted.stages}, Tiles{wanted.blockM}, Tiles{}}) {
+      if (std::optional<BackwardPass> pass = search(kindsOverKeys(), kept, comfortableReserve())) {
+        message += suggestion("--bwd-", pass->tiles, measureHopperBackward(program, *pass));
+        break;
+      }
+    }
+    fail(ATTNC_UNSUPPORTED, message);
+  }
+};
+
+} // namespace
+
+SmallVector<BackwardPass> planBackward(const Program &program, int32_t arch, const Tiles &wanted) {
+  const Architecture &architecture = architectureFor(program, arch);
+  checkRanges(wanted);
+  if (size_t reads = learnedReadsOf(program.score).size(); reads > kMostLearnedReads)
+    fail(ATTNC_UNSUPPORTED, "the score reads learned parameters in ", reads,
+         " places; the limit is ", kMostLearnedReads);
+  return Planner(program, architecture).plan(wanted);
+}
+
+} // namespace attnc

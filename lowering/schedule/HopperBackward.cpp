@@ -1,0 +1,585 @@
+// One warp hands out work and loads what the block holds, one loads each stream, and one describes
+// each tile. Each team of four computing warps owns 64 of the held rows. A tile of keys meets all
+// the query heads of its key head in turn, each as a work item, so its gradients are rounded once.
+#include "lowering/schedule/HopperBackward.h"
+
+#include "lowering/schedule/Dropout.h"
+#include "lowering/schedule/LearnedTerms.h"
+
+namespace attnc {
+namespace {
+
+using tile::kMmaRows;
+using tile::kWarpgroupWarps;
+
+/// A matrix's stages in shared memory.
+struct Staged {
+  Staged(KernelBuilder &b, const Program &program, Role role, StringRef title, int64_t slots,
+         int64_t parts, int64_t rows, int64_t warps)
+      : role(role), ring(b, title, slots, warps, parts) {
+    int64_t columns =
+        depthOf(role == Role::Q || role == Role::K ? program.headDim() : program.vHeadDim());
+    buffer = b.allocate(title,
+                        b.getType<tile::BufferType>(slots * parts, rows, columns, program.dtype()));
+  }
+
+  Role role;
+  Ring ring;
+  Value buffer;
+
+  KernelBuilder::Stage at(const Expr &use, const Expr &part = 0) const {
+    return {buffer, ring.stage(use, part)};
+  }
+  int64_t columns() const { return cast<tile::BufferType>(buffer.getType()).getColumns(); }
+};
+
+struct SharedMemory {
+  SharedMemory(KernelBuilder &b, const Program &program, const BackwardPass &pass)
+      : workSlots(program.scoreLoads(attn::Access::Table).empty() ? 4 : 2),
+        totalsWords(pass.axis == attn::Axis::Q
+                        ? 0
+                        : llvm::divideCeilSigned(pass.columns(), tile::kWarpThreads) *
+                              tile::kWarpThreads),
+        headerSlots(std::max(pass.tiles.stages, 2)),
+        work(b, "work", workSlots, pass.tiles.warps + 3),
+        headers(b, "tile", headerSlots, pass.tiles.warps), tables(b, program, workSlots),
+        diagonals(b, program, pass.teams(), kMmaRows, pass.columns()) {
+    using Names = std::array<std::pair<Role, StringRef>, 2>;
+    Names ofQueries = {{{Role::Q, "Q"}, {Role::DOut, "dO"}}},
+          ofKeys = {{{Role::K, "K"}, {Role::V, "V"}}};
+    bool holdsKeys = pass.axis == attn::Axis::Kv;
+    int64_t warps = pass.tiles.warps, teams = pass.teams();
+    for (auto [role, title] :
+         ArrayRef(holdsKeys ? ofKeys : ofQueries).take_front(pass.givesFirst ? 2 : 1))
+      held.emplace_back(b, program, role, title, pass.heldStages, teams, kMmaRows, warps);
+    for (auto [role, title] : holdsKeys ? ofQueries : ofKeys)
+      streams.emplace_back(b, program, role, title,
+                           streams.empty() ? pass.tiles.stages : pass.secondStages, 1,
+                           pass.columns(), warps);
+    if (pass.addsDq) {
+      exchanged.emplace(b, "dS", 2, warps, warps);
+      dScores = b.allocate(
+          "dS", b.getType<tile::BufferType>(2 * teams, kMmaRows, pass.columns(), program.dtype()));
+
+      dqStaging = b.words("dQ", teams * tile::kSumsBlockBytes / 4);
+    }
+    if (!holdsKeys && !learnedReadsOf(program.score).empty())
+      bins.emplace(b, program, tables, teams, kMmaRows, pass.columns());
+    staging = b.words("output", warps * pass.stagingBytes / 4);
+    items = b.words("work items", workSlots * WorkItem::kWords);
+    headerWords = b.words("tiles", headerSlots * headerSize());
+    wanted = b.allocate("work wanted", b.getType<tile::BarriersType>(1, 1));
+  }
+
+  /// A header has the three totals of streamed queries, then the first column plus the flags.
+  int64_t headerSize() const { return 3 * totalsWords + 4; }
+
+  int64_t workSlots, totalsWords, headerSlots;
+  Ring work, headers;
+  ScoreTables tables;
+  Diagonals diagonals;
+  SmallVector<Staged, 2> held, streams;
+  /// For dQ, each team needs every team's dS.
+  std::optional<Ring> exchanged;
+  std::optional<Bins> bins;
+  Value dScores, dqStaging, staging, items, headerWords, wanted;
+};
+
+class HopperBackward {
+public:
+  HopperBackward(ModuleOp module, const Program &program, const BackwardPass &pass,
+                 const BackwardWork &work, Formulas &host)
+      : b(module, pass.name(), host), program(program), pass(pass), work(work), plan(work.plan),
+        shared(b, program, pass), logits(b, program, nullptr, Direction::Backward, pass.axis,
+                                         shared.tables, shared.diagonals),
+        learned(b, program, logits, shared.tables, work.learned),
+        blocks(min(work.order.items, host[Quantity::Multiprocessors] * pass.residents)) {}
+
+  Kernel build() {
+    b.kernel.setResidents(pass.residents);
+    RegisterBudget registers = pass.registers();
+    std::optional loading = registers.request(registers.loading());
+    b.role("compute", pass.teams(), kWarpgroupWarps, registers.request(registers.computing()),
+           [&](const Expr &index) {
+             team = index;
+             compute();
+           });
+    b.role("hand out work", 1, 1, loading, [&](const Expr &) { handOutWork(); });
+    b.role("load first stream", 1, 1, loading,
+           [&](const Expr &) { loadStream(shared.streams[0]); });
+    b.role("load second stream", 1, 1, loading,
+           [&](const Expr &) { loadStream(shared.streams[1]); });
+    b.role("describe tiles", 1, 1, loading, [&](const Expr &) { describeTiles(); });
+    return b.finish(Kernel::Stage::Attention, blocks, true);
+  }
+
+private:
+  /// Above those of Logits. A first column is a multiple of 16, which leaves room for them.
+  static constexpr int kHugeFlag = Logits::kFlagsEnd, kFlagsEnd = 16;
+
+  KernelBuilder b;
+  const Program &program;
+  const BackwardPass &pass;
+  const BackwardWork &work;
+  const Plan &plan;
+  SharedMemory shared;
+  Logits logits;
+  LearnedTerms learned;
+  Host blocks;
+  Expr team;
+
+  bool holdsKeys() const { return pass.axis == attn::Axis::Kv; }
+  static Expr headOf(const WorkItem &item, attn::Axis axis) {
+    return axis == attn::Axis::Q ? item.head : item.kvHead;
+  }
+
+  WorkItem itemAt(const Expr &number) {
+    return WorkItem::read(b, shared.items, shared.work.slot(number));
+  }
+  /// Waits for an item. One without rows ends the work.
+  Expr hasItem(const Expr &number) {
+    shared.work.awaitFull(number);
+    return itemAt(number).rows > 0;
+  }
+
+  //===-- Loading -----------------------------------------------------------------------------===//
+
+  /// Narrows a written item to its part of the tiles. The parts rotate, for heads with few tiles
+  /// each.
+  void split(const Expr &number) {
+    WorkItem whole = itemAt(number), part;
+    Expr splits = b.arg32(work.splits), turn = (whole.part + whole.head) % splits;
+    Expr each = whole.tiles / splits, longer = whole.tiles - each * splits;
+    part.skipped = each * turn + min(turn, longer);
+    part.tiles = each + (turn < longer).i32();
+    b.meet(0, 1); // every lane has read it
+    part.write(b, shared.items, shared.work.slot(number));
+  }
+
+  void loadHeld(ArrayRef<MatrixSource> sources, const WorkItem &item, const Expr &use) {
+    auto forTeams =
+        [&](function_ref<void(const MatrixSource &, const Ring &, MatrixSource::Origin, Expr)>
+                body) {
+          for (auto [source, staged] : llvm::zip(sources, shared.held))
+            b.forRange(0, pass.teams(), {}, [&](const Expr &index) {
+              body(source, staged.ring, source.originOf(item.sequence, headOf(item, pass.axis)),
+                   index);
+            });
+        };
+    if (pass.heldStages == 1)
+      forTeams(
+          [&](const MatrixSource &source, const Ring &, const MatrixSource::Origin &origin,
+              const Expr &index) { source.prefetch(origin, item.firstRow + index * kMmaRows); });
+    forTeams([&](const MatrixSource &source, const Ring &ring, const MatrixSource::Origin &origin,
+                 const Expr &index) {
+      b.when(equal(index, 0), {}, [&] { ring.awaitFree(use); });
+      source.copy(ring, use, origin, item.firstRow + index * kMmaRows, index);
+    });
+  }
+
+  void handOutWork() {
+    SmallVector<MatrixSource, 2> sources;
+    for (const Staged &staged : shared.held)
+      sources.emplace_back(b, program, staged.role, staged.buffer);
+    b.joinChain();
+    const WorkOrder &order = work.order;
+    Expr ticket = b.blockId(), number = b.i32(0), opened = b.i32(0);
+    auto publish = [&](const WorkItem &item) {
+      shared.work.awaitFree(number);
+      item.write(b, shared.items, shared.work.slot(number));
+      if (!item.head.isNull()) {
+        split(number);
+        WorkItem written = itemAt(number);
+        shared.tables.fill(shared.work.slot(number), plan.siteOf(written.sequence, written.head));
+      }
+      shared.work.publish(number);
+    };
+    auto takeTicket = [&] {
+      Expr index = b.i32(0), isLast = b.boolean(false), rank = b.i32(0);
+      auto takeHead = [&] {
+        WorkOrder::Place place = order.place(b, ticket);
+        Expr splits = b.arg32(work.splits), group = b.arg32(groupSize(b.host)),
+             own = place.column / splits;
+        Expr head = holdsKeys() ? own * group + index : own;
+        place.rank = select(index > 0, rank, place.rank);
+        WorkItem item = order.item(b, place, head);
+        isLast = holdsKeys() ? (index + 1 >= group) | (item.rows <= 0) : b.boolean(true);
+        item.kvHead = holdsKeys() ? own : own / group;
+        item.isLast = isLast.i32();
+        item.part = place.column % splits;
+        b.when(~isLast, {&rank}, [&] { rank = order.rankFor(b, place, item, head + 1); });
+        b.when(item.rows > 0, {&number, &opened}, [&] {
+          publish(item);
+          b.when(equal(index, 0), {}, [&] { loadHeld(sources, itemAt(number), opened); });
+          b.when(isLast, {},
+                 [&] { tile::AwaitOp::create(b, shared.wanted, b.i32(0), opened & 1); });
+          number = number + 1;
+          opened = opened + isLast.i32();
+        });
+        index = index + 1;
+      };
+      b.whileLoop({&index, &isLast, &rank, &number, &opened}, [&] { return ~isLast; }, takeHead);
+      ticket = order.nextTicket(b, ticket, blocks, work.counter);
+    };
+    b.whileLoop(
+        {&ticket, &number, &opened}, [&] { return ticket < b.arg32(order.items); }, takeTicket);
+    WorkItem end;
+    end.rows = b.i32(0);
+    publish(end);
+  }
+
+  struct StreamedTile {
+    /// Counts through all items, and within this one.
+    Expr use, index;
+    Expr firstColumn, isPartial;
+  };
+
+  /// For a loading warp.
+  void forEachTile(function_ref<void(const WorkItem &, const StreamedTile &)> visit,
+                   function_ref<void(const WorkItem &)> finish = nullptr) {
+    Expr number = b.i32(0), step = b.i32(0);
+    b.whileLoop(
+        {&number, &step}, [&] { return hasItem(number); },
+        [&] {
+          WorkItem item = itemAt(number);
+          TileCursor cursor(b, plan, item);
+          cursor.skip(item.skipped);
+          b.forRange(0, item.tiles, cursor.state(), [&](const Expr &index) {
+            WorkItem again = itemAt(number);
+            auto [tile, isPartial] = cursor.next(again.skipped + index);
+            Expr lastTile = (again.sequence.along(plan.inner.axis).length - 1) / pass.columns();
+            visit(again, {step + index, index, min(tile, lastTile) * pass.columns(), isPartial});
+          });
+          if (finish)
+            finish(itemAt(number));
+          shared.work.release(number);
+          step = step + item.tiles;
+          number = number + 1;
+        });
+  }
+
+  void loadStream(const Staged &stream) {
+    MatrixSource source(b, program, stream.role, stream.buffer);
+    forEachTile([&](const WorkItem &item, const StreamedTile &tile) {
+      stream.ring.awaitFree(tile.use);
+      source.copy(stream.ring, tile.use,
+                  source.originOf(item.sequence, headOf(item, plan.inner.axis)), tile.firstColumn);
+    });
+  }
+
+  /// Puts four of a thread's columns side by side.
+  static Expr placeOf(const Expr &column) {
+    return (column & ~14) + (column & 6) * 2 + (column & 8) / 4;
+  }
+
+  void describeTiles() {
+    auto wantWork = [&](const WorkItem &item, const Expr &condition) {
+      tile::ArriveOp::create(b, shared.wanted, b.i32(0), condition & (item.isLast > 0));
+    };
+    auto describe = [&](const WorkItem &item, const StreamedTile &tile) {
+      constexpr int kLead = 2;
+      Expr header = shared.headers.slot(tile.use) * shared.headerSize();
+      Expr isCut =
+          (tile.firstColumn + pass.columns() > item.sequence.along(plan.inner.axis).length) |
+          (item.rows < plan.outer.block);
+      Expr word = tile.firstColumn + logits.flagsOf(tile.isPartial, isCut);
+      Totals totals;
+      if (holdsKeys())
+        totals = work.deltas.loadTotals(
+            b, {item.sequence, item.head, tile.firstColumn, b.lanes(shared.totalsWords)});
+      shared.headers.awaitFree(tile.use);
+      wantWork(item, equal(tile.index, max(item.tiles - kLead, 0)));
+      if (holdsKeys()) {
+        for (auto [which, values] :
+             llvm::enumerate(std::array{totals.shift, totals.base, totals.delta}))
+          b.write(values.bitcast(b.getI32Type()), shared.headerWords,
+                  header + placeOf(b.lanes(shared.totalsWords)) + which * shared.totalsWords);
+        word = word + totals.isHuge.i32() * kHugeFlag;
+      }
+      b.write(word, shared.headerWords, header + 3 * shared.totalsWords);
+      shared.headers.publish(tile.use);
+    };
+    forEachTile(describe, [&](const WorkItem &item) { wantWork(item, equal(item.tiles, 0)); });
+  }
+
+  //===-- Computing ---------------------------------------------------------------------------===//
+
+  struct State {
+    /// The current item, the tiles of rows held so far, and the tiles streamed so far.
+    Expr number, opened, step;
+    /// The gradients of the first and of the second held matrix.
+    Expr first, second;
+    Exprs magnitudes;
+    // For the current item.
+    Exprs rowTerms, units;
+    Totals totals;
+
+    SmallVector<Expr *> ofTile() {
+      SmallVector<Expr *> fields = {&step, &first, &second};
+      llvm::append_range(fields, llvm::make_pointer_range(magnitudes));
+      return fields;
+    }
+  };
+
+  Expr rowOf(const WorkItem &item) {
+    return item.firstRow + team * kMmaRows + b.iota(tile::Index::Row, kMmaRows, tile::Layout::Mma);
+  }
+
+  Rows rowsOf(const Expr &number) {
+    WorkItem item = itemAt(number);
+    Site site = plan.siteOf(item.sequence, item.head);
+    Expr row = rowOf(item), first = site.rows().offset + item.firstRow + team * kMmaRows;
+    return {team,
+            site,
+            item.head,
+            clampPosition(site.rows().offset + row),
+            row < site.rows().length,
+            clampPosition(first),
+            clampPosition(first + (kMmaRows - 1))};
+  }
+
+  /// One of the totals of a tile's queries.
+  Expr total(const State &state, Expr Totals::*which) {
+    if (!holdsKeys())
+      return state.totals.*which;
+    int64_t index = which == &Totals::shift ? 0 : which == &Totals::base ? 1 : 2;
+    Expr first = shared.headers.slot(state.step) * shared.headerSize() + index * shared.totalsWords;
+    auto place = [&](tile::Index part) {
+      return placeOf(b.iota(part, pass.columns(), tile::Layout::Mma));
+    };
+    return b
+        .read(shared.headerWords,
+              first + place(tile::Index::ThreadColumn) + place(tile::Index::ColumnStep))
+        .bitcast(b.getF32Type());
+  }
+
+  Expr probabilitiesOf(const State &state, Expr scores, const Expr &header) {
+    Expr isHuge = holdsKeys() ? unequal(header & kHugeFlag, 0) : state.totals.isHuge;
+    b.when(isHuge, {&scores},
+           [&] { scores = Totals::rebase(scores, logits.factor(), total(state, &Totals::base)); });
+    return Totals::probabilities(scores, logits.factor(), total(state, &Totals::shift));
+  }
+
+  /// Where teams need nothing of each other, they take turns at the tensor cores.
+  Turns turns() { return {b, team, pass.addsDq ? 1 : pass.teams()}; }
+
+  /// Gives P, and dS if the pass needs it. `waitForDp` gives dP - delta.
+  std::pair<Expr, Expr> differentiate(State &state, const Logits::Tile &tile, const Expr &header,
+                                      const Expr &products, function_ref<Expr()> waitForDp) {
+    auto timesSlope = [](Inliner &score, const Expr &x) { return x * score.result(attn::kSlope); };
+    if (pass.givesFirst && !program.constantSlope() && !learned.any()) {
+      // The slope goes into dP at once, so that it needs no registers of its own.
+      Exprs both =
+          logits.onScores(tile, products, waitForDp(), [&](Inliner &score, ArrayRef<Expr> v) {
+            return Exprs{score.result(), timesSlope(score, v[0])};
+          });
+      Expr probabilities = probabilitiesOf(state, logits.hide(tile, both[0]), header);
+      return {probabilities, select(equal(probabilities, 0), 0, probabilities * both[1])};
+    }
+    Expr probabilities = probabilitiesOf(state, logits.apply(tile, products), header);
+    if (!pass.givesFirst)
+      return {probabilities, {}};
+    Expr gradients = probabilities * waitForDp();
+    if (shared.bins)
+      learned.add(tile, products, gradients, state.units, *shared.bins);
+    else
+      learned.measure(tile, products, gradients, state.magnitudes);
+    if (program.constantSlope())
+      return {probabilities, gradients};
+    Exprs sloped =
+        logits.onScores(tile, products, gradients, [&](Inliner &score, ArrayRef<Expr> v) {
+          return Exprs{select(equal(v[0], 0), 0, timesSlope(score, v[0]))};
+        });
+    return {probabilities, sloped[0]};
+  }
+
+  /// Teams divide dQ = dS x K among them in blocks of 64 x 64.
+  int64_t dqPanels() const { return work.dq->bandBytes() / tile::kSumsBlockBytes; }
+  int64_t dqBlocks() const { return pass.columns() / kMmaRows * dqPanels() / pass.teams(); }
+
+  Value multiplyDq(const State &state, int64_t index) {
+    const Staged &keys = shared.held[0];
+    Expr block = team * dqBlocks() + index,
+         firstStage = shared.exchanged->slot(state.step) * pass.teams();
+    Value sum;
+    for (int64_t other = 0; other < pass.teams(); ++other)
+      sum = b.matmul({shared.dScores, firstStage + other, block / dqPanels()},
+                     {keys.buffer, keys.ring.stage(state.opened, other), block % dqPanels()}, false,
+                     sum);
+    return sum;
+  }
+
+  /// The first block is in flight, and one later product.
+  void addDq(const State &state, const Expr &firstQuery, Value pending) {
+    for (int64_t index = 0; index < dqBlocks(); ++index) {
+      Expr sum = index == 0 ? b.wait(pending, 1) : b.wait(multiplyDq(state, index));
+      if (index + 1 == dqBlocks())
+        shared.exchanged->release(state.step);
+      WorkItem item = itemAt(state.number);
+      Expr offset = (team * dqBlocks() + index) * tile::kSumsBlockBytes;
+      tile::StoreSumsOp::create(
+          b, sum, work.dq->addressOf(b, item.sequence, item.head, firstQuery) + offset.i64(),
+          shared.dqStaging);
+    }
+  }
+
+  void advance(State &state) {
+    const Staged &firstStream = shared.streams[0], &secondStream = shared.streams[1];
+    const Expr step = state.step;
+    auto multiplyHeld = [&](size_t which) {
+      shared.streams[which].ring.awaitFull(step);
+      return b.matmul(shared.held[which].at(state.opened, team), shared.streams[which].at(step),
+                      true);
+    };
+    turns().take();
+    Value scores = multiplyHeld(0), dP = pass.givesFirst ? multiplyHeld(1) : Value();
+    turns().pass();
+
+    shared.headers.awaitFull(step);
+    Expr header = b.read(shared.headerWords,
+                         shared.headers.slot(step) * shared.headerSize() + 3 * shared.totalsWords);
+    auto rows = [&] { return rowsOf(state.number); };
+    Logits::Tile tile{{&b, rows(), header & -kFlagsEnd, pass.columns()},
+                      state.rowTerms,
+                      shared.work.slot(state.number),
+                      header % int{Logits::kFlagsEnd},
+                      rows};
+    logits.prepare(tile);
+    Dropout dropout(program, tile);
+
+    Expr products = b.wait(scores, dP ? 1 : 0);
+    if (!pass.givesFirst)
+      firstStream.ring.release(step);
+    auto [probabilities, dScores] = differentiate(state, tile, header, products, [&] {
+      // ptxas moves nothing across a barrier, so the exponentials stay under the product.
+      if (pass.addsDq)
+        shared.exchanged->awaitFree(step);
+      else
+        secondStream.ring.awaitFull(step);
+      Expr sums = b.wait(dP), delta = total(state, &Totals::delta);
+      if (!pass.givesSecond)
+        secondStream.ring.release(step);
+      return program.hasDropout() ? fma(dropout.apply(sums), Dropout::factor(b, program), -delta)
+                                  : sums - delta;
+    });
+    if (pass.givesFirst)
+      dScores = dScores.to(program.dtype());
+    if (pass.addsDq) {
+      tile::StoreOperandOp::create(b, dScores, shared.dScores,
+                                   shared.exchanged->slot(step) * pass.teams() + team);
+      shared.exchanged->publish(step);
+    }
+
+    // dV covers the wait for the other teams' dS, and dK covers the adding of dQ.
+    Value second, dQ, first;
+    if (!pass.givesFirst)
+      secondStream.ring.awaitFull(step);
+    if (pass.givesSecond)
+      second = b.matmul({dropout.apply(probabilities).to(program.dtype())}, secondStream.at(step),
+                        false, state.second);
+    if (pass.addsDq) {
+      shared.exchanged->awaitFull(step);
+      dQ = multiplyDq(state, 0);
+    }
+    if (pass.givesFirst)
+      first = b.matmul({dScores}, firstStream.at(step), false, state.first);
+    shared.headers.release(step);
+
+    if (second) {
+      state.second = b.wait(second, (dQ ? pass.teams() : 0) + (first ? 1 : 0));
+      secondStream.ring.release(step);
+    }
+    if (dQ)
+      addDq(state, tile.firstColumn, dQ);
+    if (first) {
+      state.first = b.wait(first);
+      firstStream.ring.release(step);
+    }
+    state.step = step + 1;
+  }
+
+  void takeItem(State &state) {
+    WorkItem item = itemAt(state.number);
+    state.rowTerms = logits.rowTerms(rowsOf(state.number));
+    if (!holdsKeys()) {
+      state.totals =
+          work.deltas.loadTotals(b, {item.sequence, item.head, item.firstRow + team * kMmaRows,
+                                     b.iota(tile::Index::Row, kMmaRows, tile::Layout::Mma)});
+      state.units = learned.loadUnits();
+    } else if (pass.givesFirst) {
+      state.magnitudes = learned.noMagnitudes(kMmaRows);
+    }
+    for (const Staged &held : shared.held)
+      held.ring.awaitFull(state.opened);
+    Expr end = state.step + item.tiles;
+    b.whileLoop(state.ofTile(), [&] { return state.step < end; }, [&] { advance(state); });
+    learned.report(state.magnitudes);
+  }
+
+  void storeGradients(const State &state) {
+    WorkItem item = itemAt(state.number);
+    Expr head = headOf(item, pass.axis);
+    auto sumsOf = [&](const GradientSums &parts) {
+      return parts.gradient == Role::DV ? state.second : state.first;
+    };
+    b.when(
+        b.arg32(work.splits) > 1, {},
+        [&] {
+          for (const GradientSums &parts : work.parts)
+            tile::StoreSumsOp::create(
+                b, sumsOf(parts),
+                parts.addressOf(b, item.sequence, head, item.firstRow + team * kMmaRows, item.part),
+                nullptr);
+        },
+        [&] {
+          for (const GradientSums &parts : work.parts)
+            storeGradient(b, program, parts.gradient, item.sequence, head, rowOf(item),
+                          sumsOf(parts), 0, shared.staging);
+        });
+  }
+
+  void compute() {
+    if (shared.bins)
+      shared.bins->clear(team);
+    turns().start();
+    State state{b.i32(0), b.i32(0), b.i32(0)};
+    auto takeRows = [&] {
+      if (pass.givesFirst)
+        state.first = b.splat(b.f32(0), kMmaRows, shared.streams[0].columns());
+      if (pass.givesSecond)
+        state.second = b.splat(b.f32(0), kMmaRows, shared.streams[1].columns());
+      auto hasMoreHeads = [&] {
+        takeItem(state);
+        return holdsKeys() ? equal(itemAt(state.number).isLast, 0) : b.boolean(false);
+      };
+      b.whileLoop({&state.number, &state.step, &state.first, &state.second}, hasMoreHeads, [&] {
+        shared.work.release(state.number);
+        state.number = state.number + 1;
+        shared.work.awaitFull(state.number);
+      });
+      for (const Staged &held : shared.held)
+        held.ring.release(state.opened);
+      storeGradients(state);
+      shared.work.release(state.number);
+      state.number = state.number + 1;
+      state.opened = state.opened + 1;
+    };
+    b.whileLoop(
+        {&state.number, &state.opened, &state.step}, [&] { return hasItem(state.number); },
+        takeRows);
+  }
+};
+
+} // namespace
+
+SharedUse measureHopperBackward(const Program &program, const BackwardPass &pass) {
+  return measureShared(program.dtype().getContext(),
+                       [&](KernelBuilder &b) { SharedMemory memory(b, program, pass); });
+}
+
+Kernel buildHopperBackward(ModuleOp module, const Program &program, const BackwardPass &pass,
+                           const BackwardWork &work, Formulas &host) {
+  return HopperBackward(module, program, pass, work, host).build();
+}
+
+} // namespace attnc

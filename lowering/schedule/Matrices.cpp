@@ -1,0 +1,64 @@
+#include "lowering/schedule/Matrices.h"
+
+namespace attnc {
+
+attn::Axis axisOf(Role matrix) {
+  return llvm::is_contained({Role::K, Role::V, Role::DK, Role::DV}, matrix) ? attn::Axis::Kv
+                                                                            : attn::Axis::Q;
+}
+
+Expr rowAddress(KernelBuilder &b, Role matrix, const Sequence &sequence, const Expr &head,
+                const Expr &row) {
+  HostOperand tensor = b.host[matrix];
+  auto bytes = [&](const Expr &index, int64_t dimension) {
+    return emit<arith::MulIOp>(index.i64() & UINT32_MAX, b.arg64(tensor.stride(dimension)));
+  };
+  return b.arg64(tensor.address()) + bytes(sequence.index, 0) + bytes(head, 1) +
+         bytes(sequence.along(axisOf(matrix)).start + row, 2);
+}
+
+TensorMapOf<Host> describeMatrix(Formulas &host, Role matrix, Value buffer) {
+  auto type = cast<tile::BufferType>(buffer.getType());
+  HostOperand tensor = host[matrix], q = host[Role::Q];
+  // An empty tensor is never read, but its map must be valid.
+  Host hasRows = 0 < tensor.size(2);
+  Host anyAddress = select(0 < q.size(2), q.address(), host[Quantity::WorkspaceAddress]);
+  return {select(hasRows, tensor.address(), anyAddress),
+          {tensor.size(3), max(tensor.size(2), 1), tensor.size(1), tensor.size(0)},
+          {type.getPanelColumns(), type.getRows(), 1, 1},
+          {hasRows * tensor.stride(2), hasRows * tensor.stride(1), hasRows * tensor.stride(0)}};
+}
+
+MatrixSource::MatrixSource(KernelBuilder &b, const Program &program, Role matrix, Value buffer)
+    : b(b), axis(axisOf(matrix)), isPacked(program.isPacked()),
+      window(max(b.host[lengthAlong(axis)], 1)), buffer(buffer) {
+  // TMA zeroes only what lies past the end of a dimension. A packed sequence is therefore given
+  // the last rows of a window as long as the longest one, and the outermost dimension slides that
+  // window to where the sequence ends.
+  TensorMapOf<Host> layout = describeMatrix(b.host, matrix, buffer);
+  if (isPacked) {
+    layout.address = layout.address - window * layout.strides[0];
+    layout.sizes[3] = layout.sizes[1] + 1;
+    layout.strides[2] = layout.strides[0];
+    layout.sizes[1] = window;
+  }
+  map = b.tensorMap(layout);
+}
+
+MatrixSource::Origin MatrixSource::originOf(const Sequence &sequence, const Expr &head) const {
+  if (!isPacked)
+    return {b.i32(0), head, sequence.index};
+  const Extent &rows = sequence.along(axis);
+  return {b.arg32(window) - rows.length, head, rows.start + rows.length};
+}
+
+void MatrixSource::copy(const Ring &ring, const Expr &use, const Origin &origin, const Expr &row,
+                        const Expr &producer) const {
+  ring.copy(use, map, origin.row + row, origin.head, origin.batch, buffer, producer);
+}
+
+void MatrixSource::prefetch(const Origin &origin, const Expr &row) const {
+  tile::PrefetchOp::create(b, map, origin.row + row, origin.head, origin.batch, buffer);
+}
+
+} // namespace attnc

@@ -1,0 +1,168 @@
+#include "test/unit/Harness.h"
+
+namespace attnc::test {
+namespace {
+
+constexpr std::array kLearned = {"t"};
+constexpr std::string_view kBiased = "t: f32[heads, 64]\n"
+                                     "def mask(b, h, q, kv): return kv <= q + h\n"
+                                     "def score(s, b, h, q, kv): return s + t[h, (q - kv) % 64]";
+
+class BackwardTest : public OnDevice {
+protected:
+  attnc_tensor lse{}, dout{}, dq{}, dk{}, dv{}, table{}, dTable{};
+  attnc_value binding{sizeof binding, "t", 0, &table}, gradient{sizeof gradient, "t", 0, &dTable};
+
+  /// Up to and including the forward pass.
+  void prepare(const attnc_compile_options &options = {.learned = kLearned.data(),
+                                                       .learned_count = 1}) {
+    load(kBiased, options);
+    drawInputs({2, 2, 300, 64});
+    for (attnc_tensor *tensor : {&dout, &dq, &dk, &dv})
+      *tensor = upload(HostTensor::random(ATTNC_BF16, {2, 2, 300, 64}, random));
+    for (attnc_tensor *tensor : {&table, &dTable})
+      *tensor = upload(HostTensor::random(ATTNC_F32, {2, 64}, random));
+    lse = upload(HostTensor(ATTNC_F32, {2, 2, 300}));
+    call.lse = &lse;
+    call.bindings = &binding;
+    call.binding_count = 1;
+    addWorkspace();
+    forward();
+    call.dout = &dout;
+    call.dq = &dq;
+    call.dk = &dk;
+    call.dv = &dv;
+    call.gradients = &gradient;
+    call.gradient_count = options.learned_count;
+    call.workspace = allocate(call.workspace_bytes = backwardBytes());
+  }
+
+  size_t backwardBytes() {
+    size_t bytes = 0;
+    EXPECT_THAT(attnc_backward_workspace_size(module, &call, &bytes), IsOk());
+    return bytes;
+  }
+
+  size_t bytesFor(int64_t batch, int64_t heads, int64_t kvHeads, int64_t qLen, int64_t kvLen) {
+    q = {sizeof q, nullptr, ATTNC_BF16, 4, {batch, heads, qLen, 64}};
+    k = v = {sizeof k, nullptr, ATTNC_BF16, 4, {batch, kvHeads, kvLen, 64}};
+    return backwardBytes();
+  }
+
+  /// Runs the call, and gives the bytes of dK.
+  std::vector<char> backward() {
+    std::vector<char> bytes(2 * driver::elementsOf({dk.shape, dk.shape + dk.rank}), '\xFF');
+    copy(dk.data, bytes.data(), bytes.size());
+    EXPECT_THAT(attnc_backward(module, &call), IsOk());
+    copy(bytes.data(), dk.data, bytes.size());
+    return bytes;
+  }
+
+  void expectRefusal(attnc_status status, const char *text) {
+    EXPECT_THAT(attnc_backward(module, &call), FailsWith(status, text));
+  }
+};
+ATTNC_ON_BOTH_DEVICES(BackwardTest);
+
+TEST_P(BackwardTest, WritesALearnedGradientWithAnyStrides) {
+  prepare();
+  std::array<float, 128> byRows{}, byColumns{};
+  backward();
+  copy(byRows.data(), dTable.data, sizeof byRows);
+  dTable.strides[0] = 1;
+  dTable.strides[1] = 2;
+  backward();
+  copy(byColumns.data(), dTable.data, sizeof byColumns);
+  for (size_t i = 0; i < byRows.size(); ++i) {
+    EXPECT_NE(byRows[i], 0);
+    EXPECT_EQ(byRows[i], byColumns[i % 64 * 2 + i / 64]);
+  }
+}
+
+TEST_P(BackwardTest, NamesWhatIsMissing) {
+  prepare();
+  call.gradient_count = 0;
+  expectRefusal(ATTNC_INVALID_ARGUMENT, "'t' is learned, but the call has no tensor");
+  call.gradient_count = 1;
+  dTable.shape[1] = 63;
+  expectRefusal(ATTNC_INVALID_ARGUMENT, "the gradient of 't': it must have the shape [2, 64]");
+  dTable.shape[1] = 64;
+  call.workspace_bytes -= 1;
+  expectRefusal(ATTNC_INVALID_ARGUMENT, "the workspace has");
+  dk.strides[0] = 0;
+  expectRefusal(ATTNC_INVALID_ARGUMENT, "dk is written, so no stride may be 0");
+  call.dropout = 0.5;
+  expectRefusal(ATTNC_UNSUPPORTED, "compiled with --dropout");
+  call.lse = nullptr;
+  expectRefusal(ATTNC_INVALID_ARGUMENT, "lse is NULL");
+}
+
+TEST_P(BackwardTest, NamesTheFlagThatABundleLacks) {
+  prepare({.backward = 1});
+  call.gradient_count = 1;
+  expectRefusal(ATTNC_UNSUPPORTED, "compiled with --grad t");
+  load(kBiased);
+  expectRefusal(ATTNC_UNSUPPORTED, "compiled with --backward");
+  EXPECT_THAT(attnc_supports(module, &call), FailsWith(ATTNC_UNSUPPORTED, "--backward"));
+}
+
+TEST_P(BackwardTest, APlanServesBothPassesIfItsModuleHadBoth) {
+  prepare({.backward = 1});
+  std::vector<char> output = forward(), expected = backward();
+  attnc_plan both = filledPlan();
+  load(kBiased);
+  attnc_plan forwardOnly = filledPlan();
+  call.plan = &both;
+  EXPECT_EQ(forward(), output);
+  load(kBiased, {.backward = 1});
+  EXPECT_EQ(backward(), expected);
+  call.plan = &forwardOnly;
+  EXPECT_EQ(forward(), output);
+  expectRefusal(ATTNC_INVALID_ARGUMENT, "without a backward pass");
+  call.plan = &both;
+  load(kBiased, {.backward = 1, .deterministic = 1});
+  expectRefusal(ATTNC_INVALID_ARGUMENT, "for tiles other than");
+}
+
+TEST_P(BackwardTest, AGarbagePlanNeverHangsOrReachesOutside) {
+  for (int32_t deterministic : {0, 1}) {
+    call = {sizeof call, &q, &k, &v, &out};
+    prepare({.backward = 1, .deterministic = deterministic});
+    k.shape[1] = v.shape[1] = dk.shape[1] = dv.shape[1] = 1;
+    call.splits = 2;
+    call.workspace = allocate(call.workspace_bytes = backwardBytes());
+    attnc_plan plan = filledPlan();
+    call.plan = &plan;
+    std::vector<int32_t> words(plan.bytes / 4);
+    for (int round = 0; round < 8; ++round) {
+      for (int32_t &word : words)
+        word = static_cast<int32_t>(random()) >> (random() % 32);
+      copy(plan.memory, words.data(), plan.bytes);
+      backward();
+    }
+  }
+}
+
+TEST_P(BackwardTest, TheWorkspaceGrowsLinearlyWithLength) {
+  for (int32_t deterministic : {0, 1}) {
+    load("", {.backward = 1, .deterministic = deterministic});
+    size_t base = bytesFor(1, 16, 16, 1 << 16, 1 << 16),
+           step = bytesFor(1, 16, 16, 2 << 16, 2 << 16) - base;
+    EXPECT_EQ(bytesFor(1, 16, 16, 65 << 16, 65 << 16), base + 64 * step);
+    EXPECT_EQ(step, (size_t{16} << 16) * (deterministic ? 4 : 4 + 4 * 64))
+        << "a delta, and dQ in fp32";
+  }
+}
+
+TEST_P(BackwardTest, AWorkspaceServesEverySmallerCall) {
+  load(kWindow, {.backward = 1});
+  auto upTo = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
+  for (int round = 0; round < 300; ++round) {
+    int64_t batch = upTo(4), heads = 2 * upTo(4), qLen = upTo(9000), kvLen = upTo(9000);
+    EXPECT_LE(bytesFor(upTo(batch), heads, upTo(2), upTo(qLen), upTo(kvLen)),
+              bytesFor(batch, heads, 2, qLen, kvLen));
+  }
+}
+
+} // namespace
+} // namespace attnc::test
