@@ -52,13 +52,14 @@ inline std::string noSuchParameter(const std::vector<Parameter> &parameters,
   return message;
 }
 
-/// A TMA descriptor's contents, innermost dimension first. Elements have 16 bits.
+/// A TMA descriptor's contents, innermost dimension first. Elements have 16 bits. A map of four
+/// dimensions has a fifth size of 0.
 template <typename Number>
 struct TensorMapOf {
   Number address{};
-  std::array<Number, 4> sizes{}, box{};
-  /// In bytes, from the second dimension on.
-  std::array<Number, 3> strides{};
+  std::array<Number, 5> sizes{}, box{};
+  /// In bytes, from the second dimension on. Addresses wrap around at 2^64.
+  std::array<Number, 4> strides{};
 };
 
 struct Argument {

@@ -188,11 +188,12 @@ private:
   }
 
   void encode(const TensorMap &map, cuda::EncodedTensorMap &encoded) const {
-    std::array<uint32_t, 4> box{}, steps{1, 1, 1, 1};
+    std::array<uint32_t, 5> box{}, steps{1, 1, 1, 1, 1};
     std::ranges::copy(map.box, box.begin());
-    driver.check(driver.encodeTensorMap(&encoded, cuda::kUint16, box.size(), pointerTo(map.address),
-                                        map.sizes.data(), map.strides.data(), box.data(),
-                                        steps.data(), 0, cuda::kSwizzle128, cuda::kPromote128, 0),
+    driver.check(driver.encodeTensorMap(&encoded, cuda::kUint16, map.sizes[4] ? 5 : 4,
+                                        pointerTo(map.address), map.sizes.data(),
+                                        map.strides.data(), box.data(), steps.data(), 0,
+                                        cuda::kSwizzle128, cuda::kPromote128, 0),
                  "describing a tensor to the GPU");
   }
 };

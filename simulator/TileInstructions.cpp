@@ -53,23 +53,25 @@ GlobalMemory &memoryOf(Team &team, bool sharedWithPrevious) {
 
 //===-- Copies --------------------------------------------------------------------------------===//
 
-void landCopy(GlobalMemory &memory, const TensorMap &map, const std::array<int64_t, 4> &origin,
+size_t rankOf(const TensorMap &map) { return map.sizes[4] ? 5 : 4; }
+
+void landCopy(GlobalMemory &memory, const TensorMap &map, const std::array<int64_t, 5> &origin,
               tile::BufferType type, float *stage) {
   auto decode = type.getElement().isBF16() ? bf16ToFloat : f16ToFloat;
   int64_t columns = std::min(type.getColumns(), map.sizes[0]);
   std::fill_n(stage, type.getRows() * type.getColumns(), 0);
   for (int64_t row = 0; row < type.getRows(); ++row) {
-    std::array<int64_t, 4> at = {0, origin[1] + row % map.box[1], origin[2] + row / map.box[1],
-                                 origin[3]};
-    int64_t address = map.address;
+    std::array<int64_t, 5> at = {0, origin[1] + row % map.box[1], origin[2] + row / map.box[1],
+                                 origin[3], origin[4]};
+    uint64_t address = map.address;
     bool inside = true;
-    for (size_t i = 1; i < at.size(); ++i) {
+    for (size_t i = 1; i < rankOf(map); ++i) {
       inside &= at[i] >= 0 && at[i] < map.sizes[i];
-      address += at[i] * map.strides[i - 1];
+      address += static_cast<uint64_t>(at[i]) * map.strides[i - 1];
     }
     if (!inside)
       continue;
-    const char *source = memory.read(address, 2 * columns, 16);
+    const char *source = memory.read(static_cast<int64_t>(address), 2 * columns, 16);
     for (int64_t column = 0; column < columns; ++column)
       stage[row * type.getColumns() + column] = decode(loadAs<uint16_t>(source + 2 * column));
   }
@@ -79,7 +81,7 @@ void landCopy(GlobalMemory &memory, const TensorMap &map, const std::array<int64
 void checkTensorMap(const TensorMap &map, tile::BufferType type) {
   bool valid = map.address > 0 && map.address % 16 == 0 && map.box[0] == type.getPanelColumns() &&
                map.box[1] * map.box[2] == type.getRows() && map.box[3] == 1;
-  for (int64_t size : map.sizes)
+  for (int64_t size : ArrayRef(map.sizes).take_front(rankOf(map)))
     valid &= size > 0 && size <= int64_t{1} << 32;
   for (int64_t stride : map.strides)
     valid &= stride >= 0 && stride < int64_t{1} << 40 && stride % 16 == 0;
@@ -88,22 +90,28 @@ void checkTensorMap(const TensorMap &map, tile::BufferType type) {
 }
 
 Action copy(tile::CopyOp op) {
-  return always([type = op.getBuffer().getType()](Team &team, Array &, Operands v) {
-    Grid &grid = team.block.grid;
-    const TensorMap &map = grid.tensorMaps[v[0]->scalar()];
-    checkTensorMap(map, type);
-    std::array<int64_t, 4> origin = {0, v[1]->scalar(), v[2]->scalar(), v[3]->scalar()};
-    Allocation &buffer = allocationOf(team, v[4]->scalar()),
-               &barriers = allocationOf(team, v[6]->scalar());
-    History &history = team.write(buffer, v[5]->scalar());
-    float *stage = stageOf(buffer, v[5]->scalar());
-    ThreadBlock::arrive(team, barriers, v[7]->scalar(), 1,
-                        [=, &grid] { landCopy(grid.memory, map, origin, type, stage); });
-    // The write belongs to the barrier's phase, so only a wait for that orders a read after it.
-    const Barrier &barrier = barriers.barriers[v[7]->scalar()];
-    history.writer = barrier.actor;
-    history.written = barrier.completed + 1;
-  });
+  return always(
+      [type = op.getBuffer().getType(), fifth = op.getFifth()](Team &team, Array &, Operands v) {
+        Grid &grid = team.block.grid;
+        const TensorMap &map = grid.tensorMaps[v[0]->scalar()];
+        checkTensorMap(map, type);
+        if (fifth.has_value() != (rankOf(map) == 5))
+          fail(ATTNC_DEVICE_ERROR, "copies with the wrong number of coordinates");
+        // A GPU may touch the map's own address for rows that are outside.
+        grid.memory.read(map.address, 1, 16);
+        std::array<int64_t, 5> origin = {0, v[1]->scalar(), v[2]->scalar(), v[3]->scalar(),
+                                         fifth.value_or(0)};
+        Allocation &buffer = allocationOf(team, v[4]->scalar()),
+                   &barriers = allocationOf(team, v[6]->scalar());
+        History &history = team.write(buffer, v[5]->scalar());
+        float *stage = stageOf(buffer, v[5]->scalar());
+        ThreadBlock::arrive(team, barriers, v[7]->scalar(), 1,
+                            [=, &grid] { landCopy(grid.memory, map, origin, type, stage); });
+        // The write belongs to the barrier's phase, so only a wait for that orders a read after it.
+        const Barrier &barrier = barriers.barriers[v[7]->scalar()];
+        history.writer = barrier.actor;
+        history.written = barrier.completed + 1;
+      });
 }
 
 Action loadOperand(tile::LoadOperandOp op) {

@@ -97,11 +97,12 @@ def Tile_CopyOp : Tile_Op<"copy", [Orders]> {
   let summary = "`cp.async.bulk.tensor` of one stage, which arrives on a barrier when it lands";
   let description = [{
     Rows and columns past the tensor map's sizes give zeros. That is also how a copy stops at the
-    end of a packed sequence: its map has a row dimension that ends where the sequence does.
+    end of a packed sequence: its map has a row dimension that ends where the sequence does. Such a
+    map has a `fifth` coordinate, which is constant.
   }];
   let arguments = (ins Tile_TensorMapType:$map, I32:$row, I32:$head, I32:$batch,
                        Tile_BufferType:$buffer, I32:$stage, Tile_BarriersType:$barriers,
-                       I32:$index);
+                       I32:$index, OptionalAttr<I32Attr>:$fifth);
   let assemblyFormat = [{
     $map `[` $row `,` $head `,` $batch `]` `to` $buffer `[` $stage `]` `signals` $barriers
     `[` $index `]` attr-dict `:` qualified(type($buffer)) `,` qualified(type($barriers))
@@ -112,7 +113,7 @@ def Tile_CopyOp : Tile_Op<"copy", [Orders]> {
 def Tile_PrefetchOp : Tile_Op<"prefetch", [Orders]> {
   let summary = "`cp.async.bulk.prefetch.tensor`: brings what a copy will read into L2";
   let arguments = (ins Tile_TensorMapType:$map, I32:$row, I32:$head, I32:$batch,
-                       Tile_BufferType:$buffer);
+                       Tile_BufferType:$buffer, OptionalAttr<I32Attr>:$fifth);
   let assemblyFormat = [{
     $map `[` $row `,` $head `,` $batch `]` `for` $buffer attr-dict `:` qualified(type($buffer))
   }];

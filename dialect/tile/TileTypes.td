@@ -105,7 +105,7 @@ def Tile_BarriersType : Tile_Type<"Barriers", "barriers"> {
 }
 
 def Tile_TensorMapType : Tile_Type<"TensorMap", "tensor_map"> {
-  let summary = "a TMA descriptor of a four-dimensional tensor";
+  let summary = "a TMA descriptor of a tensor";
 }
 
 #endif

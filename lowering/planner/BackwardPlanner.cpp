@@ -68,9 +68,7 @@ private:
   int64_t comfortableReserve() const { return learns ? 64 : 48; }
 
   /// A score with a slope of its own needs registers for many pairs at once.
-  int32_t widestColumns(Axis axis) const {
-    return program.constantSlope() || (axis == Axis::Q && depth <= 64 && !learns) ? 128 : 64;
-  }
+  int32_t widestColumns() const { return program.constantSlope() ? 128 : 64; }
 
   /// From five products for each tile to eight.
   SmallVector<BackwardPass> kindsOverKeys() const {
@@ -147,7 +145,7 @@ private:
       for (int32_t held :
            candidates(rows, maskBlock(program, rowArgument) % 128 == 0 ? 128 : 64, kMmaRows))
         for (BackwardPass pass : kinds)
-          for (int32_t columns : candidates(wanted.blockN, widestColumns(axis), kColumnUnit)) {
+          for (int32_t columns : candidates(wanted.blockN, widestColumns(), kColumnUnit)) {
             pass.tiles = oriented(axis, {held, columns, stages, held / kRowsPerWarp});
             if (columnBlock % columns != 0 || !suits(pass))
               continue;

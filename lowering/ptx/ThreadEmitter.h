@@ -85,6 +85,8 @@ private:
   Expr barrierAddress(Value barriers, Value index) const;
   void emitArrive(tile::ArriveOp arrive);
   void emitAwait(tile::AwaitOp await);
+  template <typename Op>
+  Exprs coordinatesOf(Op op, int64_t panel);
   void emitCopy(tile::CopyOp copy);
   void emitPrefetch(tile::PrefetchOp prefetch);
   Exprs emitLoadOperand(tile::LoadOperandOp load);

@@ -31,6 +31,15 @@ void ThreadEmitter::emitAwait(tile::AwaitOp await) {
 }
 
 /// One box for each panel.
+template <typename Op>
+Exprs ThreadEmitter::coordinatesOf(Op op, int64_t panel) {
+  Exprs coordinates = {i32(panel * op.getBuffer().getType().getPanelColumns()), scalar(op.getRow()),
+                       scalar(op.getHead()), scalar(op.getBatch())};
+  if (std::optional<uint32_t> fifth = op.getFifth())
+    coordinates.push_back(i32(*fifth));
+  return coordinates;
+}
+
 void ThreadEmitter::emitCopy(tile::CopyOp copy) {
   tile::BufferType type = copy.getBuffer().getType();
   Expr target = stageAddress(copy.getBuffer(), copy.getStage());
@@ -38,25 +47,24 @@ void ThreadEmitter::emitCopy(tile::CopyOp copy) {
   Ptx ptx(b);
   ptx.electOne() << "\n\t@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [" << barrier << "], "
                  << type.getStageBytes() << ";";
-  for (int64_t panel = 0; panel < type.getPanels(); ++panel)
-    ptx << "\n\t@one cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes ["
+  for (int64_t panel = 0; panel < type.getPanels(); ++panel) {
+    Exprs at = coordinatesOf(copy, panel);
+    ptx << "\n\t@one cp.async.bulk.tensor." << std::ssize(at)
+        << "d.shared::cluster.global.mbarrier::complete_tx::bytes ["
         << target + panel * type.getPanelBytes() << "], [" << scalar(copy.getMap()) << ", "
-        << Ptx::Vector{{i32(panel * type.getPanelColumns()), scalar(copy.getRow()),
-                        scalar(copy.getHead()), scalar(copy.getBatch())}}
-        << "], [" << barrier << "];";
+        << Ptx::Vector{at} << "], [" << barrier << "];";
+  }
   (ptx << " }").ordered();
 }
 
 void ThreadEmitter::emitPrefetch(tile::PrefetchOp prefetch) {
-  tile::BufferType type = prefetch.getBuffer().getType();
   Ptx ptx(b);
   ptx.electOne();
-  for (int64_t panel = 0; panel < type.getPanels(); ++panel)
-    ptx << "\n\t@one cp.async.bulk.prefetch.tensor.4d.L2.global [" << scalar(prefetch.getMap())
-        << ", "
-        << Ptx::Vector{{i32(panel * type.getPanelColumns()), scalar(prefetch.getRow()),
-                        scalar(prefetch.getHead()), scalar(prefetch.getBatch())}}
-        << "];";
+  for (int64_t panel = 0; panel < prefetch.getBuffer().getType().getPanels(); ++panel) {
+    Exprs at = coordinatesOf(prefetch, panel);
+    ptx << "\n\t@one cp.async.bulk.prefetch.tensor." << std::ssize(at) << "d.L2.global ["
+        << scalar(prefetch.getMap()) << ", " << Ptx::Vector{at} << "];";
+  }
   (ptx << " }").pinned();
 }
 

@@ -157,24 +157,22 @@ private:
   }
 
   void loadHeld(ArrayRef<MatrixSource> sources, const WorkItem &item, const Expr &use) {
-    auto forTeams =
-        [&](function_ref<void(const MatrixSource &, const Ring &, MatrixSource::Origin, Expr)>
-                body) {
-          for (auto [source, staged] : llvm::zip(sources, shared.held))
-            b.forRange(0, pass.teams(), {}, [&](const Expr &index) {
-              body(source, staged.ring, source.originOf(item.sequence, headOf(item, pass.axis)),
-                   index);
-            });
-        };
+    auto forTeams = [&](const MatrixSource &source, function_ref<void(Box, Expr)> body) {
+      b.forRange(0, pass.teams(), {}, [&](const Expr &index) {
+        body(source.originOf(item.sequence, headOf(item, pass.axis))
+                 .below(item.firstRow + index * kMmaRows),
+             index);
+      });
+    };
     if (pass.heldStages == 1)
-      forTeams(
-          [&](const MatrixSource &source, const Ring &, const MatrixSource::Origin &origin,
-              const Expr &index) { source.prefetch(origin, item.firstRow + index * kMmaRows); });
-    forTeams([&](const MatrixSource &source, const Ring &ring, const MatrixSource::Origin &origin,
-                 const Expr &index) {
-      b.when(equal(index, 0), {}, [&] { ring.awaitFree(use); });
-      source.copy(ring, use, origin, item.firstRow + index * kMmaRows, index);
-    });
+      for (const MatrixSource &source : sources)
+        forTeams(source, [&](const Box &box, const Expr &) { source.prefetch(box); });
+    for (auto [source, staged] : llvm::zip(sources, shared.held)) {
+      staged.ring.awaitFree(use);
+      forTeams(source, [&](const Box &box, const Expr &index) {
+        source.copy(staged.ring, use, box, index);
+      });
+    }
   }
 
   void handOutWork() {
@@ -262,8 +260,9 @@ private:
     MatrixSource source(b, program, stream.role, stream.buffer);
     forEachTile([&](const WorkItem &item, const StreamedTile &tile) {
       stream.ring.awaitFree(tile.use);
-      source.copy(stream.ring, tile.use,
-                  source.originOf(item.sequence, headOf(item, plan.inner.axis)), tile.firstColumn);
+      source.copy(
+          stream.ring, tile.use,
+          source.originOf(item.sequence, headOf(item, plan.inner.axis)).below(tile.firstColumn));
     });
   }
 
@@ -451,11 +450,9 @@ private:
     if (!pass.givesFirst)
       firstStream.ring.release(step);
     auto [probabilities, dScores] = differentiate(state, tile, header, products, [&] {
-      // ptxas moves nothing across a barrier, so the exponentials stay under the product.
+      // Waiting here keeps ptxas from moving the wait for dP above the exponentials.
       if (pass.addsDq)
         shared.exchanged->awaitFree(step);
-      else
-        secondStream.ring.awaitFull(step);
       Expr sums = b.wait(dP), delta = total(state, &Totals::delta);
       if (!pass.givesSecond)
         secondStream.ring.release(step);

@@ -107,21 +107,19 @@ private:
     layout.box[2] = config.teamRows() / layout.box[1];
     Value map = b.tensorMap(layout);
     // Rows of a following sequence come along, but a row affects only its own results.
-    auto forTeams = [&](function_ref<void(Expr use, Expr row, Expr head, Expr batch)> body) {
+    auto forTeams = [&](function_ref<void(Expr use, Box box)> body) {
       b.forRange(0, config.teams(), {}, [&](const Expr &index) {
         auto [head, row] = splitRow(item, index * config.teamRows());
-        body(number * config.teams() + index, item.sequence.q.start + row, head,
-             program.isPacked() ? b.i32(0) : item.sequence.index);
+        body(number * config.teams() + index,
+             {item.sequence.q.start + row, head,
+              program.isPacked() ? b.i32(0) : item.sequence.index});
       });
     };
-    if (config.queryStages == 1 && !config.queriesInRegisters) {
-      forTeams([&](const Expr &, const Expr &row, const Expr &head, const Expr &batch) {
-        tile::PrefetchOp::create(b, map, row, head, batch, shared.q);
-      });
-    }
-    forTeams([&](const Expr &use, const Expr &row, const Expr &head, const Expr &batch) {
+    if (config.queryStages == 1 && !config.queriesInRegisters)
+      forTeams([&](const Expr &, const Box &box) { box.prefetch(map, shared.q); });
+    forTeams([&](const Expr &use, const Box &box) {
       shared.queries.awaitFree(use);
-      shared.queries.copy(use, map, row, head, batch, shared.q);
+      shared.queries.copy(use, map, box, shared.q);
     });
   }
 
@@ -161,7 +159,7 @@ private:
     auto loadItem = [&] {
       WorkItem item = itemAt(number);
       const Extent &keys = item.sequence.kv;
-      MatrixSource::Origin origin = source.originOf(item.sequence, item.kvHead);
+      Box origin = source.originOf(item.sequence, item.kvHead);
       TileCursor cursor(b, plan, item);
       b.forRange(0, item.tiles, cursor.state(), [&](const Expr &index) {
         auto [tile, isPartial] = cursor.next(index);
@@ -174,7 +172,7 @@ private:
           Expr flags = logits.flagsOf(isPartial, firstKey + config.tiles.blockN > keys.length);
           b.write(firstKey * int{Logits::kFlagsEnd} + flags, shared.keyTiles, ring.slot(use));
         }
-        source.copy(ring, use, origin, firstKey);
+        source.copy(ring, use, origin.below(firstKey));
       });
       shared.work.release(number);
       step = step + item.tiles;

@@ -271,9 +271,10 @@ void Ring::publish(const Expr &use) const {
   tile::ArriveOp::create(b, full, slot(use), b.boolean(true));
 }
 
-void Ring::copy(const Expr &use, Value map, const Expr &row, const Expr &head, const Expr &batch,
-                Value buffer, const Expr &producer) const {
-  tile::CopyOp::create(b, map, row, head, batch, buffer, stage(use, producer), full, slot(use));
+void Ring::copy(const Expr &use, Value map, const Box &box, Value buffer,
+                const Expr &producer) const {
+  tile::CopyOp::create(b, map, box.row, box.head, box.batch, buffer, stage(use, producer), full,
+                       slot(use), box.fifth);
 }
 
 void Ring::release(const Expr &use, const Expr &condition) const {

@@ -94,6 +94,17 @@ private:
   Expr loadWith(bool constant, const Expr &address, const Expr &condition, const Expr &otherwise);
 };
 
+/// Where a copy starts in its tensor map.
+struct Box {
+  Expr row, head, batch;
+  IntegerAttr fifth;
+
+  Box below(const Expr &rows) const { return {row + rows, head, batch, fifth}; }
+  void prefetch(Value map, Value buffer) const {
+    tile::PrefetchOp::create(row.builder(), map, row, head, batch, buffer, fifth);
+  }
+};
+
 /// Slots that a producer fills and consumers release, in order. Both count uses from 0.
 class Ring {
 public:
@@ -109,8 +120,8 @@ public:
     return slot(use) * producers + producer;
   }
   /// Fills a stage by TMA, which publishes it on landing.
-  void copy(const Expr &use, Value map, const Expr &row, const Expr &head, const Expr &batch,
-            Value buffer, const Expr &producer = 0) const;
+  void copy(const Expr &use, Value map, const Box &box, Value buffer,
+            const Expr &producer = 0) const;
   void awaitFull(const Expr &use) const { await(full, use, 0); }
   void release(const Expr &use, const Expr &condition = true) const;
 

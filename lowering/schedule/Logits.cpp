@@ -12,7 +12,7 @@ unsigned dependenceOn(attn::Axis axis) {
 /// A hoisted value holds registers through the whole loop, so only the costliest few are worth it.
 SmallVector<Value> findHoisted(Block *function, Direction direction, attn::Axis rowAxis) {
   constexpr int kMemoryCost = 8, kWorthwhile = 6, kHighestCost = 1 << 20;
-  size_t most = direction == Direction::Forward ? 3 : 2;
+
   if (!function)
     return {};
   Dependence dependence(*function);
@@ -42,6 +42,7 @@ SmallVector<Value> findHoisted(Block *function, Direction direction, attn::Axis 
     return costs[x] != costs[y] ? costs[x] > costs[y]
                                 : x.getDefiningOp()->isBeforeInBlock(y.getDefiningOp());
   });
+  size_t most = direction == Direction::Forward ? 3 : 2;
   found.truncate(std::min(found.size(), most));
   return found;
 }

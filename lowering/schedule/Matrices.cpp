@@ -25,40 +25,35 @@ TensorMapOf<Host> describeMatrix(Formulas &host, Role matrix, Value buffer) {
   Host anyAddress = select(0 < q.size(2), q.address(), host[Quantity::WorkspaceAddress]);
   return {select(hasRows, tensor.address(), anyAddress),
           {tensor.size(3), max(tensor.size(2), 1), tensor.size(1), tensor.size(0)},
-          {type.getPanelColumns(), type.getRows(), 1, 1},
+          {type.getPanelColumns(), type.getRows(), 1, 1, 1},
           {hasRows * tensor.stride(2), hasRows * tensor.stride(1), hasRows * tensor.stride(0)}};
 }
 
+// TMA zeroes only what lies past the end of a dimension. A packed sequence is therefore given the
+// last rows of a window of 2^30, and the fourth dimension slides that window to where the sequence
+// ends. The window's length must be taken off again, but not from the map's address: the GPU faults
+// if that is unmapped. So 2^30 steps along a fifth dimension add 2^64 less that length.
+constexpr int64_t kWindow = attn::kPositionLimit, kWrappingStride = int64_t{1} << 34;
+
 MatrixSource::MatrixSource(KernelBuilder &b, const Program &program, Role matrix, Value buffer)
-    : b(b), axis(axisOf(matrix)), isPacked(program.isPacked()),
-      window(max(b.host[lengthAlong(axis)], 1)), buffer(buffer) {
-  // TMA zeroes only what lies past the end of a dimension. A packed sequence is therefore given
-  // the last rows of a window as long as the longest one, and the outermost dimension slides that
-  // window to where the sequence ends.
+    : b(b), axis(axisOf(matrix)), isPacked(program.isPacked()), buffer(buffer) {
   TensorMapOf<Host> layout = describeMatrix(b.host, matrix, buffer);
   if (isPacked) {
-    layout.address = layout.address - window * layout.strides[0];
+    Host rowBytes = layout.strides[0];
     layout.sizes[3] = layout.sizes[1] + 1;
-    layout.strides[2] = layout.strides[0];
-    layout.sizes[1] = window;
+    layout.strides[2] = rowBytes;
+    layout.sizes[1] = kWindow;
+    layout.sizes[4] = kWindow + 1;
+    layout.strides[3] = roundUp(rowBytes, kWrappingStride) - rowBytes;
   }
   map = b.tensorMap(layout);
 }
 
-MatrixSource::Origin MatrixSource::originOf(const Sequence &sequence, const Expr &head) const {
+Box MatrixSource::originOf(const Sequence &sequence, const Expr &head) const {
   if (!isPacked)
     return {b.i32(0), head, sequence.index};
   const Extent &rows = sequence.along(axis);
-  return {b.arg32(window) - rows.length, head, rows.start + rows.length};
-}
-
-void MatrixSource::copy(const Ring &ring, const Expr &use, const Origin &origin, const Expr &row,
-                        const Expr &producer) const {
-  ring.copy(use, map, origin.row + row, origin.head, origin.batch, buffer, producer);
-}
-
-void MatrixSource::prefetch(const Origin &origin, const Expr &row) const {
-  tile::PrefetchOp::create(b, map, origin.row + row, origin.head, origin.batch, buffer);
+  return {kWindow - rows.length, head, rows.start + rows.length, b.getI32IntegerAttr(kWindow)};
 }
 
 } // namespace attnc

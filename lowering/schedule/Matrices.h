@@ -24,19 +24,17 @@ public:
   MatrixSource(KernelBuilder &b, const Program &program, Role matrix, Value buffer);
 
   /// Where a sequence's first row is in the tensor map.
-  struct Origin {
-    Expr row, head, batch;
-  };
-  Origin originOf(const Sequence &sequence, const Expr &head) const;
-  void copy(const Ring &ring, const Expr &use, const Origin &origin, const Expr &row,
-            const Expr &producer = 0) const;
-  void prefetch(const Origin &origin, const Expr &row) const;
+  Box originOf(const Sequence &sequence, const Expr &head) const;
+  void copy(const Ring &ring, const Expr &use, const Box &box, const Expr &producer = 0) const {
+    ring.copy(use, map, box, buffer, producer);
+  }
+  void prefetch(const Box &box) const { box.prefetch(map, buffer); }
 
 private:
   KernelBuilder &b;
   attn::Axis axis;
   bool isPacked;
-  Host window;
+
   Value buffer, map;
 };
 

@@ -35,7 +35,7 @@ Pairs::Bits Pairs::findBits(ArrayRef<Expr> extras, function_ref<Expr(const Eleme
   for (auto [index, word] : llvm::enumerate(words)) {
     int64_t first = static_cast<int64_t>(index) * kColumnsPerWord;
     int64_t count = std::min(columns - first, kColumnsPerWord);
-    part.columns = std::gcd<int64_t>(count, 32);
+    part.columns = std::gcd<int64_t>(count, columns > 64 ? 32 : 16);
     auto addPart = [&](const Expr &column) {
       part.firstColumn = firstColumn + first + column;
       Exprs bits = part.map(extras, [&](const Element &element) {
