@@ -1,7 +1,7 @@
 """Times contenders on the scoreboard and prints CSV: scoreboard.py PEER[,PEER...] [GROUP|CASE...]
 
-attnc's time includes making its plan; FlexAttention's excludes its block mask. With attnc among the
-peers, its ratio to each of the others follows on standard error.
+attnc's time includes making its plan; FlexAttention's excludes its block mask. The first peer's
+speed as a ratio to each of the others follows on standard error.
 """
 
 import argparse
@@ -15,16 +15,18 @@ import torch._functorch.config
 from cases import CASES, Case, Function, compare_ms, forward_flops, inputs, kv_bytes
 from peers import PEERS
 
-Ratios = dict[tuple[str, str, str], dict[str, float]]
+Ratios = dict[tuple[str, str], dict[str, float]]
 
 
 def check_agreement(case: Case, outputs: dict[str, torch.Tensor]) -> None:
     """A fast wrong result must not get a figure."""
-    others = [out for name, out in outputs.items() if name not in ("attnc", "fa3")]
-    if "attnc" in outputs and others:
-        ours, theirs = outputs["attnc"].detach().float(), others[0].detach().float()
+    others = [out for name, out in outputs.items() if not name.startswith(("attnc", "fa3"))]
+    for name in outputs:
+        if not (name.startswith("attnc") and others):
+            continue
+        ours, theirs = outputs[name].detach().float(), others[0].detach().float()
         if not (difference := float((ours - theirs).norm() / theirs.norm())) < 1e-2:
-            sys.exit(f"{case.name}: attnc differs from its peer by {difference:.2e}")
+            sys.exit(f"{case.name}: {name} differs from its peer by {difference:.2e}")
 
 
 def measure(case: Case, contenders: dict[str, Function], backward: bool, ratios: Ratios) -> None:
@@ -35,8 +37,8 @@ def measure(case: Case, contenders: dict[str, Function], backward: bool, ratios:
         for name, ms in times.items():
             row = f"{case.group},{case.name},{direction},{name},{ms:.4f},{work / ms:.0f},{unit}"
             print(row, flush=True)
-            if name != "attnc" and "attnc" in times:
-                ratios[case.group, direction, name][case.name] = ms / times["attnc"]
+            if name != (first := next(iter(times))):
+                ratios[f"{first}, {case.group} {direction}", name][case.name] = ms / times[first]
 
     qkv = inputs(case)
     forward: dict[str, Function] = {name: partial(run, *qkv) for name, run in contenders.items()}
@@ -52,6 +54,9 @@ def measure(case: Case, contenders: dict[str, Function], backward: bool, ratios:
             name: partial(torch.autograd.grad, out, qkv, torch.randn_like(out), retain_graph=True)
             for name, out in outputs.items()
         }
+        by_peer = {name: run() for name, run in gradients.items()}
+        for index in range(len(qkv)):
+            check_agreement(case, {name: each[index] for name, each in by_peer.items()})
         report("backward", gradients, 2.5 * work, "TFLOP/s")
 
 
@@ -73,11 +78,11 @@ def main() -> None:
             torch._dynamo.reset()
             able = {name: run for name in arguments.peers if (run := PEERS[name](case))}
             measure(case, able, not arguments.forward, ratios)
-    for (group, direction, peer), by_case in ratios.items():
+    for (title, peer), by_case in ratios.items():
         worst = min(by_case, key=by_case.__getitem__)
         mean = statistics.geometric_mean(by_case.values())
         print(
-            f"{group} {direction}: {mean:.2f} x {peer} over {len(by_case)} cases,"
+            f"{title}: {mean:.2f} x {peer} over {len(by_case)} cases,"
             f" at least {by_case[worst]:.2f} ({worst})",
             file=sys.stderr,
         )

@@ -3,6 +3,7 @@ attnc_tablegen(attnc_passes_generated passes/Passes.td Passes.h.inc -gen-pass-de
 add_library(attnc_lowering STATIC
   Compile.cpp
   Schedule.cpp
+  Tuning.cpp
   passes/ApplyBlockLists.cpp
   passes/BoundMask.cpp
   passes/ClassifyLoads.cpp
@@ -13,13 +14,16 @@ add_library(attnc_lowering STATIC
   passes/NarrowInts.cpp
   passes/Passes.cpp
   passes/RelaxFloats.cpp
-  planner/BackwardPlanner.cpp
-  planner/ForwardPlanner.cpp
+  planner/MmaSync.cpp
+  planner/Planner.cpp
   planner/Search.cpp
+  planner/WgmmaBackward.cpp
+  planner/WgmmaForward.cpp
   ptx/Assemble.cpp
   ptx/Backend.cpp
   ptx/InlinePtx.cpp
   ptx/Maps.cpp
+  ptx/MmaSync.cpp
   ptx/Pipeline.cpp
   ptx/Reductions.cpp
   ptx/Scalars.cpp
@@ -38,14 +42,19 @@ add_library(attnc_lowering STATIC
   schedule/LearnedTerms.cpp
   schedule/Logits.cpp
   schedule/Matrices.cpp
+  schedule/MmaBackward.cpp
+  schedule/MmaForward.cpp
+  schedule/MmaOperands.cpp
   schedule/Pairs.cpp
   schedule/Plan.cpp
   schedule/PlanKernels.cpp
   schedule/Program.cpp
   schedule/Results.cpp
+  schedule/ScoreGradients.cpp
   schedule/ScoreTables.cpp
   schedule/Sequence.cpp
   schedule/Softmax.cpp
+  schedule/StoredBackward.cpp
   schedule/Totals.cpp
   schedule/Work.cpp)
 add_dependencies(attnc_lowering attnc_passes_generated)

@@ -1,6 +1,7 @@
 #include "lowering/Compile.h"
 
 #include "dialect/parser/Program.h"
+#include "lowering/Tuning.h"
 #include "lowering/passes/Passes.h"
 #include "lowering/ptx/Backend.h"
 #include "mlir/IR/Verifier.h"
@@ -77,8 +78,8 @@ Problem problemOf(const attnc_compile_options &options) {
                   options.dropout != 0,
                   options.backward != 0 || options.learned_count > 0,
                   options.deterministic != 0};
-  if (problem.dtype != ATTNC_BF16 && problem.dtype != ATTNC_F16)
-    fail(ATTNC_UNSUPPORTED, "this release computes in bf16 and fp16, not in ",
+  if (problem.dtype < ATTNC_BF16 || problem.dtype > ATTNC_F32)
+    fail(ATTNC_UNSUPPORTED, "attnc computes in bf16, fp16 and fp32, not in ",
          dtypeName(problem.dtype));
   require(problem.headDim >= 1 && problem.headDim <= 576, "head size ", problem.headDim,
           " is outside the limit of 1 to 512 (576 for queries and keys)");
@@ -103,6 +104,41 @@ void markLearned(std::vector<Parameter> &parameters, const attnc_compile_options
   }
 }
 
+/// With the tiles that the options ask for.
+std::vector<Variant> wantedVariants(const Problem &problem, const attnc_compile_options &options) {
+  require(options.more_archs || options.more_arch_count == 0, "more_archs is NULL");
+  SetVector<int32_t> archs;
+  archs.insert(options.arch ? options.arch : 90);
+  archs.insert_range(ArrayRef(options.more_archs, options.more_arch_count));
+  require(archs.size() == 1 || options.emit <= ATTNC_EMIT_SIMULATOR_BUNDLE,
+          "text shows one architecture at a time");
+  std::vector<Variant> variants;
+  for (int32_t arch : archs) {
+    variants.push_back({arch,
+                        Direction::Forward,
+                        {options.block_m, options.block_n, options.stages, options.warps}});
+    if (problem.backward)
+      variants.push_back(
+          {arch,
+           Direction::Backward,
+           {options.bwd_block_m, options.bwd_block_n, options.bwd_stages, options.bwd_warps}});
+  }
+  return variants;
+}
+
+Scheduled buildTuned(MLIRContext &context, const Bundle &bundle, const Variant &wanted) {
+  std::optional<Tiles> tuned = wanted.tiles == Tiles() ? recallTiles(bundle, wanted) : std::nullopt;
+  try {
+    return buildKernels(context, bundle,
+                        {wanted.arch, wanted.direction, tuned.value_or(wanted.tiles)}, false);
+  } catch (const Error &error) {
+    // Another release may have stored tiles that this one refuses.
+    if (!tuned || error.status != ATTNC_UNSUPPORTED)
+      throw;
+    return buildKernels(context, bundle, wanted, false);
+  }
+}
+
 } // namespace
 
 OwningOpRef<ModuleOp> parse(MLIRContext &context, const Bundle &bundle) {
@@ -114,7 +150,10 @@ OwningOpRef<ModuleOp> parse(MLIRContext &context, const Bundle &bundle) {
   }
   const Problem &problem = bundle.problem;
   auto b = ImplicitLocOpBuilder::atBlockBegin(module->getLoc(), module->getBody());
-  attn::ProblemOp::create(b, problem.dtype == ATTNC_BF16 ? Type(b.getBF16Type()) : b.getF16Type(),
+  attn::ProblemOp::create(b,
+                          problem.dtype == ATTNC_BF16  ? Type(b.getBF16Type())
+                          : problem.dtype == ATTNC_F16 ? Type(b.getF16Type())
+                                                       : b.getF32Type(),
                           problem.headDim, problem.vHeadDim, problem.packed,
                           problem.listBlockQ
                               ? b.getDenseI64ArrayAttr({problem.listBlockQ, problem.listBlockKv})
@@ -156,23 +195,18 @@ Compiled compile(std::string_view source, const attnc_compile_options &options) 
   std::unique_ptr<MLIRContext> context = makeContext();
   bundle.parameters = parametersOf(*parse(*context, bundle));
   markLearned(bundle.parameters, options);
-  int32_t arch = options.arch ? options.arch : 90;
-  bundle.variants = {{arch,
-                      Direction::Forward,
-                      {options.block_m, options.block_n, options.stages, options.warps}}};
-  Tiles backward{options.bwd_block_m, options.bwd_block_n, options.bwd_stages, options.bwd_warps};
-  if (bundle.problem.backward)
-    bundle.variants.push_back({arch, Direction::Backward, backward});
+  bundle.variants = wantedVariants(bundle.problem, options);
 
   // Text shows all kernels as one module.
   OwningOpRef<ModuleOp> shown = ModuleOp::create(UnknownLoc::get(context.get()));
   for (Variant &variant : bundle.variants) {
-    Scheduled scheduled = buildKernels(*context, bundle, variant, false);
+    Scheduled scheduled = options.ignore_tuning ? buildKernels(*context, bundle, variant, false)
+                                                : buildTuned(*context, bundle, variant);
     variant = std::move(scheduled.variant);
     if (options.emit == ATTNC_EMIT_BUNDLE) {
       runPasses(*scheduled.kernels, addLoweringPasses);
-      variant.ptx = Backend(*scheduled.kernels, arch).ptx();
-      variant.cubin = assemble(variant.ptx, arch);
+      variant.ptx = Backend(*scheduled.kernels, variant.isPortable).ptx();
+      variant.cubin = assemble(variant.ptx, variant.arch, variant.isPortable);
     } else {
       shown->getBody()->getOperations().splice(shown->end(),
                                                scheduled.kernels->getBody()->getOperations());
@@ -185,7 +219,9 @@ Compiled compile(std::string_view source, const attnc_compile_options &options) 
   }
   if (options.emit == ATTNC_EMIT_LLVM || options.emit == ATTNC_EMIT_PTX) {
     runPasses(*shown, addLoweringPasses);
-    Backend backend(*shown, arch);
+    Backend backend(*shown, llvm::all_of(bundle.variants, [](const Variant &variant) {
+      return variant.isPortable;
+    }));
     result.output = options.emit == ATTNC_EMIT_LLVM ? backend.llvmText() : backend.ptx();
     return result;
   }

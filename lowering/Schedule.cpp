@@ -2,7 +2,7 @@
 
 #include "lowering/passes/Passes.h"
 #include "lowering/planner/Planner.h"
-#include "lowering/schedule/Backward.h"
+
 #include "lowering/schedule/Logits.h"
 #include "runtime/Error.h"
 
@@ -17,15 +17,17 @@ static Host addForwardKernels(ModuleOp module, const Program &program, const Pro
   Regions planMemory{host[Quantity::PlanAddress]};
   Plan plan(program, attn::Axis::Q, config.tiles, host, planMemory);
   variant.plan = describePlans(program, plan, planMemory, host);
-  HeadPacking packing(plan, host, Logits::allowsSharedTiles(program));
+  HeadPacking packing(plan, host, Logits::allowsSharedTiles(program), config.slices(program).count);
   WorkOrder order(plan, host, packing.columnsPerSequence);
   order.require(variant, host);
   if (plan.isNeeded) {
     addPlanKernels(module, "plan", program, audit, plan, host, variant.kernels);
-    variant.kernels.push_back(buildResetKernel(module, host));
+    if (!config.isPortable)
+      variant.kernels.push_back(buildResetKernel(module, host));
   }
+  ForwardWork work{program, audit, config, plan, packing, order};
   variant.kernels.push_back(
-      buildHopperForward(module, program, audit, config, plan, packing, order, host));
+      (config.isPortable ? buildMmaForward : buildHopperForward)(module, work, host));
   // Only the ticket counter, in a cache line of its own.
   return plan.isNeeded ? 128 : 0;
 }
@@ -36,16 +38,23 @@ Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted)
   Variant &variant = result.variant;
   Formulas host;
   Host workspaceBytes;
+  variant.rounds = Host(1).in(host);
+  auto choose = [&](const Tiles &tiles, bool isPortable) {
+    variant.tiles = tiles;
+    variant.isPortable = isPortable;
+    if (isPortable)
+      result.kernels.get()->setAttr(kPortableModule, UnitAttr::get(module.getContext()));
+  };
   if (wanted.direction == Direction::Forward) {
     std::unique_ptr<Program> audit = auditModule ? std::make_unique<Program>(auditModule) : nullptr;
     ForwardConfig config = planForward(program, wanted.arch, wanted.tiles);
-    variant.tiles = config.tiles;
+    choose(config.tiles, config.isPortable);
     workspaceBytes =
         addForwardKernels(*result.kernels, program, audit.get(), config, host, variant);
   } else {
-    SmallVector<BackwardPass> passes = planBackward(program, wanted.arch, wanted.tiles);
-    variant.tiles = passes.front().tiles;
-    workspaceBytes = addBackwardKernels(*result.kernels, program, passes, host, variant);
+    BackwardConfig config = planBackward(program, wanted.arch, wanted.tiles);
+    choose(config.tiles(), config.isPortable());
+    workspaceBytes = addBackwardKernels(*result.kernels, program, config, host, variant);
   }
   variant.workspaceBytes = workspaceBytes.in(host);
   variant.requirements.insert(

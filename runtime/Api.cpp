@@ -41,40 +41,17 @@ attnc_status attnc_bundle_load_file(const char *path, attnc_bundle **bundle) {
 
 void attnc_bundle_free(attnc_bundle *bundle) { delete bundle; }
 
-attnc_status attnc_bundle_get_info(const attnc_bundle *handle, attnc_bundle_info *info) {
+attnc_status attnc_bundle_get_info(const attnc_bundle *bundle, attnc_bundle_info *info) {
+  return attnc_bundle_get_arch_info(bundle, 0, info);
+}
+
+attnc_status attnc_bundle_get_arch_info(const attnc_bundle *handle, int32_t index,
+                                        attnc_bundle_info *info) {
   return guarded([&] {
     const Bundle &bundle = *given(handle, "bundle").contents;
-    const Variant &variant = bundle.variants[0];
-    auto sharedBytesOf = [](const Variant &of) {
-      return std::ranges::max(of.kernels, {}, &Kernel::sharedBytes).sharedBytes;
-    };
-    attnc_bundle_info result{.format_version = bundle.version,
-                             .arch = variant.arch,
-                             .dtype = bundle.problem.dtype,
-                             .head_dim = bundle.problem.headDim,
-                             .v_head_dim = bundle.problem.vHeadDim,
-                             .packed = bundle.problem.packed,
-                             .list_block_q = bundle.problem.listBlockQ,
-                             .list_block_kv = bundle.problem.listBlockKv,
-                             .block_m = variant.tiles.blockM,
-                             .block_n = variant.tiles.blockN,
-                             .stages = variant.tiles.stages,
-                             .warps = variant.tiles.warps,
-                             .shared_bytes = sharedBytesOf(variant),
-                             .shared_limit = Architecture::numbered(variant.arch).sharedLimit,
-                             .parameter_count = static_cast<int32_t>(bundle.parameters.size()),
-                             .dropout = bundle.problem.dropout,
-                             .backward = bundle.problem.backward,
-                             .deterministic = bundle.problem.deterministic};
-    auto backward = std::ranges::find(bundle.variants, Direction::Backward, &Variant::direction);
-    if (backward != bundle.variants.end()) {
-      result.bwd_block_m = backward->tiles.blockM;
-      result.bwd_block_n = backward->tiles.blockN;
-      result.bwd_stages = backward->tiles.stages;
-      result.bwd_warps = backward->tiles.warps;
-      result.bwd_shared_bytes = sharedBytesOf(*backward);
-    }
-    writeStruct(info, result, "info");
+    std::vector<int32_t> archs = bundle.archs();
+    require(index >= 0 && index < std::ssize(archs), "the bundle has no architecture ", index);
+    writeStruct(info, bundle.describe(archs[index]), "info");
   });
 }
 
@@ -114,7 +91,8 @@ attnc_status attnc_device_get_info(const attnc_device *handle, attnc_device_info
   return guarded([&] {
     const Device &device = *given(handle, "device").contents;
     writeStruct(info,
-                {0, device.name.c_str(), device.arch, device.multiprocessors, device.sharedLimit},
+                {0, device.name.c_str(), device.arch, device.multiprocessors, device.sharedLimit,
+                 Architecture::nearest(device.arch).number},
                 "info");
   });
 }
@@ -163,6 +141,10 @@ attnc_status attnc_module_load(attnc_device *device, const attnc_bundle *bundle,
 }
 
 void attnc_module_free(attnc_module *module) { delete module; }
+
+attnc_status attnc_module_get_info(const attnc_module *module, attnc_bundle_info *info) {
+  return guarded([&] { writeStruct(info, given(module, "module").describe(), "info"); });
+}
 
 attnc_status attnc_supports(const attnc_module *module, const attnc_call *call) {
   return guarded([&] {

@@ -2,20 +2,26 @@
 
 #include "runtime/Error.h"
 
+#include <algorithm>
 #include <array>
 
 namespace attnc {
 
+static constexpr auto kTable = std::to_array<Architecture>({{80, 163 * 1024},
+                                                            {86, 99 * 1024},
+                                                            {87, 163 * 1024},
+                                                            {89, 99 * 1024},
+                                                            {90, 227 * 1024},
+                                                            {100, 227 * 1024},
+                                                            {103, 227 * 1024},
+                                                            {120, 99 * 1024},
+                                                            {121, 99 * 1024}});
+
+const Architecture &Architecture::nearest(int32_t number) {
+  return numbered(std::ranges::count(kTable, number, &Architecture::number) ? number : 86);
+}
+
 const Architecture &Architecture::numbered(int64_t number) {
-  static constexpr auto kTable = std::to_array<Architecture>({{80, 163 * 1024},
-                                                              {86, 99 * 1024},
-                                                              {87, 163 * 1024},
-                                                              {89, 99 * 1024},
-                                                              {90, 227 * 1024},
-                                                              {100, 227 * 1024},
-                                                              {103, 227 * 1024},
-                                                              {120, 99 * 1024},
-                                                              {121, 99 * 1024}});
   const auto *found = std::ranges::find(kTable, number, &Architecture::number);
   if (found != kTable.end())
     return *found;

@@ -18,6 +18,8 @@ struct Architecture {
 
   /// Throws an Error that lists the known ones.
   static const Architecture &numbered(int64_t number);
+  /// For a GPU that is not known, one whose portable kernels ask for the least.
+  static const Architecture &nearest(int32_t number);
 };
 
 } // namespace attnc

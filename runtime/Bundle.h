@@ -5,6 +5,7 @@
 #include "attnc/runtime.h"
 #include "runtime/Formula.h"
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <string>
@@ -26,6 +27,8 @@ struct Problem {
 
 struct Tiles {
   int32_t blockM = 0, blockN = 0, stages = 0, warps = 0;
+
+  bool operator==(const Tiles &) const = default;
 };
 
 struct Parameter {
@@ -70,7 +73,8 @@ struct Argument {
 };
 
 struct Kernel {
-  enum class Stage : uint8_t { Plan, Attention, Count };
+  /// Consecutive kernels of a `Round` run together, once for each of the variant's rounds.
+  enum class Stage : uint8_t { Plan, Attention, Round, Count };
   std::string name;
   Stage stage = Stage::Attention;
   /// A kernel with no blocks is skipped.
@@ -107,6 +111,9 @@ struct Variant {
   int32_t arch = 0;
   Direction direction = Direction::Forward;
   Tiles tiles;
+  /// Its PTX runs on every architecture from sm_80 on that has the shared memory.
+  bool isPortable = false;
+  FormulaId rounds = 0;
   std::vector<Formula> formulas;
   std::vector<Requirement> requirements;
   /// Without the plan, which follows it when the call makes its own.
@@ -116,6 +123,10 @@ struct Variant {
   /// Both are empty in a bundle for the simulator alone. The driver assembles the PTX if there is
   /// no cubin, or if it is too old for this one.
   std::string ptx, cubin;
+
+  int32_t sharedBytes() const {
+    return std::ranges::max(kernels, {}, &Kernel::sharedBytes).sharedBytes;
+  }
 };
 
 struct Bundle {
@@ -124,6 +135,10 @@ struct Bundle {
   Problem problem;
   std::vector<Parameter> parameters;
   std::vector<Variant> variants;
+
+  /// In order, each once.
+  std::vector<int32_t> archs() const;
+  attnc_bundle_info describe(int32_t arch) const;
 
   std::string serialize() const;
   /// Checks every index, so that what it returns is safe to use. Throws an Error.

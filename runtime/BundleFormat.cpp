@@ -43,8 +43,8 @@ void fields(auto &io, PlanShape &x) {
   io(x.bytes, x.headTables, x.batchTables, x.rows, x.rowBytes, x.fingerprint, x.shapeKeys, x.valueKeys);
 }
 void fields(auto &io, Variant &x) {
-  io(x.arch, x.direction, x.tiles, x.formulas, x.requirements, x.workspaceBytes, x.plan, x.kernels,
-     x.ptx, x.cubin);
+  io(x.arch, x.direction, x.tiles, x.isPortable, x.rounds, x.formulas, x.requirements,
+     x.workspaceBytes, x.plan, x.kernels, x.ptx, x.cubin);
 }
 void fields(auto &io, Bundle &x) { io(x.source, x.fileName, x.problem, x.parameters, x.variants); }
 // clang-format on
@@ -142,8 +142,8 @@ void validate(const Variant &variant) {
       checkIndex(id, variant.formulas.size());
   };
   const PlanShape &plan = variant.plan;
-  checkFormulas(std::array{variant.workspaceBytes, plan.bytes, plan.headTables, plan.batchTables,
-                           plan.rows, plan.rowBytes});
+  checkFormulas(std::array{variant.rounds, variant.workspaceBytes, plan.bytes, plan.headTables,
+                           plan.batchTables, plan.rows, plan.rowBytes});
   checkFormulas(plan.shapeKeys);
   checkFormulas(plan.valueKeys);
   check(variant.tiles.blockM > 0 && variant.tiles.blockN > 0, "a tile is empty");

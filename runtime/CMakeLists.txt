@@ -1,6 +1,6 @@
 # What the compiler shares with the runtime: the bundle format, the checks of a call, and the
 # architecture table.
-add_library(attnc_format STATIC Architecture.cpp BundleFormat.cpp Call.cpp Formula.cpp)
+add_library(attnc_format STATIC Architecture.cpp BundleFormat.cpp BundleInfo.cpp Call.cpp Formula.cpp)
 
 add_library(attnc_runtime SHARED
   Api.cpp CudaDevice.cpp CudaDriver.cpp Module.cpp TileReport.cpp)

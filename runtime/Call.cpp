@@ -39,7 +39,7 @@ public:
     readBindings();
     readScale();
     readDropout();
-    readSplits();
+    readSplitting();
     call.gradients.resize(declared.size());
     if (isBackward && computes())
       readGradients();
@@ -401,11 +401,13 @@ private:
             state.sizes[0], " elements");
   }
 
-  void readSplits() {
+  void readSplitting() {
     constexpr int32_t kMostSplits = 1024;
     require(raw.splits >= 0 && raw.splits <= kMostSplits, "splits must be from 1 to ",
             withCommas(kMostSplits), ", not ", raw.splits);
     call[Quantity::Splits] = raw.splits;
+    require(raw.stored_tile_cap >= 0, "stored_tile_cap cannot be negative");
+    call[Quantity::StoredTileCap] = raw.stored_tile_cap ? raw.stored_tile_cap : int64_t{1} << 30;
   }
 
   Operand gradientOf(size_t index, const attnc_value &value) const {

@@ -59,7 +59,7 @@ public:
   CudaDevice(const CudaDevice &) = delete;
   CudaDevice &operator=(const CudaDevice &) = delete;
 
-  std::unique_ptr<Executable> load(std::shared_ptr<const Bundle> bundle) override;
+  std::unique_ptr<Executable> load(std::shared_ptr<const Bundle> bundle, int32_t served) override;
 
   void *allocate(size_t bytes) override {
     Scope scope(*this);
@@ -108,11 +108,11 @@ private:
 /// Libraries, unlike modules, serve every context on the device.
 class CudaExecutable : public Executable {
 public:
-  CudaExecutable(const CudaDevice &device, std::shared_ptr<const Bundle> ofBundle)
+  CudaExecutable(const CudaDevice &device, std::shared_ptr<const Bundle> ofBundle, int32_t served)
       : device(device), driver(device.driver), bundle(std::move(ofBundle)) {
     CudaDevice::Scope scope(device);
     for (const Variant &variant : bundle->variants)
-      loaded.push_back(variant.arch == device.arch ? load(variant) : Loaded{{nullptr, nullptr}});
+      loaded.push_back(variant.arch == served ? load(variant) : Loaded{{nullptr, nullptr}});
   }
 
   const std::vector<Variant> &variants() const override { return bundle->variants; }
@@ -157,11 +157,11 @@ private:
   Loaded load(const Variant &variant) const {
     if (variant.ptx.empty())
       fail(ATTNC_UNSUPPORTED, "this bundle was compiled for the simulator only");
+    if (variant.cubin.empty() || variant.arch != device.arch)
+      return load(variant, variant.ptx);
     try {
-      return load(variant, variant.cubin.empty() ? variant.ptx : variant.cubin);
+      return load(variant, variant.cubin);
     } catch (const Error &) {
-      if (variant.cubin.empty())
-        throw;
       // The cubin may come from a ptxas that is newer than this driver.
       return load(variant, variant.ptx);
     }
@@ -198,8 +198,8 @@ private:
   }
 };
 
-std::unique_ptr<Executable> CudaDevice::load(std::shared_ptr<const Bundle> bundle) {
-  return std::make_unique<CudaExecutable>(*this, std::move(bundle));
+std::unique_ptr<Executable> CudaDevice::load(std::shared_ptr<const Bundle> bundle, int32_t served) {
+  return std::make_unique<CudaExecutable>(*this, std::move(bundle), served);
 }
 
 } // namespace

@@ -46,8 +46,9 @@ public:
   std::string name;
   int32_t arch = 0, multiprocessors = 0, sharedLimit = 0;
 
-  /// Loads the variants for this architecture. The result must not outlive the device.
-  virtual std::unique_ptr<Executable> load(std::shared_ptr<const Bundle> bundle) = 0;
+  /// Loads the variants for `served`. The result must not outlive the device.
+  virtual std::unique_ptr<Executable> load(std::shared_ptr<const Bundle> bundle,
+                                           int32_t served) = 0;
   virtual void *allocate(size_t bytes) = 0;
   virtual void release(void *memory) = 0;
   virtual void copy(void *to, const void *from, size_t bytes, void *stream) = 0;

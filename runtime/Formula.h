@@ -26,6 +26,8 @@ enum class Quantity : uint8_t {
   DropoutScaleBits,
   DropoutSeed,
   DropoutOffset,
+  StoredTileCap,
+  Round,
   Count
 };
 

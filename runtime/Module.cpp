@@ -37,21 +37,37 @@ std::array<uint64_t, 3> planIdentity(const Module::Prepared &prepared) {
   return {plan.fingerprint, hashOf(plan.shapeKeys), hashOf(plan.valueKeys)};
 }
 
+/// The device's own; else the latest portable one before it, or the earliest after it.
+int32_t chooseArch(const Bundle &bundle, const Device &device) {
+  std::vector<int32_t> archs = bundle.archs();
+  auto serves = [&](int32_t arch, bool mustFit) {
+    return arch == device.arch || std::ranges::all_of(bundle.variants, [&](const Variant &variant) {
+             return variant.arch != arch ||
+                    (variant.isPortable && device.arch >= 80 &&
+                     (!mustFit || variant.sharedBytes() <= device.sharedLimit));
+           });
+  };
+  int32_t best = std::ranges::min(archs, {}, [&](int32_t arch) {
+    return std::tuple(!serves(arch, true), !serves(arch, false), arch > device.arch,
+                      std::abs(arch - device.arch));
+  });
+  if (serves(best, false))
+    return best;
+  std::string names;
+  for (int32_t arch : archs)
+    names += concat(names.empty() ? "sm_" : ", sm_", arch);
+  fail(ATTNC_UNSUPPORTED, "the bundle was compiled for ", names, ", but ", device.name, " is sm_",
+       device.arch);
+}
+
 } // namespace
 
 Module::Module(std::shared_ptr<Device> onDevice, std::shared_ptr<const Bundle> ofBundle)
-    : device(std::move(onDevice)), bundle(std::move(ofBundle)) {
-  bool served = false;
-  for (const Variant &variant : bundle->variants) {
-    if (variant.arch != device->arch)
-      continue;
-    served = true;
-    checkSharedMemory(variant);
-  }
-  if (!served)
-    fail(ATTNC_UNSUPPORTED, "the bundle was compiled for sm_", bundle->variants[0].arch, ", but ",
-         device->name, " is sm_", device->arch);
-  executable = device->load(bundle);
+    : device(std::move(onDevice)), bundle(std::move(ofBundle)), arch(chooseArch(*bundle, *device)) {
+  for (const Variant &variant : bundle->variants)
+    if (variant.arch == arch)
+      checkSharedMemory(variant);
+  executable = device->load(bundle, arch);
 }
 
 void Module::checkSharedMemory(const Variant &variant) const {
@@ -77,11 +93,11 @@ Module::Prepared Module::prepare(const attnc_call *raw, Call::Purpose purpose,
     call[Quantity::PlanAddress] = addressOf(call.plan->memory) + planOffset;
   }
 
-  std::string refusal = concat("the bundle has no such pass for sm_", device->arch);
+  std::string refusal = concat("the bundle has no such pass for sm_", arch);
   const std::vector<Variant> &variants = executable->variants();
   for (size_t index = 0; index < variants.size(); ++index) {
     const Variant &variant = variants[index];
-    if (variant.arch != device->arch || variant.direction != direction)
+    if (variant.arch != arch || variant.direction != direction)
       continue;
     std::vector<int64_t> values = call.evaluate(variant.formulas);
     auto unmet = std::ranges::find_if(variant.requirements, [&](const Requirement &requirement) {
@@ -113,22 +129,33 @@ void Module::checkPlan(const Prepared &prepared) {
   checkPlanMemory(plan, prepared.planOffset + prepared.planBytes());
 }
 
-void Module::launch(const Prepared &prepared, bool plans, bool attends) const {
+void Module::launch(Prepared &prepared, bool plans, bool attends) const {
   checkSharedMemory(prepared.variant);
   bool hasPrevious = false;
   const std::vector<Kernel> &kernels = prepared.variant.kernels;
-  for (size_t index = 0; index < kernels.size(); ++index) {
+  auto isInRound = [&](size_t index) {
+    return index < kernels.size() && kernels[index].stage == Kernel::Stage::Round;
+  };
+  int64_t &round = prepared.call[Quantity::Round];
+  for (size_t index = 0; index < kernels.size();) {
     const Kernel &kernel = kernels[index];
     int64_t blocks = prepared.values[kernel.blocks];
-    if (!(kernel.stage == Kernel::Stage::Plan ? plans : attends) || blocks <= 0)
-      continue;
-    if (blocks > INT32_MAX)
-      fail(ATTNC_UNSUPPORTED, "kernel ", kernel.name, " would need ", withCommas(blocks),
-           " blocks");
-    // The first kernel waits for all that the caller enqueued before it.
-    executable->launch({prepared.call, prepared.index, index, kernel, prepared.values,
-                        kernel.overlapsPrevious && hasPrevious});
-    hasPrevious = true;
+    if ((kernel.stage == Kernel::Stage::Plan ? plans : attends) && blocks > 0) {
+      if (blocks > INT32_MAX)
+        fail(ATTNC_UNSUPPORTED, "kernel ", kernel.name, " would need ", withCommas(blocks),
+             " blocks");
+      // The first kernel waits for all that the caller enqueued before it.
+      executable->launch({prepared.call, prepared.index, index, kernel, prepared.values,
+                          kernel.overlapsPrevious && hasPrevious});
+      hasPrevious = true;
+    }
+    bool endsRound = isInRound(index) && !isInRound(index + 1);
+    ++index;
+    if (attends && endsRound && ++round < prepared.values[prepared.variant.rounds]) {
+      prepared.values = prepared.call.evaluate(prepared.variant.formulas);
+      while (isInRound(index - 1))
+        --index;
+    }
   }
 }
 

@@ -27,6 +27,7 @@ public:
                    Direction direction = Direction::Forward) const;
   /// Refuses a plan that was visibly filled for something else.
   static void checkPlan(const Prepared &prepared);
+  attnc_bundle_info describe() const { return bundle->describe(arch); }
   void run(const attnc_call *call, Direction direction) const;
   /// Of all the directions that the bundle has.
   int64_t planBytes(const attnc_call *call) const;
@@ -36,11 +37,13 @@ public:
 private:
   std::shared_ptr<Device> device;
   std::shared_ptr<const Bundle> bundle;
+  /// Of the variants that serve the device.
+  int32_t arch;
   std::unique_ptr<Executable> executable;
 
   void checkSharedMemory(const Variant &variant) const;
   std::vector<Direction> directions() const;
-  void launch(const Prepared &prepared, bool plans, bool attends) const;
+  void launch(Prepared &prepared, bool plans, bool attends) const;
 };
 
 } // namespace attnc

@@ -47,6 +47,22 @@ History &Team::write(Allocation &allocation, int64_t index) {
   return history;
 }
 
+void Team::readTogether(Allocation &allocation, int64_t index) {
+  History &history = read(allocation, index);
+  if (history.writtenAt >= meetings)
+    fail(ATTNC_DEVICE_ERROR, "reads ", allocation.name(index),
+         " before all its warps have filled it");
+  history.readAt = meetings;
+}
+
+History &Team::writeTogether(Allocation &allocation, int64_t index) {
+  History &history = write(allocation, index);
+  if (history.readAt >= meetings || history.writtenAt > meetings)
+    fail(ATTNC_DEVICE_ERROR, "overwrites ", allocation.name(index), " while it is in use");
+  history.writtenAt = meetings;
+  return history;
+}
+
 ThreadBlock::ThreadBlock(tile::KernelOp kernel, ArrayRef<RoleCode> roles, Grid &grid, int64_t id)
     : grid(grid), id(id) {
   size_t actors = 0;
@@ -141,6 +157,7 @@ bool ThreadBlock::meet(Team &team, int64_t name, int64_t warps, bool passing) {
     return false;
   }
   team.clock.join(barrier.published);
+  ++team.meetings;
   return true;
 }
 
@@ -151,8 +168,9 @@ void ThreadBlock::checkNothingInFlight() const {
         fail(ATTNC_DEVICE_ERROR, "ends while a copy that signals ",
              allocation.name(static_cast<int64_t>(index)), " is in flight");
   for (const Team &team : teams)
-    if (!team.inFlight.empty())
-      fail(ATTNC_DEVICE_ERROR, "ends while a product is in flight");
+    if (!team.inFlight.empty() || !team.copies.empty())
+      fail(ATTNC_DEVICE_ERROR, "ends while a ", team.copies.empty() ? "product" : "copy",
+           " is in flight");
 }
 
 } // namespace attnc::sim

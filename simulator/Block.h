@@ -30,6 +30,9 @@ struct History {
   uint32_t written = 0;
   Clock reads;
   int readsInFlight = 0;
+  /// A team's warps are ordered only by meeting. These count the team's meetings before its last
+  /// read and write of a stage that they share.
+  int64_t readAt = -1, writtenAt = -1;
 };
 
 struct Barrier {
@@ -85,11 +88,17 @@ struct Team {
   };
   std::deque<Product> inFlight;
   uint64_t products = 0;
+  /// Each lands a `tile.copy_rows`.
+  std::deque<std::function<void()>> copies;
+  int64_t meetings = 0;
 
   History &read(Allocation &allocation, int64_t index);
   void finishRead(History &history) const { history.reads.raise(actor, clock[actor]); }
   /// Checks that nothing else can still be using the place.
   History &write(Allocation &allocation, int64_t index);
+  /// The same, for a stage that all the team's warps use.
+  void readTogether(Allocation &allocation, int64_t index);
+  History &writeTogether(Allocation &allocation, int64_t index);
 };
 
 class ThreadBlock {

@@ -2,10 +2,12 @@ add_library(attnc_simulator STATIC
   Block.cpp
   Bytecode.cpp
   GlobalMemory.cpp
+  Products.cpp
   Reference.cpp
   RowFunction.cpp
   ScalarOps.cpp
   SimulatedDevice.cpp
-  TileInstructions.cpp)
+  TileInstructions.cpp
+  Transfers.cpp)
 target_link_libraries(attnc_simulator PUBLIC attnc_dialect attnc_format Threads::Threads)
 target_precompile_headers(attnc_simulator REUSE_FROM attnc_dialect)

@@ -14,10 +14,11 @@ namespace {
 class SimulatedExecutable : public Executable {
 public:
   SimulatedExecutable(const Device &device, const attnc_simulator_options &options,
-                      std::shared_ptr<const Bundle> ofBundle, const Rebuild &rebuild)
+                      std::shared_ptr<const Bundle> ofBundle, int32_t served,
+                      const Rebuild &rebuild)
       : device(device), options(options), bundle(std::move(ofBundle)) {
     for (const Variant &variant : bundle->variants) {
-      if (variant.arch != device.arch)
+      if (variant.arch != served)
         continue;
       rebuilt.push_back({variant.arch, variant.direction, variant.tiles});
       modules.push_back(rebuild(*context, *bundle, rebuilt.back(), options.warn != nullptr));
@@ -75,8 +76,9 @@ public:
     sharedLimit = options.shared_limit ? options.shared_limit : usual;
   }
 
-  std::unique_ptr<Executable> load(std::shared_ptr<const Bundle> bundle) override {
-    return std::make_unique<SimulatedExecutable>(*this, options, std::move(bundle), rebuild);
+  std::unique_ptr<Executable> load(std::shared_ptr<const Bundle> bundle, int32_t served) override {
+    return std::make_unique<SimulatedExecutable>(*this, options, std::move(bundle), served,
+                                                 rebuild);
   }
 
   /// Poisoned: NaN as any float, and -1 as an integer.

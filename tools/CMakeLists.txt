@@ -17,6 +17,7 @@ add_executable(attnc
   attnc/Output.cpp
   attnc/Program.cpp
   attnc/Show.cpp
+  attnc/Tune.cpp
   attnc/main.cpp)
 target_link_libraries(attnc PRIVATE attnc_compiler attnc_npy CLI11::CLI11
   nlohmann_json::nlohmann_json)

@@ -49,7 +49,7 @@ defvar InModule = HasParent<"::mlir::ModuleOp">;
 
 def Attn_ProblemOp : Attn_Op<"problem", [InModule]> {
   let summary = "The attention that the functions modify";
-  let arguments = (ins TypeAttrOf<AnyTypeOf<[F16, BF16]>>:$dtype,
+  let arguments = (ins TypeAttrOf<AnyTypeOf<[F16, BF16, F32]>>:$dtype,
                        ConfinedAttr<I64Attr, [IntPositive]>:$head_dim,
                        ConfinedAttr<I64Attr, [IntPositive]>:$v_head_dim, UnitAttr:$packed,
                        OptionalAttr<ConfinedAttr<DenseI64ArrayAttr, [DenseArrayCount<2>,

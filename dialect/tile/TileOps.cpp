@@ -52,6 +52,14 @@ LogicalResult KernelOp::verifyRegions() {
   for (Operation &op : *getBody())
     if (!isa<AllocOp, RoleOp>(op) && !op.hasTrait<OpTrait::ConstantLike>())
       return op.emitOpError("must be inside a role");
+  auto needsHopper = [](Operation *op) {
+    auto sums = dyn_cast<StoreSumsOp>(op);
+    return isa<ArriveOp, AwaitOp, CopyOp, PrefetchOp, MatmulOp>(op) || (sums && sums.getStaging())
+               ? WalkResult(op->emitOpError("cannot be in a portable kernel"))
+               : WalkResult::advance();
+  };
+  if (getPortable() && getCode().walk(needsHopper).wasInterrupted())
+    return failure();
   if (getThreads() == 0 || getThreads() > 1024)
     return emitOpError("must have 1 to 32 warps");
 
@@ -81,7 +89,7 @@ LogicalResult RoleOp::verifyRegions() {
       if (!tile)
         continue;
       bool fits = tile.getLayout() == Layout::Mma
-                      ? warps == kWarpgroupWarps
+                      ? tile.getRows() == 1 || tile.getRows() % (warps * kWarpRows) == 0
                       : tile.getColumns() == 1 || tile.getColumns() % (warps * kWarpThreads) == 0;
       if (!fits)
         return op->emitOpError("gives a tile that does not spread over ") << warps << " warps";
@@ -104,8 +112,9 @@ LogicalResult TakeTicketOp::verify() {
 static LogicalResult verifyOperand(Operation *op, RegType tile, BufferType buffer) {
   if (tile.getLayout() != Layout::Mma || tile.getRows() != buffer.getRows() ||
       tile.getColumns() != buffer.getColumns() || tile.getElement() != buffer.getElement() ||
-      tile.getColumns() % 16 != 0)
-    return op->emitOpError("must move a whole stage as an mma tile with a multiple of 16 columns");
+      tile.getColumns() % 16 != 0 || tile.getElement().isF32())
+    return op->emitOpError(
+        "must move a whole stage of 16-bit floats as an mma tile with a multiple of 16 columns");
   return success();
 }
 
@@ -140,8 +149,8 @@ int64_t StoreRowsOp::getStagingBytesPerWarp() {
 }
 
 LogicalResult StoreRowsOp::verify() {
-  if (getTile().getType().getElement().getIntOrFloatBitWidth() != 16)
-    return emitOpError("must store 16-bit elements");
+  if (!isa<Float16Type, BFloat16Type, Float32Type>(getTile().getType().getElement()))
+    return emitOpError("must store floats of 16 or 32 bits");
   if (getStagingBytesPerWarp() != 256 && getStagingBytesPerWarp() != 512)
     return emitOpError("needs 256 or 512 bytes of staging for each warp of the role");
   if (getColumns() % 8 != 0 || std::cmp_greater(getColumns(), getTile().getType().getColumns()))
@@ -159,7 +168,7 @@ static LogicalResult verifySums(Operation *op, RegType tile) {
 LogicalResult StoreSumsOp::verify() {
   RegType tile = getTile().getType();
   if (auto role = (*this)->getParentOfType<RoleOp>(); role && getStaging()) {
-    if (tile.getRows() != kSumsBlock || tile.getColumns() != kSumsBlock ||
+    if (!getAdds() || tile.getRows() != kSumsBlock || tile.getColumns() != kSumsBlock ||
         std::cmp_less(getStaging().getType().getCount(), role.getTeams() * kSumsBlock * kSumsBlock))
       return emitOpError("adds one block of 64 x 64, and needs that much staging for each team");
   }
@@ -201,12 +210,41 @@ LogicalResult MatmulOp::verify() {
         matches(dyn_cast<RegType>(getLhs().getType()))) ||
       columns != result.getColumns())
     return emitOpError("has operands whose shapes or elements do not match");
+  if (teamWarps(*this) != kWarpgroupWarps || rhs.getElement().isF32())
+    return emitOpError("needs a team of four warps, and 16-bit elements");
   if (getDepth() % 16 != 0 || columns > 256)
     return emitOpError("needs a depth that is a multiple of 16, and at most 256 columns");
   if (result.getLayout() != Layout::Mma || !result.getElement().isF32() ||
       (getAccumulator() && getAccumulator().getType() != result &&
        getAccumulator().getType() != getType()))
     return emitOpError("accumulates in an mma tile of f32");
+  return success();
+}
+
+LogicalResult MmaOp::verify() {
+  BufferType rhs = getRhs().getType();
+  RegType result = getType();
+  auto staged = dyn_cast<BufferType>(getLhs().getType());
+  if (static_cast<bool>(staged) != static_cast<bool>(getLhsStage()) ||
+      static_cast<bool>(staged) != static_cast<bool>(getLhsColumn()) ||
+      (staged ? getLhsColumn().getType() != getRhsColumn().getType() : transposesLhs()))
+    return emitOpError(
+        "needs a stage, and a column like the right one, for a left operand in shared memory only");
+  auto depth = static_cast<int64_t>(getDepth());
+  auto [rhsRows, rhsColumns] = getTransposeRhs() ? std::pair(result.getColumns(), depth)
+                                                 : std::pair(depth, result.getColumns());
+  bool matches = rhs.getRows() == rhsRows && rhs.getPanels() * rhs.getPanelColumns() >= rhsColumns;
+  if (!staged)
+    matches &= getLhs().getType() == result.with(result.getRows(), depth).with(rhs.getElement());
+  else
+    matches &=
+        staged.getElement() == rhs.getElement() &&
+        (transposesLhs() ? staged.getRows() == depth && !rhs.getElement().isF32()
+                         : staged.getRows() == result.getRows() && staged.getColumns() >= depth);
+  if (!matches || depth % 16 != 0 || result.getColumns() % 16 != 0 ||
+      result.getLayout() != Layout::Mma || !result.getElement().isF32())
+    return emitOpError(
+        "has operands whose shapes or elements do not match, or are no multiples of 16");
   return success();
 }
 

@@ -23,10 +23,12 @@ namespace attnc::tile {
 
 constexpr int64_t kWarpThreads = 32;
 constexpr int64_t kWarpgroupWarps = 4;
-/// The rows of one `wgmma`, and so the unit in which `mma` tiles grow.
-constexpr int64_t kMmaRows = 64;
+/// The rows of one `mma.sync`, and of one `wgmma`.
+constexpr int64_t kWarpRows = 16, kMmaRows = kWarpgroupWarps * kWarpRows;
 /// `tile.store_sums` keeps blocks of this many rows and columns together.
 constexpr int64_t kSumsBlock = 64, kSumsBlockBytes = kSumsBlock * kSumsBlock * 4;
+/// Within a block, each warp's rows take this much.
+constexpr int64_t kSumsRunBytes = kSumsBlockBytes / kWarpgroupWarps;
 
 /// Where a kernel's allocations lie. The planner and the lowering both count from this.
 struct SharedLayout {

@@ -17,9 +17,11 @@ def Tile_KernelOp : Tile_Op<"kernel", [IsolatedFromAbove, NoTerminator, SingleBl
   let summary = "A kernel: its arguments, shared memory and roles";
   let description = [{
     Becomes a PTX `.entry`. Roles take the block's warps in order. Barriers are initialised before
-    any role starts. `residents` blocks must fit one multiprocessor.
+    any role starts. `residents` blocks must fit one multiprocessor. A `portable` kernel uses only
+    what sm_80 has, and so never overlaps the previous one.
   }];
-  let arguments = (ins SymbolNameAttr:$sym_name, DefaultValuedOptionalAttr<I64Attr, "1">:$residents);
+  let arguments = (ins SymbolNameAttr:$sym_name, DefaultValuedOptionalAttr<I64Attr, "1">:$residents,
+                       UnitAttr:$portable);
   let regions = (region SizedRegion<1>:$code);
   let assemblyFormat = "$sym_name attr-dict-with-keyword $code";
   let hasRegionVerifier = 1;
@@ -102,10 +104,10 @@ def Tile_CopyOp : Tile_Op<"copy", [Orders]> {
   }];
   let arguments = (ins Tile_TensorMapType:$map, I32:$row, I32:$head, I32:$batch,
                        Tile_BufferType:$buffer, I32:$stage, Tile_BarriersType:$barriers,
-                       I32:$index, OptionalAttr<I32Attr>:$fifth);
+                       I32:$index, Optional<I32>:$column, OptionalAttr<I32Attr>:$fifth);
   let assemblyFormat = [{
-    $map `[` $row `,` $head `,` $batch `]` `to` $buffer `[` $stage `]` `signals` $barriers
-    `[` $index `]` attr-dict `:` qualified(type($buffer)) `,` qualified(type($barriers))
+    $map `[` $row `,` $head `,` $batch `]` (`from` $column^)? `to` $buffer `[` $stage `]`
+    `signals` $barriers `[` $index `]` attr-dict `:` qualified(type($buffer)) `,` qualified(type($barriers))
   }];
   let hasVerifier = 1;
 }
@@ -117,6 +119,27 @@ def Tile_PrefetchOp : Tile_Op<"prefetch", [Orders]> {
   let assemblyFormat = [{
     $map `[` $row `,` $head `,` $batch `]` `for` $buffer attr-dict `:` qualified(type($buffer))
   }];
+}
+
+def Tile_CopyRowsOp : Tile_Op<"copy_rows", [Orders]> {
+  let summary = "One committed group of `cp.async`, by which a whole team fills a stage";
+  let description = [{
+    Row `r` of the stage is row `r % 2^bits` of matrix `r / 2^bits`. Whatever lies past `rows`,
+    `columns` or `matrices` gives zeros and is not read. The team must meet between the stage's last
+    use and this, and again between `tile.await_copies` and the next use.
+  }];
+  let arguments = (ins I64:$address, I64:$row_bytes, I32:$rows, I32:$columns, I32:$bits,
+                       I64:$matrix_bytes, I32:$matrices, Tile_BufferType:$buffer, I32:$stage);
+  let assemblyFormat = [{
+    $rows `by` $columns `from` $address `every` $row_bytes `,` $matrices `of` $bits `every`
+    $matrix_bytes `to` $buffer `[` $stage `]` attr-dict `:` qualified(type($buffer))
+  }];
+}
+
+def Tile_AwaitCopiesOp : Tile_Op<"await_copies", [Orders]> {
+  let summary = "`cp.async.wait_group`, leaving the `later` most recent copies in flight";
+  let arguments = (ins I64Attr:$later);
+  let assemblyFormat = "`later` $later attr-dict";
 }
 
 def Tile_LoadOperandOp : Tile_Op<"load_operand", [MemoryEffects<[MemRead]>]> {
@@ -143,20 +166,21 @@ def Tile_LoadRowsOp : Tile_Op<"load_rows", [MemoryEffects<[MemRead]>]> {
   let summary = "Vector `ld.global` of consecutive elements from each row's address";
   let description = [{
     Rows that are not `valid` give zeros. Addresses are aligned to two elements. The elements that
-    follow each row are prefetched into L2, since the next tile is likely to want them.
+    follow each row are prefetched into L2, since the next tile is likely to want them. With
+    `columns`, a multiple of 8, those from there on give zeros too.
   }];
-  let arguments = (ins Tile_RegType:$addresses, Tile_RegType:$valid);
+  let arguments = (ins Tile_RegType:$addresses, Tile_RegType:$valid, Optional<I32>:$columns);
   let results = (outs Tile_RegType:$result);
   let assemblyFormat = [{
-    $addresses `if` $valid attr-dict `:` functional-type(operands, results)
+    $addresses `if` $valid (`columns` $columns^)? attr-dict `:` functional-type(operands, results)
   }];
   let hasVerifier = 1;
 }
 
 def Tile_StoreRowsOp : Tile_Op<"store_rows", [MemoryEffects<[MemWrite]>]> {
-  let summary = "Vector `st.global` of each `valid` row of a 16-bit tile to its address";
+  let summary = "Vector `st.global` of each `valid` row of a float tile to its address";
   let description = [{
-    Addresses are aligned to 16 bytes. Each warp regroups its rows with `stmatrix` in its share of
+    Addresses are aligned to 16 bytes. Each warp regroups 16-bit rows in its share of
     `staging`: 512 bytes give 16-byte stores, and 256 give 8-byte ones. Only the first `columns`
     are stored.
   }];
@@ -170,22 +194,23 @@ def Tile_StoreRowsOp : Tile_Op<"store_rows", [MemoryEffects<[MemWrite]>]> {
 }
 
 def Tile_StoreSumsOp : Tile_Op<"store_sums", [Orders]> {
-  let summary = "`st.global.v4` of an f32 tile, in the order in which threads hold it";
+  let summary = "`st.global` of an f32 tile, in the order in which threads hold it";
   let description = [{
-    Only `tile.load_sums` can read the result. Each 64 x 64 elements take `kSumsBlockBytes`, row of
-    blocks by row of blocks. With `staging`, which has a block for each team of the role, one block
-    is instead added atomically, by `cp.reduce.async.bulk`.
+    Only `tile.load_sums` can read the result. Each 64 x 64 elements take `kSumsBlockBytes`, and
+    each 64 rows start `band_bytes` after the last. A tile that `adds` does so atomically: by
+    `red.global`, or with `staging`, which has a block for each team, by `cp.reduce.async.bulk`.
   }];
-  let arguments = (ins Tile_RegType:$tile, I64:$address, Optional<Tile_WordsType>:$staging);
+  let arguments = (ins Tile_RegType:$tile, I64:$address, I64Attr:$band_bytes, UnitAttr:$adds,
+                       Optional<Tile_WordsType>:$staging);
   let assemblyFormat = [{
-    $tile `to` $address (`adding` `through` $staging^ `:` qualified(type($staging)))? attr-dict
-    `from` qualified(type($tile))
+    (`adds` $adds^)? $tile `to` $address `bands` $band_bytes
+    (`through` $staging^ `:` qualified(type($staging)))? attr-dict `from` qualified(type($tile))
   }];
   let hasVerifier = 1;
 }
 
 def Tile_LoadSumsOp : Tile_Op<"load_sums", [MemoryEffects<[MemRead]>]> {
-  let summary = "`ld.global.v4` of what `tile.store_sums` left";
+  let summary = "`ld.global` of 64 rows that `tile.store_sums` left";
   let arguments = (ins I64:$address);
   let results = (outs Tile_RegType:$result);
   let assemblyFormat = "$address attr-dict `:` qualified(type($result))";
@@ -216,6 +241,35 @@ def Tile_MatmulOp : Tile_Op<"matmul", [Orders, AttrSizedOperandSegments]> {
   let extraClassDeclaration = [{
     /// The size of the summed dimension.
     int64_t getDepth();
+  }];
+}
+
+def Tile_MmaOp : Tile_Op<"mma", [MemoryEffects<[MemRead]>, AttrSizedOperandSegments,
+                                 AllTypesMatch<["accumulator", "result"]>]> {
+  let summary = "`ldmatrix` and `mma.sync`: lhs x rhs + accumulator; for f32, three TF32 products";
+  let description = [{
+    It sums over `depth`. The left operand is a register tile or a stage. Of a stage it takes the
+    columns from `lhs_column` or `rhs_column` on, a whole number of panels.
+
+    If those two are tiles, the left stage is transposed: a row of the result is made from the one
+    column of it that `lhs_column` names. Each warp's rows must name consecutive columns from a
+    multiple of 16 on, and one `rhs_column`.
+  }];
+  let arguments = (ins Tile_RegType:$accumulator,
+                       AnyTypeOf<[Tile_RegType, Tile_BufferType]>:$lhs, Optional<I32>:$lhs_stage,
+                       Optional<AnyTypeOf<[I32, Tile_RegType]>>:$lhs_column, Tile_BufferType:$rhs,
+                       I32:$rhs_stage, AnyTypeOf<[I32, Tile_RegType]>:$rhs_column,
+                       UnitAttr:$transpose_rhs, I64Attr:$depth);
+  let results = (outs Tile_RegType:$result);
+  let assemblyFormat = [{
+    $lhs (`[` $lhs_stage^ `]`)? (`at` $lhs_column^ `:` type($lhs_column))? `,` $rhs
+    `[` $rhs_stage `]` `at` $rhs_column `:` type($rhs_column) (`transposed` $transpose_rhs^)?
+    `depth` $depth `plus` $accumulator attr-dict `from` type($lhs) `,` qualified(type($rhs)) `->`
+    qualified(type($result))
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    bool transposesLhs() { return ::llvm::isa<RegType>(getRhsColumn().getType()); }
   }];
 }
 

@@ -32,8 +32,8 @@ LogicalResult RegType::verify(function_ref<InFlightDiagnostic()> emitError, int6
       return emitError() << "a lanes tile has 1 column or a multiple of 32";
     return success();
   }
-  if (rows != 1 && rows % kMmaRows != 0)
-    return emitError() << "an mma tile has 1 row or a multiple of 64";
+  if (rows != 1 && rows % kWarpRows != 0)
+    return emitError() << "an mma tile has 1 row or a multiple of 16";
   if (columns != 1 && columns != 4 && columns % 8 != 0)
     return emitError() << "an mma tile has 1 column, 4, or a multiple of 8";
   return success();
@@ -41,8 +41,8 @@ LogicalResult RegType::verify(function_ref<InFlightDiagnostic()> emitError, int6
 
 LogicalResult BufferType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t stages,
                                  int64_t rows, int64_t columns, Type element) {
-  if (!element.isF16() && !element.isBF16())
-    return emitError() << "a buffer holds f16 or bf16";
+  if (!element.isF16() && !element.isBF16() && !element.isF32())
+    return emitError() << "a buffer holds f16, bf16 or f32";
   // The swizzle repeats every 8 rows, and one copy moves at most 256.
   if (stages < 1 || rows < 8 || rows > 256 || rows % 8 != 0 || columns < 8 || columns % 8 != 0)
     return emitError() << "a buffer has stages of 8 to 256 rows, and sizes that are multiples of 8";

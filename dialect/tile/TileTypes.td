@@ -42,7 +42,7 @@ class Tile_Type<string name, string typeMnemonic> : TypeDef<Tile_Dialect, name> 
 def Tile_RegType : Tile_Type<"Reg", "reg"> {
   let summary = "a register tile";
   let description = [{
-    `mma` is the tensor cores' layout for a team of four warps. In every 64 rows, warp `w` holds
+    `mma` is the tensor cores' layout for a team of `n` warps. In every `16n` rows, warp `w` holds
     rows `16w` to `16w + 15`; lane `l` holds rows `l / 4` and `l / 4 + 8` of those, and columns
     `2 (l % 4)` and the next in every 8. A tile of 4 columns has one for each lane of a quad.
 

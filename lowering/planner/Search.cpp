@@ -8,28 +8,35 @@ namespace attnc {
 
 using tile::kMmaRows;
 
-const Architecture &architectureFor(const Program &program, int32_t arch) {
-  const Architecture &architecture = Architecture::numbered(arch);
-  if (arch != 90)
-    fail(ATTNC_UNSUPPORTED, "this release has no schedule for sm_", arch,
-         "; it compiles for sm_90");
-  for (int64_t size : {program.headDim(), program.vHeadDim()}) {
-    if (size > kMostRows)
-      fail(ATTNC_UNSUPPORTED, "head size ", size, " is not supported; this release's limit is 256");
-    if (size % 8 != 0)
-      fail(ATTNC_UNSUPPORTED, "head size ", size, " is not a multiple of 8; pad the tensors to ",
-           llvm::alignTo(size, 8), " with zeros, as `attnc run` and the Python package do");
-  }
-  return architecture;
+bool allows(const Tiles &wanted, const Tiles &tiles) {
+  return llvm::all_of(
+      std::array{&Tiles::blockM, &Tiles::blockN, &Tiles::stages, &Tiles::warps},
+      [&](auto field) { return wanted.*field == 0 || wanted.*field == tiles.*field; });
 }
 
-void checkRange(int32_t value, const char *name, int32_t unit, int32_t most) {
-  if (value < 0 || value > most || value % unit != 0)
-    fail(ATTNC_UNSUPPORTED, name, "=", value, " is not possible: on sm_90 it must be ",
-         unit > 1 ? concat("a multiple of ", unit, " ") : "", "from ", unit, " to ", most);
+Tiles oriented(attn::Axis axis, Tiles tiles) {
+  if (axis == attn::Axis::Kv)
+    std::swap(tiles.blockM, tiles.blockN);
+  return tiles;
 }
 
-int64_t maskBlock(const Program &program, attn::Argument position) {
+SmallVector<BackwardPass> kindsOverKeys(const Program &program) {
+  using attn::Axis;
+  SmallVector<BackwardPass> kinds = {{Axis::Kv, true, true}, {Axis::Kv, true, false}};
+  // Atomic sums of dQ depend on their order, and learned terms are added in the pass over queries.
+  if (!attn::ProblemOp(program.problem).getDeterministic() &&
+      learnedReadsOf(program.score).empty() && !program.dtype().isF32())
+    kinds.insert(kinds.begin(), {Axis::Kv, true, true, true});
+  return kinds;
+}
+
+int64_t liveTiles(const Program &program, const BackwardPass &pass) {
+  int64_t tiles = !pass.givesFirst ? 1 : learnedReadsOf(program.score).empty() ? 2 : 3;
+  return tiles + std::ssize(program.scoreLoads(attn::Access::Rows));
+}
+
+int64_t maskBlock(const Program &program, attn::Axis axis) {
+  attn::Argument position = axis == attn::Axis::Q ? attn::kQuery : attn::kKey;
   if (!program.mask)
     return 0;
   attn::Dependence dependence(*program.mask);
@@ -61,13 +68,9 @@ SmallVector<int32_t> candidates(int32_t wanted, int32_t favourite, int32_t unit)
 std::string Needs::explain(const Architecture &arch) const {
   std::string message =
       concat("BLOCK_M=", tiles.blockM, " BLOCK_N=", tiles.blockN, " stages=", tiles.stages);
-  if (totalOf(shared) <= arch.sharedLimit) {
-    auto [need, limit] = registers > budget.computing()
-                             ? std::pair(registers, budget.computing())
-                             : std::pair(productRegisters, budget.starting());
-    return concat(message, " warps=", tiles.warps, " needs ", need,
-                  " registers for each thread; that many warps can have ", limit);
-  }
+  if (totalOf(shared) <= arch.sharedLimit)
+    return concat(message, " warps=", tiles.warps, " needs ", registers,
+                  " registers for each thread; that many warps can have ", registerLimit);
   message += concat(" needs ", withCommas(totalOf(shared)), " bytes of shared memory; sm_",
                     arch.number, " allows ", withCommas(arch.sharedLimit), "\nnote: ");
   int64_t other = 0;

@@ -1,25 +1,42 @@
-// What the planners of both directions share.
+// The searches for each schedule's tiles, and what they share.
 #ifndef ATTNC_LOWERING_PLANNER_SEARCH_H
 #define ATTNC_LOWERING_PLANNER_SEARCH_H
 
-#include "lowering/schedule/Budget.h"
-#include "lowering/schedule/Program.h"
+#include "lowering/planner/Planner.h"
 #include "runtime/Architecture.h"
 
 namespace attnc {
 
-constexpr int32_t kMostRows = 256, kMostStages = 8, kColumnUnit = 16;
-constexpr int32_t kRowsPerWarp = tile::kMmaRows / tile::kWarpgroupWarps;
+constexpr int32_t kMostRows = 256, kColumnUnit = 16;
+constexpr int32_t kRowsPerWarp = tile::kWarpRows;
 /// Registers for everything but tiles. With so few, a user's choice runs but may spill.
 constexpr int64_t kLeastReserve = 16;
 
-/// Refuses a program that has no schedule there.
-const Architecture &architectureFor(const Program &program, int32_t arch);
-void checkRange(int32_t value, const char *name, int32_t unit, int32_t most);
+// Each takes tiles whose values are possible for its schedule.
+ForwardConfig planWgmmaForward(const Program &program, const Architecture &arch,
+                               const Tiles &wanted);
+ForwardConfig planMmaForward(const Program &program, const Architecture &arch, const Tiles &wanted);
+SmallVector<BackwardPass> planWgmmaBackward(const Program &program, const Architecture &arch,
+                                            const Tiles &wanted);
+SmallVector<BackwardPass> planMmaBackward(const Program &program, const Architecture &arch,
+                                          const Tiles &wanted);
+
+/// Whether `tiles` has each value that `wanted` states.
+bool allows(const Tiles &wanted, const Tiles &tiles);
+/// Queries and keys as what a backward pass holds and streams, or back.
+Tiles oriented(attn::Axis axis, Tiles tiles);
+/// The passes that give dK, from five products for each tile to eight.
+SmallVector<BackwardPass> kindsOverKeys(const Program &program);
+/// The pass for dV, on the tiles and so with the plan of one that leaves it out.
+inline BackwardPass dvBeside(const BackwardPass &pass) {
+  return {attn::Axis::Kv, false, true, false, pass.tiles};
+}
+/// The tiles of pairs that a thread has in registers at once.
+int64_t liveTiles(const Program &program, const BackwardPass &pass);
 
 /// The largest number that divides every block size by which the mask divides a position; 0 if
 /// there is none. Tiles that straddle such blocks would be partial.
-int64_t maskBlock(const Program &program, attn::Argument position);
+int64_t maskBlock(const Program &program, attn::Axis axis);
 
 /// `wanted` if given; otherwise the favourite and the smaller values.
 SmallVector<int32_t> candidates(int32_t wanted, int32_t favourite, int32_t unit);
@@ -30,10 +47,16 @@ inline int64_t registersForProduct(int64_t columns) { return columns / 2 + 30; }
 /// What a kernel needs.
 struct Needs {
   Tiles tiles;
-  RegisterBudget budget;
-  int64_t registers, productRegisters;
   SharedUse shared;
+  int64_t registers, registerLimit;
 
+  /// On wgmma.
+  static Needs of(const Tiles &tiles, SharedUse shared, const RegisterBudget &budget,
+                  int64_t registers, int64_t productRegisters) {
+    return registers > budget.computing()
+               ? Needs{tiles, std::move(shared), registers, budget.computing()}
+               : Needs{tiles, std::move(shared), productRegisters, budget.starting()};
+  }
   /// Says which limit that exceeds.
   std::string explain(const Architecture &arch) const;
 };

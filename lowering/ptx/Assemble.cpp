@@ -19,7 +19,7 @@ static std::string findPtxas() {
   return found ? *found : "";
 }
 
-std::string assemble(const std::string &ptx, int32_t arch) {
+std::string assemble(const std::string &ptx, int32_t arch, bool portable) {
   std::string ptxas = findPtxas();
   llvm::SmallString<128> input, output;
   if (ptxas.empty() || llvm::sys::fs::createTemporaryFile("attnc", "ptx", input))
@@ -31,7 +31,7 @@ std::string assemble(const std::string &ptx, int32_t arch) {
   if (llvm::sys::writeFileWithEncoding(input, ptx))
     return {};
 
-  std::string target = "-arch=" + targetName(arch);
+  std::string target = "-arch=sm_" + std::to_string(arch) + (portable ? "" : "a");
   llvm::StringRef nowhere = "";
   if (llvm::sys::ExecuteAndWait(ptxas, {ptxas, target, input, "-o", output}, std::nullopt,
                                 {nowhere, nowhere, nowhere}) != 0)

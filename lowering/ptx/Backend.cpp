@@ -18,9 +18,7 @@
 
 namespace attnc {
 
-std::string targetName(int32_t arch) { return concat("sm_", arch, arch == 90 ? "a" : ""); }
-
-static std::unique_ptr<llvm::TargetMachine> makeMachine(int32_t arch) {
+static std::unique_ptr<llvm::TargetMachine> makeMachine(bool portable) {
   static std::once_flag registered;
   std::call_once(registered, [] {
     LLVMInitializeNVPTXTargetInfo();
@@ -34,7 +32,7 @@ static std::unique_ptr<llvm::TargetMachine> makeMachine(int32_t arch) {
   if (!target)
     fail(ATTNC_INTERNAL_ERROR, error);
   return std::unique_ptr<llvm::TargetMachine>(
-      target->createTargetMachine(triple, targetName(arch), "+ptx84", {}, std::nullopt,
+      target->createTargetMachine(triple, portable ? "sm_80" : "sm_90a", "+ptx84", {}, std::nullopt,
                                   std::nullopt, llvm::CodeGenOptLevel::Less));
 }
 
@@ -56,8 +54,8 @@ static void describeInlinePtx(llvm::Module &module) {
   }
 }
 
-Backend::Backend(mlir::ModuleOp lowered, int32_t arch)
-    : context(std::make_unique<llvm::LLVMContext>()), machine(makeMachine(arch)) {
+Backend::Backend(mlir::ModuleOp lowered, bool portable)
+    : context(std::make_unique<llvm::LLVMContext>()), machine(makeMachine(portable)) {
   mlir::registerBuiltinDialectTranslation(*lowered.getContext());
   mlir::registerLLVMDialectTranslation(*lowered.getContext());
   mlir::registerNVVMDialectTranslation(*lowered.getContext());

@@ -16,8 +16,8 @@ namespace attnc {
 
 class Backend {
 public:
-  /// Translates and optimises.
-  Backend(mlir::ModuleOp lowered, int32_t arch);
+  /// Translates and optimises, for sm_90a or for sm_80 and all that follow.
+  Backend(mlir::ModuleOp lowered, bool portable);
   ~Backend();
 
   std::string llvmText() const;
@@ -32,11 +32,8 @@ private:
   void optimize();
 };
 
-/// The name that LLVM and ptxas have for an architecture, with its own instructions.
-std::string targetName(int32_t arch);
-
 /// A cubin, or nothing if no ptxas is found or it fails: the CUDA driver can assemble PTX too.
-std::string assemble(const std::string &ptx, int32_t arch);
+std::string assemble(const std::string &ptx, int32_t arch, bool portable);
 
 } // namespace attnc
 

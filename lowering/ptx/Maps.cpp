@@ -45,7 +45,7 @@ Exprs ThreadEmitter::emitIota(tile::IotaOp iota) {
   }
   Expr first = warpInTeam() * 16 + lane / 4;
   for (int64_t i = 0; i < fragment.rows; ++i)
-    indices.push_back(isMma ? first + (i / 2 * tile::kMmaRows + i % 2 * 8) : i32(i));
+    indices.push_back(isMma ? first + (i / 2 * teamRows() + i % 2 * 8) : i32(i));
   return indices;
 }
 

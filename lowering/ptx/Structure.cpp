@@ -17,7 +17,7 @@ Fragment::Fragment(tile::RegType type, int64_t teamThreads)
     : rows(type.getRows()), columns(std::max<int64_t>(type.getColumns() / teamThreads, 1)) {
   if (type.getLayout() != tile::Layout::Mma)
     return;
-  rows = std::max<int64_t>(2 * type.getRows() / tile::kMmaRows, 1);
+  rows = std::max<int64_t>(4 * type.getRows() / teamThreads, 1);
   columns = std::max<int64_t>(type.getColumns() / 4, 1);
   isPacked = columns > 1 && (type.getElement().isF16() || type.getElement().isBF16());
 }
@@ -208,10 +208,19 @@ Exprs ThreadEmitter::emitOp(Operation *op) {
                 << static_cast<int64_t>(op.getWarps()) * kWarpThreads << ";")
             .ordered();
       })
-      .Case([&](tile::AwaitPreviousKernelOp) { (Ptx(b) << "griddepcontrol.wait;").ordered(); })
-      .Case([&](tile::StartNextKernelOp) {
-        (Ptx(b) << "griddepcontrol.launch_dependents;").pinned();
+      .Case([&](tile::AwaitPreviousKernelOp) {
+        if (!kernel.getPortable())
+          (Ptx(b) << "griddepcontrol.wait;").ordered();
       })
+      .Case([&](tile::StartNextKernelOp) {
+        if (!kernel.getPortable())
+          (Ptx(b) << "griddepcontrol.launch_dependents;").pinned();
+      })
+      .Case([&](tile::CopyRowsOp op) { emitCopyRows(op); })
+      .Case([&](tile::AwaitCopiesOp op) {
+        (Ptx(b) << "cp.async.wait_group " << static_cast<int64_t>(op.getLater()) << ";").ordered();
+      })
+      .Case([&](tile::MmaOp op) { result = emitMma(op); })
       .Case([&](tile::CopyOp op) { emitCopy(op); })
       .Case([&](tile::PrefetchOp op) { emitPrefetch(op); })
       .Case([&](tile::LoadOperandOp op) { result = emitLoadOperand(op); })

@@ -47,6 +47,8 @@ private:
     return {cast<tile::RegType>(type), teamWarps * tile::kWarpThreads};
   }
   Expr warpInTeam() const { return warpInRole % teamWarps; }
+  /// Of an `mma` tile, between those that one thread holds.
+  int64_t teamRows() const { return teamWarps * tile::kWarpRows; }
 
   // Structure.cpp
   void emitFunction();
@@ -99,12 +101,17 @@ private:
   void syncWarp();
 
   // Sums.cpp
-  /// Visits each four registers that lie together, with their distance from the thread's first.
-  void forEachSums(Type tile,
-                   function_ref<void(int64_t offset, ArrayRef<int64_t> registers)> visit);
-  Expr firstSums(Value address);
+  /// Visits each group of registers that lie together, with the address of the thread's first
+  /// group and the distance from it.
+  using VisitSums =
+      function_ref<void(const Expr &first, int64_t offset, ArrayRef<int64_t> registers)>;
+  void forEachSums(Type tile, const Expr &address, int64_t bandBytes, VisitSums visit);
   Exprs emitLoadSums(tile::LoadSumsOp load);
   void emitStoreSums(tile::StoreSumsOp store);
+
+  // MmaSync.cpp
+  void emitCopyRows(tile::CopyRowsOp copy);
+  Exprs emitMma(tile::MmaOp mma);
 
   // Wgmma.cpp
   Exprs emitMatmul(tile::MatmulOp matmul);

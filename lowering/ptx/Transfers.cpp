@@ -49,6 +49,8 @@ void ThreadEmitter::emitCopy(tile::CopyOp copy) {
                  << type.getStageBytes() << ";";
   for (int64_t panel = 0; panel < type.getPanels(); ++panel) {
     Exprs at = coordinatesOf(copy, panel);
+    if (copy.getColumn())
+      at[0] = at[0] + scalar(copy.getColumn());
     ptx << "\n\t@one cp.async.bulk.tensor." << std::ssize(at)
         << "d.shared::cluster.global.mbarrier::complete_tx::bytes ["
         << target + panel * type.getPanelBytes() << "], [" << scalar(copy.getMap()) << ", "
@@ -81,7 +83,7 @@ void ThreadEmitter::forEachMatrices(Type tile, Value buffer, Value stage,
       int64_t first = row * perRow + unit;
       visit(firstRow + ((lane / 16 + unit % 8) ^ (lane % 8)) * 16 +
                 (unit / 8 * type.getPanelBytes() +
-                 row / 2 * tile::kMmaRows * tile::BufferType::kPanelRowBytes),
+                 row / 2 * teamRows() * tile::BufferType::kPanelRowBytes),
             {first, first + perRow, first + 1, first + perRow + 1});
     }
   }
@@ -102,10 +104,27 @@ Exprs ThreadEmitter::emitLoadOperand(tile::LoadOperandOp load) {
 }
 
 void ThreadEmitter::emitStoreOperand(tile::StoreOperandOp store) {
+  ArrayRef<Expr> registers = lowered.at(store.getTile());
+  if (kernel.getPortable()) {
+    constexpr int64_t kRowBytes = tile::BufferType::kPanelRowBytes;
+    int64_t perRow = fragmentOf(store.getTile().getType()).registersPerRow();
+    Expr first = stageAddress(store.getBuffer(), store.getStage()) +
+                 (warpInTeam() * tile::kWarpRows + lane / 4) * kRowBytes + lane / 4 * 16 +
+                 lane % 4 * 4;
+    for (int64_t index = 0; index < std::ssize(registers); ++index) {
+      int64_t row = index / perRow, unit = index % perRow;
+      int64_t offset = (row / 2 * teamRows() + row % 2 * 8) * kRowBytes +
+                       unit / 8 * store.getBuffer().getType().getPanelBytes();
+      (Ptx(b) << "st.shared.b32 [" << (first ^ (unit % 8 * 16)) << "+" << offset << "], "
+              << registers[index] << ";")
+          .ordered();
+    }
+    return;
+  }
   forEachMatrices(store.getTile().getType(), store.getBuffer(), store.getStage(),
                   [&](const Expr &address, ArrayRef<int64_t> order) {
                     (Ptx(b) << "stmatrix.sync.aligned.m8n8.x4.shared.b16 [" << address << "], "
-                            << Ptx::Vector{pick(lowered.at(store.getTile()), order)} << ";")
+                            << Ptx::Vector{pick(registers, order)} << ";")
                         .ordered();
                   });
   (Ptx(b) << "fence.proxy.async.shared::cta;").ordered();
@@ -124,11 +143,12 @@ Exprs ThreadEmitter::emitLoadRows(tile::LoadRowsOp load) {
                           << "+" << rowBytes << "];")
         .pinned();
     for (int64_t pair = 0; pair < fragment.columns / 2; ++pair)
-      registers.append((Ptx(b).onlyIf(valid)
-                        << (fragment.isPacked ? "ld.global.nc.b32 " : "ld.global.nc.v2.f32 ")
-                        << Ptx::InOut{zeros, !fragment.isPacked} << ", [" << first << "+"
-                        << pair * 4 * pairBytes << "];")
-                           .pinned());
+      registers.append(
+          (Ptx(b).onlyIf(load.getColumns() ? valid & (8 * pair < scalar(load.getColumns())) : valid)
+           << (fragment.isPacked ? "ld.global.nc.b32 " : "ld.global.nc.v2.f32 ")
+           << Ptx::InOut{zeros, !fragment.isPacked} << ", [" << first << "+" << pair * 4 * pairBytes
+           << "];")
+              .pinned());
   }
   return registers;
 }
@@ -140,6 +160,19 @@ void ThreadEmitter::emitStoreRows(tile::StoreRowsOp store) {
   Fragment fragment = fragmentOf(store.getTile().getType());
   int64_t perRow = fragment.registersPerRow(), most = store.getStagingBytesPerWarp() / kMatrixBytes;
   Expr staging = scalar(store.getStaging()) + warpInRole * store.getStagingBytesPerWarp();
+  auto units = static_cast<int64_t>(store.getColumns() / 8);
+  if (!fragment.isPacked) {
+    // A quad's floats fill a sector as they are.
+    for (int64_t row = 0; row < fragment.rows; ++row)
+      for (int64_t unit = 0; unit < units; ++unit)
+        (Ptx(b).onlyIf(lowered.at(store.getValid())[row])
+         << "st.global.v2.f32 [" << lowered.at(store.getAddresses())[row] + (lane % 4 * 8).i64()
+         << "+" << unit * 32 << "], "
+         << Ptx::Vector{ArrayRef(lowered.at(store.getTile())).slice(row * perRow + 2 * unit, 2)}
+         << ";")
+            .pinned();
+    return;
+  }
 
   auto regroup = [&](ArrayRef<Expr> matrices) {
     int64_t count = std::ssize(matrices);
@@ -149,9 +182,16 @@ void ThreadEmitter::emitStoreRows(tile::StoreRowsOp store) {
     auto place = [&](const Expr &matrix, const Expr &row) {
       return staging + matrix * kMatrixBytes + (row + matrix * (8 / count)) % 8 * 16;
     };
-    (Ptx(b) << "stmatrix.sync.aligned.m8n8.x" << count << ".shared.b16 ["
-            << place(lane / 8 % count, lane % 8) << "], " << Ptx::Vector{matrices} << ";")
-        .ordered();
+    if (kernel.getPortable()) {
+      for (int64_t index = 0; index < count; ++index)
+        (Ptx(b) << "st.shared.b32 [" << place(i32(index), lane / 4) + lane % 4 * 4 << "], "
+                << matrices[index] << ";")
+            .ordered();
+    } else {
+      (Ptx(b) << "stmatrix.sync.aligned.m8n8.x" << count << ".shared.b16 ["
+              << place(lane / 8 % count, lane % 8) << "], " << Ptx::Vector{matrices} << ";")
+          .ordered();
+    }
     syncWarp();
     Expr byte = lane % 4 * (4 * count);
     Exprs words = (Ptx(b) << "ld.shared.v" << count << ".b32 " << Ptx::Out{b.getI32Type(), count}
@@ -164,7 +204,6 @@ void ThreadEmitter::emitStoreRows(tile::StoreRowsOp store) {
   for (int64_t row = 0; row < fragment.rows; ++row) {
     // A row's stores come after all its loads, which can then overlap.
     SmallVector<std::pair<int64_t, Exprs>> pieces;
-    auto units = static_cast<int64_t>(store.getColumns() / 8);
     for (int64_t unit = 0; unit < units; unit += std::ssize(pieces.back().second)) {
       auto count = std::min<size_t>(most, llvm::bit_floor<uint64_t>(units - unit));
       pieces.emplace_back(

@@ -1,5 +1,7 @@
 #include "lowering/schedule/Backward.h"
 
+#include "lowering/schedule/StoredBackward.h"
+
 namespace attnc {
 namespace {
 
@@ -27,9 +29,9 @@ SmallVector<GradientSums, 2> partsOf(const Program &program, const BackwardPass 
                                      const Plan &plan) {
   SmallVector<GradientSums, 2> parts;
   if (pass.givesFirst)
-    parts.emplace_back(program, pass.axis == attn::Axis::Q ? Role::DQ : Role::DK, plan.outer);
+    parts.emplace_back(pass.holdsKeys() ? Role::DK : Role::DQ, plan.outer, pass.slices(program, 0));
   if (pass.givesSecond)
-    parts.emplace_back(program, Role::DV, plan.outer);
+    parts.emplace_back(Role::DV, plan.outer, pass.slices(program, 1));
   return parts;
 }
 
@@ -43,28 +45,49 @@ Host measurementsOf(const Program &program, const Host &splits, Formulas &host) 
 
 } // namespace
 
-Host addBackwardKernels(ModuleOp module, const Program &program, ArrayRef<BackwardPass> passes,
+void BackwardWork::store(KernelBuilder &b, const WorkItem &item, const Expr &firstRow,
+                         const Expr &slice, const Expr &first, const Expr &second,
+                         Value staging) const {
+  Expr head = headOf(item, pass.axis);
+  auto sumsOf = [&](const GradientSums &of) { return of.gradient == Role::DV ? second : first; };
+  auto storeParts = [&] {
+    for (const GradientSums &of : parts)
+      of.store(b, sumsOf(of),
+               of.addressOf(b, item.sequence, head, firstRow, item.part) +
+                   (slice * (of.slices.width / tile::kSumsBlock * tile::kSumsBlockBytes)).i64());
+  };
+  b.when(b.arg32(splits) > 1, {}, storeParts, [&] {
+    for (const GradientSums &of : parts)
+      storeGradient(b, program, of.gradient, item.sequence, head, firstRow, of.slices, slice,
+                    sumsOf(of), staging);
+  });
+}
+
+Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardConfig &config,
                         Formulas &host, Variant &variant) {
   std::vector<Kernel> &kernels = variant.kernels;
+  ArrayRef<BackwardPass> passes = config.passes;
+  bool addsDq = !passes.empty() && passes.front().addsDq;
   Regions planMemory{host[Quantity::PlanAddress]};
-  SmallVector<Plan, 2> plans;
-  for (const BackwardPass &pass : passes) {
-    if (!plans.empty() && plans.back().outer.axis == pass.axis)
-      continue;
-    const Plan &plan = plans.emplace_back(program, pass.axis, pass.tiles, host, planMemory);
+  SmallVector<Plan, 2> plans = {Plan(program, attn::Axis::Kv, config.tiles(), host, planMemory)};
+  if (!addsDq)
+    plans.emplace_back(program, attn::Axis::Q,
+                       passes.empty() ? config.tiles() : passes.back().tiles, host, planMemory);
+  for (const Plan &plan : plans)
     if (plan.isNeeded)
-      addPlanKernels(module, pass.axis == attn::Axis::Q ? "plan_dq" : "plan_dk", program, nullptr,
-                     plan, host, kernels);
-  }
+      addPlanKernels(module, plan.outer.axis == attn::Axis::Q ? "plan_dq" : "plan_dk", program,
+                     nullptr, plan, host, kernels);
   variant.plan = describePlans(program, plans, planMemory, host);
 
   constexpr int64_t kCacheLine = 128;
   Regions workspace{host[Quantity::WorkspaceAddress]};
-  SmallVector<Host> counters =
-      llvm::map_to_vector(passes, [&](auto &) { return workspace.reserve(kCacheLine); });
+  // The plan's kernels zero the first counter, even where no pass takes tickets.
+  SmallVector<Host> counters = {workspace.reserve(kCacheLine)};
+  while (counters.size() < passes.size())
+    counters.push_back(workspace.reserve(kCacheLine));
   std::optional<GradientSums> dq;
-  if (passes.front().addsDq) {
-    dq.emplace(program, Role::DQ, plans.front().inner);
+  if (addsDq) {
+    dq.emplace(Role::DQ, plans.front().inner, passes.front().slices(program, 0));
     dq->address = workspace.reserve(dq->tiles.count(host) * dq->tileBytes());
     variant.requirements.push_back(
         {dq->tiles.count(host).in(host), int64_t{1} << 30, "tiles of queries; the limit is 2^30"});
@@ -75,6 +98,10 @@ Host addBackwardKernels(ModuleOp module, const Program &program, ArrayRef<Backwa
   kernels.push_back(deltas.buildKernel(module, program, counters, dq ? &*dq : nullptr, host));
   learned.addClearingKernel(module, kernels);
   learned.addSinkKernel(module, deltas, /*measures=*/true, kernels);
+
+  if (passes.empty())
+    addStoredKernels(module, {program, plans.front(), plans.back(), deltas, learned}, workspace,
+                     host, variant);
 
   // Each pass has rounded its parts before the next needs the memory.
   Host partsAddress = workspace.address + roundUp(workspace.bytes, kCacheLine), partsBytes = 0;
@@ -89,12 +116,14 @@ Host addBackwardKernels(ModuleOp module, const Program &program, ArrayRef<Backwa
     }
     partsBytes = max(partsBytes, memory.bytes);
 
-    WorkOrder order(plan, host, HeadTiles{plan.outer}.heads(host) * splitting.splits);
+    WorkOrder order(plan, host,
+                    HeadTiles{plan.outer}.heads(host) * splitting.splits *
+                        pass.sliceCount(program));
     order.require(variant, host);
-    kernels.push_back(buildHopperBackward(
-        module, program, pass,
-        {plan, order, splitting.splits, counter, deltas, learned, parts, dq ? &*dq : nullptr},
-        host));
+    BackwardWork work{program, pass,   plan,    order, splitting.splits,
+                      counter, deltas, learned, parts, dq ? &*dq : nullptr};
+    kernels.push_back(
+        (pass.isPortable ? buildMmaBackward : buildHopperBackward)(module, work, host));
     for (const GradientSums &sums : parts)
       kernels.push_back(buildRoundingKernel(module, program, sums, 1 < splitting.splits, host));
   }

@@ -2,14 +2,10 @@
 
 namespace attnc {
 
-constexpr int64_t kTeamThreads = tile::kWarpgroupWarps * tile::kWarpThreads;
-
-Diagonals::Diagonals(KernelBuilder &b, const Program &program, int64_t teams, int64_t rows,
-                     int64_t columns)
-    : b(b), program(program),
-      teamWords(llvm::divideCeilSigned(rows + columns - 1, kTeamThreads) * kTeamThreads) {
+Diagonals::Diagonals(KernelBuilder &b, const Program &program, const TeamShape &shape)
+    : b(b), program(program), teamWords(shape.evenly(shape.rows + shape.columns - 1)) {
   if (program.diagonalLoad())
-    memory = b.words("diagonals", teams * teamWords);
+    memory = b.words("diagonals", shape.teams * teamWords);
 }
 
 Expr Diagonals::numberOf(const Pairs &pairs, const Pairs::Element &element, const Expr &first) {

@@ -8,7 +8,7 @@ namespace attnc {
 
 class Diagonals {
 public:
-  Diagonals(KernelBuilder &b, const Program &program, int64_t teams, int64_t rows, int64_t columns);
+  Diagonals(KernelBuilder &b, const Program &program, const TeamShape &shape);
 
   /// `site` stands in for that of the rows.
   void fill(const Pairs &pairs, const Site &site) const;

@@ -18,17 +18,16 @@ Expr HeadTiles::firstOf(KernelBuilder &b, const Sequence &sequence, const Expr &
   return column * b.arg32(tiling.slots(b.host)) + tiling.firstSlot(sequence);
 }
 
-static int64_t columnsOf(const Program &program, Role gradient) {
-  return gradient == Role::DV ? program.vHeadDim() : program.headDim();
+GradientSums::GradientSums(Role gradient, Tiling tiling, const Slices &slices)
+    : gradient(gradient), tiles{tiling}, slices(slices) {
+  tiles.tiling.block = std::max(tiling.block, kSumsBlock);
 }
-
-GradientSums::GradientSums(const Program &program, Role gradient, const Tiling &tiling)
-    : gradient(gradient), tiles{tiling}, columns(columnsOf(program, gradient)) {}
 
 Expr GradientSums::addressOf(KernelBuilder &b, const Sequence &sequence, const Expr &head,
                              const Expr &row, const Expr &part) const {
   Expr tile = b.i32(part) * b.arg32(tiles.count(b.host)) + tiles.firstOf(b, sequence, head);
-  return b.arg64(address) + tile.i64() * tileBytes() + (row / kSumsBlock).i64() * bandBytes();
+  return b.arg64(address) + tile.i64() * tileBytes() + (row / kSumsBlock).i64() * bandBytes() +
+         (row % kSumsBlock / tile::kWarpRows * tile::kSumsRunBytes).i64();
 }
 
 /// All the constants that the products leave out.
@@ -43,12 +42,12 @@ static Expr factorOf(KernelBuilder &b, const Program &program, Role gradient) {
 }
 
 void storeGradient(KernelBuilder &b, const Program &program, Role gradient,
-                   const Sequence &sequence, const Expr &head, const Expr &row, const Expr &sums,
-                   int64_t first, Value staging) {
-  int64_t columns = std::min(sums.tileType().getColumns(), columnsOf(program, gradient) - first);
-  tile::StoreRowsOp::create(b, (sums * factorOf(b, program, gradient)).to(program.dtype()),
-                            rowAddress(b, gradient, sequence, head, row) + 2 * first,
-                            row < sequence.along(axisOf(gradient)).length, staging, columns);
+                   const Sequence &sequence, const Expr &head, const Expr &firstRow,
+                   const Slices &slices, const Expr &slice, const Expr &sums, Value staging) {
+  Expr row = firstRow + b.rows(sums.tileType().getRows());
+  slices.store(b, program, slice, sums * factorOf(b, program, gradient),
+               rowAddress(b, gradient, sequence, head, row),
+               row < sequence.along(axisOf(gradient)).length, staging);
 }
 
 Kernel buildRoundingKernel(ModuleOp module, const Program &program, const GradientSums &sums,
@@ -65,22 +64,21 @@ Kernel buildRoundingKernel(ModuleOp module, const Program &program, const Gradie
     HeadTiles::Tile tile = sums.tiles.locate(b, b.arg32(sums.tiles.count(host) - 1) - b.blockId());
     Expr firstRow = tile.firstRow + team * kSumsBlock;
     b.when(team * kSumsBlock < tile.rows, {}, [&] {
-      constexpr int64_t kAtOnce = kSumsBlock;
-      for (int64_t first = 0; first < sums.columns; first += kAtOnce) {
+      Slices blocks(sums.slices.columns, kSumsBlock);
+      b.forRange(0, blocks.count, {}, [&](const Expr &block) {
         auto load = [&](const Expr &part) {
-          Type type = b.getType<tile::RegType>(kSumsBlock, std::min(kAtOnce, sums.columns - first),
-                                               b.getF32Type(), tile::Layout::Mma);
+          Type type =
+              b.getType<tile::RegType>(kSumsBlock, blocks.width, b.getF32Type(), tile::Layout::Mma);
           Expr band = sums.addressOf(b, tile.sequence, tile.head, firstRow, part);
-          return Expr(b, tile::LoadSumsOp::create(
-                             b, type, band + first / kSumsBlock * tile::kSumsBlockBytes));
+          return Expr(
+              b, tile::LoadSumsOp::create(b, type, band + (block * tile::kSumsBlockBytes).i64()));
         };
         Expr total = load(0);
         b.forRange(1, b.arg32(sums.parts), {&total},
                    [&](const Expr &part) { total = total + load(part); });
-        storeGradient(b, program, sums.gradient, tile.sequence, tile.head,
-                      firstRow + b.iota(tile::Index::Row, kSumsBlock, tile::Layout::Mma), total,
-                      first, staging);
-      }
+        storeGradient(b, program, sums.gradient, tile.sequence, tile.head, firstRow, blocks, block,
+                      total, staging);
+      });
     });
   });
   return b.finish(Kernel::Stage::Attention, isNeeded * sums.tiles.count(host), true);

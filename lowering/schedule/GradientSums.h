@@ -26,28 +26,35 @@ struct HeadTiles {
 };
 
 struct GradientSums {
-  GradientSums(const Program &program, Role gradient, const Tiling &tiling);
+  /// The tiling's block is a multiple of 64, or divides it.
+  GradientSums(Role gradient, Tiling tiling, const Slices &slices);
 
   Role gradient;
   HeadTiles tiles;
-  int64_t columns;
+  Slices slices;
   /// Each part has its own copy of the whole gradient.
   Host address, parts = 1;
 
   /// Of 64 rows.
   int64_t bandBytes() const {
-    return llvm::divideCeilSigned(columns, tile::kSumsBlock) * tile::kSumsBlockBytes;
+    return llvm::divideCeilSigned(slices.count * slices.width, tile::kSumsBlock) *
+           tile::kSumsBlockBytes;
   }
   int64_t tileBytes() const { return tiles.tiling.block / tile::kSumsBlock * bandBytes(); }
-  /// `row` is a multiple of 64, and counts within the sequence.
+  /// `row` is a multiple of 16, and counts within the sequence.
   Expr addressOf(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &row,
                  const Expr &part = 0) const;
+  /// For a team's tile, or a block of one.
+  void store(KernelBuilder &b, const Expr &sums, const Expr &at, bool adds = false,
+             Value staging = {}) const {
+    tile::StoreSumsOp::create(b, sums, at, bandBytes(), adds, staging);
+  }
 };
 
-/// Scales and rounds a team's finished sums, from column `first` on, and stores the real rows.
+/// Scales and rounds a team's slice of finished sums, and stores the real rows.
 void storeGradient(KernelBuilder &b, const Program &program, Role gradient,
-                   const Sequence &sequence, const Expr &head, const Expr &row, const Expr &sums,
-                   int64_t first, Value staging);
+                   const Sequence &sequence, const Expr &head, const Expr &firstRow,
+                   const Slices &slices, const Expr &slice, const Expr &sums, Value staging);
 
 /// Adds up the parts in order and stores the gradient, if `isNeeded` is 1.
 Kernel buildRoundingKernel(ModuleOp module, const Program &program, const GradientSums &sums,

@@ -1,10 +1,8 @@
 // One warp hands out work and loads what the block holds, one loads each stream, and one describes
 // each tile. Each team of four computing warps owns 64 of the held rows. A tile of keys meets all
 // the query heads of its key head in turn, each as a work item, so its gradients are rounded once.
-#include "lowering/schedule/HopperBackward.h"
-
-#include "lowering/schedule/Dropout.h"
-#include "lowering/schedule/LearnedTerms.h"
+#include "lowering/schedule/Backward.h"
+#include "lowering/schedule/ScoreGradients.h"
 
 namespace attnc {
 namespace {
@@ -14,14 +12,12 @@ using tile::kWarpgroupWarps;
 
 /// A matrix's stages in shared memory.
 struct Staged {
-  Staged(KernelBuilder &b, const Program &program, Role role, StringRef title, int64_t slots,
-         int64_t parts, int64_t rows, int64_t warps)
-      : role(role), ring(b, title, slots, warps, parts) {
-    int64_t columns =
-        depthOf(role == Role::Q || role == Role::K ? program.headDim() : program.vHeadDim());
-    buffer = b.allocate(title,
-                        b.getType<tile::BufferType>(slots * parts, rows, columns, program.dtype()));
-  }
+  Staged(KernelBuilder &b, const Program &program, Role role, int64_t slots, int64_t parts,
+         int64_t rows, int64_t warps)
+      : role(role), ring(b, titleOf(role), slots, warps, parts),
+        buffer(b.allocate(titleOf(role), b.getType<tile::BufferType>(
+                                             slots * parts, rows, depthOf(columnsOf(program, role)),
+                                             program.dtype()))) {}
 
   Role role;
   Ring ring;
@@ -36,24 +32,16 @@ struct Staged {
 struct SharedMemory {
   SharedMemory(KernelBuilder &b, const Program &program, const BackwardPass &pass)
       : workSlots(program.scoreLoads(attn::Access::Table).empty() ? 4 : 2),
-        totalsWords(pass.axis == attn::Axis::Q
-                        ? 0
-                        : llvm::divideCeilSigned(pass.columns(), tile::kWarpThreads) *
-                              tile::kWarpThreads),
+        headerSize(4 + (pass.holdsKeys() ? ColumnTotals::wordsFor(pass.columns()) : 0)),
         headerSlots(std::max(pass.tiles.stages, 2)),
         work(b, "work", workSlots, pass.tiles.warps + 3),
-        headers(b, "tile", headerSlots, pass.tiles.warps), tables(b, program, workSlots),
-        diagonals(b, program, pass.teams(), kMmaRows, pass.columns()) {
-    using Names = std::array<std::pair<Role, StringRef>, 2>;
-    Names ofQueries = {{{Role::Q, "Q"}, {Role::DOut, "dO"}}},
-          ofKeys = {{{Role::K, "K"}, {Role::V, "V"}}};
-    bool holdsKeys = pass.axis == attn::Axis::Kv;
+        headers(b, "tile", headerSlots, pass.tiles.warps),
+        ofProgram(b, program, pass.axis, pass.shape(), workSlots) {
     int64_t warps = pass.tiles.warps, teams = pass.teams();
-    for (auto [role, title] :
-         ArrayRef(holdsKeys ? ofKeys : ofQueries).take_front(pass.givesFirst ? 2 : 1))
-      held.emplace_back(b, program, role, title, pass.heldStages, teams, kMmaRows, warps);
-    for (auto [role, title] : holdsKeys ? ofQueries : ofKeys)
-      streams.emplace_back(b, program, role, title,
+    for (size_t which = 0; which < (pass.givesFirst ? 2 : 1); ++which)
+      held.emplace_back(b, program, pass.held()[which], pass.heldStages, teams, kMmaRows, warps);
+    for (Role role : pass.streamed())
+      streams.emplace_back(b, program, role,
                            streams.empty() ? pass.tiles.stages : pass.secondStages, 1,
                            pass.columns(), warps);
     if (pass.addsDq) {
@@ -63,41 +51,36 @@ struct SharedMemory {
 
       dqStaging = b.words("dQ", teams * tile::kSumsBlockBytes / 4);
     }
-    if (!holdsKeys && !learnedReadsOf(program.score).empty())
-      bins.emplace(b, program, tables, teams, kMmaRows, pass.columns());
     staging = b.words("output", warps * pass.stagingBytes / 4);
     items = b.words("work items", workSlots * WorkItem::kWords);
-    headerWords = b.words("tiles", headerSlots * headerSize());
+    headerWords = b.words("tiles", headerSlots * headerSize);
     wanted = b.allocate("work wanted", b.getType<tile::BarriersType>(1, 1));
   }
 
-  /// A header has the three totals of streamed queries, then the first column plus the flags.
-  int64_t headerSize() const { return 3 * totalsWords + 4; }
+  /// A header starts with the first column plus the flags. The totals of streamed queries follow.
+  Expr header(const Expr &use) const { return headers.slot(use) * headerSize; }
 
-  int64_t workSlots, totalsWords, headerSlots;
+  int64_t workSlots, headerSize, headerSlots;
   Ring work, headers;
-  ScoreTables tables;
-  Diagonals diagonals;
+  ProgramMemory ofProgram;
   SmallVector<Staged, 2> held, streams;
   /// For dQ, each team needs every team's dS.
   std::optional<Ring> exchanged;
-  std::optional<Bins> bins;
+
   Value dScores, dqStaging, staging, items, headerWords, wanted;
 };
 
 class HopperBackward {
 public:
-  HopperBackward(ModuleOp module, const Program &program, const BackwardPass &pass,
-                 const BackwardWork &work, Formulas &host)
-      : b(module, pass.name(), host), program(program), pass(pass), work(work), plan(work.plan),
-        shared(b, program, pass), logits(b, program, nullptr, Direction::Backward, pass.axis,
-                                         shared.tables, shared.diagonals),
-        learned(b, program, logits, shared.tables, work.learned),
+  HopperBackward(ModuleOp module, const BackwardWork &work, Formulas &host)
+      : b(module, work.pass.name(), host), program(work.program), pass(work.pass), work(work),
+        plan(work.plan), shared(b, program, pass),
+        gradients(b, program, pass.axis, shared.ofProgram, work.learned, pass.givesFirst),
         blocks(min(work.order.items, host[Quantity::Multiprocessors] * pass.residents)) {}
 
   Kernel build() {
     b.kernel.setResidents(pass.residents);
-    RegisterBudget registers = pass.registers();
+    RegisterBudget registers{pass.teams(), pass.residents};
     std::optional loading = registers.request(registers.loading());
     b.role("compute", pass.teams(), kWarpgroupWarps, registers.request(registers.computing()),
            [&](const Expr &index) {
@@ -123,14 +106,13 @@ private:
   const BackwardWork &work;
   const Plan &plan;
   SharedMemory shared;
-  Logits logits;
-  LearnedTerms learned;
+  ScoreGradients gradients;
   Host blocks;
   Expr team;
 
-  bool holdsKeys() const { return pass.axis == attn::Axis::Kv; }
-  static Expr headOf(const WorkItem &item, attn::Axis axis) {
-    return axis == attn::Axis::Q ? item.head : item.kvHead;
+  bool holdsKeys() const { return pass.holdsKeys(); }
+  ColumnTotals totalsAt(const Expr &use) {
+    return {b, shared.headerWords, shared.header(use) + 4, pass.columns()};
   }
 
   WorkItem itemAt(const Expr &number) {
@@ -144,16 +126,14 @@ private:
 
   //===-- Loading -----------------------------------------------------------------------------===//
 
-  /// Narrows a written item to its part of the tiles. The parts rotate, for heads with few tiles
-  /// each.
+  /// Going through shared memory saves the few registers that a loading warp has.
   void split(const Expr &number) {
-    WorkItem whole = itemAt(number), part;
-    Expr splits = b.arg32(work.splits), turn = (whole.part + whole.head) % splits;
-    Expr each = whole.tiles / splits, longer = whole.tiles - each * splits;
-    part.skipped = each * turn + min(turn, longer);
-    part.tiles = each + (turn < longer).i32();
+    WorkItem item = itemAt(number), changed;
+    item.split(b.arg32(work.splits));
+    changed.skipped = item.skipped;
+    changed.tiles = item.tiles;
     b.meet(0, 1); // every lane has read it
-    part.write(b, shared.items, shared.work.slot(number));
+    changed.write(b, shared.items, shared.work.slot(number));
   }
 
   void loadHeld(ArrayRef<MatrixSource> sources, const WorkItem &item, const Expr &use) {
@@ -186,9 +166,10 @@ private:
       shared.work.awaitFree(number);
       item.write(b, shared.items, shared.work.slot(number));
       if (!item.head.isNull()) {
-        split(number);
+        b.when(b.arg32(work.splits) > 1, {}, [&] { split(number); });
         WorkItem written = itemAt(number);
-        shared.tables.fill(shared.work.slot(number), plan.siteOf(written.sequence, written.head));
+        shared.ofProgram.tables.fill(shared.work.slot(number),
+                                     plan.siteOf(written.sequence, written.head));
       }
       shared.work.publish(number);
     };
@@ -205,6 +186,7 @@ private:
         item.kvHead = holdsKeys() ? own : own / group;
         item.isLast = isLast.i32();
         item.part = place.column % splits;
+        item.skipped = b.i32(0);
         b.when(~isLast, {&rank}, [&] { rank = order.rankFor(b, place, item, head + 1); });
         b.when(item.rows > 0, {&number, &opened}, [&] {
           publish(item);
@@ -245,8 +227,8 @@ private:
           b.forRange(0, item.tiles, cursor.state(), [&](const Expr &index) {
             WorkItem again = itemAt(number);
             auto [tile, isPartial] = cursor.next(again.skipped + index);
-            Expr lastTile = (again.sequence.along(plan.inner.axis).length - 1) / pass.columns();
-            visit(again, {step + index, index, min(tile, lastTile) * pass.columns(), isPartial});
+            visit(again,
+                  {step + index, index, plan.firstColumnOf(again.sequence, tile), isPartial});
           });
           if (finish)
             finish(itemAt(number));
@@ -266,36 +248,28 @@ private:
     });
   }
 
-  /// Puts four of a thread's columns side by side.
-  static Expr placeOf(const Expr &column) {
-    return (column & ~14) + (column & 6) * 2 + (column & 8) / 4;
-  }
-
   void describeTiles() {
     auto wantWork = [&](const WorkItem &item, const Expr &condition) {
       tile::ArriveOp::create(b, shared.wanted, b.i32(0), condition & (item.isLast > 0));
     };
     auto describe = [&](const WorkItem &item, const StreamedTile &tile) {
       constexpr int kLead = 2;
-      Expr header = shared.headers.slot(tile.use) * shared.headerSize();
+
       Expr isCut =
           (tile.firstColumn + pass.columns() > item.sequence.along(plan.inner.axis).length) |
           (item.rows < plan.outer.block);
-      Expr word = tile.firstColumn + logits.flagsOf(tile.isPartial, isCut);
+      Expr word = tile.firstColumn + gradients.logits.flagsOf(tile.isPartial, isCut);
       Totals totals;
       if (holdsKeys())
-        totals = work.deltas.loadTotals(
-            b, {item.sequence, item.head, tile.firstColumn, b.lanes(shared.totalsWords)});
+        totals = work.deltas.loadTotals(b, {item.sequence, item.head, tile.firstColumn,
+                                            ColumnTotals::steps(b, pass.columns())});
       shared.headers.awaitFree(tile.use);
       wantWork(item, equal(tile.index, max(item.tiles - kLead, 0)));
       if (holdsKeys()) {
-        for (auto [which, values] :
-             llvm::enumerate(std::array{totals.shift, totals.base, totals.delta}))
-          b.write(values.bitcast(b.getI32Type()), shared.headerWords,
-                  header + placeOf(b.lanes(shared.totalsWords)) + which * shared.totalsWords);
+        totalsAt(tile.use).write(totals);
         word = word + totals.isHuge.i32() * kHugeFlag;
       }
-      b.write(word, shared.headerWords, header + 3 * shared.totalsWords);
+      b.write(word, shared.headerWords, shared.header(tile.use));
       shared.headers.publish(tile.use);
     };
     forEachTile(describe, [&](const WorkItem &item) { wantWork(item, equal(item.tiles, 0)); });
@@ -308,89 +282,19 @@ private:
     Expr number, opened, step;
     /// The gradients of the first and of the second held matrix.
     Expr first, second;
-    Exprs magnitudes;
-    // For the current item.
-    Exprs rowTerms, units;
+    /// Of the current item's rows, if those are queries.
     Totals totals;
-
-    SmallVector<Expr *> ofTile() {
-      SmallVector<Expr *> fields = {&step, &first, &second};
-      llvm::append_range(fields, llvm::make_pointer_range(magnitudes));
-      return fields;
-    }
   };
 
-  Expr rowOf(const WorkItem &item) {
-    return item.firstRow + team * kMmaRows + b.iota(tile::Index::Row, kMmaRows, tile::Layout::Mma);
-  }
+  Expr firstRowOf(const WorkItem &item) { return item.firstRow + team * kMmaRows; }
 
   Rows rowsOf(const Expr &number) {
     WorkItem item = itemAt(number);
-    Site site = plan.siteOf(item.sequence, item.head);
-    Expr row = rowOf(item), first = site.rows().offset + item.firstRow + team * kMmaRows;
-    return {team,
-            site,
-            item.head,
-            clampPosition(site.rows().offset + row),
-            row < site.rows().length,
-            clampPosition(first),
-            clampPosition(first + (kMmaRows - 1))};
-  }
-
-  /// One of the totals of a tile's queries.
-  Expr total(const State &state, Expr Totals::*which) {
-    if (!holdsKeys())
-      return state.totals.*which;
-    int64_t index = which == &Totals::shift ? 0 : which == &Totals::base ? 1 : 2;
-    Expr first = shared.headers.slot(state.step) * shared.headerSize() + index * shared.totalsWords;
-    auto place = [&](tile::Index part) {
-      return placeOf(b.iota(part, pass.columns(), tile::Layout::Mma));
-    };
-    return b
-        .read(shared.headerWords,
-              first + place(tile::Index::ThreadColumn) + place(tile::Index::ColumnStep))
-        .bitcast(b.getF32Type());
-  }
-
-  Expr probabilitiesOf(const State &state, Expr scores, const Expr &header) {
-    Expr isHuge = holdsKeys() ? unequal(header & kHugeFlag, 0) : state.totals.isHuge;
-    b.when(isHuge, {&scores},
-           [&] { scores = Totals::rebase(scores, logits.factor(), total(state, &Totals::base)); });
-    return Totals::probabilities(scores, logits.factor(), total(state, &Totals::shift));
+    return Rows::of(b, team, plan.siteOf(item.sequence, item.head), firstRowOf(item), kMmaRows);
   }
 
   /// Where teams need nothing of each other, they take turns at the tensor cores.
   Turns turns() { return {b, team, pass.addsDq ? 1 : pass.teams()}; }
-
-  /// Gives P, and dS if the pass needs it. `waitForDp` gives dP - delta.
-  std::pair<Expr, Expr> differentiate(State &state, const Logits::Tile &tile, const Expr &header,
-                                      const Expr &products, function_ref<Expr()> waitForDp) {
-    auto timesSlope = [](Inliner &score, const Expr &x) { return x * score.result(attn::kSlope); };
-    if (pass.givesFirst && !program.constantSlope() && !learned.any()) {
-      // The slope goes into dP at once, so that it needs no registers of its own.
-      Exprs both =
-          logits.onScores(tile, products, waitForDp(), [&](Inliner &score, ArrayRef<Expr> v) {
-            return Exprs{score.result(), timesSlope(score, v[0])};
-          });
-      Expr probabilities = probabilitiesOf(state, logits.hide(tile, both[0]), header);
-      return {probabilities, select(equal(probabilities, 0), 0, probabilities * both[1])};
-    }
-    Expr probabilities = probabilitiesOf(state, logits.apply(tile, products), header);
-    if (!pass.givesFirst)
-      return {probabilities, {}};
-    Expr gradients = probabilities * waitForDp();
-    if (shared.bins)
-      learned.add(tile, products, gradients, state.units, *shared.bins);
-    else
-      learned.measure(tile, products, gradients, state.magnitudes);
-    if (program.constantSlope())
-      return {probabilities, gradients};
-    Exprs sloped =
-        logits.onScores(tile, products, gradients, [&](Inliner &score, ArrayRef<Expr> v) {
-          return Exprs{select(equal(v[0], 0), 0, timesSlope(score, v[0]))};
-        });
-    return {probabilities, sloped[0]};
-  }
 
   /// Teams divide dQ = dS x K among them in blocks of 64 x 64.
   int64_t dqPanels() const { return work.dq->bandBytes() / tile::kSumsBlockBytes; }
@@ -416,9 +320,9 @@ private:
         shared.exchanged->release(state.step);
       WorkItem item = itemAt(state.number);
       Expr offset = (team * dqBlocks() + index) * tile::kSumsBlockBytes;
-      tile::StoreSumsOp::create(
-          b, sum, work.dq->addressOf(b, item.sequence, item.head, firstQuery) + offset.i64(),
-          shared.dqStaging);
+      work.dq->store(b, sum,
+                     work.dq->addressOf(b, item.sequence, item.head, firstQuery) + offset.i64(),
+                     true, shared.dqStaging);
     }
   }
 
@@ -435,30 +339,35 @@ private:
     turns().pass();
 
     shared.headers.awaitFull(step);
-    Expr header = b.read(shared.headerWords,
-                         shared.headers.slot(step) * shared.headerSize() + 3 * shared.totalsWords);
+    Expr header = b.read(shared.headerWords, shared.header(step));
     auto rows = [&] { return rowsOf(state.number); };
+
     Logits::Tile tile{{&b, rows(), header & -kFlagsEnd, pass.columns()},
-                      state.rowTerms,
+                      gradients.rowTerms,
                       shared.work.slot(state.number),
                       header % int{Logits::kFlagsEnd},
                       rows};
-    logits.prepare(tile);
+    gradients.logits.prepare(tile);
     Dropout dropout(program, tile);
 
     Expr products = b.wait(scores, dP ? 1 : 0);
     if (!pass.givesFirst)
       firstStream.ring.release(step);
-    auto [probabilities, dScores] = differentiate(state, tile, header, products, [&] {
+    auto total = [&](Expr Totals::*which) {
+      return holdsKeys() ? totalsAt(step).read(which) : state.totals.*which;
+    };
+    auto waitForDp = [&] {
       // Waiting here keeps ptxas from moving the wait for dP above the exponentials.
       if (pass.addsDq)
         shared.exchanged->awaitFree(step);
-      Expr sums = b.wait(dP), delta = total(state, &Totals::delta);
+      Expr sums = b.wait(dP);
       if (!pass.givesSecond)
         secondStream.ring.release(step);
-      return program.hasDropout() ? fma(dropout.apply(sums), Dropout::factor(b, program), -delta)
-                                  : sums - delta;
-    });
+      return sums;
+    };
+    Expr isHuge = holdsKeys() ? unequal(header & kHugeFlag, 0) : state.totals.isHuge;
+    auto [weights, dScores] = gradients.apply(tile, dropout, {products, isHuge, total, waitForDp});
+
     if (pass.givesFirst)
       dScores = dScores.to(program.dtype());
     if (pass.addsDq) {
@@ -472,8 +381,7 @@ private:
     if (!pass.givesFirst)
       secondStream.ring.awaitFull(step);
     if (pass.givesSecond)
-      second = b.matmul({dropout.apply(probabilities).to(program.dtype())}, secondStream.at(step),
-                        false, state.second);
+      second = b.matmul({weights.to(program.dtype())}, secondStream.at(step), false, state.second);
     if (pass.addsDq) {
       shared.exchanged->awaitFull(step);
       dQ = multiplyDq(state, 0);
@@ -497,47 +405,21 @@ private:
 
   void takeItem(State &state) {
     WorkItem item = itemAt(state.number);
-    state.rowTerms = logits.rowTerms(rowsOf(state.number));
-    if (!holdsKeys()) {
+    gradients.open(rowsOf(state.number), b.i32(0));
+    if (!holdsKeys())
       state.totals =
-          work.deltas.loadTotals(b, {item.sequence, item.head, item.firstRow + team * kMmaRows,
-                                     b.iota(tile::Index::Row, kMmaRows, tile::Layout::Mma)});
-      state.units = learned.loadUnits();
-    } else if (pass.givesFirst) {
-      state.magnitudes = learned.noMagnitudes(kMmaRows);
-    }
+          work.deltas.loadTotals(b, {item.sequence, item.head, firstRowOf(item), b.rows(kMmaRows)});
     for (const Staged &held : shared.held)
       held.ring.awaitFull(state.opened);
     Expr end = state.step + item.tiles;
-    b.whileLoop(state.ofTile(), [&] { return state.step < end; }, [&] { advance(state); });
-    learned.report(state.magnitudes);
-  }
-
-  void storeGradients(const State &state) {
-    WorkItem item = itemAt(state.number);
-    Expr head = headOf(item, pass.axis);
-    auto sumsOf = [&](const GradientSums &parts) {
-      return parts.gradient == Role::DV ? state.second : state.first;
-    };
-    b.when(
-        b.arg32(work.splits) > 1, {},
-        [&] {
-          for (const GradientSums &parts : work.parts)
-            tile::StoreSumsOp::create(
-                b, sumsOf(parts),
-                parts.addressOf(b, item.sequence, head, item.firstRow + team * kMmaRows, item.part),
-                nullptr);
-        },
-        [&] {
-          for (const GradientSums &parts : work.parts)
-            storeGradient(b, program, parts.gradient, item.sequence, head, rowOf(item),
-                          sumsOf(parts), 0, shared.staging);
-        });
+    SmallVector<Expr *> carried = gradients.state();
+    carried.append({&state.step, &state.first, &state.second});
+    b.whileLoop(carried, [&] { return state.step < end; }, [&] { advance(state); });
+    gradients.close();
   }
 
   void compute() {
-    if (shared.bins)
-      shared.bins->clear(team);
+    gradients.start(team);
     turns().start();
     State state{b.i32(0), b.i32(0), b.i32(0)};
     auto takeRows = [&] {
@@ -556,7 +438,8 @@ private:
       });
       for (const Staged &held : shared.held)
         held.ring.release(state.opened);
-      storeGradients(state);
+      WorkItem item = itemAt(state.number);
+      work.store(b, item, firstRowOf(item), b.i32(0), state.first, state.second, shared.staging);
       shared.work.release(state.number);
       state.number = state.number + 1;
       state.opened = state.opened + 1;
@@ -574,9 +457,8 @@ SharedUse measureHopperBackward(const Program &program, const BackwardPass &pass
                        [&](KernelBuilder &b) { SharedMemory memory(b, program, pass); });
 }
 
-Kernel buildHopperBackward(ModuleOp module, const Program &program, const BackwardPass &pass,
-                           const BackwardWork &work, Formulas &host) {
-  return HopperBackward(module, program, pass, work, host).build();
+Kernel buildHopperBackward(ModuleOp module, const BackwardWork &work, Formulas &host) {
+  return HopperBackward(module, work, host).build();
 }
 
 } // namespace attnc

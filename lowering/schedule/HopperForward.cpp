@@ -1,19 +1,21 @@
 // One warp hands out work and loads Q, one loads K and one V. Each team of four computing warps
 // owns some rows of the tile. The stream of key tiles runs on from one work item into the next, so
 // the tensor cores never drain between items.
-#include "lowering/schedule/HopperForward.h"
-
 #include "lowering/schedule/Dropout.h"
+#include "lowering/schedule/Forward.h"
 #include "lowering/schedule/Logits.h"
-#include "lowering/schedule/Matrices.h"
 #include "lowering/schedule/Results.h"
-#include "lowering/schedule/Softmax.h"
 
 namespace attnc {
 
 namespace {
 
 using tile::kWarpgroupWarps;
+
+/// wgmma takes any multiple of 8.
+int64_t valueColumns(const Program &program, const ForwardConfig &config) {
+  return std::min(config.slices(program).width, program.vHeadDim());
+}
 
 struct SharedMemory {
   SharedMemory(KernelBuilder &b, const Program &program, const ForwardConfig &config)
@@ -22,14 +24,14 @@ struct SharedMemory {
         keys(b, "K", config.tiles.stages, config.tiles.warps),
         values(b, "V", config.tiles.stages, config.tiles.warps),
         work(b, "work", workSlots, config.tiles.warps + 2), tables(b, program, workSlots),
-        diagonals(b, program, config.teams(), config.teamRows(), config.tiles.blockN) {
+        diagonals(b, program, config.shape()) {
     auto buffer = [&](StringRef title, int64_t stages, int64_t rows, int64_t columns) {
       return b.allocate(title, b.getType<tile::BufferType>(stages, rows, columns, program.dtype()));
     };
     int64_t depth = depthOf(program.headDim());
     q = buffer("Q", config.teams() * config.queryStages, config.teamRows(), depth);
     k = buffer("K", config.tiles.stages, config.tiles.blockN, depth);
-    v = buffer("V", config.tiles.stages, config.tiles.blockN, program.vHeadDim());
+    v = buffer("V", config.tiles.stages, config.tiles.blockN, valueColumns(program, config));
     staging = b.words("output", config.tiles.warps * config.stagingBytes / 4);
     items = b.words("work items", workSlots * WorkItem::kWords);
     keyTiles = b.words("key tiles", config.tiles.stages);
@@ -50,18 +52,16 @@ struct SharedMemory {
 
 class HopperForward {
 public:
-  HopperForward(ModuleOp module, const Program &program, const Program *audit,
-                const ForwardConfig &config, const Plan &plan, const HeadPacking &packing,
-                const WorkOrder &order, Formulas &host)
-      : b(module, "forward", host), program(program), audit(audit), config(config), plan(plan),
-        packing(packing), order(order), shared(b, program, config),
-        logits(b, program, audit, Direction::Forward, attn::Axis::Q, shared.tables,
-               shared.diagonals),
+  HopperForward(ModuleOp module, const ForwardWork &work, Formulas &host)
+      : b(module, "forward", host), program(work.program), audit(work.audit), config(work.config),
+        plan(work.plan), packing(work.packing), order(work.order), slices(config.slices(program)),
+        shared(b, program, config), logits(b, program, audit, Direction::Forward, attn::Axis::Q,
+                                           shared.tables, shared.diagonals),
         blocks(min(order.items, host[Quantity::Multiprocessors] * config.residents)) {}
 
   Kernel build() {
     b.kernel.setResidents(config.residents);
-    RegisterBudget registers = config.registers();
+    RegisterBudget registers{config.teams(), config.residents};
     std::optional computing = registers.request(registers.computing()),
                   loading = registers.request(registers.loading());
     b.role("compute", config.teams(), kWarpgroupWarps, computing, [&](const Expr &index) {
@@ -84,6 +84,7 @@ private:
   const Plan &plan;
   const HeadPacking &packing;
   const WorkOrder &order;
+  Slices slices;
   SharedMemory shared;
   Logits logits;
   Host blocks;
@@ -109,7 +110,7 @@ private:
     // Rows of a following sequence come along, but a row affects only its own results.
     auto forTeams = [&](function_ref<void(Expr use, Box box)> body) {
       b.forRange(0, config.teams(), {}, [&](const Expr &index) {
-        auto [head, row] = splitRow(item, index * config.teamRows());
+        auto [head, row] = packing.splitRow(b, item, index * config.teamRows());
         body(number * config.teams() + index,
              {item.sequence.q.start + row, head,
               program.isPacked() ? b.i32(0) : item.sequence.index});
@@ -160,6 +161,8 @@ private:
       WorkItem item = itemAt(number);
       const Extent &keys = item.sequence.kv;
       Box origin = source.originOf(item.sequence, item.kvHead);
+      if (role == Role::V && slices.count > 1)
+        origin.column = item.part * slices.width;
       TileCursor cursor(b, plan, item);
       b.forRange(0, item.tiles, cursor.state(), [&](const Expr &index) {
         auto [tile, isPartial] = cursor.next(index);
@@ -183,30 +186,9 @@ private:
 
   //===-- Computing ---------------------------------------------------------------------------===//
 
-  /// The head of a tile's row, and its row in the sequence.
-  std::pair<Expr, Expr> splitRow(const WorkItem &item, const Expr &tileRow) {
-    if (!Logits::allowsSharedTiles(program))
-      return {item.head, item.firstRow + tileRow};
-    return {item.head + (tileRow >> b.arg32(packing.rowBits)),
-            item.firstRow + (tileRow & b.arg32((1 << packing.rowBits) - 1))};
-  }
-
-  Expr teamRows() {
-    return team * config.teamRows() +
-           b.iota(tile::Index::Row, config.teamRows(), tile::Layout::Mma);
-  }
-
   Rows rowsOf(const Expr &number) {
     WorkItem item = itemAt(number);
-    auto [head, row] = splitRow(item, teamRows());
-    Expr offset = item.sequence.q.offset, first = offset + item.firstRow + team * config.teamRows();
-    return {team,
-            siteOf(item),
-            head,
-            clampPosition(offset + row),
-            (row < item.sequence.q.length) & (head < item.head + item.heads),
-            clampPosition(first),
-            clampPosition(first + (config.teamRows() - 1))};
+    return packing.rowsOf(b, team, siteOf(item), item, team * config.teamRows(), config.teamRows());
   }
 
   Turns turns() { return {b, team, config.teams()}; }
@@ -310,12 +292,11 @@ private:
   }
 
   void finish(const State &state, const Expr &output) {
-    Rows rows = rowsOf(state.number);
-    Expr sink = Logits::sink(b, program, audit, rows.site, rows.head, rows.isReal);
-    auto [normaliser, lse] = state.softmax.finish(b, logits.factor(), sink);
-    storeResults(b, program, rows.site.sequence, rows.head,
-                 splitRow(itemAt(state.number), teamRows()).second, rows.isReal,
-                 output * (normaliser * Dropout::factor(b, program)), lse, shared.staging);
+    WorkItem item = itemAt(state.number);
+    Expr row =
+        packing.splitRow(b, item, team * config.teamRows() + b.rows(config.teamRows())).second;
+    storeResults(b, program, audit, item, rowsOf(state.number), row,
+                 {state.softmax, logits.factor(), output, slices}, shared.staging);
     shared.work.release(state.number);
   }
 
@@ -352,10 +333,8 @@ SharedUse measureHopperForward(const Program &program, const ForwardConfig &conf
                        [&](KernelBuilder &b) { SharedMemory memory(b, program, config); });
 }
 
-Kernel buildHopperForward(ModuleOp module, const Program &program, const Program *audit,
-                          const ForwardConfig &config, const Plan &plan, const HeadPacking &packing,
-                          const WorkOrder &order, Formulas &host) {
-  return HopperForward(module, program, audit, config, plan, packing, order, host).build();
+Kernel buildHopperForward(ModuleOp module, const ForwardWork &work, Formulas &host) {
+  return HopperForward(module, work, host).build();
 }
 
 } // namespace attnc

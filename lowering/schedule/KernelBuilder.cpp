@@ -25,6 +25,7 @@ KernelBuilder::KernelBuilder(ModuleOp module, StringRef name, Formulas &host)
       host(host), kernel(tile::KernelOp::create(*this, name)) {
   setInsertionPointToEnd(&kernel.getCode().emplaceBlock());
   record.name = name;
+  kernel.setPortable(module->hasAttr(kPortableModule));
 }
 
 Kernel KernelBuilder::finish(Kernel::Stage stage, const Host &blocks, bool overlapsPrevious) {
@@ -32,7 +33,7 @@ Kernel KernelBuilder::finish(Kernel::Stage stage, const Host &blocks, bool overl
   record.blocks = blocks.in(host);
   record.threads = static_cast<int32_t>(kernel.getThreads());
   record.sharedBytes = static_cast<int32_t>(tile::SharedLayout(kernel).bytes);
-  record.overlapsPrevious = overlapsPrevious;
+  record.overlapsPrevious = overlapsPrevious && !kernel.getPortable();
   return record;
 }
 
@@ -273,8 +274,13 @@ void Ring::publish(const Expr &use) const {
 
 void Ring::copy(const Expr &use, Value map, const Box &box, Value buffer,
                 const Expr &producer) const {
-  tile::CopyOp::create(b, map, box.row, box.head, box.batch, buffer, stage(use, producer), full,
-                       slot(use), box.fifth);
+  copyTo(use, map, box, {buffer, stage(use, producer)});
+}
+
+void Ring::copyTo(const Expr &use, Value map, const Box &box,
+                  const KernelBuilder::Stage &to) const {
+  tile::CopyOp::create(b, map, box.row, box.head, box.batch, to.buffer, to.index, full, slot(use),
+                       box.column, box.fifth);
 }
 
 void Ring::release(const Expr &use, const Expr &condition) const {

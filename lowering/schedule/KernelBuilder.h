@@ -8,6 +8,19 @@
 
 namespace attnc {
 
+/// On a module: its kernels are to be portable.
+constexpr StringLiteral kPortableModule = "tile.portable";
+
+/// A block's computing teams, and the tile of pairs that each has.
+struct TeamShape {
+  int64_t teams, warps, rows, columns;
+
+  /// The next number that each of a team's threads has an equal share of.
+  int64_t evenly(int64_t count) const {
+    return llvm::divideCeilSigned(count, warps * tile::kWarpThreads) * warps * tile::kWarpThreads;
+  }
+};
+
 /// Builds one `tile.kernel`, and beside it the record from which the runtime launches it.
 class KernelBuilder : public ImplicitLocOpBuilder {
 public:
@@ -53,6 +66,8 @@ public:
   Expr lanesFor(int64_t count) {
     return lanes(llvm::divideCeilSigned(count, teamThreads) * teamThreads);
   }
+  int64_t threads() const { return teamThreads; }
+  Expr rows(int64_t count) { return iota(tile::Index::Row, count, tile::Layout::Mma); }
   /// 0 to 31 in each of a team's warps.
   Expr warpLanes() { return lanes(teamThreads) % tile::kWarpThreads; }
   Expr reduce(tile::Combiner combiner, const Expr &tile);
@@ -70,7 +85,7 @@ public:
   void write(const Expr &value, Value words, const Expr &index);
   void meet(const Expr &id, int64_t warps, bool passing = false);
   /// Of a team's own warps. A schedule has the first 8 named barriers for itself.
-  void meetTeam(const Expr &team) { meet(team + 8, teamThreads / tile::kWarpThreads); }
+  void meetTeam(const Expr &team = 0) { meet(i32(team) + 8, teamThreads / tile::kWarpThreads); }
   /// Lets the next kernel start, and waits for the previous one.
   void joinChain();
 
@@ -98,8 +113,11 @@ private:
 struct Box {
   Expr row, head, batch;
   IntegerAttr fifth;
+  /// Null for 0.
+  Expr column;
 
-  Box below(const Expr &rows) const { return {row + rows, head, batch, fifth}; }
+  Box below(const Expr &rows) const { return {row + rows, head, batch, fifth, column}; }
+  Box from(const Expr &first) const { return {row, head, batch, fifth, first}; }
   void prefetch(Value map, Value buffer) const {
     tile::PrefetchOp::create(row.builder(), map, row, head, batch, buffer, fifth);
   }
@@ -122,6 +140,7 @@ public:
   /// Fills a stage by TMA, which publishes it on landing.
   void copy(const Expr &use, Value map, const Box &box, Value buffer,
             const Expr &producer = 0) const;
+  void copyTo(const Expr &use, Value map, const Box &box, const KernelBuilder::Stage &to) const;
   void awaitFull(const Expr &use) const { await(full, use, 0); }
   void release(const Expr &use, const Expr &condition = true) const;
 

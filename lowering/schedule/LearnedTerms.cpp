@@ -4,15 +4,14 @@ namespace attnc {
 
 using attn::Dependence;
 
-Bins::Bins(KernelBuilder &b, const Program &program, const ScoreTables &tables, int64_t teams,
-           int64_t rows, int64_t columns)
-    : b(b), capacity(rows + columns) {
+Bins::Bins(KernelBuilder &b, const Program &program, const ScoreTables &tables,
+           const TeamShape &shape)
+    : b(b), capacity(shape.rows + shape.columns) {
   for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Table))
     if (fetch.getSlope())
       capacity = std::max(capacity, tables.wordsOf(fetch));
-  constexpr int64_t kTeamThreads = tile::kWarpgroupWarps * tile::kWarpThreads;
-  capacity = llvm::divideCeilSigned(capacity, kTeamThreads) * kTeamThreads;
-  memory = b.words("bins", teams * 2 * capacity);
+  capacity = shape.evenly(capacity);
+  memory = b.words("bins", shape.teams * 2 * capacity);
 }
 
 void Bins::clear(const Expr &team) const {

@@ -10,8 +10,7 @@ namespace attnc {
 /// Shared memory in which a team adds up the terms that go to one element.
 class Bins {
 public:
-  Bins(KernelBuilder &b, const Program &program, const ScoreTables &tables, int64_t teams,
-       int64_t rows, int64_t columns);
+  Bins(KernelBuilder &b, const Program &program, const ScoreTables &tables, const TeamShape &shape);
 
   /// Before a team's first use.
   void clear(const Expr &team) const;

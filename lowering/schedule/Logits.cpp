@@ -151,7 +151,7 @@ Expr Logits::loadRows(const Tile &tile, attn::FetchOp fetch) const {
   });
   auto loadVectors = [&] {
     Type type = b.getType<tile::RegType>(rows.count(), columns, stored, tile::Layout::Mma);
-    return Exprs{{b, tile::LoadRowsOp::create(b, type, ends[0], rows.isReal)}};
+    return Exprs{{b, tile::LoadRowsOp::create(b, type, ends[0], rows.isReal, nullptr)}};
   };
   return b.choose(b.any(ends[1]), gather, loadVectors).front();
 }

@@ -7,6 +7,15 @@ attn::Axis axisOf(Role matrix) {
                                                                             : attn::Axis::Q;
 }
 
+int64_t columnsOf(const Program &program, Role matrix) {
+  return llvm::is_contained({Role::Q, Role::K, Role::DQ, Role::DK}, matrix) ? program.headDim()
+                                                                            : program.vHeadDim();
+}
+
+StringRef titleOf(Role matrix) {
+  return matrix == Role::Q ? "Q" : matrix == Role::K ? "K" : matrix == Role::V ? "V" : "dO";
+}
+
 Expr rowAddress(KernelBuilder &b, Role matrix, const Sequence &sequence, const Expr &head,
                 const Expr &row) {
   HostOperand tensor = b.host[matrix];
@@ -15,6 +24,21 @@ Expr rowAddress(KernelBuilder &b, Role matrix, const Sequence &sequence, const E
   };
   return b.arg64(tensor.address()) + bytes(sequence.index, 0) + bytes(head, 1) +
          bytes(sequence.along(axisOf(matrix)).start + row, 2);
+}
+
+void Slices::store(KernelBuilder &b, const Program &program, const Expr &slice, const Expr &sums,
+                   const Expr &addresses, const Expr &valid, Value staging) const {
+  Expr rounded = sums.to(program.dtype());
+  Expr first =
+      count == 1 ? addresses : addresses + (slice * (width * program.elementBytes())).i64();
+  auto storeColumns = [&](int64_t stored) {
+    tile::StoreRowsOp::create(b, rounded, first, valid, staging, stored);
+  };
+  int64_t last = columns - (count - 1) * width;
+  if (count == 1 || last == width)
+    storeColumns(last);
+  else
+    b.when(slice < count - 1, {}, [&] { storeColumns(width); }, [&] { storeColumns(last); });
 }
 
 TensorMapOf<Host> describeMatrix(Formulas &host, Role matrix, Value buffer) {

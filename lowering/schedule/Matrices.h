@@ -7,6 +7,9 @@
 namespace attnc {
 
 attn::Axis axisOf(Role matrix);
+int64_t columnsOf(const Program &program, Role matrix);
+/// Of Q, K, V or dO, for messages.
+StringRef titleOf(Role matrix);
 
 /// Also for LSE. `head` and `row`, which counts within the sequence, may be tiles.
 Expr rowAddress(KernelBuilder &b, Role matrix, const Sequence &sequence, const Expr &head,
@@ -15,6 +18,20 @@ Expr rowAddress(KernelBuilder &b, Role matrix, const Sequence &sequence, const E
 /// Products take head sizes in multiples of 16, and copies fill the rest with zeros.
 inline int64_t depthOf(int64_t headDim) { return llvm::divideCeilSigned(headDim, 16) * 16; }
 
+/// A result's columns, where they are too many for one team's registers. Each slice is then a work
+/// item of its own, which computes the scores again.
+struct Slices {
+  Slices(int64_t columns, int64_t widest)
+      : columns(columns), count(llvm::divideCeilSigned(columns, widest)),
+        width(count == 1 ? depthOf(columns) : llvm::divideCeilSigned(columns, count * 64) * 64) {}
+
+  int64_t columns, count, width;
+
+  /// Rounds a slice to the dtype, and stores its `valid` rows in those at `addresses`.
+  void store(KernelBuilder &b, const Program &program, const Expr &slice, const Expr &sums,
+             const Expr &addresses, const Expr &valid, Value staging) const;
+};
+
 /// For copies of the stages of `buffer`.
 TensorMapOf<Host> describeMatrix(Formulas &host, Role matrix, Value buffer);
 
@@ -22,6 +39,8 @@ TensorMapOf<Host> describeMatrix(Formulas &host, Role matrix, Value buffer);
 class MatrixSource {
 public:
   MatrixSource(KernelBuilder &b, const Program &program, Role matrix, Value buffer);
+
+  Value map;
 
   /// Where a sequence's first row is in the tensor map.
   Box originOf(const Sequence &sequence, const Expr &head) const;
@@ -35,7 +54,7 @@ private:
   attn::Axis axis;
   bool isPacked;
 
-  Value buffer, map;
+  Value buffer;
 };
 
 } // namespace attnc

@@ -16,6 +16,19 @@ struct Rows {
   Expr first, last;
 
   int64_t count() const { return position.tileType().getRows(); }
+
+  /// `count` rows of one head, from the site's row `firstRow` on.
+  static Rows of(KernelBuilder &b, const Expr &team, const Site &site, const Expr &firstRow,
+                 int64_t count) {
+    Expr row = firstRow + b.rows(count), first = site.rows().offset + firstRow;
+    return {team,
+            site,
+            site.head,
+            clampPosition(site.rows().offset + row),
+            row < site.rows().length,
+            clampPosition(first),
+            clampPosition(first + (count - 1))};
+  }
 };
 
 struct Pairs {

@@ -30,6 +30,10 @@ struct Plan {
   Host tables() const { return headTables * batchTables; }
   const Tiling &along(attn::Axis axis) const { return axis == outer.axis ? outer : inner; }
 
+  /// Of a tile that a row lists, and within the sequence even if the plan is stale.
+  Expr firstColumnOf(const Sequence &sequence, const Expr &tile) const {
+    return min(tile, (sequence.along(inner.axis).length - 1) / inner.block) * inner.block;
+  }
   Expr tableOf(KernelBuilder &b, const Expr &sequence, const Expr &head) const;
   /// `row` counts through all tables.
   Expr classWord(KernelBuilder &b, const Expr &row, const Expr &word) const;

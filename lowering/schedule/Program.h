@@ -31,6 +31,7 @@ struct Program {
   bool isPacked() const { return attn::ProblemOp(problem).getPacked(); }
   bool hasDropout() const { return attn::ProblemOp(problem).getDropout(); }
   Type dtype() const { return attn::ProblemOp(problem).getDtype(); }
+  int64_t elementBytes() const { return dtype().getIntOrFloatBitWidth() / 8; }
   int64_t headDim() const { return static_cast<int64_t>(attn::ProblemOp(problem).getHeadDim()); }
   int64_t vHeadDim() const { return static_cast<int64_t>(attn::ProblemOp(problem).getVHeadDim()); }
   /// The slope of a differentiated score by `s`, if that is the same everywhere.

@@ -1,7 +1,7 @@
 #include "lowering/schedule/Results.h"
 
+#include "lowering/schedule/Dropout.h"
 #include "lowering/schedule/Logits.h"
-#include "lowering/schedule/Matrices.h"
 
 namespace attnc {
 
@@ -11,19 +11,25 @@ static void storeLse(KernelBuilder &b, const Sequence &sequence, const Expr &hea
           isReal & (b.arg32(b.host[Role::Lse].given()) > 0));
 }
 
-void storeResults(KernelBuilder &b, const Program &program, const Sequence &sequence,
-                  const Expr &head, const Expr &row, const Expr &isReal, const Expr &output,
-                  const Expr &lse, Value staging) {
-  tile::StoreRowsOp::create(b, output.to(program.dtype()),
-                            rowAddress(b, Role::Out, sequence, head, row), isReal, staging,
-                            program.vHeadDim());
-  storeLse(b, sequence, head, row, isReal, lse);
+void storeResults(KernelBuilder &b, const Program &program, const Program *audit,
+                  const WorkItem &item, const Rows &rows, const Expr &row, const Summed &summed,
+                  Value staging) {
+  const Sequence &sequence = item.sequence;
+  // The rows after a packed batch's last sequence have no sink.
+  Expr isSequence =
+      program.isPacked() ? sequence.index < b.arg32(b.host[Quantity::Batch]) : b.boolean(true);
+  Expr sink = Logits::sink(b, program, audit, rows.site, rows.head, rows.isReal & isSequence);
+  auto [normaliser, lse] = summed.softmax.finish(
+      b, summed.factor, sink.isNull() ? sink : select(isSequence, sink, -HUGE_VAL));
+  summed.slices.store(b, program, item.part,
+                      summed.output * (normaliser * Dropout::factor(b, program)),
+                      rowAddress(b, Role::Out, sequence, rows.head, row), rows.isReal, staging);
+  storeLse(b, sequence, rows.head, row, rows.isReal, lse);
 }
 
 void storeEmptyResults(KernelBuilder &b, const Program &program, const Program *audit,
                        const WorkItem &item) {
-  constexpr int64_t kElementsPerStore = 4;
-  int64_t stores = program.vHeadDim() / kElementsPerStore;
+  int64_t stores = program.vHeadDim() * program.elementBytes() / 8;
   Expr isReal = item.sequence.index < b.arg32(b.host[Quantity::Batch]);
   b.forRange(item.head, item.head + item.heads, {}, [&](const Expr &head) {
     Expr sink =

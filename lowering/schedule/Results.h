@@ -2,14 +2,27 @@
 #ifndef ATTNC_LOWERING_SCHEDULE_RESULTS_H
 #define ATTNC_LOWERING_SCHEDULE_RESULTS_H
 
+#include "lowering/schedule/Matrices.h"
+#include "lowering/schedule/Pairs.h"
+#include "lowering/schedule/Softmax.h"
 #include "lowering/schedule/Work.h"
 
 namespace attnc {
 
-/// `head` and `row` (within the sequence) are given for each row of the `mma` tile `output`.
-void storeResults(KernelBuilder &b, const Program &program, const Sequence &sequence,
-                  const Expr &head, const Expr &row, const Expr &isReal, const Expr &output,
-                  const Expr &lse, Value staging);
+/// What a team has summed for an item.
+struct Summed {
+  const Softmax &softmax;
+  /// As in Softmax.
+  Expr factor;
+  /// The item's slice of the output.
+  Expr output;
+  const Slices &slices;
+};
+
+/// `row` counts within the sequence, for each of `rows`.
+void storeResults(KernelBuilder &b, const Program &program, const Program *audit,
+                  const WorkItem &item, const Rows &rows, const Expr &row, const Summed &summed,
+                  Value staging);
 
 /// For an item that sees no key, by a team of one warp.
 void storeEmptyResults(KernelBuilder &b, const Program &program, const Program *audit,

@@ -45,13 +45,13 @@ void ScoreTables::fill(const Expr &slot, const Site &site) const {
   for (auto [fetch, slice] : slices) {
     Inliner score(b, program, program.score, site, {site.sequence.index, site.head});
     auto copyWords = [&](const Expr &first) {
-      Expr word = min(first + b.lanes(), slice.words);
+      Expr word = min(first + b.lanes(b.threads()), slice.words);
       Exprs operands = operandsOf(fetch, word, score);
       Expr value = score.load(fetch, operands[0], ArrayRef(operands).drop_front());
       b.write(value.isFloat() ? value.bitcast(b.getI32Type()) : value.i32(), memory,
               slot * slotWords + slice.offset + word);
     };
-    b.forRange(0, slice.words + 1, {}, copyWords, tile::kWarpThreads);
+    b.forRange(0, slice.words + 1, {}, copyWords, b.threads());
   }
 }
 

@@ -11,7 +11,6 @@ class ScoreTables {
 public:
   ScoreTables(KernelBuilder &b, const Program &program, int64_t slots);
 
-  /// For a team of one warp.
   void fill(const Expr &slot, const Site &site) const;
   /// `operands` are the fetch's, inlined. Null if it is not one of the tables.
   Expr read(const Expr &slot, attn::FetchOp fetch, ArrayRef<Expr> operands) const;

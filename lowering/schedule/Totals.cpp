@@ -17,6 +17,33 @@ Expr Totals::probabilities(const Expr &logits, const Expr &factor, const Expr &s
   return approximate<math::Exp2Op>(fma(logits, factor * log2e, shift));
 }
 
+constexpr std::array kPlanes = {&Totals::shift, &Totals::base, &Totals::delta};
+
+/// Puts four of a thread's columns side by side.
+static Expr placeOf(const Expr &column) {
+  return (column & ~14) + (column & 6) * 2 + (column & 8) / 4;
+}
+
+Expr ColumnTotals::steps(KernelBuilder &b, int64_t columns) {
+  int64_t count = planeWords(columns) / tile::kWarpThreads * b.threads();
+  return b.iota(tile::Index::ThreadColumn, count, tile::Layout::Lanes) % tile::kWarpThreads +
+         b.iota(tile::Index::ColumnStep, count, tile::Layout::Lanes) / b.threads() *
+             tile::kWarpThreads;
+}
+
+void ColumnTotals::write(const Totals &totals) const {
+  for (auto [plane, which] : llvm::enumerate(kPlanes))
+    b.write((totals.*which).bitcast(b.getI32Type()), words,
+            first + placeOf(steps(b, columns)) + plane * planeWords(columns));
+}
+
+Expr ColumnTotals::read(Expr Totals::*which) const {
+  auto place = [&](tile::Index part) { return placeOf(b.iota(part, columns, tile::Layout::Mma)); };
+  Expr plane = first + (llvm::find(kPlanes, which) - kPlanes.begin()) * planeWords(columns);
+  return b.read(words, plane + place(tile::Index::ThreadColumn) + place(tile::Index::ColumnStep))
+      .bitcast(b.getF32Type());
+}
+
 Deltas::Deltas(Formulas &host, Regions &workspace) {
   HostOperand q = host[Role::Q];
   address = workspace.reserve(q.size(0) * q.size(1) * q.size(2) * 4);
@@ -55,28 +82,34 @@ Totals Deltas::loadTotals(KernelBuilder &b, const Queries &queries) const {
 /// Any order of columns will do, so each thread loads 8 bytes and a quad a whole sector.
 static Expr dotWithGradient(KernelBuilder &b, const Program &program, const Sequence &sequence,
                             const Expr &head, const Expr &row) {
-  constexpr int64_t kPerWord = 4;
-  int64_t words = program.vHeadDim() / kPerWord, columns = llvm::divideCeilSigned(words, 8) * 8;
+  int64_t perWord = 8 / program.elementBytes(), bits = 8 * program.elementBytes();
+  int64_t words = program.vHeadDim() / perWord,
+          columns = std::min<int64_t>(llvm::divideCeilSigned(words, 8) * 8, 64);
   Exprs inputs = {rowAddress(b, Role::Out, sequence, head, row),
                   rowAddress(b, Role::DOut, sequence, head, row), row < sequence.q.length,
                   b.iota(tile::Index::ThreadColumn, columns, tile::Layout::Mma),
                   b.iota(tile::Index::ColumnStep, columns, tile::Layout::Mma)};
-  Exprs products = map(inputs, [&](ArrayRef<Expr> v) {
-    Expr ofThread = v[3] / 2, step = v[4] + v[4] % 2 * 3;
-    Expr isReal = words == columns ? v[2] : v[2] & (ofThread + step < words);
-    auto load = [&](const Expr &start) {
-      return b.loadInput(start + (ofThread * 8).i64() + (step * 8).i64(), isReal, b.i64(0));
-    };
-    Expr x = load(v[0]), y = load(v[1]), sum = b.f32(0);
-    for (int64_t index = 0; index < kPerWord; ++index) {
-      auto element = [&](const Expr &word) {
-        return (word >> (16 * index)).to(b.getI16Type()).bitcast(program.dtype()).f32();
+  Expr total = b.splat(b.f32(0), kMmaRows, 4);
+  auto addProducts = [&](const Expr &first) {
+    Exprs products = map(inputs, [&](ArrayRef<Expr> v) {
+      Expr ofThread = first + v[3] / 2, step = v[4] + v[4] % 2 * 3;
+      Expr isReal = words % columns == 0 ? v[2] : v[2] & (ofThread + step < words);
+      auto load = [&](const Expr &start) {
+        return b.loadInput(start + (ofThread * 8).i64() + (step * 8).i64(), isReal, b.i64(0));
       };
-      sum = fma(element(x), element(y), sum);
-    }
-    return Exprs{sum};
-  });
-  return b.reduceRows(tile::Combiner::Add, products[0]);
+      Expr x = load(v[0]), y = load(v[1]), sum = b.f32(0);
+      for (int64_t index = 0; index < perWord; ++index) {
+        auto element = [&](const Expr &word) {
+          return (word >> (bits * index)).to(b.getIntegerType(bits)).bitcast(program.dtype()).f32();
+        };
+        sum = fma(element(x), element(y), sum);
+      }
+      return Exprs{sum};
+    });
+    total = total + b.reduceRows(tile::Combiner::Add, products[0], 4);
+  };
+  b.forRange(0, words, {&total}, addProducts, columns);
+  return b.reduceRows(tile::Combiner::Add, total);
 }
 
 Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Host> counters,
@@ -95,9 +128,10 @@ Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Hos
              b.when(tile.rows > 0, {}, [&] {
                Expr firstRow = tile.firstRow + team * kMmaRows;
                if (dq)
-                 tile::StoreSumsOp::create(
-                     b, b.splat(b.f32(0), kMmaRows, llvm::alignTo(dq->columns, tile::kSumsBlock)),
-                     dq->addressOf(b, sequence, tile.head, firstRow), nullptr);
+                 dq->store(b,
+                           b.splat(b.f32(0), kMmaRows,
+                                   dq->bandBytes() / tile::kSumsBlockBytes * tile::kSumsBlock),
+                           dq->addressOf(b, sequence, tile.head, firstRow));
                Expr row = firstRow + b.iota(tile::Index::Row, kMmaRows, tile::Layout::Mma),
                     isReal = row < sequence.q.length;
                Expr dLse = b.loadInput(rowAddress(b, Role::DLse, sequence, tile.head, row),

@@ -20,6 +20,24 @@ struct Totals {
   static Expr probabilities(const Expr &logits, const Expr &factor, const Expr &shift);
 };
 
+/// The totals of a tile's columns, in shared memory from word `first` on.
+struct ColumnTotals {
+  KernelBuilder &b;
+  Value words;
+  Expr first;
+  int64_t columns;
+
+  static int64_t planeWords(int64_t columns) {
+    return llvm::divideCeilSigned(columns, tile::kWarpThreads) * tile::kWarpThreads;
+  }
+  static int64_t wordsFor(int64_t columns) { return 3 * planeWords(columns); }
+
+  /// The column that each thread is to write. Every warp has all of them, so all agree on `isHuge`.
+  static Expr steps(KernelBuilder &b, int64_t columns);
+  void write(const Totals &totals) const;
+  Expr read(Expr Totals::*which) const;
+};
+
 /// The deltas in the workspace.
 class Deltas {
 public:

@@ -23,6 +23,12 @@ WorkItem WorkItem::read(KernelBuilder &b, Value words, const Expr &slot) {
   return item;
 }
 
+void WorkItem::split(const Expr &splits) {
+  Expr turn = (part + head) % splits, each = tiles / splits, longer = tiles - each * splits;
+  skipped = each * turn + min(turn, longer);
+  tiles = each + (turn < longer).i32();
+}
+
 WorkOrder::WorkOrder(const Plan &plan, Formulas &host, const Host &columnsPerSequence)
     : plan(plan), columnsPerSequence(columnsPerSequence),
       columns(columnsPerSequence * (plan.outer.packed ? 1 : host[Quantity::Batch])) {
@@ -47,7 +53,8 @@ WorkOrder::Place WorkOrder::place(KernelBuilder &b, const Expr &ticket) const {
   return {column / b.arg32(columnsPerSequence), column % b.arg32(columnsPerSequence), rank};
 }
 
-WorkItem WorkOrder::item(KernelBuilder &b, const Place &place, const Expr &head) const {
+WorkItem WorkOrder::item(KernelBuilder &b, const Place &place, const Expr &head,
+                         const Expr &known) const {
   const auto &[sequence, column, rank] = place;
   Expr rows = b.arg32(plan.rows);
   WorkItem item;
@@ -59,7 +66,7 @@ WorkItem WorkOrder::item(KernelBuilder &b, const Place &place, const Expr &head)
     auto entry = [&](Plan::OrderField field) {
       return b.load(plan.orderField(b, table + rank, field), true, b.i32(0));
     };
-    slot = clamp(entry(Plan::kRow), 0, rows - 1);
+    slot = known.isNull() ? clamp(entry(Plan::kRow), 0, rows - 1) : known;
     visited = entry(Plan::kVisitedTiles);
     item.firstWord = clamp(entry(Plan::kFirstWord), 0, b.arg32(plan.rowWords - 1));
     item.planRow = table + slot;
@@ -84,6 +91,31 @@ Expr WorkOrder::rankFor(KernelBuilder &b, const Place &place, const WorkItem &it
       rows - 1);
 }
 
+WorkItem WorkOrder::forHead(KernelBuilder &b, const Place &place, WorkItem item,
+                            const Expr &head) const {
+  if (plan.isNeeded) {
+    b.when(b.arg32(plan.headTables) > 1, {&item.tiles, &item.planRow, &item.firstWord}, [&] {
+      WorkItem other = itemInSlot(b, place.sequence, head, item.planRow % b.arg32(plan.rows));
+      item.tiles = other.tiles;
+      item.planRow = other.planRow;
+      item.firstWord = other.firstWord;
+    });
+  }
+  item.head = head;
+  return item;
+}
+
+WorkItem WorkOrder::itemInSlot(KernelBuilder &b, const Expr &sequence, const Expr &head,
+                               const Expr &slot) const {
+  Expr rank = slot, rows = b.arg32(plan.rows);
+  if (plan.isNeeded)
+    rank =
+        clamp(b.load(plan.orderField(b, plan.tableOf(b, sequence, head) * rows + slot, Plan::kRank),
+                     true, b.i32(0)),
+              0, rows - 1);
+  return item(b, {sequence, {}, rank}, head, slot);
+}
+
 Expr WorkOrder::nextTicket(KernelBuilder &b, const Expr &ticket, const Host &blocks,
                            const Host &counter) const {
   // Items without a plan are all alike, and need no counter.
@@ -98,27 +130,55 @@ void WorkOrder::require(Variant &variant, Formulas &host) const {
                                       : "tiles of keys; the limit is 2^30"});
 }
 
-HeadPacking::HeadPacking(const Plan &plan, Formulas &host, bool isAllowed)
-    : group(groupSize(host)) {
+HeadPacking::HeadPacking(const Plan &plan, Formulas &host, bool isAllowed, int64_t slices)
+    : isAllowed(isAllowed), slices(slices), group(groupSize(host)) {
   constexpr int64_t kAllRows = 30;
   Host qLen = host[Quantity::QLen];
   // One copy must bring in whole heads for a warpgroup.
-  Host shares = isAllowed ? (1 < group) * (qLen < tile::kMmaRows + 1) * (plan.headTables < 2) : 0;
+  Host shares =
+      isAllowed
+          ? (1 < group) *
+                (qLen < std::min(tile::kMmaRows, static_cast<int64_t>(
+                                                     llvm::bit_floor<uint64_t>(plan.outer.block))) +
+                            1) *
+                (plan.headTables < 2)
+          : 0;
   rowBits = select(shares, ceilLog2(qLen), kAllRows);
   headsPerTile = max(plan.outer.block / (1 << rowBits), 1);
   tilesPerGroup = ceilDiv(group, headsPerTile);
-  columnsPerSequence = host[Quantity::KvHeads] * tilesPerGroup;
+  columnsPerSequence = host[Quantity::KvHeads] * tilesPerGroup * slices;
 }
 
 WorkItem HeadPacking::item(KernelBuilder &b, const WorkOrder &order, const Expr &ticket) const {
   WorkOrder::Place place = order.place(b, ticket);
-  Expr firstInGroup = place.column % b.arg32(tilesPerGroup) * b.arg32(headsPerTile);
-  Expr kvHead = place.column / b.arg32(tilesPerGroup);
+  Expr column = place.column / slices;
+  Expr firstInGroup = column % b.arg32(tilesPerGroup) * b.arg32(headsPerTile);
+  Expr kvHead = column / b.arg32(tilesPerGroup);
   Expr heads = min(b.arg32(headsPerTile), b.arg32(group) - firstInGroup);
   WorkItem item = order.item(b, place, kvHead * b.arg32(group) + firstInGroup);
   item.kvHead = kvHead;
   item.heads = heads;
+  if (slices > 1)
+    item.part = place.column % slices;
   return item;
+}
+
+std::pair<Expr, Expr> HeadPacking::splitRow(KernelBuilder &b, const WorkItem &item,
+                                            const Expr &tileRow) const {
+  if (!isAllowed)
+    return {item.head, item.firstRow + tileRow};
+  return {item.head + (tileRow >> b.arg32(rowBits)),
+          item.firstRow + (tileRow & b.arg32((1 << rowBits) - 1))};
+}
+
+Rows HeadPacking::rowsOf(KernelBuilder &b, const Expr &team, const Site &site, const WorkItem &item,
+                         const Expr &first, int64_t count) const {
+  Rows rows = Rows::of(b, team, site, item.firstRow + first, count);
+  auto [head, row] = splitRow(b, item, first + b.rows(count));
+  rows.head = head;
+  rows.position = clampPosition(item.sequence.q.offset + row);
+  rows.isReal = (row < item.sequence.q.length) & (head < item.head + item.heads);
+  return rows;
 }
 
 TileCursor::TileCursor(KernelBuilder &b, const Plan &plan, const WorkItem &item)

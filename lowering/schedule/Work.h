@@ -2,6 +2,7 @@
 #ifndef ATTNC_LOWERING_SCHEDULE_WORK_H
 #define ATTNC_LOWERING_SCHEDULE_WORK_H
 
+#include "lowering/schedule/Pairs.h"
 #include "lowering/schedule/Plan.h"
 
 namespace attnc {
@@ -15,10 +16,14 @@ struct WorkItem {
   Expr head, heads, kvHead;
   /// The tiles to visit, the plan's row that lists them, and that row's first useful word.
   Expr tiles, planRow, firstWord;
-  /// Where work is split: which part this is, and the listed tiles that come before its own.
+  /// Where work is split or sliced: which part this is, and the listed tiles that come before its
+  /// own.
   Expr part, skipped;
   /// 1 unless the next item is another head's on the same rows.
   Expr isLast;
+
+  /// Narrows it to its `part` of the tiles. The parts rotate, for heads with few tiles each.
+  void split(const Expr &splits);
 
   static constexpr int64_t kWords = 20;
   void write(KernelBuilder &b, Value words, const Expr &slot) const;
@@ -42,10 +47,17 @@ public:
     Expr sequence, column, rank;
   };
   Place place(KernelBuilder &b, const Expr &ticket) const;
-  /// Leaves `heads`, `kvHead` and the fields of split work null.
-  WorkItem item(KernelBuilder &b, const Place &place, const Expr &head) const;
+  /// Leaves `heads`, `kvHead` and the fields of split work null. A `known` slot overrides the
+  /// plan's.
+  WorkItem item(KernelBuilder &b, const Place &place, const Expr &head,
+                const Expr &known = {}) const;
   /// The rank of an item's rows among those of another head.
   Expr rankFor(KernelBuilder &b, const Place &place, const WorkItem &item, const Expr &head) const;
+  /// The same rows for another head, whose tiles may differ.
+  WorkItem forHead(KernelBuilder &b, const Place &place, WorkItem item, const Expr &head) const;
+  /// The item of the rows in a slot of the plan's outer tiling.
+  WorkItem itemInSlot(KernelBuilder &b, const Expr &sequence, const Expr &head,
+                      const Expr &slot) const;
   /// `counter` is the address of an i32 that started as 0.
   Expr nextTicket(KernelBuilder &b, const Expr &ticket, const Host &blocks,
                   const Host &counter) const;
@@ -59,15 +71,23 @@ private:
 /// Query heads of one key head share a tile when queries are short.
 class HeadPacking {
 public:
-  HeadPacking(const Plan &plan, Formulas &host, bool isAllowed);
+  /// Each tile is an item for each of `slices`.
+  HeadPacking(const Plan &plan, Formulas &host, bool isAllowed, int64_t slices);
 
   /// Row r of a tile is query r % 2^rowBits of head r / 2^rowBits.
   Host rowBits;
   Host columnsPerSequence;
 
   WorkItem item(KernelBuilder &b, const WorkOrder &order, const Expr &ticket) const;
+  /// The head of a tile's row, and its row in the sequence.
+  std::pair<Expr, Expr> splitRow(KernelBuilder &b, const WorkItem &item, const Expr &tileRow) const;
+  /// `count` of a tile's rows, from `first` on.
+  Rows rowsOf(KernelBuilder &b, const Expr &team, const Site &site, const WorkItem &item,
+              const Expr &first, int64_t count) const;
 
 private:
+  bool isAllowed;
+  int64_t slices;
   Host group, headsPerTile, tilesPerGroup;
 };
 

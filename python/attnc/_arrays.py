@@ -56,13 +56,15 @@ def describe(address: int, dtype: str, shape: Any, strides: Any) -> _capi.Tensor
     )
 
 
-def is_aligned(address: int, shape: Any, strides: Any) -> bool:
-    """For 16-bit elements."""
+def is_aligned(address: int, shape: Any, strides: Any, itemsize: int) -> bool:
+    """Strides count elements."""
     outer = zip(shape[:-1], strides[:-1], strict=True)
     return (
         address % 16 == 0
         and strides[-1] == 1
-        and all(size <= 1 or (stride >= 0 and stride % 8 == 0) for size, stride in outer)
+        and all(
+            size <= 1 or (stride >= 0 and stride * itemsize % 16 == 0) for size, stride in outer
+        )
     )
 
 
@@ -98,7 +100,8 @@ class NumpyArrays:
         return 0
 
     def dtype_of(self, array: Any) -> str:
-        return {"float16": "f16", "bfloat16": "bf16"}.get(array.dtype.name, str(array.dtype.name))
+        names = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
+        return names.get(array.dtype.name, str(array.dtype.name))
 
     def convert(self, value: Any, dtype: str, name: str, saturate: bool = False) -> Any:
         if is_torch(value):
@@ -123,8 +126,10 @@ class NumpyArrays:
             return np.require(array, target, "A")
 
     def aligned(self, array: Any, width: int) -> Any:
-        strides = [stride / 2 for stride in array.strides]
-        if array.shape[-1] == width and is_aligned(array.ctypes.data, array.shape, strides):
+        strides = [stride / array.itemsize for stride in array.strides]
+        if array.shape[-1] == width and is_aligned(
+            array.ctypes.data, array.shape, strides, array.itemsize
+        ):
             return array
         copy = np.zeros((*array.shape[:-1], width), array.dtype)
         copy[..., : array.shape[-1]] = array

@@ -62,6 +62,7 @@ class Call:
                 setattr(self.raw, name, ctypes.pointer(self._value(name, value, "i32", True, True)))
         self._set_dropout()
         self.raw.splits = options.splits or 0
+        self.raw.stored_tile_cap = options.stored_tile_cap or 0
 
     def variant(self, learned: tuple[str, ...] | None, **fixed: int) -> Variant:
         """`learned` is None for a call without gradients."""

@@ -64,6 +64,7 @@ class Call(Struct):
         gradients=POINTER(Value),
         gradient_count=c_size_t,
         splits=c_int32,
+        stored_tile_cap=c_int64,
     )
 
 
@@ -81,6 +82,9 @@ class CompileOptions(Struct):
         learned=POINTER(c_char_p),
         learned_count=c_size_t,
         **_all(c_int32, _BWD_TILES),
+        more_archs=POINTER(c_int32),
+        more_arch_count=c_size_t,
+        ignore_tuning=c_int32,
     )
 
 
@@ -89,6 +93,7 @@ class BundleInfo(Struct):
         **_all(c_int32, f"format_version {_PROBLEM} {_TILES}"),
         **_all(c_int32, "shared_bytes shared_limit parameter_count"),
         **_all(c_int32, f"{_TRAINING} {_BWD_TILES} bwd_shared_bytes"),
+        **_all(c_int32, "portable bwd_portable arch_count"),
     )
 
 
@@ -105,7 +110,9 @@ class Parameter(Struct):
 
 
 class DeviceInfo(Struct):
-    _fields_ = _fields(name=c_char_p, **_all(c_int32, "arch multiprocessors shared_limit"))
+    _fields_ = _fields(
+        name=c_char_p, **_all(c_int32, "arch multiprocessors shared_limit compile_arch")
+    )
 
 
 Warn = ctypes.CFUNCTYPE(None, c_void_p, c_char_p)

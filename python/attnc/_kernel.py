@@ -63,10 +63,10 @@ class Variant:
 
 @functools.cache
 def cuda_device(index: int) -> tuple[_capi.Handle, int]:
-    """The device and its architecture."""
+    """The device, and the architecture to compile for."""
     device, info = _capi.Handle("device", "device_open_cuda", index), _capi.DeviceInfo()
     _capi.call("device_get_info", device, info)
-    return device, info.arch
+    return device, info.compile_arch
 
 
 class Kernel:
@@ -117,7 +117,7 @@ class Kernel:
     def module(self, gpu: int | None) -> _capi.Handle:
         """On that GPU, or on the simulator for None."""
         if gpu not in self._modules:
-            device = _simulator.device() if gpu is None else cuda_device(gpu)[0]
+            device = _simulator.device(self.info.arch) if gpu is None else cuda_device(gpu)[0]
             self._modules.setdefault(
                 gpu, _capi.Handle("module", "module_load", device, self.bundle)
             )

@@ -49,6 +49,7 @@ class Options:
     max_q_len: int | None = None
     max_kv_len: int | None = None
     block_lists: BlockLists | None = None
+    arch: int | None = None
     block_m: int | None = None
     block_n: int | None = None
     stages: int | None = None
@@ -59,6 +60,7 @@ class Options:
     bwd_warps: int | None = None
     deterministic: bool | None = None
     splits: int | None = None
+    stored_tile_cap: int | None = None
     dropout: float = 0.0
     dropout_seed: int | None = None
     dropout_offset: int = 0
@@ -68,7 +70,7 @@ class Options:
         for name, choices in (
             ("layout", ("bhsd", "bshd")),
             ("align", ("start", "end")),
-            ("dtype", (None, "bf16", "fp16", "f16")),
+            ("dtype", (None, "bf16", "fp16", "f16", "fp32", "f32")),
         ):
             if getattr(self, name) not in choices:
                 raise Error(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
@@ -78,6 +80,8 @@ class Options:
             ("dropout_seed", 0, 64),
             ("dropout_offset", 0, 64),
             ("splits", 1, 31),
+            ("stored_tile_cap", 1, 63),
+            ("arch", 1, 31),
         ):
             value = getattr(self, name)
             if value is not None and not (

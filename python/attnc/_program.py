@@ -31,10 +31,10 @@ def _dtype_of(matrices: dict[str, Any], chosen: str | None) -> str:
             raise Error(f"{name} and q must be of one library and on one device")
         if not chosen and array.dtype != q.dtype:
             raise Error(f"{name} is {array.dtype}, but q is {q.dtype}")
-    dtype = "f16" if chosen == "fp16" else chosen or arrays_for(q).dtype_of(q)
-    if dtype not in ("bf16", "f16"):
+    dtype = chosen.replace("fp", "f") if chosen else arrays_for(q).dtype_of(q)
+    if dtype not in ("bf16", "f16", "f32"):
         raise Error(
-            f"q is {q.dtype}, but attnc computes in bf16 or fp16; pass dtype='bf16' to round"
+            f"q is {q.dtype}, but attnc computes in bf16, fp16 or fp32; pass dtype= to round"
         )
     return dtype
 
@@ -125,7 +125,8 @@ class Attention:
         call, kernel = self._prepare(
             arrays_for(q), *self._split(keywords), q=q, k=k, v=k if v is None else v
         )
-        module, info = kernel.module(call.arrays.gpu), kernel.info
+        module, info = kernel.module(call.arrays.gpu), _capi.BundleInfo()
+        _capi.call("module_get_info", module, info)
         _held = Plan()._attach(module, call)
         report, classes = _capi.TileReport(), bytearray()
         if of:
@@ -226,10 +227,12 @@ class Attention:
         call = Call(arrays, options, _dtype_of(matrices, options.dtype), **matrices)
         call.bind(self.parameters, bindings)
         if self._bundle:
+            if options.arch:
+                raise Error("arch is for source: a bundle's architectures are fixed")
             return call, self._matching_bundle(self._bundle, call.variant(learned))
         if arrays.gpu is None:
-            return call, self._kernel(call.variant(learned))
-        arch = cuda_device(arrays.gpu)[1]
+            return call, self._kernel(call.variant(learned, arch=options.arch or Variant.arch))
+        arch = options.arch or cuda_device(arrays.gpu)[1]
         return call, self._kernel(call.variant(learned, arch=arch, emit=_capi.EMIT_BUNDLE))
 
     @staticmethod

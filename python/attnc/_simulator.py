@@ -22,8 +22,9 @@ _collect = _capi.Warn(lambda _, text: _messages.pending.append(text.decode(error
 
 
 @functools.cache
-def device() -> _capi.Handle:
-    return _capi.Handle("device", "device_open_simulator", _capi.SimulatorOptions(warn=_collect))
+def device(arch: int) -> _capi.Handle:
+    options = _capi.SimulatorOptions(arch=arch, warn=_collect)
+    return _capi.Handle("device", "device_open_simulator", options)
 
 
 def issue_warnings() -> None:

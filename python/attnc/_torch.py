@@ -55,7 +55,9 @@ class TorchArrays:
         return value.detach().to(self.device, target)
 
     def aligned(self, array: Any, width: int) -> Any:
-        if array.shape[-1] == width and is_aligned(array.data_ptr(), array.shape, array.stride()):
+        if array.shape[-1] == width and is_aligned(
+            array.data_ptr(), array.shape, array.stride(), array.element_size()
+        ):
             return array
         copy = array.new_zeros((*array.shape[:-1], width))
         copy[..., : array.shape[-1]] = array

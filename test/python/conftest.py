@@ -22,6 +22,11 @@ def gpu():
     return Gpu()
 
 
+@pytest.fixture(autouse=True)
+def _own_tuning_results(tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTNC_TUNING_DIR", str(tmp_path / "tuning"))
+
+
 @pytest.fixture
 def driver(tmp_path):
     """Runs `attnc` in an empty folder, and checks its exit status."""

@@ -40,9 +40,11 @@ def generator(*key):
 
 
 def rounded(array, dtype):
-    """As float16, or as the float32 of a bf16."""
+    """As float16, as the float32 of a bf16, or as the float64 of an fp32."""
     if dtype == "fp16":
         return array.astype(np.float16)
+    if dtype == "fp32":
+        return array.astype(np.float32).astype(np.float64)
     bits = array.astype(np.float32).view(np.uint32)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)
 
@@ -105,7 +107,7 @@ def errors(value, truth):
 
 
 def assert_within_rule(name, value, truth, plain, factor):
-    """The rule of docs/results.md."""
+    """The rule of docs/results.md. In fp32, `plain` is the truth."""
     assert value.shape == truth.shape
     if truth.size == 0:
         return
@@ -134,8 +136,8 @@ def assert_accurate_gradients(gradients, truths, plains):
 
 
 def dtype_of(q):
-    """Inputs in float32 stand for bf16."""
-    return "bf16" if q.dtype == np.float32 else "fp16"
+    """Inputs in float32 stand for bf16, and those in float64 for fp32."""
+    return {2: "fp16", 4: "bf16", 8: "fp32"}[q.itemsize]
 
 
 def gradient_for(q, v):
@@ -143,15 +145,20 @@ def gradient_for(q, v):
     return rounded(generator(shape).standard_normal(shape, np.float32), dtype_of(q))
 
 
+def truth_and_plain(q, compute):
+    """fp32 gets no allowance for rounding."""
+    truth = compute(False)
+    return truth, truth if dtype_of(q) == "fp32" else compute(True)
+
+
 def reference_gradients(attend, q, k, v, dout=None, **keywords):
     """(truth, plain)"""
     dout = gradient_for(q, v) if dout is None else dout
     keywords |= {"dtype": dtype_of(q)}
     keywords.pop("plan", None)
-    return [
-        by_name(attend.reference_backward(q, k, v, dout, plain=p, **keywords))
-        for p in (False, True)
-    ]
+    return truth_and_plain(
+        q, lambda plain: by_name(attend.reference_backward(q, k, v, dout, plain=plain, **keywords))
+    )
 
 
 class Simulator:
@@ -193,8 +200,8 @@ class Simulator:
         """Runs a call, holds it to the accuracy rule, and gives its results."""
         results = self.run(attend, q, k, v, **keywords)
         keywords.pop("plan", None)
-        references = (
-            attend.reference(q, k, v, plain=p, dtype=dtype_of(q), **keywords) for p in (False, True)
+        references = truth_and_plain(
+            q, lambda plain: attend.reference(q, k, v, plain=plain, dtype=dtype_of(q), **keywords)
         )
         assert_accurate(results, *references)
         return results

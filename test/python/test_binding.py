@@ -53,7 +53,7 @@ SINKS = {"sinks": np.zeros(4)}
         ((Q, K, V), {**SINKS, "align": "end", "q_offset": 1}, "align=end sets q_offset"),
         ((Q, K, V), {**SINKS, "layout": "sbhd"}, "layout must be one of"),
         ((Q, K, V), {**SINKS, "block_m": 100}, "BLOCK_M=100 is not possible"),
-        ((Q, K, V), {**SINKS, "block_m": 64, "warps": 8}, "does not divide among 8 warps"),
+        ((Q, K, V), {**SINKS, "block_m": 192, "warps": 8}, "does not divide among 8 warps"),
         ((Q, K, V), {**SINKS, "block_m": 256, "block_n": 256}, "registers for each thread"),
         ((Q[:, :3], K, V), SINKS, "3 heads are not a multiple of k's 2"),
         ((Q, K, V[:, :, :5]), SINKS, "v's length is 5, but k's is 12"),
@@ -61,7 +61,7 @@ SINKS = {"sinks": np.zeros(4)}
         ((Q, K[..., :60], V), SINKS, "k's head size is 60, but q's is 64"),
         ((Q[0], K, V), SINKS, "q must have 4 dimensions"),
         ((Q, K, V.astype(np.float32)), SINKS, "v is float32, but q is float16"),
-        ([x.astype(np.float32) for x in (Q, K, V)], SINKS, "computes in bf16 or fp16"),
+        ([x.astype(np.float64) for x in (Q, K, V)], SINKS, "computes in bf16, fp16 or fp32"),
         ((Q.tolist(), K, V), SINKS, "must be a NumPy array or a PyTorch tensor"),
     ],
 )

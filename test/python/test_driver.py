@@ -20,7 +20,7 @@ from support import (
 
 CAUSAL, SINKS = example_path("causal"), example_path("sinks")
 FILES = ["--q", "q.npy", "--k", "k.npy", "--v", "v.npy"]
-KERNEL_KEYS = {"block_m", "block_n", "stages", "warps", "shared_bytes", "shared_limit"}
+KERNEL_KEYS = {"schedule", "block_m", "block_n", "stages", "warps", "shared_bytes", "shared_limit"}
 
 
 @pytest.fixture
@@ -254,7 +254,7 @@ def test_check_with_gradients_on_a_bundle(driver, device):
         ("--dout dout.npy --grads q.npy/g", 1, "cannot make the folder"),
         ("--dout dout.npy --grads g/h --lse nowhere/l.npy", 1, "cannot write"),
         ("--dout dout.npy --grads g --splits 5000", 1, "splits must be from 1 to 1,024"),
-        ("--dout dout.npy --grads g --bwd-block-n 100", 1, "a multiple of 64"),
+        ("--dout dout.npy --grads g --bwd-block-n 100", 1, "a multiple of 16"),
         ("--dropout 1", 1, "dropout must be from 0 to below 1"),
     ],
 )

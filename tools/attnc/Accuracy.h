@@ -23,7 +23,7 @@ struct Accuracy {
 
   /// The rule does not limit LSE's mean error.
   bool limitsMean = true;
-  /// 3 for a gradient.
+  /// 3 for a gradient, and 0 in fp32.
   double largestFactor = 2;
   Errors ours, plain;
   int64_t count = 0;
@@ -42,7 +42,8 @@ struct Accuracy {
   }
   double largestAllowed() const { return largestFactor * plain.largest + 2e-5 * magnitude; }
   double meanAllowed() const {
-    return limitsMean ? 1.5 * mean(plain) + 2e-5 * magnitude : largestAllowed();
+    return limitsMean && largestFactor > 0 ? 1.5 * mean(plain) + 2e-5 * magnitude
+                                           : largestAllowed();
   }
   bool passes() const { return ours.largest <= largestAllowed() && mean(ours) <= meanAllowed(); }
 };

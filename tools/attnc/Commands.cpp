@@ -15,7 +15,7 @@ static int32_t localArch() {
   if (attnc_device_open_cuda(0, &device) == ATTNC_OK)
     attnc_device_get_info(device, &info);
   attnc_device_free(device);
-  return info.arch;
+  return info.compile_arch;
 }
 
 int compileCommand(const Settings &settings) {
@@ -31,7 +31,8 @@ int compileCommand(const Settings &settings) {
   require(!program.isBundle(), settings.file, " is a bundle already");
   int32_t headDim = settings.headDim.value_or(0), vHeadDim = settings.vHeadDim.value_or(headDim);
   program.compile(headDim, vHeadDim, settings.packed,
-                  settings.arch.empty() ? localArch() : archOf(settings), stages.at(settings.emit));
+                  settings.archs.empty() ? localArch() : archOf(settings),
+                  stages.at(settings.emit));
   if (headDim % 8 != 0 || vHeadDim % 8 != 0)
     std::cerr << "note: the kernel takes head sizes padded with zeros to " << padded(headDim)
               << " and " << padded(vHeadDim) << "; pass it the scale of the unpadded size\n";
@@ -43,6 +44,12 @@ int compileCommand(const Settings &settings) {
     writeFiles({{settings.output, program.output()}});
     report.fields = {{"output", settings.output}};
     report.addKernel(program.info());
+    for (int32_t index = 1; index < program.info().arch_count; ++index) {
+      Report other{nlohmann::ordered_json::object()};
+      other.addKernel(program.info(index));
+      report.fields["more_archs"].push_back(other.fields);
+      report.text += other.text;
+    }
   }
   report.print(settings.json);
   return 0;
@@ -82,19 +89,6 @@ static int64_t visiblePairs(Job &job) {
   return total;
 }
 
-static double medianMilliseconds(Job &job, Job::Pass pass) {
-  // Each sample is long enough to hide the launch, and the first ones let the clocks settle.
-  constexpr double kSampleMilliseconds = 10, kMostRepeats = 200;
-  constexpr size_t kWarmUps = 10, kSamples = 21;
-  job.time(pass, 1);
-  auto repeats =
-      static_cast<int>(std::clamp(kSampleMilliseconds / job.time(pass, 1), 1.0, kMostRepeats));
-  std::vector<double> samples(kWarmUps + kSamples);
-  std::ranges::generate(samples, [&] { return job.time(pass, repeats) / repeats; });
-  std::sort(samples.begin() + kWarmUps, samples.end());
-  return samples[kWarmUps + kSamples / 2];
-}
-
 int benchCommand(const Settings &given) {
   require(given.device != "sim", "bench measures a GPU; the simulator's time says nothing");
   Settings settings = given;
@@ -106,7 +100,7 @@ int benchCommand(const Settings &given) {
   report.fields["visible_pairs"] = pairs;
   auto measure = [&](const char *label, nlohmann::ordered_json &fields, Job::Pass pass,
                      int64_t perPair) {
-    double milliseconds = medianMilliseconds(job, pass),
+    double milliseconds = job.medianMilliseconds(pass, 21),
            rate = 2e-9 * static_cast<double>(pairs * perPair) / milliseconds;
     fields.update({{"ms", milliseconds}, {"tflops", rate}});
     report.text += concat(label, std::setprecision(4), milliseconds, " ms with the plan, ", rate,

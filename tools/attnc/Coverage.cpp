@@ -18,7 +18,7 @@ Coverage::Coverage(Job &job, int32_t sequence, int32_t head, int64_t mostRows, i
   columns = ceilDiv(keys, cellColumns);
   cells.resize(rows * columns);
 
-  attnc_bundle_info info = job.program.info();
+  attnc_bundle_info info = job.info();
   PlacedCall onHost(job.inputs, PlacedCall::inPlace);
   int64_t tilesPerRow = ceilDiv(keys, info.block_n);
   std::vector<uint8_t> pairs;

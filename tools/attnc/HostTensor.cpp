@@ -2,6 +2,7 @@
 
 #include "runtime/Error.h"
 
+#include <future>
 #include <unistd.h>
 
 namespace attnc::driver {
@@ -30,15 +31,27 @@ HostTensor::HostTensor(int32_t dtype, Shape ofShape) : dtype(dtype), shape(std::
 
 HostTensor HostTensor::random(int32_t dtype, const Shape &shape, std::mt19937_64 &generator) {
   HostTensor tensor(dtype, shape);
-  std::normal_distribution<float> normal;
-  for (int64_t i = 0; i < tensor.size(); ++i) {
-    if (dtype == ATTNC_BOOL)
-      tensor.setInteger(i, normal(generator) > 0 ? 1 : 0);
-    else if (dtype == ATTNC_I32 || dtype == ATTNC_I64)
-      tensor.setInteger(i, shape.empty() ? 1 : i % shape.back() * 4 / shape.back());
-    else
-      storeFloat(dtype, tensor.at(i), normal(generator));
-  }
+  auto fill = [&](int64_t first, int64_t end, std::mt19937_64 &source) {
+    std::normal_distribution<float> normal;
+    for (int64_t i = first; i < end; ++i) {
+      if (dtype == ATTNC_BOOL)
+        tensor.setInteger(i, normal(source) > 0 ? 1 : 0);
+      else if (dtype == ATTNC_I32 || dtype == ATTNC_I64)
+        tensor.setInteger(i, shape.empty() ? 1 : i % shape.back() * 4 / shape.back());
+      else
+        storeFloat(dtype, tensor.at(i), normal(source));
+    }
+  };
+  // The parts depend on the size alone, so a seed gives the same values with any number of cores.
+  const int64_t size = tensor.size(), part = std::max<int64_t>(1 << 20, size / 16 + 1);
+  std::vector<std::future<void>> others;
+  for (int64_t first = part; first < size; first += part)
+    others.push_back(std::async([&, first, source = std::mt19937_64(generator())]() mutable {
+      fill(first, std::min(first + part, size), source);
+    }));
+  fill(0, std::min(part, size), generator);
+  for (std::future<void> &other : others)
+    other.get();
   return tensor;
 }
 
@@ -47,7 +60,7 @@ HostTensor HostTensor::withWidth(int64_t width) const {
   resized.back() = width;
   HostTensor result(dtype, resized);
   int64_t elementBytes = dtypeBytes(dtype), kept = std::min(width, shape.back()) * elementBytes;
-  for (int64_t row = 0; kept > 0 && row < size() / shape.back(); ++row)
+  for (int64_t row = 0, rows = kept > 0 ? size() / shape.back() : 0; row < rows; ++row)
     std::memcpy(result.at(row * width), &bytes[row * shape.back() * elementBytes], kept);
   return result;
 }

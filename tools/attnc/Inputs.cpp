@@ -211,7 +211,6 @@ void Inputs::bind(const std::vector<attnc_parameter> &parameters) {
 Results::Results(const Inputs &inputs, bool exact) {
   auto add = [&](const std::string &name, int32_t dtype, const Shape &shape, int64_t width = 0) {
     all.push_back({name, {exact ? ATTNC_F64 : dtype, shape}, width});
-    std::ranges::fill(all.back().tensor.bytes, '\xFF');
   };
   int32_t dtype = inputs.qkv[0].dtype;
   add("output", dtype, inputs.outputShape(), inputs.vHeadDim);
@@ -247,6 +246,7 @@ PlacedCall::PlacedCall(Inputs &inputs, Place placeTensor)
   call.dout = tensor(inputs.dOut, true);
   call.dlse = tensor(inputs.dLse);
   call.splits = inputs.settings.splits;
+  call.stored_tile_cap = inputs.settings.storedTileCap;
 
   std::array positions = {&call.q_offset, &call.kv_offset, &call.q_whole_len, &call.kv_whole_len};
   std::array lists = {&call.partial_counts, &call.partial_indices, &call.full_counts,

@@ -57,7 +57,7 @@ private:
 
 /// What a call gives: the output and LSE, then any gradients. Matrices are padded as inputs are.
 struct Results {
-  /// Filled with NaN, so that what was not written shows. With `exact`, all are fp64.
+  /// With `exact`, all are fp64.
   Results(const Inputs &inputs, bool exact);
 
   struct Result {

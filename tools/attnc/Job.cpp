@@ -3,6 +3,7 @@
 #include "attnc/simulator.h"
 
 #include <iostream>
+#include <span>
 #include <utility>
 
 namespace attnc::driver {
@@ -11,13 +12,26 @@ Job::Job(const Settings &settings, bool attends)
     : program(settings), inputs(settings, program.dtype(), attends), settings(settings),
       attends(attends) {
   openDevice();
-  program.compile(inputs.headDim, inputs.vHeadDim, inputs.isPacked(), deviceInfo().arch,
+  program.compile(inputs.headDim, inputs.vHeadDim, inputs.isPacked(),
+                  settings.archs.empty() ? deviceInfo().compile_arch : archOf(settings),
                   isSimulated ? ATTNC_EMIT_SIMULATOR_BUNDLE : ATTNC_EMIT_BUNDLE);
   inputs.bind(program.parameters());
-  attnc_module *loaded = nullptr;
-  check(attnc_module_load(device.get(), program.bundle(), &loaded));
-  module.reset(loaded);
+  use(program.bundle());
   upload();
+}
+
+void Job::use(const attnc_bundle *bundle) {
+  attnc_module *loaded = nullptr;
+  check(attnc_module_load(device.get(), bundle, &loaded));
+  module.reset(loaded);
+  if (placed)
+    sizeWorkspace();
+}
+
+attnc_bundle_info Job::info() const {
+  attnc_bundle_info result{sizeof result};
+  check(attnc_module_get_info(module.get(), &result));
+  return result;
 }
 
 Job::~Job() { releaseAll(); }
@@ -31,15 +45,14 @@ void Job::openDevice() {
       check(status);
     device.reset(opened);
   }
-  if (device && arch != 0 && arch != deviceInfo().arch) {
-    require(settings.device == "auto", "--arch is sm_", arch, ", but the GPU is sm_",
-            deviceInfo().arch);
+  // Asked to, a GPU also runs another architecture's portable kernels.
+  if (device && arch != 0 && arch != deviceInfo().arch && settings.device == "auto")
     device.reset();
-  }
   if (device)
     return;
 
-  attnc_simulator_options options{sizeof options, arch};
+  attnc_simulator_options options{sizeof options,
+                                  arch == 0 && program.isBundle() ? program.info().arch : arch};
   options.seed = settings.seed;
   options.user = &warnings;
   if (attends) {
@@ -78,29 +91,39 @@ void Job::upload() {
         attnc_device_copy(device.get(), memory, tensor.bytes.data(), tensor.bytes.size(), nullptr));
     return memory;
   });
-  attnc_call &call = placed->call;
-  check(attnc_workspace_size(module.get(), &call, &call.workspace_bytes));
+  sizeWorkspace();
   if (!attends)
     return;
-  if (settings.wantsGradients()) {
-    size_t bytes = 0;
-    check(attnc_backward_workspace_size(module.get(), &call, &bytes));
-    call.workspace_bytes = std::max(call.workspace_bytes, bytes);
-  }
-  call.workspace = allocate(call.workspace_bytes);
   results = std::make_unique<Results>(inputs, false);
   resultViews = placed->addResults(*results);
 }
 
+void Job::sizeWorkspace() {
+  attnc_call &call = placed->call;
+  size_t forward = 0, backward = 0;
+  check(attnc_workspace_size(module.get(), &call, &forward));
+  if (settings.wantsGradients())
+    check(attnc_backward_workspace_size(module.get(), &call, &backward));
+  if (attends && std::max(forward, backward) > call.workspace_bytes)
+    call.workspace = allocate(call.workspace_bytes = std::max(forward, backward));
+}
+
 const Results &Job::compute() {
+  auto transfer = [&](bool toDevice) {
+    for (size_t i = 0; i < resultViews.size(); ++i) {
+      std::vector<char> &bytes = results->all[i].tensor.bytes;
+      void *host = bytes.data(), *onDevice = resultViews[i]->data;
+      // NaN, so that what was not written shows.
+      std::ranges::fill(bytes, '\xFF');
+      check(attnc_device_copy(device.get(), toDevice ? onDevice : host, toDevice ? host : onDevice,
+                              bytes.size(), nullptr));
+    }
+  };
+  transfer(true);
   check(attnc_forward(module.get(), &placed->call));
   if (settings.wantsGradients())
     check(attnc_backward(module.get(), &placed->call));
-  for (size_t i = 0; i < resultViews.size(); ++i) {
-    std::vector<char> &bytes = results->all[i].tensor.bytes;
-    check(
-        attnc_device_copy(device.get(), bytes.data(), resultViews[i]->data, bytes.size(), nullptr));
-  }
+  transfer(false);
   return *results;
 }
 
@@ -116,6 +139,19 @@ double Job::time(Pass pass, int repeats) {
   double milliseconds = 0;
   check(attnc_device_time(device.get(), nullptr, enqueue, &work, &milliseconds));
   return milliseconds;
+}
+
+double Job::medianMilliseconds(Pass pass, size_t samples) {
+  // Each sample is long enough to hide the launch, and some before them let the clocks settle.
+  constexpr double kSampleMilliseconds = 10, kMostRepeats = 200;
+  time(pass, 1);
+  auto repeats =
+      static_cast<int>(std::clamp(kSampleMilliseconds / time(pass, 1), 1.0, kMostRepeats));
+  std::vector<double> times(samples / 2 + samples);
+  std::ranges::generate(times, [&] { return time(pass, repeats) / repeats; });
+  std::span counted = std::span(times).last(samples);
+  std::ranges::sort(counted);
+  return counted[samples / 2];
 }
 
 attnc_tile_report Job::inspect(attnc_tile_report request) {
@@ -136,11 +172,11 @@ attnc_tile_report Job::countTiles() { return inspect({sizeof(attnc_tile_report)}
 std::vector<uint8_t> Job::tileClasses(int32_t sequence, int32_t head) {
   require(sequence >= 0 && sequence < inputs.batch(), "there is no sequence ", sequence,
           " in a batch of ", inputs.batch());
-  attnc_bundle_info info = program.info();
+  attnc_bundle_info kernel = info();
   auto tiles = [&](size_t side, int64_t block) {
     return (inputs.length(side, sequence) + block - 1) / block;
   };
-  std::vector<uint8_t> classes(tiles(0, info.block_m) * tiles(1, info.block_n));
+  std::vector<uint8_t> classes(tiles(0, kernel.block_m) * tiles(1, kernel.block_n));
   inspect({sizeof(attnc_tile_report), 0, 0, 0, classes.data(), classes.size(), sequence, head});
   return classes;
 }
@@ -149,7 +185,7 @@ Report Job::report() const {
   Report result;
   result.fields = {{"device", isSimulated ? "sim" : "cuda"}, {"device_name", deviceInfo().name}};
   result.text = concat("device   ", deviceInfo().name, "\n");
-  result.addKernel(program.info());
+  result.addKernel(info());
   return result;
 }
 

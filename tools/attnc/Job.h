@@ -25,8 +25,11 @@ public:
   /// Runs the forward pass, and the backward if gradients are wanted. Each makes its own plan.
   const Results &compute();
   using Pass = attnc_status (*)(const attnc_module *, const attnc_call *);
-  /// Of `repeats` calls, in milliseconds.
-  double time(Pass pass, int repeats);
+  double medianMilliseconds(Pass pass, size_t samples);
+  /// Runs this in place of the program's own bundle from now on.
+  void use(const attnc_bundle *bundle);
+  /// Of the kernels that run.
+  attnc_bundle_info info() const;
 
   attnc_tile_report countTiles();
   /// Row by row.
@@ -50,6 +53,9 @@ private:
   void openDevice();
   attnc_device_info deviceInfo() const;
   void *allocate(size_t bytes);
+  void sizeWorkspace();
+  /// Of `repeats` calls, in milliseconds.
+  double time(Pass pass, int repeats);
   void releaseAll();
   attnc_tile_report inspect(attnc_tile_report request);
 };

@@ -63,13 +63,18 @@ void writeFiles(const std::vector<OutputFile> &files, const std::string &folder)
   }
 }
 
+static const char *scheduleOf(int32_t portable) { return portable ? "mma.sync" : "wgmma"; }
+
 void Report::addKernel(const attnc_bundle_info &info) {
-  std::string arch = concat("sm_", info.arch),
-              dtype = info.dtype == ATTNC_F16 ? "fp16" : dtypeName(info.dtype);
+  std::string arch = concat("sm_", info.arch), dtype = info.dtype == ATTNC_F16 ? "fp16"
+                                                       : info.dtype == ATTNC_F32
+                                                           ? "fp32"
+                                                           : dtypeName(info.dtype);
   fields.update({{"arch", arch},
                  {"dtype", dtype},
                  {"head_dim", info.head_dim},
-                 {"v_head_dim", info.v_head_dim}});
+                 {"v_head_dim", info.v_head_dim},
+                 {"schedule", scheduleOf(info.portable)}});
   auto describe = [&](nlohmann::ordered_json &into, int32_t blockM, int32_t blockN, int32_t stages,
                       int32_t warps, int32_t bytes) {
     into.update({{"block_m", blockM},
@@ -83,11 +88,14 @@ void Report::addKernel(const attnc_bundle_info &info) {
                   " bytes\n");
   };
   text += concat(
-      "kernel   ", arch, ", ", dtype, ", ",
+      "kernel   ", arch, ", ", dtype, ", ", scheduleOf(info.portable), ", ",
       describe(fields, info.block_m, info.block_n, info.stages, info.warps, info.shared_bytes));
-  if (info.backward)
-    text += "backward " + describe(fields["backward"], info.bwd_block_m, info.bwd_block_n,
-                                   info.bwd_stages, info.bwd_warps, info.bwd_shared_bytes);
+  if (!info.backward)
+    return;
+  fields["backward"]["schedule"] = scheduleOf(info.bwd_portable);
+  text += concat("backward ", scheduleOf(info.bwd_portable), ", ") +
+          describe(fields["backward"], info.bwd_block_m, info.bwd_block_n, info.bwd_stages,
+                   info.bwd_warps, info.bwd_shared_bytes);
 }
 
 void Report::addTiles(const attnc_tile_report &tiles) {

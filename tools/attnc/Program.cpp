@@ -6,15 +6,16 @@
 
 namespace attnc::driver {
 
-int32_t archOf(const Settings &settings) {
-  std::string_view name = settings.arch;
-  if (name.empty())
+int32_t archOf(const Settings &settings, size_t index) {
+  if (index >= settings.archs.size())
     return 0;
+  std::string_view name = settings.archs[index];
   name.remove_suffix(name.ends_with('a') ? 1 : 0);
   int32_t number = 0;
   bool valid = name.starts_with("sm_") &&
                std::from_chars(name.begin() + 3, name.end(), number).ptr == name.end();
-  require(valid && number > 0, "unknown architecture '", settings.arch, "'; name one like sm_90");
+  require(valid && number > 0, "unknown architecture '", settings.archs[index],
+          "'; name one like sm_90");
   return number;
 }
 
@@ -45,6 +46,9 @@ void Program::compile(int64_t headDim, int64_t vHeadDim, bool packed, int32_t ar
   std::vector<const char *> learned(settings.learned.size());
   std::ranges::transform(settings.learned, learned.begin(),
                          [](auto &name) { return name.c_str(); });
+  std::vector<int32_t> moreArchs;
+  for (size_t i = 1; i < settings.archs.size(); ++i)
+    moreArchs.push_back(archOf(settings, i));
   auto headSize = [](int64_t size, int64_t limit) {
     require(size >= 1 && size <= limit, "head size ", size,
             " is outside the limit of 1 to 512 (576 for queries and keys)");
@@ -72,7 +76,10 @@ void Program::compile(int64_t headDim, int64_t vHeadDim, bool packed, int32_t ar
                                 tiles[4],
                                 tiles[5],
                                 tiles[6],
-                                tiles[7]};
+                                tiles[7],
+                                moreArchs.data(),
+                                moreArchs.size(),
+                                settings.ignoresTuning};
   if (!isBundle()) {
     attnc_output *result = nullptr;
     check(attnc_compile(contents.data(), contents.size(), &options, &result));
@@ -105,9 +112,9 @@ const attnc_bundle *Program::bundle() const {
   return isBundle() ? loaded.get() : attnc_output_bundle(compiled.get());
 }
 
-attnc_bundle_info Program::info() const {
+attnc_bundle_info Program::info(int32_t index) const {
   attnc_bundle_info result{sizeof result};
-  check(attnc_bundle_get_info(bundle(), &result));
+  check(attnc_bundle_get_arch_info(bundle(), index, &result));
   return result;
 }
 

@@ -22,8 +22,8 @@ using Owned = std::unique_ptr<T, void (*)(T *)>;
 /// Kernels take head sizes in multiples of 8, and zeros change no dot product.
 inline int64_t padded(int64_t headDim) { return (headDim + 7) / 8 * 8; }
 
-/// The number in --arch, or 0.
-int32_t archOf(const Settings &settings);
+/// A number in --arch, or 0.
+int32_t archOf(const Settings &settings, size_t index = 0);
 
 class Program {
 public:
@@ -36,7 +36,8 @@ public:
 
   // For a source file, after compile().
   const attnc_bundle *bundle() const;
-  attnc_bundle_info info() const;
+  /// For one of its architectures.
+  attnc_bundle_info info(int32_t index = 0) const;
   std::vector<attnc_parameter> parameters() const;
   std::string output() const;
 

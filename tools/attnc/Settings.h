@@ -25,11 +25,13 @@ struct Settings {
   bool json = false;
 
   // What is compiled.
-  std::string arch, dtype, emit = "bundle";
+  std::vector<std::string> archs;
+  std::string dtype, emit = "bundle";
   std::optional<int32_t> headDim, vHeadDim;
   /// In the order of kTileFlags.
   std::array<std::optional<int32_t>, 8> tiles;
-  bool packed = false, backward = false, deterministic = false, hasDropout = false;
+  bool ignoresTuning = false, packed = false, backward = false, deterministic = false,
+       hasDropout = false;
   std::vector<std::string> learned;
   std::vector<int32_t> listBlock;
 
@@ -53,6 +55,7 @@ struct Settings {
   std::optional<double> dropout;
   uint64_t dropoutSeed = 0, dropoutOffset = 0;
   int32_t splits = 0;
+  int64_t storedTileCap = 0;
 
   bool wantsGradients() const { return backward || !learned.empty() || !dOut.empty(); }
 };
@@ -62,6 +65,7 @@ int compileCommand(const Settings &settings);
 int runCommand(const Settings &settings);
 int checkCommand(const Settings &settings);
 int benchCommand(const Settings &settings);
+int tuneCommand(const Settings &settings);
 int showCommand(const Settings &settings);
 
 } // namespace attnc::driver

@@ -100,7 +100,7 @@ int showCommand(const Settings &given) {
   Coverage coverage(job, settings.sequence, settings.head, draws ? kPixels : kLines,
                     draws ? kPixels : kCharacters);
   if (draws)
-    writeFiles({{settings.output, asPng(coverage, job.program.info(), kPixels)}});
+    writeFiles({{settings.output, asPng(coverage, job.info(), kPixels)}});
 
   auto count = [&](attnc_tile_class kind) { return std::ranges::count(coverage.classes, kind); };
   int64_t pairs = coverage.queries * coverage.keys;

@@ -13,7 +13,10 @@ CLI::App &addCommand(CLI::App &app, const char *name, const char *summary, Setti
   CLI::App &command = *app.add_subcommand(name, summary);
   command.add_option("file", s.file, "The program: a .attn file or a bundle")->required();
   command.add_flag("--json", s.json, "Print the report as one JSON object");
-  command.add_option("--arch", s.arch, "Default: the GPU's, else sm_90");
+  command.add_option("--arch", s.archs, "Default: the GPU's, else sm_90; compile takes several")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_flag("--no-tuning", s.ignoresTuning, "Ignore the tiles that `attnc tune` stored");
   command.add_option("--dtype", s.dtype, "Default: bf16")
       ->check(CLI::IsMember({"bf16", "fp16", "fp32"}));
   constexpr std::array kTileHelp = {"Queries in a tile", "Keys in a tile",
@@ -45,6 +48,11 @@ void addTrainingOptions(CLI::App &command, Settings &s) {
   command.add_option("--dlse", s.dLse, "LSE's gradient")->needs(dOut);
   command.add_option("--splits", s.splits, "Blocks that share a tile's backward work")
       ->check(CLI::Range(1, INT32_MAX));
+  command
+      .add_option("--stored-tile-cap", s.storedTileCap,
+                  "Bytes of P and dS in the workspace at wide heads; default: 1GiB")
+      ->transform(CLI::AsSizeValue(false))
+      ->check(CLI::PositiveNumber);
   auto *dropout =
       command.add_option("--dropout", s.dropout, "The probability of dropping a weight");
   command.add_option("--dropout-seed", s.dropoutSeed, "Default: 0")->needs(dropout);
@@ -121,6 +129,10 @@ int run(int argc, char **argv) {
   CLI::App &bench = addCommand(app, "bench", "Measure the time on the GPU", s);
   addCallOptions(bench, s, false);
   addTrainingOptions(bench, s);
+  CLI::App &tune =
+      addCommand(app, "tune", "Find the fastest tiles on the GPU, and remember them", s);
+  addCallOptions(tune, s, false);
+  addTrainingOptions(tune, s);
 
   CLI::App &show = addCommand(app, "show", "Draw the mask with its tile classes", s);
   addCallOptions(show, s, false);
@@ -135,7 +147,10 @@ int run(int argc, char **argv) {
   } catch (const CLI::ParseError &error) {
     throw UsageError(error.what());
   }
+  if (!compile && s.archs.size() > 1)
+    throw UsageError("only compile takes several architectures");
   return compile   ? compileCommand(s)
+         : tune    ? tuneCommand(s)
          : runOnce ? runCommand(s)
          : check   ? checkCommand(s)
          : bench   ? benchCommand(s)

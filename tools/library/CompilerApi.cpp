@@ -1,5 +1,6 @@
 // attnc/compiler.h
 #include "lowering/Compile.h"
+#include "lowering/Tuning.h"
 #include "runtime/Error.h"
 
 using namespace attnc;
@@ -31,4 +32,17 @@ const void *attnc_output_data(const attnc_output *output, size_t *size) {
 
 const attnc_bundle *attnc_output_bundle(const attnc_output *output) {
   return output ? &output->bundle : nullptr;
+}
+
+attnc_status attnc_remember_tiles(const attnc_bundle *handle, int32_t backward, const char **path) {
+  return guarded([&] {
+    const Bundle &bundle = *given(handle, "bundle").contents;
+    auto variant = std::ranges::find(
+        bundle.variants, backward ? Direction::Backward : Direction::Forward, &Variant::direction);
+    require(variant != bundle.variants.end(), "the bundle has no backward pass");
+    thread_local std::string written;
+    written = rememberTiles(bundle, *variant);
+    if (path)
+      *path = written.c_str();
+  });
 }

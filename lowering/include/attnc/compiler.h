@@ -25,7 +25,8 @@ typedef struct attnc_compile_options {
   int32_t packed;
   /* The queries and keys in a block of the caller's block lists. */
   int32_t list_block_q, list_block_kv;
-  /* Each is honoured or refused. The planner picks those left at 0. */
+  /* Each is honoured or refused. The planner picks those left at 0; with all four at 0, tiles that
+   * attnc_remember_tiles stored come first. */
   int32_t block_m, block_n, stages, warps;
   int32_t dropout;
   /* Adds the backward pass; `deterministic` makes its results repeat bit for bit. */
@@ -35,6 +36,10 @@ typedef struct attnc_compile_options {
   size_t learned_count;
   /* Of the kernel that gives dK. bwd_block_m counts queries, as block_m does. */
   int32_t bwd_block_m, bwd_block_n, bwd_stages, bwd_warps;
+  /* Architectures besides `arch`. */
+  const int32_t *more_archs;
+  size_t more_arch_count;
+  int32_t ignore_tuning;
 } attnc_compile_options;
 
 typedef struct attnc_output attnc_output;
@@ -47,6 +52,12 @@ ATTNC_API void attnc_output_free(attnc_output *output);
 ATTNC_API const void *attnc_output_data(const attnc_output *output, size_t *size);
 /* The same as a handle, which lives as long as the output. For text it has no GPU code. */
 ATTNC_API const attnc_bundle *attnc_output_bundle(const attnc_output *output);
+
+/* Stores the tiles of one pass of a bundle's first architecture, for later compiles of the same
+ * source with the same options. `path`, if not NULL, receives the file's name, which is valid until
+ * this thread's next call. docs/architectures.md says where the files are. */
+ATTNC_API attnc_status attnc_remember_tiles(const attnc_bundle *bundle, int32_t backward,
+                                            const char **path);
 
 /* NOLINTEND(modernize-*, performance-enum-size, readability-identifier-naming) */
 #endif

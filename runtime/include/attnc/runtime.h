@@ -72,9 +72,15 @@ typedef struct attnc_bundle_info {
   int32_t dropout, backward, deterministic;
   /* Of the kernel that gives dK; the shared memory is the most that any backward kernel takes. */
   int32_t bwd_block_m, bwd_block_n, bwd_stages, bwd_warps, bwd_shared_bytes;
+  /* Whether a pass uses mma.sync, and so also runs on other architectures. */
+  int32_t portable, bwd_portable;
+  int32_t arch_count;
 } attnc_bundle_info;
 
+/* For the bundle's first architecture, and for any of them. */
 ATTNC_API attnc_status attnc_bundle_get_info(const attnc_bundle *bundle, attnc_bundle_info *info);
+ATTNC_API attnc_status attnc_bundle_get_arch_info(const attnc_bundle *bundle, int32_t index,
+                                                  attnc_bundle_info *info);
 
 /* A scalar or a captured tensor that the program declares. Its strings live as long as the bundle.
  */
@@ -108,6 +114,7 @@ typedef struct attnc_device_info {
   int32_t arch;
   int32_t multiprocessors;
   int32_t shared_limit; /* bytes for one block */
+  int32_t compile_arch; /* what to compile for: arch, unless this release does not know that */
 } attnc_device_info;
 
 ATTNC_API attnc_status attnc_device_get_info(const attnc_device *device, attnc_device_info *info);
@@ -204,15 +211,21 @@ typedef struct attnc_call {
   size_t gradient_count;
   /* Among how many blocks the backward pass divides each tile's work; 0 lets it choose. */
   int32_t splits;
+  /* Above head size 256, the backward pass on sm_90 keeps tiles of P and dS in the workspace: this
+   * many bytes of them at most, or one row of tiles if that is more. 0 means 1 GiB. */
+  int64_t stored_tile_cap;
 } attnc_call;
 
 /* A bundle's kernels, loaded on a device. */
 typedef struct attnc_module attnc_module;
 
-/* Does all the loading, and checks the architecture and the shared memory against the device. */
+/* Does all the loading, and checks the shared memory against the device. Without the device's own
+ * architecture in the bundle, it takes the nearest one whose kernels are portable and fit. */
 ATTNC_API attnc_status attnc_module_load(attnc_device *device, const attnc_bundle *bundle,
                                          attnc_module **module);
 ATTNC_API void attnc_module_free(attnc_module *module);
+/* For the architecture that it took. */
+ATTNC_API attnc_status attnc_module_get_info(const attnc_module *module, attnc_bundle_info *info);
 
 /* These three read only the call's shapes, so its addresses may be NULL, and so may v, out and the
  * bindings. A size is enough for every smaller call, and may be 0. If the call has a plan,

@@ -13,8 +13,8 @@ tile.kernel @k {
 tile.kernel @k {
   tile.role "r" teams 1 warps 4 {
   ^bb0(%i: i32):
-    // expected-error@+1 {{1 row or a multiple of 64}}
-    %0 = tile.iota row : !tile.reg<32, 1, i32, mma>
+    // expected-error@+1 {{1 row or a multiple of 16}}
+    %0 = tile.iota row : !tile.reg<24, 1, i32, mma>
   }
 }
 
@@ -41,7 +41,7 @@ tile.kernel @k {
 // -----
 
 tile.kernel @k {
-  // expected-error@+1 {{holds f16 or bf16}}
+  // expected-error@+1 {{holds f16, bf16 or f32}}
   %a = tile.alloc "a" : !tile.buffer<1, 8, 8, i32>
   tile.role "r" teams 1 warps 4 {
   ^bb0(%i: i32):
@@ -125,10 +125,10 @@ tile.kernel @k {
 // -----
 
 tile.kernel @k {
-  tile.role "r" teams 1 warps 1 {
+  tile.role "r" teams 1 warps 2 {
   ^bb0(%i: i32):
-    // expected-error@+1 {{does not spread over 1 warps}}
-    %rows = tile.iota row : !tile.reg<64, 1, i32, mma>
+    // expected-error@+1 {{does not spread over 2 warps}}
+    %rows = tile.iota row : !tile.reg<16, 1, i32, mma>
   }
 }
 
@@ -196,7 +196,7 @@ tile.kernel @k {
   tile.role "r" teams 1 warps 4 {
   ^bb0(%i: i32):
     %rows = tile.iota row : !tile.reg<64, 1, i32, mma>
-    // expected-error@+1 {{must store 16-bit elements}}
+    // expected-error@+1 {{must store floats of 16 or 32 bits}}
     tile.store_rows 8 of %rows to %rows if %rows through %w : !tile.reg<64, 1, i32, mma>, !tile.reg<64, 1, i32, mma>, !tile.reg<64, 1, i32, mma>, !tile.words<512>
   }
 }
@@ -412,7 +412,7 @@ tile.kernel @k {
       tile.yield %c : f32
     }
     // expected-error@+1 {{needs that much staging for each team}}
-    tile.store_sums %x to %p adding through %w : !tile.words<512> from !tile.reg<64, 64, f32, mma>
+    tile.store_sums adds %x to %p bands 16384 through %w : !tile.words<512> from !tile.reg<64, 64, f32, mma>
   }
 }
 

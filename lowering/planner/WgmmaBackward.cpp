@@ -1,4 +1,4 @@
-#include "lowering/planner/Planner.h"
+
 #include "lowering/planner/Search.h"
 #include "runtime/Error.h"
 
@@ -7,33 +7,8 @@ namespace {
 
 using attn::Axis;
 using tile::kMmaRows;
-using tile::kWarpgroupWarps;
 
-constexpr int32_t kMostHeldRows = 192;
-constexpr size_t kMostLearnedReads = 256;
-
-void checkRanges(const Tiles &tiles) {
-  checkRange(tiles.blockM, "the backward's BLOCK_M", kColumnUnit, kMostRows);
-  checkRange(tiles.blockN, "the backward's BLOCK_N", kMmaRows, kMostHeldRows);
-  checkRange(tiles.stages, "the backward's stages", 1, kMostStages);
-  checkRange(tiles.warps, "the backward's warps", kWarpgroupWarps, kMostHeldRows / kRowsPerWarp);
-  if (tiles.warps && tiles.blockN && tiles.blockN != tiles.warps * kRowsPerWarp)
-    fail(ATTNC_UNSUPPORTED, "the backward's BLOCK_N=", tiles.blockN, " does not suit ", tiles.warps,
-         " warps: every 4 take 64 keys\nnote: --bwd-block-n ", tiles.blockN, " --bwd-warps ",
-         tiles.blockN / kRowsPerWarp, " does");
-}
-
-/// Queries and keys as what a pass holds and streams, or back.
-Tiles oriented(Axis axis, Tiles tiles) {
-  if (axis == Axis::Kv)
-    std::swap(tiles.blockM, tiles.blockN);
-  return tiles;
-}
-
-/// The pass for dV, on the tiles and so with the plan of one that leaves it out.
-BackwardPass dvBeside(const BackwardPass &pass) {
-  return {Axis::Kv, false, true, false, pass.tiles};
-}
+RegisterBudget budgetOf(const BackwardPass &pass) { return {pass.teams(), pass.residents}; }
 
 class Planner {
 public:
@@ -70,28 +45,16 @@ private:
   /// A score with a slope of its own needs registers for many pairs at once.
   int32_t widestColumns() const { return program.constantSlope() ? 128 : 64; }
 
-  /// From five products for each tile to eight.
-  SmallVector<BackwardPass> kindsOverKeys() const {
-    SmallVector<BackwardPass> kinds = {{Axis::Kv, true, true}, {Axis::Kv, true, false}};
-    // Atomic sums of dQ depend on their order, and learned terms are added in the pass over
-    // queries.
-    if (!attn::ProblemOp(program.problem).getDeterministic() && !learns)
-      kinds.insert(kinds.begin(), {Axis::Kv, true, true, true});
-    return kinds;
-  }
-
   BackwardPass firstPass(const Tiles &wanted) const {
     for (int64_t reserve : {comfortableReserve(), kLeastReserve})
-      if (std::optional<BackwardPass> pass = search(kindsOverKeys(), wanted, reserve))
+      if (std::optional<BackwardPass> pass = search(kindsOverKeys(program), wanted, reserve))
         return *pass;
     refuse(wanted);
   }
 
   int64_t tileRegisters(const BackwardPass &pass) const {
-    int64_t tiles = !pass.givesFirst ? 1 : learns ? 3 : 2;
-    tiles += std::ssize(program.scoreLoads(attn::Access::Rows));
     return ((pass.givesFirst ? depth : 0) + (pass.givesSecond ? vDepth : 0) +
-            tiles * pass.columns()) /
+            liveTiles(program, pass) * pass.columns()) /
            2;
   }
 
@@ -101,6 +64,9 @@ private:
 
   bool suits(const BackwardPass &pass) const {
     if (pass.addsDq) {
+      // With a score function beside dQ, wider tiles spill.
+      if (program.score && pass.columns() > kMmaRows)
+        return false;
       int64_t blocks = pass.columns() / kMmaRows * llvm::divideCeilSigned(depth, tile::kSumsBlock);
       return pass.columns() % kMmaRows == 0 && blocks % pass.teams() == 0;
     }
@@ -115,8 +81,8 @@ private:
     int32_t fewer = pass.givesSecond ? stages : std::max(stages - 1, 1);
     // A lone team needs a second block to fill the tensor cores between its products.
     for (pass.residents = pass.teams() == 1 ? 2 : 1; pass.residents > 0; --pass.residents) {
-      if (tileRegisters(pass) + reserve > pass.registers().computing() ||
-          productRegisters(pass) > pass.registers().starting())
+      if (tileRegisters(pass) + reserve > budgetOf(pass).computing() ||
+          productRegisters(pass) > budgetOf(pass).starting())
         continue;
       for (auto choice : {std::tuple(2, stages, 512),
                           {1, stages, 512},
@@ -135,15 +101,13 @@ private:
                                      int64_t reserve) const {
     Axis axis = kinds.front().axis;
     Tiles wanted = oriented(axis, tiles);
-    auto [rowArgument, columnArgument] =
-        axis == Axis::Q ? std::pair(attn::kQuery, attn::kKey) : std::pair(attn::kKey, attn::kQuery);
     int32_t rows = wanted.warps ? wanted.warps * kRowsPerWarp : wanted.blockM;
-    int64_t columnBlock = wanted.blockN ? 0 : maskBlock(program, columnArgument);
+    int64_t columnBlock = wanted.blockN ? 0 : maskBlock(program, across(axis));
     bool hasRoomForThree = std::max(depth, vDepth) <= 64 && !kinds.front().addsDq;
     // One stage and one team are last resorts.
     for (int32_t stages : candidates(wanted.stages, hasRoomForThree ? 3 : 2, 1))
       for (int32_t held :
-           candidates(rows, maskBlock(program, rowArgument) % 128 == 0 ? 128 : 64, kMmaRows))
+           candidates(rows, maskBlock(program, axis) % 128 == 0 ? 128 : 64, kMmaRows))
         for (BackwardPass pass : kinds)
           for (int32_t columns : candidates(wanted.blockN, widestColumns(), kColumnUnit)) {
             pass.tiles = oriented(axis, {held, columns, stages, held / kRowsPerWarp});
@@ -169,11 +133,12 @@ private:
       least.stagingBytes = 256;
     }
     std::string message =
-        "the backward's " + Needs{tiles, least.registers(), tileRegisters(least) + kLeastReserve,
-                                  productRegisters(least), measureHopperBackward(program, least)}
+        "the backward's " + Needs::of(tiles, measureHopperBackward(program, least), budgetOf(least),
+                                      tileRegisters(least) + kLeastReserve, productRegisters(least))
                                 .explain(arch);
     for (Tiles kept : {Tiles{0, keys, wanted.stages}, Tiles{wanted.blockM}, Tiles{}}) {
-      if (std::optional<BackwardPass> pass = search(kindsOverKeys(), kept, comfortableReserve())) {
+      if (std::optional<BackwardPass> pass =
+              search(kindsOverKeys(program), kept, comfortableReserve())) {
         message += suggestion("--bwd-", pass->tiles, measureHopperBackward(program, *pass));
         break;
       }
@@ -184,13 +149,9 @@ private:
 
 } // namespace
 
-SmallVector<BackwardPass> planBackward(const Program &program, int32_t arch, const Tiles &wanted) {
-  const Architecture &architecture = architectureFor(program, arch);
-  checkRanges(wanted);
-  if (size_t reads = learnedReadsOf(program.score).size(); reads > kMostLearnedReads)
-    fail(ATTNC_UNSUPPORTED, "the score reads learned parameters in ", reads,
-         " places; the limit is ", kMostLearnedReads);
-  return Planner(program, architecture).plan(wanted);
+SmallVector<BackwardPass> planWgmmaBackward(const Program &program, const Architecture &arch,
+                                            const Tiles &wanted) {
+  return Planner(program, arch).plan(wanted);
 }
 
 } // namespace attnc

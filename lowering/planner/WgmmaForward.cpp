@@ -1,4 +1,4 @@
-#include "lowering/planner/Planner.h"
+
 #include "lowering/planner/Search.h"
 #include "runtime/Error.h"
 
@@ -8,21 +8,11 @@ namespace {
 using tile::kMmaRows;
 using tile::kWarpgroupWarps;
 
-void checkRanges(const Tiles &tiles) {
-  checkRange(tiles.blockM, "BLOCK_M", kMmaRows, kMostRows);
-  checkRange(tiles.blockN, "BLOCK_N", kColumnUnit, kMostRows);
-  checkRange(tiles.stages, "stages", 1, kMostStages);
-  checkRange(tiles.warps, "warps", kWarpgroupWarps, kMostRows / kRowsPerWarp);
-  if (tiles.warps && tiles.blockM % (tiles.warps * kRowsPerWarp) != 0)
-    fail(ATTNC_UNSUPPORTED, "BLOCK_M=", tiles.blockM, " does not divide among ", tiles.warps,
-         " warps: every 4 take a multiple of 64 rows\nnote: --block-m ", tiles.blockM, " --warps ",
-         tiles.blockM / kRowsPerWarp, " does");
-}
-
 class Planner {
 public:
   Planner(const Program &program, const Architecture &arch)
-      : program(program), arch(arch), headDim(program.headDim()), vHeadDim(program.vHeadDim()) {}
+      : program(program), arch(arch), headDim(program.headDim()),
+        vHeadDim(std::min(ForwardConfig().slices(program).width, program.vHeadDim())) {}
 
   ForwardConfig plan(const Tiles &wanted) {
     for (int64_t reserve : {comfortableReserve(), kLeastReserve})
@@ -35,7 +25,12 @@ private:
   const Program &program;
 
   const Architecture &arch;
+  /// The second is that of a slice.
   int64_t headDim, vHeadDim;
+
+  static RegisterBudget budgetOf(const ForwardConfig &config) {
+    return {config.teams(), config.residents};
+  }
 
   bool isPlain() const { return !program.score && program.hasShortMask() && !program.hasDropout(); }
   int64_t comfortableReserve() const { return isPlain() ? 32 : 44; }
@@ -70,8 +65,8 @@ private:
         if (config.queriesInRegisters && (headDim > 64 || tiles.blockN > 128))
           continue;
         int64_t spare = config.queriesInRegisters ? comfortableReserve() : reserve;
-        if (tileRegisters(config) + spare <= config.registers().computing() &&
-            productRegisters(config) <= config.registers().starting() && fitsShared(config))
+        if (tileRegisters(config) + spare <= budgetOf(config).computing() &&
+            productRegisters(config) <= budgetOf(config).starting() && fitsShared(config))
           return config;
       }
     }
@@ -86,7 +81,7 @@ private:
     Tiles tiles{128, 128, isSmall ? 3 : 2};
     if (!program.score && !hasEdges)
       tiles = isSmall ? Tiles{192, 128, 3} : Tiles{128, 176, 2};
-    if (int64_t block = maskBlock(program, attn::kQuery); block % tiles.blockM != 0)
+    if (int64_t block = maskBlock(program, attn::Axis::Q); block % tiles.blockM != 0)
       tiles.blockM = block % 128 == 0 ? 128 : 64;
     return tiles;
   }
@@ -94,9 +89,10 @@ private:
   std::optional<ForwardConfig> search(const Tiles &wanted, int64_t reserve) const {
     Tiles best = favourite();
     int32_t rowUnit = std::max<int32_t>(wanted.warps, kWarpgroupWarps) * kRowsPerWarp;
-    int64_t keyBlock = wanted.blockN ? 0 : maskBlock(program, attn::kKey);
+    int64_t keyBlock = wanted.blockN ? 0 : maskBlock(program, attn::Axis::Kv);
     // One stage and narrow tiles are last resorts.
-    for (auto [fewestStages, fewestColumns] : {std::pair(2, 48), {2, 0}, {1, 0}}) {
+    for (auto [fewestStages, fewestColumns] :
+         {std::pair(2, headDim > 256 ? 32 : 48), {2, 0}, {1, 0}}) {
       for (int32_t blockM :
            candidates(wanted.blockM, wanted.warps ? rowUnit : best.blockM, rowUnit)) {
         for (int32_t blockN : candidates(wanted.blockN, best.blockN, kColumnUnit)) {
@@ -128,8 +124,8 @@ private:
     tiles.warps = wanted.warps ? wanted.warps : tiles.blockM / kRowsPerWarp;
     tiles.blockN = std::max(wanted.blockN, kColumnUnit);
     tiles.stages = std::max(wanted.stages, 1);
-    std::string message = Needs{tiles, least.registers(), tileRegisters(least) + kLeastReserve,
-                                productRegisters(least), measureHopperForward(program, least)}
+    std::string message = Needs::of(tiles, measureHopperForward(program, least), budgetOf(least),
+                                    tileRegisters(least) + kLeastReserve, productRegisters(least))
                               .explain(arch);
 
     // Give up as little of the user's choice as possible.
@@ -147,10 +143,9 @@ private:
 
 } // namespace
 
-ForwardConfig planForward(const Program &program, int32_t arch, const Tiles &wanted) {
-  const Architecture &architecture = architectureFor(program, arch);
-  checkRanges(wanted);
-  return Planner(program, architecture).plan(wanted);
+ForwardConfig planWgmmaForward(const Program &program, const Architecture &arch,
+                               const Tiles &wanted) {
+  return Planner(program, arch).plan(wanted);
 }
 
 } // namespace attnc

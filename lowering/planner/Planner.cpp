@@ -1,0 +1,88 @@
+#include "lowering/planner/Planner.h"
+
+#include "lowering/planner/Search.h"
+#include "runtime/Error.h"
+
+namespace attnc {
+namespace {
+
+using tile::kMmaRows;
+using tile::kWarpgroupWarps;
+
+constexpr int32_t kMostWarps = 16, kMostWgmmaKeys = 192;
+constexpr size_t kMostLearnedReads = 256;
+
+void checkHeadSizes(const Program &program) {
+  for (int64_t size : {program.headDim(), program.vHeadDim()})
+    if (size % 8 != 0)
+      fail(ATTNC_UNSUPPORTED, "head size ", size, " is not a multiple of 8; pad the tensors to ",
+           llvm::alignTo(size, 8), " with zeros, as `attnc run` and the Python package do");
+}
+
+/// `whose` starts a message, and `prefix` a flag. Each warp takes some of the `rows`.
+void checkRanges(const Tiles &tiles, const char *whose, const char *prefix, bool rowsAreKeys) {
+  auto check = [&](int32_t value, const char *name, bool isPossible, const char *rule) {
+    if (value != 0 && (value < 0 || !isPossible))
+      fail(ATTNC_UNSUPPORTED, whose, name, "=", value, " is not possible: it must be ", rule);
+  };
+  for (auto [value, name] : {std::pair(tiles.blockM, "BLOCK_M"), {tiles.blockN, "BLOCK_N"}})
+    check(value, name, value <= kMostRows && value % kColumnUnit == 0,
+          "a multiple of 16 from 16 to 256");
+  if (rowsAreKeys)
+    check(tiles.blockN, "BLOCK_N", tiles.blockN <= 32 || tiles.blockN % kMmaRows == 0,
+          "16, 32 or a multiple of 64");
+  check(tiles.stages, "stages", tiles.stages <= 8, "from 1 to 8");
+  check(tiles.warps, "warps",
+        tiles.warps <= 2 || (tiles.warps <= kMostWarps && tiles.warps % kWarpgroupWarps == 0),
+        "1, 2, 4, 8, 12 or 16");
+
+  int32_t rows = rowsAreKeys ? tiles.blockN : tiles.blockM;
+  if (rows == 0 || tiles.warps == 0 || rows % (tiles.warps * kRowsPerWarp) == 0 ||
+      (!rowsAreKeys && rows < tiles.warps * kRowsPerWarp))
+    return;
+  int32_t warps = rows % kMmaRows == 0 ? rows / kRowsPerWarp : rows % 32 == 0 ? 2 : 1;
+  fail(ATTNC_UNSUPPORTED, whose, rowsAreKeys ? "BLOCK_N=" : "BLOCK_M=", rows,
+       " does not divide among ", tiles.warps,
+       " warps: each takes a multiple of 16 rows\nnote: ", prefix,
+       rowsAreKeys ? "block-n " : "block-m ", rows, " ", prefix, "warps ", warps, " does");
+}
+
+/// Whether each four warps can take whole blocks of 64 rows.
+bool suitsWgmma(const Program &program, int32_t arch, int32_t rows, int32_t warps) {
+  return arch == 90 && !program.dtype().isF32() && warps % kWarpgroupWarps == 0 &&
+         rows % (std::max<int32_t>(warps, kWarpgroupWarps) * kRowsPerWarp) == 0;
+}
+
+} // namespace
+
+ForwardConfig planForward(const Program &program, int32_t arch, const Tiles &wanted) {
+  const Architecture &architecture = Architecture::numbered(arch);
+  checkHeadSizes(program);
+  checkRanges(wanted, "", "--", false);
+  return (suitsWgmma(program, arch, wanted.blockM, wanted.warps)
+              ? planWgmmaForward
+              : planMmaForward)(program, architecture, wanted);
+}
+
+BackwardConfig planBackward(const Program &program, int32_t arch, const Tiles &wanted) {
+  const Architecture &architecture = Architecture::numbered(arch);
+  checkHeadSizes(program);
+  checkRanges(wanted, "the backward's ", "--bwd-", true);
+  size_t reads = learnedReadsOf(program.score).size();
+  if (reads > kMostLearnedReads)
+    fail(ATTNC_UNSUPPORTED, "the score reads learned parameters in ", reads,
+         " places; the limit is ", kMostLearnedReads);
+
+  if (suitsWgmma(program, arch, wanted.blockN, wanted.warps)) {
+    int32_t keys = std::max(wanted.blockN, wanted.warps * kRowsPerWarp);
+    bool isWide = std::max(program.headDim(), program.vHeadDim()) > 256;
+    if (!isWide && keys <= kMostWgmmaKeys &&
+        (wanted.warps == 0 || keys == wanted.warps * kRowsPerWarp))
+      return {planWgmmaBackward(program, architecture, wanted)};
+    if (isWide && reads == 0 && allows(wanted, BackwardConfig::kStoredTiles))
+      return {};
+  }
+  return {planMmaBackward(program, architecture, wanted)};
+}
+
+} // namespace attnc

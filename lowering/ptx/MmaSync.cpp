@@ -1,0 +1,226 @@
+// Copies and products that every architecture from sm_80 on has: cp.async, ldmatrix and mma.sync.
+#include "lowering/ptx/ThreadEmitter.h"
+
+namespace attnc {
+namespace {
+
+constexpr int64_t kRowBytes = tile::BufferType::kPanelRowBytes;
+/// The swizzle's unit, and that of cp.async and ldmatrix.
+constexpr int64_t kChunkBytes = 16, kChunks = kRowBytes / kChunkBytes;
+
+/// A thread's view of a stage, from which it reaches the same place in other rows and chunks.
+struct View {
+  tile::BufferType type;
+  Expr first;
+
+  /// `byte` counts within a panel's row, and rows that are reached later are multiples of 8 away.
+  View(tile::BufferType type, const Expr &panel, const Expr &row, const Expr &byte)
+      : type(type), first(panel + row * kRowBytes + (byte ^ (row % 8 * kChunkBytes))) {}
+
+  /// The chunk must share no bit with the thread's own.
+  Ptx &address(Ptx &ptx, int64_t row, int64_t chunk) const {
+    return ptx << "[" << (first ^ (chunk % kChunks * kChunkBytes)) << "+"
+               << row * kRowBytes + chunk / kChunks * type.getPanelBytes() << "]";
+  }
+
+  Exprs loadMatrices(int64_t row, int64_t chunk, bool transposed) const {
+    Ptx ptx(first.builder());
+    ptx << "ldmatrix.sync.aligned.m8n8.x4" << (transposed ? ".trans" : "") << ".shared.b16 "
+        << Ptx::Out{first.type(), 4} << ", ";
+    return (address(ptx, row, chunk) << ";").ordered();
+  }
+
+  Exprs loadFloats(int64_t row, int64_t chunk, int64_t count) const {
+    Ptx ptx(first.builder());
+    ptx << (count > 1 ? "ld.shared.v2.f32 " : "ld.shared.f32 ")
+        << Ptx::Out{first.builder().getF32Type(), count} << ", ";
+    return (address(ptx, row, chunk) << ";").ordered();
+  }
+};
+
+Exprs multiply(StringRef kind, ArrayRef<Expr> lhs, ArrayRef<Expr> rhs, ArrayRef<Expr> sums) {
+  ImplicitLocOpBuilder &b = sums[0].builder();
+  return (Ptx(b) << "mma.sync.aligned." << kind << ".f32 " << Ptx::Out{b.getF32Type(), 4} << ", "
+                 << Ptx::Vector{lhs} << ", " << Ptx::Vector{rhs} << ", " << Ptx::Vector{sums}
+                 << ";")
+      .pinned();
+}
+
+/// Floats as the sums of two TF32 numbers.
+struct Split {
+  Exprs high, low;
+
+  explicit Split(ArrayRef<Expr> floats) {
+    for (const Expr &x : floats) {
+      Type bits = x.builder().getI32Type();
+      high.push_back((x.bitcast(bits) + 0x1000) & ~0x1FFF);
+      low.push_back((x - high.back().bitcast(x.type())).bitcast(bits));
+    }
+  }
+};
+
+/// One product of one thread, whose sums are kept row by row.
+struct Product {
+  tile::MmaOp op;
+  Fragment result;
+  Exprs sums;
+  /// The left operand's registers, or a view of it for each 16 of the warp's rows.
+  ArrayRef<Expr> lhs;
+  SmallVector<View, 2> lhsViews;
+  /// For f32 that is not transposed, a second one has the odd rows.
+  SmallVector<View, 2> rhsViews;
+
+  int64_t depth() { return static_cast<int64_t>(op.getDepth()); }
+
+  /// Changes the sums of 16 rows and 8 columns.
+  void update(int64_t block, int64_t unit, function_ref<Exprs(ArrayRef<Expr>)> change) {
+    int64_t above = 2 * block * result.columns + 2 * unit, below = above + result.columns;
+    std::array order = {above, above + 1, below, below + 1};
+    for (auto [index, sum] : llvm::zip(order, change(pick(sums, order))))
+      sums[index] = sum;
+  }
+
+  void multiplyHalves() {
+    StringRef kind = op.getRhs().getType().getElement().isBF16() ? "m16n8k16.row.col.f32.bf16.bf16"
+                                                                 : "m16n8k16.row.col.f32.f16.f16";
+    for (int64_t k = 0; k < depth(); k += 16) {
+      SmallVector<Exprs, 2> left;
+      for (int64_t block = 0, perRow = depth() / 8; block < result.rows / 2; ++block) {
+        int64_t first = 2 * block * perRow + k / 8;
+        left.push_back(lhsViews.empty()
+                           ? pick(lhs, {first, first + perRow, first + 1, first + perRow + 1})
+                       : op.transposesLhs() ? lhsViews[block].loadMatrices(k, 0, true)
+                                            : lhsViews[block].loadMatrices(0, k / 8, false));
+      }
+      for (int64_t n = 0; n < result.columns * 4; n += 16) {
+        Exprs right = op.getTransposeRhs() ? rhsViews[0].loadMatrices(n, k / 8, false)
+                                           : rhsViews[0].loadMatrices(k, n / 8, true);
+        for (int64_t block = 0; block < std::ssize(left); ++block)
+          for (int64_t half : {0, 1})
+            update(block, n / 8 + half, [&](ArrayRef<Expr> old) {
+              return multiply(kind, left[block], ArrayRef(right).slice(2 * half, 2), old);
+            });
+      }
+    }
+  }
+
+  /// A thread's two neighbouring columns stand for the instruction's t and t + 4, in both operands.
+  Split leftFloats(int64_t block, int64_t k) {
+    int64_t perRow = depth() / 4, first = 2 * block * perRow + k / 4;
+    if (lhsViews.empty())
+      return Split(pick(lhs, {first, first + perRow, first + 1, first + perRow + 1}));
+    Exprs above = lhsViews[block].loadFloats(0, k / 4, 2),
+          below = lhsViews[block].loadFloats(8, k / 4, 2);
+    return Split({above[0], below[0], above[1], below[1]});
+  }
+
+  Split rightFloats(int64_t k, int64_t n) {
+    if (op.getTransposeRhs())
+      return Split(rhsViews[0].loadFloats(n, k / 4, 2));
+    return Split({rhsViews[0].loadFloats(k, n / 4, 1)[0], rhsViews[1].loadFloats(k, n / 4, 1)[0]});
+  }
+
+  /// Tensor cores round their sums towards 0, which would add up. So they sum only a few terms.
+  void multiplyFloats() {
+    constexpr StringLiteral kKind = "m16n8k8.row.col.f32.tf32.tf32";
+    constexpr int64_t kTerms = 16;
+    for (int64_t block = 0; block < result.rows / 2; ++block) {
+      for (int64_t k = 0; k < depth(); k += kTerms) {
+        std::array left = {leftFloats(block, k), leftFloats(block, k + 8)};
+        for (int64_t n = 0; n < result.columns * 4; n += 8) {
+          std::array right = {rightFloats(k, n), rightFloats(k + 8, n)};
+          Exprs part(4, sums[0].like(0));
+          for (auto [x, y] : llvm::zip(left, right))
+            part = multiply(kKind, x.high, y.low, multiply(kKind, x.low, y.high, part));
+          for (auto [x, y] : llvm::zip(left, right))
+            part = multiply(kKind, x.high, y.high, part);
+          update(block, n / 8, [&](ArrayRef<Expr> old) {
+            return Exprs{old[0] + part[0], old[1] + part[1], old[2] + part[2], old[3] + part[3]};
+          });
+        }
+      }
+    }
+  }
+};
+
+} // namespace
+
+Exprs ThreadEmitter::emitMma(tile::MmaOp mma) {
+  auto panelOf = [&](Value buffer, Value stage, const Expr &column) {
+    auto type = cast<tile::BufferType>(buffer.getType());
+    return stageAddress(buffer, stage) + column / type.getPanelColumns() * type.getPanelBytes();
+  };
+  tile::BufferType rhs = mma.getRhs().getType();
+  bool isF32 = rhs.getElement().isF32();
+  // The two orders in which ldmatrix can take the four quarters of 16 x 16 elements.
+  Expr downRow = lane % 16, downByte = lane / 16 * kChunkBytes;
+  Expr acrossRow = lane % 8 + lane / 16 * 8, acrossByte = lane / 8 % 2 * kChunkBytes;
+  Expr quad = lane / 4, inQuad = lane % 4;
+
+  Product product{mma, fragmentOf(mma.getType()), lowered.at(mma.getAccumulator()),
+                  lowered.at(mma.getLhs())};
+  if (auto lhs = dyn_cast<tile::BufferType>(mma.getLhs().getType())) {
+    for (int64_t block = 0; block < product.result.rows / 2; ++block) {
+      Expr column = lowered.at(mma.getLhsColumn())[mma.transposesLhs() ? 2 * block : 0];
+      Expr panel = panelOf(mma.getLhs(), mma.getLhsStage(), column);
+      Expr row = warpInTeam() * tile::kWarpRows + block * teamRows();
+      if (mma.transposesLhs())
+        product.lhsViews.emplace_back(lhs, panel, acrossRow, (column & 48) * 2 + acrossByte);
+      else
+        product.lhsViews.emplace_back(lhs, panel, row + (isF32 ? quad : downRow),
+                                      isF32 ? inQuad * 8 : downByte);
+    }
+  }
+  Expr panel = panelOf(mma.getRhs(), mma.getRhsStage(), scalar(mma.getRhsColumn()));
+  if (!isF32)
+    product.rhsViews.emplace_back(rhs, panel, mma.getTransposeRhs() ? acrossRow : downRow,
+                                  mma.getTransposeRhs() ? acrossByte : downByte);
+  else if (mma.getTransposeRhs())
+    product.rhsViews.emplace_back(rhs, panel, quad, inQuad * 8);
+  else
+    product.rhsViews = {{rhs, panel, inQuad * 2, quad * 4}, {rhs, panel, inQuad * 2 + 1, quad * 4}};
+
+  if (isF32)
+    product.multiplyFloats();
+  else
+    product.multiplyHalves();
+  return product.sums;
+}
+
+/// Eight threads take a row of a panel.
+void ThreadEmitter::emitCopyRows(tile::CopyRowsOp copy) {
+  tile::BufferType type = copy.getBuffer().getType();
+  int64_t rowsAtOnce = teamWarps * tile::kWarpThreads / kChunks,
+          chunkColumns = type.getPanelColumns() / kChunks;
+  Expr chunk = lane % kChunks, stage = stageAddress(copy.getBuffer(), copy.getStage()),
+       bits = scalar(copy.getBits());
+  Expr firstRow = (warpInTeam() * tile::kWarpThreads + lane) / kChunks;
+  Expr first = scalar(copy.getAddress()) + (chunk * kChunkBytes).i64(),
+       rowBytes = scalar(copy.getRowBytes());
+  bool isOneMatrix = scalar(copy.getMatrices()).asConstantInt() == 1;
+  for (int64_t step = 0; step < type.getRows(); step += rowsAtOnce) {
+    Expr row = firstRow + step, source = first + firstRow.i64() * rowBytes + rowBytes * step;
+    Expr isReal = step < scalar(copy.getRows()) - firstRow;
+    if (!isOneMatrix) {
+      Expr matrix = row >> bits, within = row - (matrix << bits);
+      source = first + within.i64() * rowBytes + matrix.i64() * scalar(copy.getMatrixBytes());
+      isReal = (within < scalar(copy.getRows())) & (matrix < scalar(copy.getMatrices()));
+    }
+    View target(type, stage, firstRow + step % 8, chunk * kChunkBytes);
+    for (int64_t panel = 0; panel < type.getPanels(); ++panel) {
+      Expr reads = isReal & (chunk * chunkColumns + panel * type.getPanelColumns() <
+                             scalar(copy.getColumns()));
+      Ptx ptx(b);
+      if (step + rowsAtOnce > type.getRows())
+        ptx.onlyIf(row < type.getRows());
+      ptx << "cp.async.cg.shared.global ";
+      (target.address(ptx, step / 8 * 8, panel * kChunks)
+       << ", [" << source << "+" << panel * kRowBytes << "], 16, "
+       << select(reads, i32(kChunkBytes), 0) << ";")
+          .ordered();
+    }
+  }
+  (Ptx(b) << "cp.async.commit_group;").ordered();
+}
+
+} // namespace attnc

@@ -1,0 +1,52 @@
+// The forward kernel, on either kind of tensor core.
+#ifndef ATTNC_LOWERING_SCHEDULE_FORWARD_H
+#define ATTNC_LOWERING_SCHEDULE_FORWARD_H
+
+#include "lowering/schedule/Budget.h"
+#include "lowering/schedule/Matrices.h"
+#include "lowering/schedule/Work.h"
+
+namespace attnc {
+
+/// The planner's choice. All but `tiles` follows from the tiles, the program and the architecture.
+struct ForwardConfig {
+  Tiles tiles;
+  /// Blocks on one multiprocessor.
+  int32_t residents = 1;
+  /// Tiles of queries in shared memory. With a second, the next item's load starts early; with
+  /// none, mma.sync reads them from global memory for each tile.
+  int32_t queryStages = 1;
+  bool queriesInRegisters = false;
+  /// For each computing warp, to regroup the output.
+  int32_t stagingBytes = 512;
+  /// On mma.sync, not wgmma.
+  bool isPortable = false;
+  int32_t widestSlice = 256;
+
+  int64_t teams() const { return isPortable ? 1 : tiles.warps / tile::kWarpgroupWarps; }
+  /// Warps that a small tile leaves without rows compute padding.
+  int64_t teamRows() const {
+    return std::max<int64_t>(tiles.blockM, tiles.warps * tile::kWarpRows) / teams();
+  }
+  TeamShape shape() const { return {teams(), tiles.warps / teams(), teamRows(), tiles.blockN}; }
+  Slices slices(const Program &program) const { return {program.vHeadDim(), widestSlice}; }
+};
+
+struct ForwardWork {
+  const Program &program;
+  /// The program with its index checks, or null.
+  const Program *audit;
+  const ForwardConfig &config;
+  const Plan &plan;
+  const HeadPacking &packing;
+  const WorkOrder &order;
+};
+
+SharedUse measureHopperForward(const Program &program, const ForwardConfig &config);
+Kernel buildHopperForward(ModuleOp module, const ForwardWork &work, Formulas &host);
+SharedUse measureMmaForward(const Program &program, const ForwardConfig &config);
+Kernel buildMmaForward(ModuleOp module, const ForwardWork &work, Formulas &host);
+
+} // namespace attnc
+
+#endif

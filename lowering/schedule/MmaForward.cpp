@@ -1,0 +1,133 @@
+// A block takes one item. While it works on a tile of K, the next tile of V is on its way, and the
+// other way round; a second block on the multiprocessor covers the rest.
+#include "lowering/schedule/Dropout.h"
+#include "lowering/schedule/Forward.h"
+#include "lowering/schedule/Logits.h"
+#include "lowering/schedule/MmaOperands.h"
+#include "lowering/schedule/Results.h"
+
+namespace attnc {
+namespace {
+
+struct SharedMemory {
+  SharedMemory(KernelBuilder &b, const Program &program, const ForwardConfig &config)
+      : q(b, program, Role::Q, config.teamRows(), config.queryStages > 0),
+        k(b, program, Role::K, config.tiles.stages, config.tiles.blockN, q.depth.all),
+        v(b, program, Role::V, config.tiles.stages, config.tiles.blockN,
+          config.slices(program).width),
+        tables(b, program, 1), diagonals(b, program, config.shape()),
+        staging(b.words("output", config.tiles.warps * config.stagingBytes / 4)) {}
+
+  MmaHeld q;
+  MmaStream k, v;
+  ScoreTables tables;
+  Diagonals diagonals;
+  Value staging;
+};
+
+class MmaForward {
+public:
+  MmaForward(ModuleOp module, const ForwardWork &work, Formulas &host)
+      : b(module, "forward", host), work(work), program(work.program), config(work.config),
+        slices(config.slices(program)), shared(b, program, config),
+        logits(b, program, work.audit, Direction::Forward, attn::Axis::Q, shared.tables,
+               shared.diagonals) {}
+
+  Kernel build() {
+    b.kernel.setResidents(config.residents);
+    b.role("compute", 1, config.tiles.warps, std::nullopt, [&](const Expr &) {
+      item = work.packing.item(b, work.order, b.blockId());
+      b.when(item.rows > 0, {}, [&] { attend(); });
+    });
+    return b.finish(Kernel::Stage::Attention, work.order.items, false);
+  }
+
+private:
+  KernelBuilder b;
+  const ForwardWork &work;
+  const Program &program;
+  const ForwardConfig &config;
+  Slices slices;
+  SharedMemory shared;
+  Logits logits;
+  WorkItem item;
+
+  Expr row() { return work.packing.splitRow(b, item, b.rows(config.teamRows())).second; }
+
+  Rows rows() {
+    Rows all = work.packing.rowsOf(b, b.i32(0), work.plan.siteOf(item.sequence, item.head), item,
+                                   b.i32(0), config.teamRows());
+    if (config.teamRows() > config.tiles.blockM)
+      all.isReal = all.isReal & (b.rows(config.teamRows()) < config.tiles.blockM);
+    return all;
+  }
+
+  void copy(const MmaStream &stream, const Expr &use, const TileQueue::Tile &tile) {
+    Expr column = &stream == &shared.v && slices.count > 1 ? item.part * slices.width : 0;
+    stream.copy(use, item.sequence, item.kvHead, tile.firstColumn, tile.columns, column);
+  }
+
+  /// For the oldest tile in flight. It also tells that every warp has left the other stream's.
+  void awaitTile() {
+    tile::AwaitCopiesOp::create(b, 2 * (config.tiles.stages - 1));
+    b.meetTeam();
+  }
+
+  void attend() {
+    const int64_t stages = config.tiles.stages;
+    if (shared.q.staged)
+      shared.q.staged->copy(0, item.sequence, item.head, item.firstRow, item.rows, 0,
+                            {item.heads, b.arg32(work.packing.rowBits)});
+    TileQueue queue(b, work.plan, item, stages + 1);
+    for (int64_t ahead = 0; ahead < stages; ++ahead) {
+      copy(shared.k, ahead, queue[ahead]);
+      if (ahead + 1 < stages)
+        copy(shared.v, ahead, queue[ahead]);
+    }
+    shared.tables.fill(b.i32(0), rows().site);
+    Exprs rowTerms = logits.rowTerms(rows());
+
+    Softmax softmax{b.splat(b.f32(-HUGE_VAL), config.teamRows(), 1),
+                    b.splat(b.f32(0), config.teamRows(), 4)};
+    Expr output = b.splat(b.f32(0), config.teamRows(), slices.width);
+    SmallVector<Expr *> carried = queue.state();
+    carried.append({&softmax.top, &softmax.sum, &output});
+    b.forRange(0, item.tiles, carried, [&](const Expr &step) {
+      awaitTile();
+      copy(shared.v, step + (stages - 1), queue[stages - 1]);
+      auto [firstKey, keys, isPartial] = queue[0];
+      Logits::Tile tile{{&b, rows(), firstKey, config.tiles.blockN},
+                        rowTerms,
+                        b.i32(0),
+                        logits.flagsOf(isPartial, keys < config.tiles.blockN),
+                        [&] { return rows(); }};
+      logits.prepare(tile);
+      Dropout dropout(program, tile);
+      Expr products =
+          shared.q.multiply(item.sequence, tile.rows.head, row(), tile.rows.isReal, shared.k, step);
+
+      awaitTile();
+      copy(shared.k, step + stages, queue[stages]);
+      auto [weights, correction] =
+          softmax.advance(b, logits.apply(tile, products), logits.factor());
+      output = shared.v.addWeighted(output * correction, dropout.apply(weights), step);
+      queue.advance(step);
+    });
+    tile::AwaitCopiesOp::create(b, 0);
+    storeResults(b, program, work.audit, item, rows(), row(),
+                 {softmax, logits.factor(), output, slices}, shared.staging);
+  }
+};
+
+} // namespace
+
+SharedUse measureMmaForward(const Program &program, const ForwardConfig &config) {
+  return measureShared(program.dtype().getContext(),
+                       [&](KernelBuilder &b) { SharedMemory memory(b, program, config); });
+}
+
+Kernel buildMmaForward(ModuleOp module, const ForwardWork &work, Formulas &host) {
+  return MmaForward(module, work, host).build();
+}
+
+} // namespace attnc

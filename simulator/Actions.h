@@ -1,0 +1,47 @@
+// What the files that define the `tile` ops' actions share.
+#ifndef ATTNC_SIMULATOR_ACTIONS_H
+#define ATTNC_SIMULATOR_ACTIONS_H
+
+#include "runtime/Dtype.h"
+#include "runtime/Error.h"
+#include "simulator/Bytecode.h"
+#include "simulator/ScalarOps.h"
+
+namespace attnc::sim {
+
+/// Each gives null for another file's op.
+Action transferInstruction(Operation *op);
+Action productInstruction(Operation *op);
+
+/// An action that never waits.
+template <typename Body>
+Action always(Body body) {
+  return [body](Team &team, Array &result, Operands v) {
+    body(team, result, v);
+    return true;
+  };
+}
+
+inline Allocation &allocationOf(Team &team, Cell index) { return team.block.allocations[index]; }
+
+inline float *stageOf(Allocation &buffer, int64_t stage) {
+  return &buffer.elements[stage * (buffer.elements.size() / buffer.histories.size())];
+}
+
+inline std::vector<float> floatsOf(const Array &tile, int64_t rows, int64_t columns) {
+  std::vector<float> floats(rows * columns);
+  for (int64_t row = 0; row < rows; ++row)
+    for (int64_t column = 0; column < columns; ++column)
+      floats[row * columns + column] = static_cast<float>(real(tile.at(row, column)));
+  return floats;
+}
+
+inline GlobalMemory &memoryOf(Team &team, bool sharedWithPrevious) {
+  if (sharedWithPrevious && team.block.grid.overlapsPrevious && !team.block.hasAwaitedPrevious)
+    fail(ATTNC_DEVICE_ERROR, "uses global memory before waiting for the previous kernel");
+  return team.block.grid.memory;
+}
+
+} // namespace attnc::sim
+
+#endif

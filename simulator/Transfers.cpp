@@ -1,0 +1,204 @@
+// The ops that move whole tiles.
+#include "simulator/Actions.h"
+
+namespace attnc::sim {
+namespace {
+
+size_t rankOf(const TensorMap &map) { return map.sizes[4] ? 5 : 4; }
+
+void landCopy(GlobalMemory &memory, const TensorMap &map, const std::array<int64_t, 5> &origin,
+              tile::BufferType type, float *stage) {
+  auto decode = type.getElement().isBF16() ? bf16ToFloat : f16ToFloat;
+  int64_t columns = std::min(type.getColumns(), map.sizes[0] - origin[0]);
+  std::fill_n(stage, type.getRows() * type.getColumns(), 0);
+  for (int64_t row = 0; row < type.getRows(); ++row) {
+    std::array<int64_t, 5> at = {0, origin[1] + row % map.box[1], origin[2] + row / map.box[1],
+                                 origin[3], origin[4]};
+    uint64_t address = map.address + 2 * origin[0];
+    bool inside = columns > 0;
+    for (size_t i = 1; i < rankOf(map); ++i) {
+      inside &= at[i] >= 0 && at[i] < map.sizes[i];
+      address += static_cast<uint64_t>(at[i]) * map.strides[i - 1];
+    }
+    if (!inside)
+      continue;
+    const char *source = memory.read(static_cast<int64_t>(address), 2 * columns, 16);
+    for (int64_t column = 0; column < columns; ++column)
+      stage[row * type.getColumns() + column] = decode(loadAs<uint16_t>(source + 2 * column));
+  }
+}
+
+/// The rules of cuTensorMapEncodeTiled, and that the box is one panel of the stage.
+void checkTensorMap(const TensorMap &map, tile::BufferType type) {
+  bool valid = map.address > 0 && map.address % 16 == 0 && map.box[0] == type.getPanelColumns() &&
+               map.box[1] * map.box[2] == type.getRows() && map.box[3] == 1;
+  for (int64_t size : ArrayRef(map.sizes).take_front(rankOf(map)))
+    valid &= size > 0 && size <= int64_t{1} << 32;
+  for (int64_t stride : map.strides)
+    valid &= stride >= 0 && stride < int64_t{1} << 40 && stride % 16 == 0;
+  if (!valid)
+    fail(ATTNC_DEVICE_ERROR, "copies through a tensor map that a GPU would refuse");
+}
+
+Action copy(tile::CopyOp op) {
+  return always(
+      [type = op.getBuffer().getType(), fifth = op.getFifth()](Team &team, Array &, Operands v) {
+        Grid &grid = team.block.grid;
+        const TensorMap &map = grid.tensorMaps[v[0]->scalar()];
+        checkTensorMap(map, type);
+        if (fifth.has_value() != (rankOf(map) == 5))
+          fail(ATTNC_DEVICE_ERROR, "copies with the wrong number of coordinates");
+        // A GPU may touch the map's own address for rows that are outside.
+        grid.memory.read(map.address, 1, 16);
+        std::array<int64_t, 5> origin = {v.size() > 8 ? v[8]->scalar() : 0, v[1]->scalar(),
+                                         v[2]->scalar(), v[3]->scalar(), fifth.value_or(0)};
+        Allocation &buffer = allocationOf(team, v[4]->scalar()),
+                   &barriers = allocationOf(team, v[6]->scalar());
+        History &history = team.write(buffer, v[5]->scalar());
+        float *stage = stageOf(buffer, v[5]->scalar());
+        ThreadBlock::arrive(team, barriers, v[7]->scalar(), 1,
+                            [=, &grid] { landCopy(grid.memory, map, origin, type, stage); });
+        // The write belongs to the barrier's phase, so only a wait for that orders a read after it.
+        const Barrier &barrier = barriers.barriers[v[7]->scalar()];
+        history.writer = barrier.actor;
+        history.written = barrier.completed + 1;
+      });
+}
+
+Action copyRows(tile::CopyRowsOp op) {
+  return always([type = op.getBuffer().getType()](Team &team, Array &, Operands v) {
+    std::array<Cell, 9> cells{};
+    llvm::transform(v, cells.begin(), [](const Array *x) { return x->scalar(); });
+    Allocation &buffer = allocationOf(team, cells[7]);
+    History &history = team.writeTogether(buffer, cells[8]);
+    history.writtenAt = INT64_MAX;
+    team.copies.emplace_back([cells, type, &team, &history, stage = stageOf(buffer, cells[8])] {
+      auto [address, rowBytes, rows, columns, bits, matrixBytes, matrices, allocation, index] =
+          cells;
+      int64_t bytes = bytesOf(type.getElement()), width = std::min(columns, type.getColumns());
+      std::fill_n(stage, type.getRows() * type.getColumns(), 0);
+      for (int64_t row = 0; row < type.getRows() && width > 0; ++row) {
+        int64_t matrix = row >> bits, within = row - (matrix << bits);
+        if (within >= rows || matrix >= matrices)
+          continue;
+        const char *source =
+            memoryOf(team, false)
+                .read(address + within * rowBytes + matrix * matrixBytes, width * bytes, 16);
+        for (int64_t column = 0; column < width; ++column)
+          stage[row * type.getColumns() + column] =
+              static_cast<float>(real(loadCell(type.getElement(), source + column * bytes)));
+      }
+      history.writtenAt = team.meetings;
+    });
+  });
+}
+
+Action awaitCopies(tile::AwaitCopiesOp op) {
+  return always([later = op.getLater()](Team &team, Array &, Operands) {
+    for (; team.copies.size() > later; team.copies.pop_front())
+      team.copies.front()();
+  });
+}
+
+Action loadOperand(tile::LoadOperandOp op) {
+  return always([type = op.getType()](Team &team, Array &result, Operands v) {
+    Allocation &buffer = allocationOf(team, v[0]->scalar());
+    team.read(buffer, v[1]->scalar());
+    const float *stage = stageOf(buffer, v[1]->scalar());
+    result.reshape(type.getRows(), type.getColumns());
+    std::transform(stage, stage + result.cells.size(), result.cells.begin(),
+                   [](double x) { return cellOf(x); });
+  });
+}
+
+Action storeOperand(tile::StoreOperandOp op) {
+  return always([type = op.getTile().getType()](Team &team, Array &, Operands v) {
+    Allocation &buffer = allocationOf(team, v[1]->scalar());
+    team.writeTogether(buffer, v[2]->scalar());
+    llvm::copy(floatsOf(*v[0], type.getRows(), type.getColumns()), stageOf(buffer, v[2]->scalar()));
+  });
+}
+
+Action loadRows(tile::LoadRowsOp op) {
+  return always([type = op.getType()](Team &team, Array &result, Operands v) {
+    int64_t bytes = bytesOf(type.getElement());
+    result.reshape(type.getRows(), type.getColumns());
+    const char *source = nullptr;
+    int64_t width = v.size() > 2 ? std::min(v[2]->scalar(), result.columns) : result.columns;
+    result.fill([&](int64_t row, int64_t column) {
+      if (!v[1]->at(row, 0) || column >= width)
+        return Cell{0};
+      if (column == 0)
+        source = memoryOf(team, false).read(v[0]->at(row, 0), width * bytes, 2 * bytes);
+      return loadCell(type.getElement(), source + column * bytes);
+    });
+  });
+}
+
+Action storeRows(tile::StoreRowsOp op) {
+  return always([type = op.getTile().getType(),
+                 columns = static_cast<int64_t>(op.getColumns())](Team &team, Array &, Operands v) {
+    for (int64_t row = 0; row < type.getRows(); ++row) {
+      if (!v[2]->at(row, 0))
+        continue;
+      int64_t bytes = bytesOf(type.getElement());
+      char *target = memoryOf(team, true).write(v[1]->at(row, 0), bytes * columns, 16);
+      for (int64_t column = 0; column < columns; ++column)
+        storeCell(type.getElement(), target + bytes * column, v[0]->at(row, column));
+    }
+  });
+}
+
+/// Offers each element of a tile its place in memory. A block is simply kept row by row.
+template <typename Visit>
+void forEachSum(Team &team, tile::RegType type, int64_t address, int64_t bandBytes, Visit visit) {
+  using tile::kSumsBlock;
+  for (int64_t row = 0; row < type.getRows(); ++row) {
+    for (int64_t first = 0; first < type.getColumns(); first += kSumsBlock) {
+      constexpr int64_t kRowBytes = kSumsBlock * sizeof(float);
+      int64_t offset = row / kSumsBlock * bandBytes + first / kSumsBlock * tile::kSumsBlockBytes +
+                       row % kSumsBlock * kRowBytes;
+      char *memory = memoryOf(team, true).write(address + offset, kRowBytes, 16);
+      for (int64_t column = first; column < std::min(first + kSumsBlock, type.getColumns());
+           ++column)
+        visit(row, column, memory + (column - first) * sizeof(float));
+    }
+  }
+}
+
+Action storeSums(tile::StoreSumsOp op) {
+  return always([type = op.getTile().getType(), bandBytes = static_cast<int64_t>(op.getBandBytes()),
+                 adds = op.getAdds()](Team &team, Array &, Operands v) {
+    forEachSum(team, type, v[1]->scalar(), bandBytes, [&](int64_t row, int64_t column, char *sum) {
+      storeAs(sum,
+              static_cast<float>(real(v[0]->at(row, column))) + (adds ? loadAs<float>(sum) : 0));
+    });
+  });
+}
+
+Action loadSums(tile::LoadSumsOp op) {
+  return always([type = op.getType()](Team &team, Array &result, Operands v) {
+    result.reshape(type.getRows(), type.getColumns());
+    forEachSum(team, type, v[0]->scalar(), 0, [&](int64_t row, int64_t column, const char *sum) {
+      result.cells[row * result.columns + column] = cellOf(double{loadAs<float>(sum)});
+    });
+  });
+}
+
+} // namespace
+
+Action transferInstruction(Operation *op) {
+  return llvm::TypeSwitch<Operation *, Action>(op)
+      .Case(copy)
+      .Case(copyRows)
+      .Case(awaitCopies)
+      .Case(loadOperand)
+      .Case(storeOperand)
+      .Case(storeSums)
+      .Case(loadSums)
+      .Case(loadRows)
+      .Case(storeRows)
+      .Default(nullptr);
+}
+
+} // namespace attnc::sim
