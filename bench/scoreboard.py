@@ -21,10 +21,10 @@ Ratios = dict[tuple[str, str], dict[str, float]]
 def check_agreement(case: Case, outputs: dict[str, torch.Tensor]) -> None:
     """A fast wrong result must not get a figure."""
     others = [out for name, out in outputs.items() if not name.startswith(("attnc", "fa3"))]
-    for name in outputs:
+    for name, out in outputs.items():
         if not (name.startswith("attnc") and others):
             continue
-        ours, theirs = outputs[name].detach().float(), others[0].detach().float()
+        ours, theirs = out.detach().float(), others[0].detach().float()
         if not (difference := float((ours - theirs).norm() / theirs.norm())) < 1e-2:
             sys.exit(f"{case.name}: {name} differs from its peer by {difference:.2e}")
 
@@ -50,8 +50,9 @@ def measure(case: Case, contenders: dict[str, Function], backward: bool, ratios:
     work = forward_flops(case) / 1e9
     report("forward", forward, work, "TFLOP/s")
     if backward:
+        douts = {out.shape: torch.randn_like(out) for out in outputs.values()}
         gradients: dict[str, Function] = {
-            name: partial(torch.autograd.grad, out, qkv, torch.randn_like(out), retain_graph=True)
+            name: partial(torch.autograd.grad, out, qkv, douts[out.shape], retain_graph=True)
             for name, out in outputs.items()
         }
         by_peer = {name: run() for name, run in gradients.items()}

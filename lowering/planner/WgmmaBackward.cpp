@@ -63,10 +63,10 @@ private:
   }
 
   bool suits(const BackwardPass &pass) const {
+    // With a score function beside both gradients, wider tiles spill.
+    if (program.score && pass.givesFirst && pass.givesSecond && pass.columns() > 96)
+      return false;
     if (pass.addsDq) {
-      // With a score function beside dQ, wider tiles spill.
-      if (program.score && pass.columns() > kMmaRows)
-        return false;
       int64_t blocks = pass.columns() / kMmaRows * llvm::divideCeilSigned(depth, tile::kSumsBlock);
       return pass.columns() % kMmaRows == 0 && blocks % pass.teams() == 0;
     }

@@ -169,7 +169,7 @@ def test_a_users_tiles_are_right_or_refused(device, seed):
     try:
         device.check(example("causal"), *qkv(1, 1, 140, 150, dim, dtype=dtype), arch=arch, **given)
     except attnc.Error as error:
-        assert_helpful_refusal(str(error))  # noqa: PT017 - either outcome is allowed
+        assert_helpful_refusal(str(error))
 
 
 def test_a_refusal_gives_the_need_the_limit_and_tiles_that_fit(driver, ptxas, tmp_path):
@@ -216,3 +216,9 @@ def test_tuning_stores_a_winner_that_later_compiles_find(driver, gpu):
         **report
     )
     assert json.loads(driver("check", *problem, "--no-tuning").stdout)["block_m"] != 64
+
+
+def test_fp32_sums_do_not_drift(device):
+    """Values of one sign show any bias in the rounding of a long sum."""
+    q, k, v = qkv(1, 1, 16, 30_000 if device.name == "cuda" else 3000, 64, dtype="fp32")
+    device.check(example("full"), q, k, rounded(v + 4, "fp32"))

@@ -225,8 +225,9 @@ def test_run_with_gradients(driver, device, save, tmp_path):
         dlse=dlse,
         **{name: x.swapaxes(1, 2) for name, x in (("q", q), ("k", k), ("v", v), ("dout", dout))},
     )
-    flags = f"""--device {device.name} --dtype fp16 --layout bshd --bind bias=bias.npy --out o.npy --json
-        --dout dout.npy --dlse dlse.npy --grads new/folder --grad bias --splits 2 --dropout 0.1 --dropout-seed 9"""
+    flags = f"""--device {device.name} --dtype fp16 --layout bshd --bind bias=bias.npy
+        --out o.npy --json --dout dout.npy --dlse dlse.npy --grads new/folder --grad bias
+        --splits 2 --dropout 0.1 --dropout-seed 9"""
     report = json.loads(driver("run", example_path("t5_buckets"), *FILES, *flags.split()).stdout)
     assert report["backward"].keys() == KERNEL_KEYS
     folder = tmp_path / "new" / "folder"

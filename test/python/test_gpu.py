@@ -237,6 +237,9 @@ def test_memcheck(gpu, driver, tmp_path, name):
         "dense_bias": ["--grad=bias"],
         "t5_buckets": ["--grad=bias", "--splits=3"],
         "alibi": ["--dropout=0.1"],
+        "documents": ["--arch=sm_86"],
+        "prefix_lm": ["--arch=sm_80", "--dtype=fp32"],
+        "sliding_window": ["--v-head-dim=328", "--stored-tile-cap=400000"],
     }.get(name, [])
     if name == "packed":
         name, tables = "causal", {"q": np.array([0, 7, 7, 300]), "kv": np.array([0, 130, 131, 461])}

@@ -143,7 +143,8 @@ def test_what_the_examples_learn(device, name, learned, heads, length, dtype, di
 
 def test_learned_slopes_far_into_a_sequence(device):
     attend = program(
-        "t: f32[heads]\ndef mask(b, h, q, kv): return kv <= q\ndef score(s, b, h, q, kv): return s + t[h] * (kv - q)"
+        "t: f32[heads]\ndef mask(b, h, q, kv): return kv <= q\n"
+        "def score(s, b, h, q, kv): return s + t[h] * (kv - q)"
     )
     device.check_gradients(
         attend,

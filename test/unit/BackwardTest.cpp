@@ -62,6 +62,20 @@ protected:
     EXPECT_THAT(attnc_backward(module, &call), FailsWith(status, text));
   }
 };
+TEST_P(BackwardTest, TheWorkspaceOfWideHeadsFollowsItsCap) {
+  constexpr int64_t kMiB = 1 << 20;
+  load(kWindow, {.head_dim = 512, .backward = 1});
+  q = {sizeof q, nullptr, ATTNC_BF16, 4, {1, 32, 16384, 512}};
+  k = v = {sizeof k, nullptr, ATTNC_BF16, 4, {1, 4, 16384, 512}};
+  EXPECT_LT(backwardBytes(), 2048 * kMiB);
+  size_t byDefault = backwardBytes();
+  call.stored_tile_cap = 256 * kMiB;
+  EXPECT_LE(backwardBytes(), byDefault - 700 * kMiB);
+  call.stored_tile_cap = -1;
+  EXPECT_THAT(attnc_backward_workspace_size(module, &call, &byDefault),
+              FailsWith(ATTNC_INVALID_ARGUMENT, "stored_tile_cap"));
+}
+
 ATTNC_ON_BOTH_DEVICES(BackwardTest);
 
 TEST_P(BackwardTest, WritesALearnedGradientWithAnyStrides) {
@@ -120,7 +134,7 @@ TEST_P(BackwardTest, APlanServesBothPassesIfItsModuleHadBoth) {
   EXPECT_EQ(forward(), output);
   expectRefusal(ATTNC_INVALID_ARGUMENT, "without a backward pass");
   call.plan = &both;
-  load(kBiased, {.backward = 1, .deterministic = 1});
+  load(kBiased, {.backward = 1, .bwd_block_m = 32});
   expectRefusal(ATTNC_INVALID_ARGUMENT, "for tiles other than");
 }
 

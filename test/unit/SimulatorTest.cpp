@@ -35,8 +35,9 @@ struct Outcome {
 };
 
 /// A causal call with a bias, on 200 tokens and so with a cut last tile.
-Outcome run(const Sabotage &sabotage, uint64_t seed) {
+Outcome run(const Sabotage &sabotage, uint64_t seed, int32_t arch = 90) {
   attnc_compile_options options{.emit = ATTNC_EMIT_SIMULATOR_BUNDLE,
+                                .arch = arch,
                                 .head_dim = 64,
                                 .block_m = 128,
                                 .block_n = 32,
@@ -99,6 +100,23 @@ TEST(Simulator, GivesTheSameResultInEveryOrder) {
 TEST(Simulator, CatchesAMissingWait) {
   expectCaught(without<tile::AwaitOp>("Q full"), "reads 'Q'");
   expectCaught(without<tile::AwaitOp>("V full"), "before the barrier that says it is filled");
+}
+
+TEST(Simulator, CatchesEachMissingWaitInTheLoopOnMmaSync) {
+  for (bool removesMeeting : {true, false}) {
+    for (int which : {0, 1}) {
+      auto sabotage = [&](tile::KernelOp kernel) {
+        SmallVector<tile::AwaitCopiesOp> waits;
+        kernel.walk([&](tile::AwaitCopiesOp op) { waits.push_back(op); });
+        Operation *victim = waits[which];
+        while (removesMeeting && !isa<tile::MeetOp>(victim))
+          victim = victim->getNextNode();
+        victim->erase();
+      };
+      EXPECT_EQ(run(sabotage, 0, 80).status, ATTNC_DEVICE_ERROR) << removesMeeting << which;
+    }
+  }
+  EXPECT_THAT(run([](tile::KernelOp) {}, 0, 80).status, IsOk());
 }
 
 TEST(Simulator, CatchesABufferOverwrittenInUse) {

@@ -426,3 +426,16 @@ tile.kernel @k {
     %0 = tile.matmul %a[%i], %a[%i] panel %i transposed from !tile.buffer<1, 64, 64, f16>, !tile.buffer<1, 64, 64, f16> -> !tile.pending<!tile.reg<64, 64, f32, mma>>
   }
 }
+
+// -----
+
+tile.kernel @k {
+  %a = tile.alloc "a" : !tile.buffer<1, 32, 64, bf16>
+  tile.role "r" teams 1 warps 1 {
+  ^bb0(%i: i32):
+    %x = tile.iota row : !tile.reg<16, 1, i32, mma>
+    %sums = builtin.unrealized_conversion_cast %x : !tile.reg<16, 1, i32, mma> to !tile.reg<16, 64, f32, mma>
+    // expected-error@+1 {{shapes or elements do not match}}
+    %y = tile.mma %a[%i] at %i : i32, %a[%i] at %i : i32 depth 32 plus %sums from !tile.buffer<1, 32, 64, bf16>, !tile.buffer<1, 32, 64, bf16> -> !tile.reg<16, 64, f32, mma>
+  }
+}
