@@ -110,9 +110,11 @@ private:
   double estimate(Axis axis, const Work &work, int32_t &residents,
                   function_ref<SharedUse()> measure) const {
     const Tiles &tiles = work.tiles;
-    int64_t registers = registersOf(work), bytes = 0;
-    if (registers + kLeastReserve > registerLimit(tiles.warps) ||
-        (bytes = totalOf(measure())) > arch.sharedLimit)
+    int64_t registers = registersOf(work);
+    if (registers + kLeastReserve > registerLimit(tiles.warps))
+      return HUGE_VAL;
+    int64_t bytes = totalOf(measure());
+    if (bytes > arch.sharedLimit)
       return HUGE_VAL;
     auto fits = [&](int32_t blocks) {
       return registers + comfortableReserve() <= registerLimit(int64_t{blocks} * tiles.warps) &&

@@ -122,7 +122,7 @@ private:
 
   [[noreturn]] void refuse(const Tiles &wanted) const {
     // The user's choice, with the least of whatever was left open.
-    int32_t keys = std::max<int32_t>({wanted.blockN, wanted.warps * kRowsPerWarp, kMmaRows});
+    auto keys = std::max<int32_t>({wanted.blockN, wanted.warps * kRowsPerWarp, kMmaRows});
     Tiles tiles{std::max(wanted.blockM, kColumnUnit), keys, std::max(wanted.stages, 1),
                 keys / kRowsPerWarp};
     BackwardPass least{Axis::Kv, true, false, false, tiles, 1, 1, std::max(tiles.stages - 1, 1),

@@ -5,7 +5,6 @@
 namespace attnc {
 namespace {
 
-using tile::kMmaRows;
 using tile::kWarpgroupWarps;
 
 class Planner {

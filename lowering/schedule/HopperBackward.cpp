@@ -38,14 +38,14 @@ struct SharedMemory {
         headers(b, "tile", headerSlots, pass.tiles.warps),
         ofProgram(b, program, pass.axis, pass.shape(), workSlots) {
     int64_t warps = pass.tiles.warps, teams = pass.teams();
-    for (size_t which = 0; which < (pass.givesFirst ? 2 : 1); ++which)
+    for (size_t which = 0; which < (pass.givesFirst ? 2U : 1U); ++which)
       held.emplace_back(b, program, pass.held()[which], pass.heldStages, teams, kMmaRows, warps);
     for (Role role : pass.streamed())
       streams.emplace_back(b, program, role,
                            streams.empty() ? pass.tiles.stages : pass.secondStages, 1,
                            pass.columns(), warps);
     if (pass.addsDq) {
-      exchanged.emplace(b, "dS", 2, warps, warps);
+      exchanged = std::make_unique<Ring>(b, "dS", 2, warps, warps);
       dScores = b.allocate(
           "dS", b.getType<tile::BufferType>(2 * teams, kMmaRows, pass.columns(), program.dtype()));
 
@@ -65,7 +65,7 @@ struct SharedMemory {
   ProgramMemory ofProgram;
   SmallVector<Staged, 2> held, streams;
   /// For dQ, each team needs every team's dS.
-  std::optional<Ring> exchanged;
+  std::unique_ptr<Ring> exchanged;
 
   Value dScores, dqStaging, staging, items, headerWords, wanted;
 };

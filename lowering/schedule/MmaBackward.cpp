@@ -10,7 +10,7 @@ namespace {
 struct SharedMemory {
   SharedMemory(KernelBuilder &b, const Program &program, const BackwardPass &pass)
       : ofProgram(b, program, pass.axis, pass.shape(), 1) {
-    for (size_t which = 0; which < (pass.givesFirst ? 2 : 1); ++which)
+    for (size_t which = 0; which < (pass.givesFirst ? 2U : 1U); ++which)
       held.emplace_back(b, program, pass.held()[which], pass.rows(), pass.heldStages > 0);
     for (auto [which, isWeighted] :
          llvm::enumerate(std::array{pass.givesFirst, pass.givesSecond})) {

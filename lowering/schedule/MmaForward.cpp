@@ -69,7 +69,7 @@ private:
 
   /// For the oldest tile in flight. It also tells that every warp has left the other stream's.
   void awaitTile() {
-    tile::AwaitCopiesOp::create(b, 2 * (config.tiles.stages - 1));
+    tile::AwaitCopiesOp::create(b, int64_t{2} * (config.tiles.stages - 1));
     b.meetTeam();
   }
 

@@ -11,6 +11,7 @@ class TuningTest : public testing::Test {
 protected:
   std::filesystem::path folder = testing::TempDir() + "attnc-tuning-" + std::to_string(getpid());
 
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread runs yet.
   void SetUp() override { setenv("ATTNC_TUNING_DIR", folder.c_str(), 1); }
   void TearDown() override { std::filesystem::remove_all(folder); }
 
