@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(attnc VERSION 0.1.0 LANGUAGES C CXX)
 
+option(ATTNC_RUNTIME_ONLY "Build only the runtime, which needs no LLVM" OFF)
 option(ATTNC_BUILD_TESTS "Build the tests and attnc-opt" ON)
 
 set(CMAKE_C_STANDARD 99)
@@ -19,7 +20,7 @@ set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")
 # Contraction is off because the simulator and the reference must round where their code says so.
 add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers
   -ffp-contract=off -ffunction-sections -fdata-sections)
-add_link_options(-fuse-ld=lld LINKER:--gc-sections LINKER:--as-needed)
+add_link_options(LINKER:--gc-sections LINKER:--as-needed)
 include_directories(${PROJECT_SOURCE_DIR} runtime/include lowering/include simulator/include)
 
 find_program(CCACHE ccache)
@@ -33,15 +34,18 @@ find_package(Threads REQUIRED)
 include(cmake/ExportOnlyC.cmake)
 add_subdirectory(runtime)
 
+if(ATTNC_RUNTIME_ONLY)
+  include(cmake/Install.cmake)
+  return()
+endif()
+
+add_link_options(-fuse-ld=lld)
 include(cmake/Mlir.cmake)
 add_subdirectory(dialect)
 add_subdirectory(lowering)
 add_subdirectory(simulator)
-
 add_subdirectory(tools)
-
-install(TARGETS attnc_runtime attnc_compiler LIBRARY DESTINATION lib COMPONENT libraries)
-install(TARGETS attnc RUNTIME DESTINATION bin COMPONENT driver)
+include(cmake/Install.cmake)
 
 if(ATTNC_BUILD_TESTS)
   enable_testing()

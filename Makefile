@@ -1,5 +1,5 @@
 # A front to the CMake presets. Each target first installs what it lacks, and says so.
-.PHONY: build configure demo test lint format pack clean
+.PHONY: build configure demo test sanitize lint format pack clean
 
 build: configure
 	cmake --build --preset default
@@ -16,6 +16,10 @@ demo: configure
 
 test: build
 	ctest --preset default
+
+sanitize: build
+	cmake --build --preset sanitized
+	ctest --preset sanitized
 
 lint: build
 	@scripts/setup.sh lint

@@ -70,6 +70,8 @@ def main() -> None:
     known = {*PEERS, *(case.group for case in CASES), *(case.name for case in CASES)}
     if unknown := {*arguments.peers, *arguments.cases} - known:
         parser.error(f"no such peer or case: {', '.join(sorted(unknown))}")
+    if "attnc_paged" in arguments.peers and not arguments.forward:
+        parser.error("attnc_paged needs --forward")
 
     torch._functorch.config.donated_buffer = False  # lets one graph run backward repeatedly
     ratios: Ratios = defaultdict(dict)

@@ -1,6 +1,7 @@
 #include "lowering/Compile.h"
 
 #include "dialect/parser/Program.h"
+#include "lowering/KernelCache.h"
 #include "lowering/Tuning.h"
 #include "lowering/passes/Passes.h"
 #include "lowering/ptx/Backend.h"
@@ -77,7 +78,11 @@ Problem problemOf(const attnc_compile_options &options) {
                   options.list_block_kv,
                   options.dropout != 0,
                   options.backward != 0 || options.learned_count > 0,
-                  options.deterministic != 0};
+                  options.deterministic != 0,
+                  options.paged != 0,
+                  options.decode != 0};
+  if (problem.paged && problem.backward)
+    fail(ATTNC_UNSUPPORTED, "a paged cache has no gradients; --paged excludes --backward");
   if (problem.dtype < ATTNC_BF16 || problem.dtype > ATTNC_F32)
     fail(ATTNC_UNSUPPORTED, "attnc computes in bf16, fp16 and fp32, not in ",
          dtypeName(problem.dtype));
@@ -122,18 +127,38 @@ std::vector<Variant> wantedVariants(const Problem &problem, const attnc_compile_
           {arch,
            Direction::Backward,
            {options.bwd_block_m, options.bwd_block_n, options.bwd_stages, options.bwd_warps}});
+    if (problem.decode)
+      variants.push_back({arch, Direction::Merge});
   }
   return variants;
 }
 
-Scheduled buildTuned(MLIRContext &context, const Bundle &bundle, const Variant &wanted) {
-  std::optional<Tiles> tuned = wanted.tiles == Tiles() ? recallTiles(bundle, wanted) : std::nullopt;
+/// The tiles that tuning stored for each variant, or zeros.
+std::vector<Tiles> tunedTiles(const Bundle &bundle, const attnc_compile_options &options) {
+  std::vector<Tiles> all(bundle.variants.size());
+  for (auto [tiles, wanted] : llvm::zip(all, bundle.variants))
+    if (!options.ignore_tuning && wanted.tiles == Tiles() && wanted.direction != Direction::Merge)
+      tiles = recallTiles(bundle, wanted).value_or(Tiles());
+  return all;
+}
+
+/// A bundle without code states all that decides the code, but for tuning.
+std::string requestFor(const Bundle &wanted, ArrayRef<Tiles> tuned) {
+  std::string request = wanted.serialize();
+  for (auto [blockM, blockN, stages, warps] : tuned)
+    request += concat(" ", blockM, " ", blockN, " ", stages, " ", warps);
+  return request;
+}
+
+Scheduled buildTuned(MLIRContext &context, const Bundle &bundle, const Variant &wanted,
+                     const Tiles &tuned) {
+  if (tuned == Tiles())
+    return buildKernels(context, bundle, wanted, false);
   try {
-    return buildKernels(context, bundle,
-                        {wanted.arch, wanted.direction, tuned.value_or(wanted.tiles)}, false);
+    return buildKernels(context, bundle, {wanted.arch, wanted.direction, tuned}, false);
   } catch (const Error &error) {
     // Another release may have stored tiles that this one refuses.
-    if (!tuned || error.status != ATTNC_UNSUPPORTED)
+    if (error.status != ATTNC_UNSUPPORTED)
       throw;
     return buildKernels(context, bundle, wanted, false);
   }
@@ -150,15 +175,15 @@ OwningOpRef<ModuleOp> parse(MLIRContext &context, const Bundle &bundle) {
   }
   const Problem &problem = bundle.problem;
   auto b = ImplicitLocOpBuilder::atBlockBegin(module->getLoc(), module->getBody());
-  attn::ProblemOp::create(b,
-                          problem.dtype == ATTNC_BF16  ? Type(b.getBF16Type())
-                          : problem.dtype == ATTNC_F16 ? Type(b.getF16Type())
-                                                       : b.getF32Type(),
-                          problem.headDim, problem.vHeadDim, problem.packed,
-                          problem.listBlockQ
-                              ? b.getDenseI64ArrayAttr({problem.listBlockQ, problem.listBlockKv})
-                              : nullptr,
-                          problem.dropout, problem.backward, problem.deterministic);
+  attn::ProblemOp::create(
+      b,
+      problem.dtype == ATTNC_BF16  ? Type(b.getBF16Type())
+      : problem.dtype == ATTNC_F16 ? Type(b.getF16Type())
+                                   : b.getF32Type(),
+      problem.headDim, problem.vHeadDim, problem.packed,
+      problem.listBlockQ ? b.getDenseI64ArrayAttr({problem.listBlockQ, problem.listBlockKv})
+                         : nullptr,
+      problem.dropout, problem.backward, problem.deterministic, problem.paged, problem.decode);
   for (const Parameter &parameter : bundle.parameters)
     if (Operation *declaration = module->lookupSymbol(parameter.name);
         declaration && parameter.learned)
@@ -196,12 +221,17 @@ Compiled compile(std::string_view source, const attnc_compile_options &options) 
   bundle.parameters = parametersOf(*parse(*context, bundle));
   markLearned(bundle.parameters, options);
   bundle.variants = wantedVariants(bundle.problem, options);
+  std::vector<Tiles> tuned = tunedTiles(bundle, options);
+
+  std::optional<CacheEntry> entry;
+  if (options.use_cache && options.emit == ATTNC_EMIT_BUNDLE)
+    if (std::optional<Bundle> found = entry.emplace(requestFor(bundle, tuned)).find())
+      return {*found, found->serialize(), true};
 
   // Text shows all kernels as one module.
   OwningOpRef<ModuleOp> shown = ModuleOp::create(UnknownLoc::get(context.get()));
-  for (Variant &variant : bundle.variants) {
-    Scheduled scheduled = options.ignore_tuning ? buildKernels(*context, bundle, variant, false)
-                                                : buildTuned(*context, bundle, variant);
+  for (auto [variant, tiles] : llvm::zip(bundle.variants, tuned)) {
+    Scheduled scheduled = buildTuned(*context, bundle, variant, tiles);
     variant = std::move(scheduled.variant);
     if (options.emit == ATTNC_EMIT_BUNDLE) {
       runPasses(*scheduled.kernels, addLoweringPasses);
@@ -226,6 +256,8 @@ Compiled compile(std::string_view source, const attnc_compile_options &options) 
     return result;
   }
   result.output = bundle.serialize();
+  if (entry)
+    entry->store(result.output);
   return result;
 }
 

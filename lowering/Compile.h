@@ -21,6 +21,7 @@ struct Compiled {
   Bundle bundle;
   /// What the options ask for: text, or the serialised bundle.
   std::string output;
+  bool wasCached = false;
 };
 Compiled compile(std::string_view source, const attnc_compile_options &options);
 

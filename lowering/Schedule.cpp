@@ -2,35 +2,13 @@
 
 #include "lowering/passes/Passes.h"
 #include "lowering/planner/Planner.h"
-
-#include "lowering/schedule/Logits.h"
+#include "lowering/schedule/Merge.h"
 #include "runtime/Error.h"
 
 namespace attnc {
 
 #define GEN_PASS_DEF_SCHEDULE
 #include "lowering/passes/Passes.h.inc"
-
-/// Gives the bytes of workspace.
-static Host addForwardKernels(ModuleOp module, const Program &program, const Program *audit,
-                              const ForwardConfig &config, Formulas &host, Variant &variant) {
-  Regions planMemory{host[Quantity::PlanAddress]};
-  Plan plan(program, attn::Axis::Q, config.tiles, host, planMemory);
-  variant.plan = describePlans(program, plan, planMemory, host);
-  HeadPacking packing(plan, host, Logits::allowsSharedTiles(program), config.slices(program).count);
-  WorkOrder order(plan, host, packing.columnsPerSequence);
-  order.require(variant, host);
-  if (plan.isNeeded) {
-    addPlanKernels(module, "plan", program, audit, plan, host, variant.kernels);
-    if (!config.isPortable)
-      variant.kernels.push_back(buildResetKernel(module, host));
-  }
-  ForwardWork work{program, audit, config, plan, packing, order};
-  variant.kernels.push_back(
-      (config.isPortable ? buildMmaForward : buildHopperForward)(module, work, host));
-  // Only the ticket counter, in a cache line of its own.
-  return plan.isNeeded ? 128 : 0;
-}
 
 Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted) {
   Program program(module);
@@ -49,8 +27,13 @@ Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted)
     std::unique_ptr<Program> audit = auditModule ? std::make_unique<Program>(auditModule) : nullptr;
     ForwardConfig config = planForward(program, wanted.arch, wanted.tiles);
     choose(config.tiles, config.isPortable);
+    ForwardConfig forShort = program.decodes() ? planShort(program, wanted.arch, config) : config;
     workspaceBytes =
-        addForwardKernels(*result.kernels, program, audit.get(), config, host, variant);
+        addForwardKernels(*result.kernels, program, audit.get(), config, forShort, host, variant);
+  } else if (wanted.direction == Direction::Merge) {
+    choose({}, true);
+    variant.plan = {Host(0).in(host)};
+    addMergeKernel(*result.kernels, program.dtype(), host, variant);
   } else {
     BackwardConfig config = planBackward(program, wanted.arch, wanted.tiles);
     choose(config.tiles(), config.isPortable());
@@ -80,6 +63,8 @@ struct Schedule : impl::ScheduleBase<Schedule> {
                                           return resultsOf(score.getBody()).size() > attn::kSlope;
                                         }),
               "the score has no slope; run attn-prepare on a problem with `backward`");
+      require(!backward || !findOp<attn::ProblemOp>(module).getPaged(),
+              "a paged cache has no gradients");
       Direction direction = backward ? Direction::Backward : Direction::Forward;
       module.getBodyRegion().takeBody(
           schedule(module, nullptr, {arch, direction, {blockM, blockN, stages, warps}})

@@ -1,13 +1,12 @@
 #include "lowering/Tuning.h"
 
+#include "lowering/UserFiles.h"
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/MemoryBuffer.h"
-#include "llvm/Support/Path.h"
-#include "llvm/Support/Process.h"
 
 namespace attnc {
 namespace {
@@ -26,8 +25,8 @@ std::string keyOf(const Bundle &bundle, const Variant &variant) {
              problem.packed ? " packed" : "", problem.dropout ? " dropout" : "");
   if (problem.listBlockQ)
     key += concat(" lists=", problem.listBlockQ, ",", problem.listBlockKv);
-  if (variant.direction == Direction::Forward)
-    return key;
+  if (variant.direction != Direction::Backward)
+    return concat(key, problem.paged ? " paged" : "", problem.decode ? " decode" : "");
   key += problem.deterministic ? " backward deterministic" : " backward";
   for (const Parameter &parameter : bundle.parameters)
     key += parameter.learned ? " grad=" + parameter.name : "";
@@ -36,14 +35,8 @@ std::string keyOf(const Bundle &bundle, const Variant &variant) {
 
 /// Empty if there is no folder for it.
 std::string pathOf(const std::string &key) {
-  llvm::SmallString<256> path;
-  if (std::optional<std::string> chosen = llvm::sys::Process::GetEnv("ATTNC_TUNING_DIR"))
-    path = *chosen;
-  else if (llvm::sys::path::cache_directory(path))
-    llvm::sys::path::append(path, "attnc", "tuning");
-  if (!path.empty())
-    llvm::sys::path::append(path, llvm::utohexstr(hashBytes(key), true) + ".json");
-  return std::string(path);
+  std::string folder = userFolder("ATTNC_TUNING_DIR", "tuning");
+  return folder.empty() ? "" : concat(folder, "/", llvm::utohexstr(hashBytes(key), true), ".json");
 }
 
 } // namespace
@@ -76,15 +69,9 @@ std::string rememberTiles(const Bundle &bundle, const Variant &variant) {
   llvm::json::Object stored{{"version", kTuningVersion}, {"key", key}};
   for (auto [name, field] : kFields)
     stored[name] = variant.tiles.*field;
-  std::error_code made = llvm::sys::fs::create_directories(llvm::sys::path::parent_path(path));
-  // This writes a temporary file and renames it, so a reader never sees half of one.
-  llvm::Error written =
-      made ? llvm::errorCodeToError(made) : llvm::writeToOutput(path, [&](llvm::raw_ostream &out) {
-        out << llvm::json::Value(std::move(stored)) << "\n";
-        return llvm::Error::success();
-      });
-  if (written)
-    fail(ATTNC_INVALID_ARGUMENT, "cannot write ", path, ": ", llvm::toString(std::move(written)));
+  std::string text = llvm::formatv("{0}\n", llvm::json::Value(std::move(stored)));
+  if (std::error_code error = writeAtomically(path, text))
+    fail(ATTNC_INVALID_ARGUMENT, "cannot write ", path, ": ", error.message());
   return path;
 }
 

@@ -182,6 +182,10 @@ attnc_status attnc_backward(const attnc_module *module, const attnc_call *call) 
   return guarded([&] { given(module, "module").run(call, Direction::Backward); });
 }
 
+attnc_status attnc_merge(const attnc_module *module, const attnc_merge_call *call) {
+  return guarded([&] { given(module, "module").merge(call); });
+}
+
 attnc_status attnc_plan_fill(const attnc_module *module, const attnc_call *call, attnc_plan *plan) {
   return guarded([&] { given(module, "module").fillPlan(call, plan); });
 }

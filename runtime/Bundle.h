@@ -15,6 +15,9 @@ namespace attnc {
 
 constexpr int32_t kBundleVersion = 1;
 
+/// A decode bundle splits the keys of sequences that have at most this many queries.
+constexpr int64_t kMostDecodeQueries = 16;
+
 /// What is fixed when a program is compiled, besides the architecture and the tiles.
 struct Problem {
   int32_t dtype = ATTNC_BF16;
@@ -23,6 +26,7 @@ struct Problem {
   /// The block size of the caller's block lists; 0 without them.
   int32_t listBlockQ = 0, listBlockKv = 0;
   bool dropout = false, backward = false, deterministic = false;
+  bool paged = false, decode = false;
 };
 
 struct Tiles {
@@ -72,6 +76,9 @@ struct Argument {
   int32_t source = 0;
 };
 
+/// The name of the kernel that has a variant's `decodeTiles`.
+constexpr std::string_view kDecodeKernel = "decode";
+
 struct Kernel {
   /// Consecutive kernels of a `Round` run together, once for each of the variant's rounds.
   enum class Stage : uint8_t { Plan, Attention, Round, Count };
@@ -105,7 +112,7 @@ struct PlanShape {
   std::vector<FormulaId> shapeKeys, valueKeys;
 };
 
-enum class Direction : uint8_t { Forward, Backward, Count };
+enum class Direction : uint8_t { Forward, Backward, Merge, Count };
 
 struct Variant {
   int32_t arch = 0;
@@ -123,6 +130,8 @@ struct Variant {
   /// Both are empty in a bundle for the simulator alone. The driver assembles the PTX if there is
   /// no cubin, or if it is too old for this one.
   std::string ptx, cubin;
+  /// Of a decode bundle's kernel for short queries.
+  Tiles decodeTiles;
 
   int32_t sharedBytes() const {
     return std::ranges::max(kernels, {}, &Kernel::sharedBytes).sharedBytes;

@@ -25,7 +25,7 @@ void check(bool holds, const char *what) {
 // clang-format off
 void fields(auto &io, Problem &x) {
   io(x.dtype, x.headDim, x.vHeadDim, x.packed, x.listBlockQ, x.listBlockKv, x.dropout, x.backward,
-     x.deterministic);
+     x.deterministic, x.paged, x.decode);
 }
 void fields(auto &io, Tiles &x) { io(x.blockM, x.blockN, x.stages, x.warps); }
 void fields(auto &io, Parameter::Size &x) { io(x.name, x.constant); }
@@ -44,7 +44,7 @@ void fields(auto &io, PlanShape &x) {
 }
 void fields(auto &io, Variant &x) {
   io(x.arch, x.direction, x.tiles, x.isPortable, x.rounds, x.formulas, x.requirements,
-     x.workspaceBytes, x.plan, x.kernels, x.ptx, x.cubin);
+     x.workspaceBytes, x.plan, x.kernels, x.ptx, x.cubin, x.decodeTiles);
 }
 void fields(auto &io, Bundle &x) { io(x.source, x.fileName, x.problem, x.parameters, x.variants); }
 // clang-format on
@@ -146,7 +146,9 @@ void validate(const Variant &variant) {
                            plan.batchTables, plan.rows, plan.rowBytes});
   checkFormulas(plan.shapeKeys);
   checkFormulas(plan.valueKeys);
-  check(variant.tiles.blockM > 0 && variant.tiles.blockN > 0, "a tile is empty");
+  check(variant.direction == Direction::Merge ||
+            (variant.tiles.blockM > 0 && variant.tiles.blockN > 0),
+        "a tile is empty");
   check(!variant.kernels.empty(), "a variant has no kernel");
   for (const Requirement &requirement : variant.requirements)
     checkFormulas(std::array{requirement.value});

@@ -25,17 +25,30 @@ attnc_bundle_info Bundle::describe(int32_t arch) const {
                          .dropout = problem.dropout,
                          .backward = problem.backward,
                          .deterministic = problem.deterministic,
-                         .arch_count = static_cast<int32_t>(archs().size())};
+                         .arch_count = static_cast<int32_t>(archs().size()),
+                         .paged = problem.paged,
+                         .decode = problem.decode};
   for (const Variant &variant : variants) {
-    if (variant.arch != arch)
+    if (variant.arch != arch || variant.direction == Direction::Merge)
       continue;
+    int32_t sharedBytes = 0;
+    for (const Kernel &kernel : variant.kernels) {
+      if (kernel.name != kDecodeKernel) {
+        sharedBytes = std::max(sharedBytes, kernel.sharedBytes);
+        continue;
+      }
+      info.decode_block_m = variant.decodeTiles.blockM;
+      info.decode_stages = variant.decodeTiles.stages;
+      info.decode_warps = variant.decodeTiles.warps;
+      info.decode_shared_bytes = kernel.sharedBytes;
+    }
     auto [blockM, blockN, stages, warps] = variant.tiles;
     (variant.direction == Direction::Forward
          ? std::tie(info.block_m, info.block_n, info.stages, info.warps, info.shared_bytes,
                     info.portable)
          : std::tie(info.bwd_block_m, info.bwd_block_n, info.bwd_stages, info.bwd_warps,
                     info.bwd_shared_bytes, info.bwd_portable)) =
-        std::tuple(blockM, blockN, stages, warps, variant.sharedBytes(), variant.isPortable);
+        std::tuple(blockM, blockN, stages, warps, sharedBytes, variant.isPortable);
   }
   return info;
 }

@@ -11,17 +11,6 @@ namespace {
 
 using Purpose = Call::Purpose;
 
-struct ShapeText {
-  std::span<const int64_t> sizes;
-};
-
-std::ostream &operator<<(std::ostream &out, ShapeText shape) {
-  out << '[';
-  for (const int64_t &size : shape.sizes)
-    out << (&size == shape.sizes.data() ? "" : ", ") << size;
-  return out << ']';
-}
-
 class CallReader {
 public:
   CallReader(Call &call, const Bundle &bundle, const attnc_call &raw, Purpose purpose,
@@ -34,6 +23,7 @@ public:
       fail(ATTNC_UNSUPPORTED, "gradients need a bundle compiled with --backward");
     readMatrices();
     readSequences();
+    readPages();
     readPositions();
     readBlockLists();
     readBindings();
@@ -63,52 +53,26 @@ private:
 
   bool computes() const { return purpose >= Purpose::Reference; }
 
-  /// A rank of -1 accepts any.
-  static Operand tensor(const attnc_tensor *from, const char *name, int32_t dtype, int32_t rank,
-                        bool needsData) {
-    attnc_tensor view = readStruct(from, name);
-    require(view.dtype == dtype, name, " must be ", dtypeName(dtype), ", not ",
-            dtypeName(view.dtype));
-    require(view.rank >= 0 && view.rank <= 4, name, " has rank ", view.rank, "; the most is 4");
-    ShapeText shape{{view.shape, static_cast<size_t>(view.rank)}};
-    require(rank < 0 || view.rank == rank, name, " must have ", rank,
-            " dimension(s), but its shape is ", shape);
-
-    Operand operand{name, true, dtype, 0, addressOf(view.data), {1, 1, 1, 1}};
-    int64_t bytes = dtypeBytes(dtype);
-    for (int32_t i = 0; i < view.rank; ++i) {
-      require(view.shape[i] >= 0, name, " has a negative size: ", shape);
-      operand.sizes[i] = view.shape[i];
-      if (view.shape[i] <= 1)
-        continue;
-      constexpr int64_t kFarthest = int64_t{1} << 56;
-      int64_t reach = combine(Formula::Kind::Multiply, view.shape[i], view.strides[i]);
-      require(reach > -kFarthest && reach < kFarthest, name, "'s strides overflow an address");
-      operand.strides[i] = view.strides[i] * bytes;
-    }
-    if (needsData && !operand.isEmpty()) {
-      require(view.data != nullptr, name, "'s data is NULL");
-      require(operand.address % bytes == 0, name, "'s address must be a multiple of ", bytes,
-              " bytes");
-    }
-    return operand;
-  }
-
   Operand metadata(const attnc_tensor *from, const char *name, int32_t rank) const {
-    return tensor(from, name, ATTNC_I32, rank, purpose > Purpose::Sizes);
+    return Operand::read(from, name, ATTNC_I32, rank, purpose > Purpose::Sizes);
   }
 
   //===-- Q, K, V and the results -------------------------------------------------------------===//
 
-  Operand matrix(const attnc_tensor *from, const char *name, int32_t dtype, int64_t dim) const {
+  Operand matrix(const attnc_tensor *from, const char *name, int32_t dtype, int64_t dim,
+                 bool ofKeys) const {
     require(from != nullptr, name, " is NULL");
     int32_t rank = readStruct(from, name).rank;
     if (rank == 3 && !problem.packed && raw.cu_seqlens_q)
       fail(ATTNC_UNSUPPORTED, "a packed batch needs a bundle compiled with --packed");
-    Operand x = tensor(from, name, dtype, problem.packed ? 3 : 4, computes());
-    if (problem.packed) {
+    bool isPaged = ofKeys && problem.paged, isPacked = problem.packed && !isPaged;
+    Operand x = Operand::read(from, name, dtype, isPacked ? 3 : 4, computes());
+    if (isPacked) {
       x.sizes = {1, x.sizes[1], x.sizes[0], x.sizes[2]};
       x.strides = {0, x.strides[1], x.strides[0], x.strides[2]};
+    } else if (isPaged) {
+      std::swap(x.sizes[1], x.sizes[2]);
+      std::swap(x.strides[1], x.strides[2]);
     }
     require(x.sizes[3] == dim, name, "'s head size is ", x.sizes[3], ", but must be ", dim);
     for (int64_t size : x.sizes)
@@ -126,18 +90,12 @@ private:
     return x;
   }
 
-  static void matchSizes(const Operand &x, const Operand &like) {
-    constexpr std::array kNames = {"batch size", "head count", "length"};
-    for (size_t i = 0; i < kNames.size(); ++i)
-      require(x.sizes[i] == like.sizes[i], x.name, "'s ", kNames[i], " is ", x.sizes[i], ", but ",
+  static void matchSizes(const Operand &x, const Operand &like, bool isPaged = false) {
+    std::array names = {isPaged ? "page count" : "batch size", "head count",
+                        isPaged ? "page size" : "length"};
+    for (size_t i = 0; i < names.size(); ++i)
+      require(x.sizes[i] == like.sizes[i], x.name, "'s ", names[i], " is ", x.sizes[i], ", but ",
               like.name, "'s is ", like.sizes[i]);
-  }
-
-  static Operand written(Operand x) {
-    for (size_t i = 0; i < x.sizes.size() && !x.isEmpty(); ++i)
-      require(x.sizes[i] == 1 || x.strides[i] != 0, x.name, " is written, so no stride may be 0");
-    x.isWritten = true;
-    return x;
   }
 
   int32_t resultType(int32_t dtype) const {
@@ -147,14 +105,14 @@ private:
   /// A result, or its gradient, with a row for each of `like`'s.
   Operand matrixLike(Role like, const attnc_tensor *from, const char *name, int32_t dtype,
                      int64_t dim) const {
-    Operand x = matrix(from, name, dtype, dim);
-    matchSizes(x, call[like]);
+    Operand x = matrix(from, name, dtype, dim, like == Role::K);
+    matchSizes(x, call[like], like == Role::K && problem.paged);
     return x;
   }
 
   /// One number for each query.
   Operand rowValues(const attnc_tensor *from, const char *name, int32_t dtype) const {
-    Operand x = tensor(from, name, dtype, problem.packed ? 2 : 3, true);
+    Operand x = Operand::read(from, name, dtype, problem.packed ? 2 : 3, true);
     if (problem.packed) {
       std::ranges::rotate(x.sizes, x.sizes.end() - 1);
       std::ranges::rotate(x.strides, x.strides.end() - 1);
@@ -164,10 +122,14 @@ private:
   }
 
   void readMatrices() {
-    const Operand &q = call[Role::Q] = matrix(raw.q, "q", problem.dtype, problem.headDim);
-    const Operand &k = call[Role::K] = matrix(raw.k, "k", problem.dtype, problem.headDim);
-    require(k.sizes[0] == q.sizes[0], "k's batch size is ", k.sizes[0], ", but q's is ",
-            q.sizes[0]);
+    if (!problem.paged && (raw.page_table || raw.kv_lens))
+      fail(ATTNC_UNSUPPORTED, "page_table and kv_lens need a bundle compiled with --paged");
+    require(!problem.paged || (raw.page_table && raw.kv_lens),
+            "this bundle was compiled with --paged, so the call needs page_table and kv_lens");
+    const Operand &q = call[Role::Q] = matrix(raw.q, "q", problem.dtype, problem.headDim, false);
+    const Operand &k = call[Role::K] = matrix(raw.k, "k", problem.dtype, problem.headDim, true);
+    require(problem.paged || k.sizes[0] == q.sizes[0], "k's batch size is ", k.sizes[0],
+            ", but q's is ", q.sizes[0]);
     int64_t heads = call[Quantity::Heads] = q.sizes[1];
     int64_t kvHeads = call[Quantity::KvHeads] = k.sizes[1];
     require(kvHeads == 0 ? heads == 0 : heads % kvHeads == 0, "q's ", heads,
@@ -178,7 +140,7 @@ private:
     if (!computes() || (isBackward && purpose == Purpose::Reference))
       return;
 
-    auto result = [&](const Operand &x) { return isBackward ? x : written(x); };
+    auto result = [&](const Operand &x) { return isBackward ? x : x.written(); };
     call[Role::Out] =
         result(matrixLike(Role::Q, raw.out, "out", resultType(problem.dtype), problem.vHeadDim));
     if (raw.lse || isBackward)
@@ -198,15 +160,39 @@ private:
       return;
     }
     const Operand &q = call[Role::QStarts] = metadata(raw.cu_seqlens_q, "cu_seqlens_q", 1);
+    require(q.sizes[0] > 0 && q.sizes[0] < kLengthLimit,
+            "cu_seqlens_q must have batch + 1 entries, but has ", q.sizes[0]);
+    call[Quantity::Batch] = q.sizes[0] - 1;
+    call[Quantity::QLen] = bounded(qRows, raw.max_q_len);
+    if (problem.paged)
+      return;
     const Operand &kv = call[Role::KvStarts] = metadata(raw.cu_seqlens_kv, "cu_seqlens_kv", 1);
-    require(q.sizes[0] == kv.sizes[0] && q.sizes[0] > 0 && q.sizes[0] < kLengthLimit,
+    require(q.sizes[0] == kv.sizes[0],
             "cu_seqlens_q and cu_seqlens_kv must both have batch + 1 entries, but have ",
             q.sizes[0], " and ", kv.sizes[0]);
-    require(raw.max_q_len >= 0 && raw.max_kv_len >= 0,
-            "max_q_len and max_kv_len cannot be negative");
-    call[Quantity::Batch] = q.sizes[0] - 1;
-    call[Quantity::QLen] = raw.max_q_len ? std::min(raw.max_q_len, qRows) : qRows;
-    call[Quantity::KvLen] = raw.max_kv_len ? std::min(raw.max_kv_len, kvRows) : kvRows;
+    call[Quantity::KvLen] = bounded(kvRows, raw.max_kv_len);
+  }
+
+  static int64_t bounded(int64_t rows, int64_t most) {
+    require(most >= 0, "max_q_len and max_kv_len cannot be negative");
+    return most ? std::min(most, rows) : rows;
+  }
+
+  void readPages() {
+    if (!problem.paged)
+      return;
+    require(!raw.cu_seqlens_kv, "a paged cache takes kv_lens, not cu_seqlens_kv");
+    const Operand &table = call[Role::PageTable] = metadata(raw.page_table, "page_table", 2);
+    const Operand &lengths = call[Role::KvLens] = metadata(raw.kv_lens, "kv_lens", 1);
+    for (const Operand *x : {&table, &lengths})
+      require(x->sizes[0] == call[Quantity::Batch], x->name, " is for ", x->sizes[0],
+              " sequences, but the batch has ", call[Quantity::Batch]);
+    int64_t pageSize = call[Role::K].sizes[2];
+    require(pageSize > 0, "k's page size must be at least 1");
+    int64_t longest = call[Quantity::KvLen] =
+        bounded(combine(Formula::Kind::Multiply, table.sizes[1], pageSize), raw.max_kv_len);
+    require(longest < kLengthLimit, "page_table has room for ", longest,
+            " keys in a sequence; the limit is below 2^30");
   }
 
   /// Whether it is a number that the host can see.
@@ -235,8 +221,8 @@ private:
             start + length, "; the limit is below 2^30");
     if (!wholeIsKnown)
       return start + length;
-    // The lengths of a packed batch are only bounds.
-    require(problem.packed || call[whole].number >= start + length, call[whole].name, " is ",
+    bool isOnlyBound = problem.packed || (problem.paged && whole == Role::KvWhole);
+    require(isOnlyBound || call[whole].number >= start + length, call[whole].name, " is ",
             call[whole].number, ", but the chunk ends at ", start + length);
     return call[whole].number;
   }
@@ -325,8 +311,8 @@ private:
       return number(parameter, value.number);
     }
     auto rank = static_cast<int32_t>(parameter.sizes.size());
-    Operand x =
-        tensor(value.tensor, name, parameter.dtype, isScalar ? -1 : rank, purpose > Purpose::Sizes);
+    Operand x = Operand::read(value.tensor, name, parameter.dtype, isScalar ? -1 : rank,
+                              purpose > Purpose::Sizes);
     require(!isScalar || std::ranges::count(x.sizes, 1) == 4, "'", name,
             "' is a scalar, but was given a tensor that does not have one element");
     for (size_t i = 0; i < parameter.sizes.size(); ++i)
@@ -396,16 +382,24 @@ private:
     if (!raw.dropout_state)
       return;
     const Operand &state = call[Role::DropoutState] =
-        tensor(raw.dropout_state, "dropout_state", ATTNC_I64, 1, computes());
+        Operand::read(raw.dropout_state, "dropout_state", ATTNC_I64, 1, computes());
     require(state.sizes[0] == 2, "dropout_state must hold a seed and an offset, but has ",
             state.sizes[0], " elements");
   }
 
   void readSplitting() {
     constexpr int32_t kMostSplits = 1024;
-    require(raw.splits >= 0 && raw.splits <= kMostSplits, "splits must be from 1 to ",
-            withCommas(kMostSplits), ", not ", raw.splits);
+    if (raw.splits < 0 || raw.splits > kMostSplits)
+      fail(ATTNC_INVALID_ARGUMENT, "splits must be from 1 to ", withCommas(kMostSplits), ", not ",
+           raw.splits);
     call[Quantity::Splits] = raw.splits;
+    require(raw.split_size >= 0, "split_size cannot be negative");
+    if (!problem.decode && (raw.split_size || raw.omit_sink))
+      fail(ATTNC_UNSUPPORTED, "split_size and omit_sink need a bundle compiled with --decode");
+    if (isBackward && raw.omit_sink)
+      fail(ATTNC_UNSUPPORTED, "the backward pass cannot omit the sink");
+    call[Quantity::SplitSize] = std::min(raw.split_size, kLengthLimit);
+    call[Quantity::OmitSink] = raw.omit_sink ? 1 : 0;
     require(raw.stored_tile_cap >= 0, "stored_tile_cap cannot be negative");
     call[Quantity::StoredTileCap] = raw.stored_tile_cap ? raw.stored_tile_cap : int64_t{1} << 30;
   }
@@ -417,12 +411,12 @@ private:
       fail(ATTNC_UNSUPPORTED, "the gradient of '", name, "' needs a bundle compiled with --grad ",
            name);
     try {
-      Operand x = tensor(value.tensor, "it", resultType(ATTNC_F32), -1, true);
+      Operand x = Operand::read(value.tensor, "it", resultType(ATTNC_F32), -1, true);
       std::array<int64_t, 4> wanted = {1, 1, 1, 1};
       std::copy_n(call.parameters[index].sizes.begin(), parameter.sizes.size(), wanted.begin());
       require(x.sizes == wanted, "it must have the shape ",
               ShapeText{{wanted.data(), parameter.sizes.size()}});
-      x = written(x);
+      x = x.written();
       x.name = name;
       return x;
     } catch (const Error &error) {
@@ -435,9 +429,9 @@ private:
     call[Role::DOut] = matrixLike(Role::Q, raw.dout, "dout", problem.dtype, problem.vHeadDim);
     if (raw.dlse)
       call[Role::DLse] = rowValues(raw.dlse, "dlse", ATTNC_F32);
-    call[Role::DQ] = written(matrixLike(Role::Q, raw.dq, "dq", dtype, problem.headDim));
-    call[Role::DK] = written(matrixLike(Role::K, raw.dk, "dk", dtype, problem.headDim));
-    call[Role::DV] = written(matrixLike(Role::K, raw.dv, "dv", dtype, problem.vHeadDim));
+    call[Role::DQ] = matrixLike(Role::Q, raw.dq, "dq", dtype, problem.headDim).written();
+    call[Role::DK] = matrixLike(Role::K, raw.dk, "dk", dtype, problem.headDim).written();
+    call[Role::DV] = matrixLike(Role::K, raw.dv, "dv", dtype, problem.vHeadDim).written();
     readNamed(raw.gradients, raw.gradient_count, "a gradient", call.gradients,
               [&](size_t index, const attnc_value &value) { return gradientOf(index, value); });
     for (size_t i = 0; i < declared.size(); ++i)
@@ -448,43 +442,40 @@ private:
 
 } // namespace
 
-int64_t Operand::field(int64_t index) const {
-  constexpr auto kSize = static_cast<int64_t>(Field::Size);
-  constexpr auto kStride = static_cast<int64_t>(Field::Stride);
-  if (index < kSize)
-    return std::array<int64_t, kSize>{given ? 1 : 0, number, address}[index];
-  return index < kStride ? sizes[index - kSize] : strides[index - kStride];
-}
-
 Call::Call(const Bundle &bundle, const attnc_call *call, Purpose purpose, Direction direction) {
   CallReader(*this, bundle, readStruct(call, "call"), purpose, direction).read();
 }
 
-std::vector<int64_t> Call::evaluate(const std::vector<Formula> &formulas) const {
-  std::vector<int64_t> values;
-  values.reserve(formulas.size());
-  for (auto [kind, a, b] : formulas) {
-    switch (kind) {
-    case Formula::Kind::Constant:
-      values.push_back(a);
-      break;
-    case Formula::Kind::Quantity:
-      values.push_back(quantities[a]);
-      break;
-    case Formula::Kind::Role:
-      values.push_back(roles[a].field(b));
-      break;
-    case Formula::Kind::Parameter:
-      values.push_back(parameters[a].field(b));
-      break;
-    case Formula::Kind::Gradient:
-      values.push_back(gradients[a].field(b));
-      break;
-    default:
-      values.push_back(combine(kind, values[a], values[b]));
-    }
+[[gnu::always_inline]] static inline int64_t valueOf(const Formula &formula, const Call &call,
+                                                     const int64_t *earlier) {
+  auto [kind, a, b] = formula;
+  switch (kind) {
+  case Formula::Kind::Constant:
+    return a;
+  case Formula::Kind::Quantity:
+    return call.quantities[a];
+  case Formula::Kind::Role:
+    return call.roles[a].field(b);
+  case Formula::Kind::Parameter:
+    return call.parameters[a].field(b);
+  case Formula::Kind::Gradient:
+    return call.gradients[a].field(b);
+  default:
+    return combine(kind, earlier[a], earlier[b]);
   }
+}
+
+std::vector<int64_t> Call::evaluate(const std::vector<Formula> &formulas) const {
+  std::vector<int64_t> values(formulas.size());
+  for (size_t id = 0; id < values.size(); ++id)
+    values[id] = valueOf(formulas[id], *this, values.data());
   return values;
+}
+
+void Call::update(const std::vector<Formula> &formulas, std::span<const FormulaId> which,
+                  std::vector<int64_t> &values) const {
+  for (FormulaId id : which)
+    values[id] = valueOf(formulas[id], *this, values.data());
 }
 
 } // namespace attnc

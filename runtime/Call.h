@@ -3,6 +3,7 @@
 #define ATTNC_RUNTIME_CALL_H
 
 #include "runtime/Bundle.h"
+#include "runtime/Operand.h"
 
 #include <algorithm>
 #include <optional>
@@ -12,27 +13,6 @@ namespace attnc {
 /// Lengths and positions stay below this.
 constexpr int64_t kLengthLimit = int64_t{1} << 30;
 
-/// A tensor or a number. Dimensions past the rank have size 1.
-struct Operand {
-  const char *name = "";
-  bool given = false;
-  int32_t dtype = 0;
-  /// A float's bits.
-  int64_t number = 0;
-  /// 0 for a number.
-  int64_t address = 0;
-  std::array<int64_t, 4> sizes{};
-  /// In bytes, and 0 along a size of 1.
-  std::array<int64_t, 4> strides{};
-  bool isWritten = false;
-
-  int64_t field(int64_t index) const;
-  bool isEmpty() const { return std::ranges::find(sizes, 0) != sizes.end(); }
-  int64_t at(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
-    return address + i * strides[0] + j * strides[1] + k * strides[2] + l * strides[3];
-  }
-};
-
 struct Call {
   /// How much of the call must be there.
   enum class Purpose : uint8_t { PlanSize, Sizes, Plan, Reference, Launch };
@@ -40,6 +20,7 @@ struct Call {
   /// Throws an Error that names the argument at fault.
   Call(const Bundle &bundle, const attnc_call *call, Purpose purpose,
        Direction direction = Direction::Forward);
+  Call(const Bundle &bundle, const attnc_merge_call *call);
 
   std::array<int64_t, static_cast<size_t>(Quantity::Count)> quantities{};
   std::array<Operand, static_cast<size_t>(Role::Count)> roles;
@@ -56,6 +37,9 @@ struct Call {
   const Operand &operator[](Role which) const { return roles[static_cast<size_t>(which)]; }
 
   std::vector<int64_t> evaluate(const std::vector<Formula> &formulas) const;
+  /// Evaluates only `which` again, in that order.
+  void update(const std::vector<Formula> &formulas, std::span<const FormulaId> which,
+              std::vector<int64_t> &values) const;
 };
 
 /// A packed sequence's rows, clamped as kernels clamp them.

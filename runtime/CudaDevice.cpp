@@ -3,6 +3,8 @@
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
 
+#include <memory_resource>
+
 namespace attnc {
 namespace {
 
@@ -120,11 +122,14 @@ public:
   void launch(const Launch &launch) const override {
     CudaDevice::Scope scope(device);
     const Kernel &kernel = launch.kernel;
-    std::vector<cuda::EncodedTensorMap> maps(kernel.tensorMaps.size());
+    // The heap would take longer than all the rest.
+    std::array<std::byte, 4096> stack;
+    std::pmr::monotonic_buffer_resource arena(stack.data(), stack.size());
+    std::pmr::vector<cuda::EncodedTensorMap> maps(kernel.tensorMaps.size(), &arena);
     for (size_t i = 0; i < maps.size(); ++i)
       encode(launch.tensorMap(i), maps[i]);
     // Little-endian, so an i32 argument is the start of its 64-bit value.
-    std::vector<const void *> arguments;
+    std::pmr::vector<const void *> arguments(&arena);
     arguments.reserve(kernel.arguments.size());
     for (auto [kind, source] : kernel.arguments)
       arguments.push_back(kind == Argument::Kind::TensorMap

@@ -3,6 +3,8 @@
 #ifndef ATTNC_RUNTIME_FORMULA_H
 #define ATTNC_RUNTIME_FORMULA_H
 
+#include <algorithm>
+#include <bit>
 #include <compare>
 #include <cstdint>
 
@@ -28,13 +30,15 @@ enum class Quantity : uint8_t {
   DropoutOffset,
   StoredTileCap,
   Round,
+  SplitSize, // 0 if the caller leaves it open
+  OmitSink,
   Count
 };
 
 /// A call's tensors and values, besides the program's parameters.
 enum class Role : uint8_t {
   Q, // these five have the dimensions [batch, heads, rows, dim]; a packed batch counts as one
-  K,
+  K, // for a paged cache, [pages, heads, rows, dim]
   V,
   Out,
   Lse,
@@ -54,6 +58,10 @@ enum class Role : uint8_t {
   DQ,
   DK,
   DV,
+  PageTable,
+  KvLens,
+  PartOuts, // in a merge, these two, Out and Lse have the caller's dimensions
+  PartLses,
   Count
 };
 
@@ -88,8 +96,35 @@ struct Formula {
   auto operator<=>(const Formula &) const = default;
 };
 
-/// Applies a kind from Add on to values.
-int64_t combine(Formula::Kind kind, int64_t a, int64_t b);
+/// Applies a kind from Add on to values. It is inline because a launch applies hundreds.
+inline int64_t combine(Formula::Kind kind, int64_t a, int64_t b) {
+  int64_t exact = 0;
+  switch (kind) {
+  case Formula::Kind::Add:
+    return !__builtin_add_overflow(a, b, &exact) ? exact : a < 0 ? INT64_MIN : INT64_MAX;
+  case Formula::Kind::Subtract:
+    return !__builtin_sub_overflow(a, b, &exact) ? exact : a < 0 ? INT64_MIN : INT64_MAX;
+  case Formula::Kind::Multiply:
+    return !__builtin_mul_overflow(a, b, &exact) ? exact
+           : (a < 0) != (b < 0)                  ? INT64_MIN
+                                                 : INT64_MAX;
+  case Formula::Kind::Divide:
+    return b == 0 ? 0 : b == -1 && a == INT64_MIN ? INT64_MAX : a / b;
+  case Formula::Kind::Min:
+    return std::min(a, b);
+  case Formula::Kind::Max:
+    return std::max(a, b);
+  case Formula::Kind::Less:
+    return a < b ? 1 : 0;
+  case Formula::Kind::ShiftLeft:
+    return static_cast<int64_t>(
+        std::clamp<__int128>(__int128{a} << std::clamp<int64_t>(b, 0, 63), INT64_MIN, INT64_MAX));
+  case Formula::Kind::CeilLog2:
+    return a <= 1 ? 0 : static_cast<int64_t>(std::bit_width(static_cast<uint64_t>(a - 1)));
+  default:
+    return 0;
+  }
+}
 
 } // namespace attnc
 

@@ -37,6 +37,19 @@ std::array<uint64_t, 3> planIdentity(const Module::Prepared &prepared) {
   return {plan.fingerprint, hashOf(plan.shapeKeys), hashOf(plan.valueKeys)};
 }
 
+std::vector<FormulaId> dependentsOf(Quantity quantity, const std::vector<Formula> &formulas) {
+  std::vector<bool> depends;
+  std::vector<FormulaId> found;
+  for (auto [kind, a, b] : formulas) {
+    depends.push_back(kind >= Formula::Kind::Add
+                          ? depends[a] || depends[b]
+                          : kind == Formula::Kind::Quantity && a == static_cast<int64_t>(quantity));
+    if (depends.back())
+      found.push_back(static_cast<FormulaId>(depends.size() - 1));
+  }
+  return found;
+}
+
 /// The device's own; else the latest portable one before it, or the earliest after it.
 int32_t chooseArch(const Bundle &bundle, const Device &device) {
   std::vector<int32_t> archs = bundle.archs();
@@ -68,6 +81,8 @@ Module::Module(std::shared_ptr<Device> onDevice, std::shared_ptr<const Bundle> o
     if (variant.arch == arch)
       checkSharedMemory(variant);
   executable = device->load(bundle, arch);
+  for (const Variant &variant : executable->variants())
+    planAddresses.push_back(dependentsOf(Quantity::PlanAddress, variant.formulas));
 }
 
 void Module::checkSharedMemory(const Variant &variant) const {
@@ -84,7 +99,6 @@ int64_t Module::Prepared::workspaceBytes() const {
 Module::Prepared Module::prepare(const attnc_call *raw, Call::Purpose purpose,
                                  Direction direction) const {
   Call call(*bundle, raw, purpose, direction);
-  call[Quantity::Multiprocessors] = device->multiprocessors;
   call[Quantity::PlanIsGiven] = call.plan ? 1 : 0;
   int64_t planOffset = 0;
   if (call.plan) {
@@ -92,8 +106,12 @@ Module::Prepared Module::prepare(const attnc_call *raw, Call::Purpose purpose,
       planOffset = prepare(raw, Call::Purpose::Sizes).planBytes();
     call[Quantity::PlanAddress] = addressOf(call.plan->memory) + planOffset;
   }
+  return chooseVariant(std::move(call), direction, planOffset);
+}
 
-  std::string refusal = concat("the bundle has no such pass for sm_", arch);
+Module::Prepared Module::chooseVariant(Call &&call, Direction direction, int64_t planOffset) const {
+  call[Quantity::Multiprocessors] = device->multiprocessors;
+  std::string refusal;
   const std::vector<Variant> &variants = executable->variants();
   for (size_t index = 0; index < variants.size(); ++index) {
     const Variant &variant = variants[index];
@@ -107,7 +125,8 @@ Module::Prepared Module::prepare(const attnc_call *raw, Call::Purpose purpose,
       return {std::move(call), index, variant, std::move(values), planOffset};
     refusal = concat("the call needs ", withCommas(values[unmet->value]), " ", unmet->what);
   }
-  fail(ATTNC_UNSUPPORTED, refusal);
+  fail(ATTNC_UNSUPPORTED,
+       refusal.empty() ? concat("the bundle has no such pass for sm_", arch) : refusal);
 }
 
 void Module::checkPlan(const Prepared &prepared) {
@@ -171,9 +190,14 @@ void Module::run(const attnc_call *raw, Direction direction) const {
   call.planBytes = prepared.planBytes();
   if (!call.plan && call.planBytes > 0) {
     call[Quantity::PlanAddress] = call[Quantity::WorkspaceAddress] + call.workspaceBytes;
-    prepared.values = call.evaluate(prepared.variant.formulas);
+    call.update(prepared.variant.formulas, planAddresses[prepared.index], prepared.values);
   }
   launch(prepared, !call.plan, true);
+}
+
+void Module::merge(const attnc_merge_call *raw) const {
+  Prepared prepared = chooseVariant({*bundle, raw}, Direction::Merge, 0);
+  launch(prepared, false, true);
 }
 
 std::vector<Direction> Module::directions() const {

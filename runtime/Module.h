@@ -29,6 +29,7 @@ public:
   static void checkPlan(const Prepared &prepared);
   attnc_bundle_info describe() const { return bundle->describe(arch); }
   void run(const attnc_call *call, Direction direction) const;
+  void merge(const attnc_merge_call *call) const;
   /// Of all the directions that the bundle has.
   int64_t planBytes(const attnc_call *call) const;
   void fillPlan(const attnc_call *call, attnc_plan *plan) const;
@@ -40,7 +41,10 @@ private:
   /// Of the variants that serve the device.
   int32_t arch;
   std::unique_ptr<Executable> executable;
+  /// For each variant, the formulas that must wait until a call's own plan has its place.
+  std::vector<std::vector<FormulaId>> planAddresses;
 
+  Prepared chooseVariant(Call &&call, Direction direction, int64_t planOffset) const;
   void checkSharedMemory(const Variant &variant) const;
   std::vector<Direction> directions() const;
   void launch(Prepared &prepared, bool plans, bool attends) const;

@@ -15,19 +15,27 @@ std::vector<char> download(Device &device, int64_t address, int64_t bytes, void 
   return copy;
 }
 
+std::vector<int32_t> downloadIntegers(Device &device, const Operand &list, void *stream) {
+  std::vector<int32_t> entries(list.sizes[0]);
+  if (entries.empty())
+    return entries;
+  int64_t last = list.at(list.sizes[0] - 1), low = std::min(list.address, last);
+  std::vector<char> copy = download(device, low, std::abs(last - list.address) + 4, stream);
+  for (int64_t i = 0; i < list.sizes[0]; ++i)
+    entries[i] = loadAs<int32_t>(&copy[list.at(i) - low]);
+  return entries;
+}
+
 std::vector<RowSpan> sequencesOf(Device &device, const Call &call, Role matrix, Role starts,
                                  Quantity longest) {
-  int64_t batch = call[Quantity::Batch];
-  std::vector<RowSpan> spans(batch, {0, call[longest]});
-  const Operand &table = call[starts];
-  if (!table.given)
-    return spans;
-  int64_t low = std::min(table.at(0), table.at(batch));
-  std::vector<char> copy =
-      download(device, low, std::abs(batch * table.strides[0]) + 4, call.stream);
-  auto entry = [&](int64_t b) { return loadAs<int32_t>(&copy[table.at(b) - low]); };
-  for (int64_t b = 0; b < batch; ++b)
-    spans[b] = RowSpan::between(entry(b), entry(b + 1), call[matrix].sizes[2], call[longest]);
+  std::vector<RowSpan> spans(call[Quantity::Batch], {0, call[longest]});
+  bool isPaged = matrix == Role::K && call[Role::KvLens].given;
+  std::vector<int32_t> entries =
+      downloadIntegers(device, call[isPaged ? Role::KvLens : starts], call.stream);
+  for (size_t b = 0; b < spans.size() && !entries.empty(); ++b)
+    spans[b] = isPaged ? RowSpan::between(0, entries[b], call[longest], call[longest])
+                       : RowSpan::between(entries[b], entries[b + 1], call[matrix].sizes[2],
+                                          call[longest]);
   return spans;
 }
 

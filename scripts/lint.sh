@@ -2,7 +2,7 @@
 # Checks the format and lints all code, after a build. With --fix, only reformats it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-mapfile -t sources < <(find dialect lowering runtime simulator tools test \
+mapfile -t sources < <(find bench dialect examples lowering runtime simulator tools test \
   -name '*.cpp' -o -name '*.h' -o -name '*.c')
 
 if [ "${1:-}" = --fix ]; then

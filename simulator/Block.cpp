@@ -42,6 +42,7 @@ History &Team::write(Allocation &allocation, int64_t index) {
     inUse |= clock[reader] < step;
   if (inUse)
     fail(ATTNC_DEVICE_ERROR, "overwrites ", allocation.name(index), " while it is in use");
+  history.needsFence = false;
   history.writer = actor;
   history.written = clock[actor];
   return history;

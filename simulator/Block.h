@@ -33,6 +33,8 @@ struct History {
   /// A team's warps are ordered only by meeting. These count the team's meetings before its last
   /// read and write of a stage that they share.
   int64_t readAt = -1, writtenAt = -1;
+  /// Whether a product can see the last write only through a fence.
+  bool needsFence = false;
 };
 
 struct Barrier {
@@ -77,7 +79,8 @@ struct Team {
   int64_t index, warps;
   size_t actor, next = 0;
   std::vector<Array> slots;
-  Clock clock;
+  /// Now, and at its last `tile.fence_products`.
+  Clock clock, fenced;
   /// Set while it waits: for what, and which round of a named barrier.
   std::function<std::string()> waitsFor;
   std::optional<uint32_t> meeting;
@@ -88,7 +91,7 @@ struct Team {
   };
   std::deque<Product> inFlight;
   uint64_t products = 0;
-  /// Each lands a `tile.copy_rows`.
+  /// Each lands a `tile.copy_rows`, or a `tile.gather_rows` without a barrier.
   std::deque<std::function<void()>> copies;
   int64_t meetings = 0;
 

@@ -51,7 +51,10 @@ Action matmul(tile::MatmulOp op) {
       Allocation &buffer = allocationOf(team, v.consume_front()->scalar());
       auto type = cast<tile::BufferType>(buffer.op.getType());
       Cell index = v.consume_front()->scalar();
-      ++product.operands.emplace_back(&team.read(buffer, index))->readsInFlight;
+      History &history = *product.operands.emplace_back(&team.read(buffer, index));
+      if (history.needsFence && team.fenced[history.writer] < history.written)
+        fail(ATTNC_DEVICE_ERROR, "multiplies ", buffer.name(index), " without a fence");
+      ++history.readsInFlight;
       const float *stage = stageOf(buffer, index);
       return hasPanel ? columnsOf(stage, type, v.consume_front()->scalar() * type.getPanelColumns(),
                                   type.getPanelColumns())

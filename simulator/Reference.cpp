@@ -24,7 +24,9 @@ double dot(const float *x, const float *y, int64_t size) {
 /// A copy of Q, K or V as floats, which hold its elements exactly.
 class Matrix {
 public:
-  explicit Matrix(const Operand &tensor) : sizes(tensor.sizes) {
+  /// `pageTable` is null unless the tensor is a paged cache.
+  explicit Matrix(const Operand &tensor, const Operand *pageTable = nullptr)
+      : sizes(tensor.sizes), pageTable(pageTable), zeros(sizes[3]) {
     elements.reserve(sizes[0] * sizes[1] * sizes[2] * sizes[3]);
     for (int64_t b = 0; b < sizes[0]; ++b)
       for (int64_t h = 0; h < sizes[1]; ++h)
@@ -35,12 +37,19 @@ public:
   }
 
   const float *row(int64_t b, int64_t h, int64_t row) const {
+    if (pageTable) {
+      b = loadAs<int32_t>(pointerTo(pageTable->at(b, row / sizes[2])));
+      row %= sizes[2];
+      if (b < 0 || b >= sizes[0])
+        return zeros.data();
+    }
     return &elements[((std::min(b, sizes[0] - 1) * sizes[1] + h) * sizes[2] + row) * sizes[3]];
   }
 
 private:
   std::array<int64_t, 4> sizes;
-  std::vector<float> elements;
+  const Operand *pageTable;
+  std::vector<float> elements, zeros;
 };
 
 void addScaled(double *sums, double factor, const float *row, int64_t size) {
@@ -130,11 +139,13 @@ public:
   Attention(ModuleOp program, const Bundle &bundle, const Call &call, bool plain)
       : problem(bundle.problem), call(call), dtype(plain ? problem.dtype : ATTNC_F64),
         group(call[Quantity::Heads] / std::max<int64_t>(call[Quantity::KvHeads], 1)),
-        queries(call[Role::Q]), keys(call[Role::K]), values(call[Role::V]),
+        queries(call[Role::Q]),
+        keys(call[Role::K], problem.paged ? &call[Role::PageTable] : nullptr),
+        values(call[Role::V], problem.paged ? &call[Role::PageTable] : nullptr),
         visibility(program, bundle, call) {
     if (auto op = findOp<attn::ScoreOp>(program))
       score.emplace(*op.getBody(), bundle, call, plain);
-    if (auto op = findOp<attn::SinkOp>(program))
+    if (auto op = findOp<attn::SinkOp>(program); op && !call[Quantity::OmitSink])
       sink.emplace(*op.getBody(), bundle, call, plain);
   }
 

@@ -17,6 +17,8 @@ Extent extentOf(const Call &call, int64_t b, Role matrix, Role starts, Quantity 
   if (call[starts].given)
     rows = RowSpan::between(integerAt(call[starts].at(b)), integerAt(call[starts].at(b + 1)),
                             call[matrix].sizes[2], call[longest]);
+  if (matrix == Role::K && call[Role::KvLens].given)
+    rows.length = std::clamp<int64_t>(integerAt(call[Role::KvLens].at(b)), 0, rows.length);
   auto position = [&](Role role, int64_t most) {
     const Operand &operand = call[role];
     return std::clamp<int64_t>(operand.address ? integerAt(operand.at(b)) : operand.number, 0,

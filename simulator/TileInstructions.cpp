@@ -93,6 +93,14 @@ Action reduce(tile::ReduceOp op) {
   });
 }
 
+void prefixSum(Team &team, Array &result, Operands v) {
+  result.reshape(1, team.warps * tile::kWarpThreads);
+  result.fill([&](int64_t, int64_t column) -> Cell {
+    bool isFirst = column % tile::kWarpThreads == 0;
+    return isFirst ? 0 : static_cast<int32_t>(result.cells[column - 1] + v[0]->at(0, column - 1));
+  });
+}
+
 //===-- Scalars in memory ---------------------------------------------------------------------===//
 
 using Cells = const std::array<Cell, 3> &;
@@ -184,6 +192,10 @@ Action tileInstruction(Operation *op) {
       .Case(reduceRows)
       .Case(spread)
       .Case(reduce)
+      .Case([](tile::PrefixSumOp) { return always(prefixSum); })
+      .Case([](tile::FenceProductsOp) {
+        return always([](Team &team, Array &, Operands) { team.fenced = team.clock; });
+      })
       .Case(load)
       .Case(store)
       .Case(atomic)

@@ -40,6 +40,39 @@ void checkTensorMap(const TensorMap &map, tile::BufferType type) {
     fail(ATTNC_DEVICE_ERROR, "copies through a tensor map that a GPU would refuse");
 }
 
+/// The write belongs to the barrier's phase, so only a wait for that orders a read after it.
+void landOnBarrier(Team &team, History &history, Allocation &barriers, Cell index,
+                   std::function<void()> land) {
+  ThreadBlock::arrive(team, barriers, index, team.warps, std::move(land));
+  const Barrier &barrier = barriers.barriers[index];
+  history.writer = barrier.actor;
+  history.written = barrier.completed + 1;
+}
+
+void landOnAwait(Team &team, History &history, const std::function<void()> &land) {
+  history.writtenAt = INT64_MAX;
+  team.copies.emplace_back([&team, &history, land] {
+    land();
+    history.writtenAt = team.meetings;
+  });
+}
+
+/// A row whose address is 0 gives zeros.
+void landRows(Team &team, tile::BufferType type, float *stage, int64_t columns,
+              function_ref<int64_t(int64_t row)> addressOf) {
+  int64_t bytes = bytesOf(type.getElement()), width = std::min(columns, type.getColumns());
+  std::fill_n(stage, type.getRows() * type.getColumns(), 0);
+  for (int64_t row = 0; row < type.getRows() && width > 0; ++row) {
+    int64_t address = addressOf(row);
+    if (address == 0)
+      continue;
+    const char *source = memoryOf(team, false).read(address, width * bytes, 16);
+    for (int64_t column = 0; column < width; ++column)
+      stage[row * type.getColumns() + column] =
+          static_cast<float>(real(loadCell(type.getElement(), source + column * bytes)));
+  }
+}
+
 Action copy(tile::CopyOp op) {
   return always(
       [type = op.getBuffer().getType(), fifth = op.getFifth()](Team &team, Array &, Operands v) {
@@ -56,12 +89,8 @@ Action copy(tile::CopyOp op) {
                    &barriers = allocationOf(team, v[6]->scalar());
         History &history = team.write(buffer, v[5]->scalar());
         float *stage = stageOf(buffer, v[5]->scalar());
-        ThreadBlock::arrive(team, barriers, v[7]->scalar(), 1,
-                            [=, &grid] { landCopy(grid.memory, map, origin, type, stage); });
-        // The write belongs to the barrier's phase, so only a wait for that orders a read after it.
-        const Barrier &barrier = barriers.barriers[v[7]->scalar()];
-        history.writer = barrier.actor;
-        history.written = barrier.completed + 1;
+        landOnBarrier(team, history, barriers, v[7]->scalar(),
+                      [=, &grid] { landCopy(grid.memory, map, origin, type, stage); });
       });
 }
 
@@ -71,25 +100,34 @@ Action copyRows(tile::CopyRowsOp op) {
     llvm::transform(v, cells.begin(), [](const Array *x) { return x->scalar(); });
     Allocation &buffer = allocationOf(team, cells[7]);
     History &history = team.writeTogether(buffer, cells[8]);
-    history.writtenAt = INT64_MAX;
-    team.copies.emplace_back([cells, type, &team, &history, stage = stageOf(buffer, cells[8])] {
-      auto [address, rowBytes, rows, columns, bits, matrixBytes, matrices, allocation, index] =
-          cells;
-      int64_t bytes = bytesOf(type.getElement()), width = std::min(columns, type.getColumns());
-      std::fill_n(stage, type.getRows() * type.getColumns(), 0);
-      for (int64_t row = 0; row < type.getRows() && width > 0; ++row) {
+    landOnAwait(team, history, [cells, type, &team, stage = stageOf(buffer, cells[8])] {
+      landRows(team, type, stage, cells[3], [&](int64_t row) {
+        auto [address, rowBytes, rows, columns, bits, matrixBytes, matrices, allocation, index] =
+            cells;
         int64_t matrix = row >> bits, within = row - (matrix << bits);
-        if (within >= rows || matrix >= matrices)
-          continue;
-        const char *source =
-            memoryOf(team, false)
-                .read(address + within * rowBytes + matrix * matrixBytes, width * bytes, 16);
-        for (int64_t column = 0; column < width; ++column)
-          stage[row * type.getColumns() + column] =
-              static_cast<float>(real(loadCell(type.getElement(), source + column * bytes)));
-      }
-      history.writtenAt = team.meetings;
+        return within < rows && matrix < matrices
+                   ? address + within * rowBytes + matrix * matrixBytes
+                   : 0;
+      });
     });
+  });
+}
+
+Action gatherRows(tile::GatherRowsOp op) {
+  return always([type = op.getBuffer().getType()](Team &team, Array &, Operands v) {
+    Allocation &buffer = allocationOf(team, v[2]->scalar());
+    History &history = team.writeTogether(buffer, v[3]->scalar());
+    auto land = [&team, type, addresses = *v[0], columns = v[1]->scalar(),
+                 stage = stageOf(buffer, v[3]->scalar())] {
+      tile::GatherLayout layout(type.getRows(), team.warps);
+      landRows(team, type, stage, columns,
+               [&](int64_t row) { return addresses.at(0, layout.entryOf(row)); });
+    };
+    history.needsFence = true;
+    if (v.size() > 4)
+      landOnBarrier(team, history, allocationOf(team, v[4]->scalar()), v[5]->scalar(), land);
+    else
+      landOnAwait(team, history, land);
   });
 }
 
@@ -191,6 +229,7 @@ Action transferInstruction(Operation *op) {
   return llvm::TypeSwitch<Operation *, Action>(op)
       .Case(copy)
       .Case(copyRows)
+      .Case(gatherRows)
       .Case(awaitCopies)
       .Case(loadOperand)
       .Case(storeOperand)

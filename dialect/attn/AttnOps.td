@@ -54,11 +54,12 @@ def Attn_ProblemOp : Attn_Op<"problem", [InModule]> {
                        ConfinedAttr<I64Attr, [IntPositive]>:$v_head_dim, UnitAttr:$packed,
                        OptionalAttr<ConfinedAttr<DenseI64ArrayAttr, [DenseArrayCount<2>,
                            DenseArrayStrictlyPositive<DenseI64ArrayAttr>]>>:$list_block,
-                       UnitAttr:$dropout, UnitAttr:$backward, UnitAttr:$deterministic);
+                       UnitAttr:$dropout, UnitAttr:$backward, UnitAttr:$deterministic,
+                       UnitAttr:$paged, UnitAttr:$decode);
   let assemblyFormat = [{
     $dtype `head_dim` $head_dim `v_head_dim` $v_head_dim (`packed` $packed^)?
     (`list_block` $list_block^)? (`dropout` $dropout^)? (`backward` $backward^)?
-    (`deterministic` $deterministic^)? attr-dict
+    (`deterministic` $deterministic^)? (`paged` $paged^)? (`decode` $decode^)? attr-dict
   }];
 }
 

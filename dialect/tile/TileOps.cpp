@@ -54,7 +54,9 @@ LogicalResult KernelOp::verifyRegions() {
       return op.emitOpError("must be inside a role");
   auto needsHopper = [](Operation *op) {
     auto sums = dyn_cast<StoreSumsOp>(op);
-    return isa<ArriveOp, AwaitOp, CopyOp, PrefetchOp, MatmulOp>(op) || (sums && sums.getStaging())
+    auto gather = dyn_cast<GatherRowsOp>(op);
+    return isa<ArriveOp, AwaitOp, CopyOp, PrefetchOp, MatmulOp, FenceProductsOp>(op) ||
+                   (sums && sums.getStaging()) || (gather && gather.getBarriers())
                ? WalkResult(op->emitOpError("cannot be in a portable kernel"))
                : WalkResult::advance();
   };
@@ -107,6 +109,18 @@ LogicalResult CopyOp::verify() {
 
 LogicalResult TakeTicketOp::verify() {
   return teamWarps(*this) == 1 ? success() : emitOpError("must be issued by a team of one warp");
+}
+
+static bool isRowOfLanes(RegType tile, int64_t columns, unsigned bits) {
+  return tile.getLayout() == Layout::Lanes && tile.getRows() == 1 && tile.getColumns() == columns &&
+         tile.getElement().isInteger(bits);
+}
+
+LogicalResult GatherRowsOp::verify() {
+  GatherLayout layout(getBuffer().getType().getRows(), std::max<int64_t>(teamWarps(*this), 1));
+  if (!isRowOfLanes(getAddresses().getType(), layout.entries, 64))
+    return emitOpError("needs one row of ") << layout.entries << " i64 addresses across lanes";
+  return success();
 }
 
 static LogicalResult verifyOperand(Operation *op, RegType tile, BufferType buffer) {
@@ -310,6 +324,12 @@ LogicalResult ReduceRowsOp::verify() {
       (columns != 1 && columns != 4) || getType() != tile.with(tile.getRows(), columns))
     return emitOpError("must reduce an mma tile of f32, or of i32 with or, to 1 or 4 columns");
   return success();
+}
+
+LogicalResult PrefixSumOp::verify() {
+  return isRowOfLanes(getType(), teamWarps(*this) * kWarpThreads, 32)
+             ? success()
+             : emitOpError("needs one i32 for each thread");
 }
 
 LogicalResult SpreadOp::verify() {

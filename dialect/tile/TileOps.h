@@ -30,6 +30,20 @@ constexpr int64_t kSumsBlock = 64, kSumsBlockBytes = kSumsBlock * kSumsBlock * 4
 /// Within a block, each warp's rows take this much.
 constexpr int64_t kSumsRunBytes = kSumsBlockBytes / kWarpgroupWarps;
 
+/// How a team holds the addresses of `tile.gather_rows`.
+struct GatherLayout {
+  GatherLayout(int64_t rows, int64_t warps)
+      : threads(warps * kWarpThreads), run(llvm::divideCeilSigned(rows, 8 * warps) * 8),
+        entries(llvm::divideCeilSigned(run, kWarpThreads) * threads) {}
+
+  /// The team's threads, each warp's rows, and the columns of the tile of addresses.
+  int64_t threads, run, entries;
+
+  int64_t entryOf(int64_t row) const {
+    return row / run * kWarpThreads + row % run / kWarpThreads * threads + row % run % kWarpThreads;
+  }
+};
+
 /// Where a kernel's allocations lie. The planner and the lowering both count from this.
 struct SharedLayout {
   struct Span {

@@ -136,6 +136,30 @@ def Tile_CopyRowsOp : Tile_Op<"copy_rows", [Orders]> {
   }];
 }
 
+def Tile_GatherRowsOp : Tile_Op<"gather_rows", [Orders, SameVariadicOperandSize]> {
+  let summary = "One committed group of `cp.async`, which fills a stage from an address for each row";
+  let description = [{
+    Each warp takes a run of rows, whose addresses its lanes hold in order; `tile::GatherLayout`
+    says how many. An address of 0 gives zeros, and so do the columns from `columns` on.
+
+    Without a barrier, it is awaited like `tile.copy_rows`. With one, each warp arrives once its
+    rows have landed, and a `tile.fence_products` must follow the wait.
+  }];
+  let arguments = (ins Tile_RegType:$addresses, I32:$columns, Tile_BufferType:$buffer, I32:$stage,
+                       Optional<Tile_BarriersType>:$barriers, Optional<I32>:$index);
+  let assemblyFormat = [{
+    $columns `from` $addresses `to` $buffer `[` $stage `]`
+    (`signals` $barriers^ `[` $index `]` `:` qualified(type($barriers)))? attr-dict `with`
+    qualified(type($addresses)) `,` qualified(type($buffer))
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_FenceProductsOp : Tile_Op<"fence_products", [Orders]> {
+  let summary = "`fence.proxy.async`: `tile.matmul` sees the gathered rows awaited before this";
+  let assemblyFormat = "attr-dict";
+}
+
 def Tile_AwaitCopiesOp : Tile_Op<"await_copies", [Orders]> {
   let summary = "`cp.async.wait_group`, leaving the `later` most recent copies in flight";
   let arguments = (ins I64Attr:$later);
@@ -348,6 +372,14 @@ def Tile_ReduceOp : Tile_Op<"reduce", [Pure, TypesMatchWith<"the result is an el
   let arguments = (ins Tile_Combiner:$combiner, Tile_RegType:$tile);
   let results = (outs AnyTypeOf<[I1, I32, I64]>:$result);
   let assemblyFormat = "$combiner $tile attr-dict `:` qualified(type($tile))";
+}
+
+def Tile_PrefixSumOp : Tile_Op<"prefix_sum", [Pure, AllTypesMatch<["tile", "result"]>]> {
+  let summary = "Gives each lane the sum of the i32 of its warp's earlier lanes, by `shfl.sync`";
+  let arguments = (ins Tile_RegType:$tile);
+  let results = (outs Tile_RegType:$result);
+  let assemblyFormat = "$tile attr-dict `:` qualified(type($tile))";
+  let hasVerifier = 1;
 }
 
 //===-- Scalars in memory: for each element in a map, otherwise once for the team ---------------===//

@@ -52,6 +52,14 @@ public:
     fail(ATTNC_UNSUPPORTED, message);
   }
 
+  ForwardConfig forShort(const ForwardConfig &general) const {
+    if (general.tiles.blockM <= tile::kMmaRows)
+      return general;
+    Choice<ForwardConfig> best =
+        searchForward({tile::kMmaRows, general.tiles.blockN, 0, tile::kWarpgroupWarps});
+    return best.exists() ? best.config : general;
+  }
+
   SmallVector<BackwardPass> backward(const Tiles &wanted) const {
     Choice<BackwardPass> overQueries;
     forEachTiles(Axis::Q, {}, true, [&](const Tiles &tiles) {
@@ -282,6 +290,11 @@ private:
 ForwardConfig planMmaForward(const Program &program, const Architecture &arch,
                              const Tiles &wanted) {
   return Planner(program, arch).forward(wanted);
+}
+
+ForwardConfig planMmaShort(const Program &program, const Architecture &arch,
+                           const ForwardConfig &general) {
+  return Planner(program, arch).forShort(general);
 }
 
 SmallVector<BackwardPass> planMmaBackward(const Program &program, const Architecture &arch,

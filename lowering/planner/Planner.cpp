@@ -64,6 +64,11 @@ ForwardConfig planForward(const Program &program, int32_t arch, const Tiles &wan
               : planMmaForward)(program, architecture, wanted);
 }
 
+ForwardConfig planShort(const Program &program, int32_t arch, const ForwardConfig &general) {
+  return (general.isPortable ? planMmaShort : planWgmmaShort)(program, Architecture::numbered(arch),
+                                                              general);
+}
+
 BackwardConfig planBackward(const Program &program, int32_t arch, const Tiles &wanted) {
   const Architecture &architecture = Architecture::numbered(arch);
   checkHeadSizes(program);

@@ -9,7 +9,10 @@ namespace attnc {
 
 /// Fills in the fields of `wanted` that are 0, and never changes the others. Throws an Error.
 ForwardConfig planForward(const Program &program, int32_t arch, const Tiles &wanted);
-/// Likewise. The tiles are those of the kernel that gives dK.
+/// For calls of short queries. It keeps the keys of a tile, so that both kernels share a plan and
+/// round alike.
+ForwardConfig planShort(const Program &program, int32_t arch, const ForwardConfig &general);
+/// As planForward. The tiles are those of the kernel that gives dK.
 BackwardConfig planBackward(const Program &program, int32_t arch, const Tiles &wanted);
 
 } // namespace attnc

@@ -16,6 +16,10 @@ constexpr int64_t kLeastReserve = 16;
 ForwardConfig planWgmmaForward(const Program &program, const Architecture &arch,
                                const Tiles &wanted);
 ForwardConfig planMmaForward(const Program &program, const Architecture &arch, const Tiles &wanted);
+ForwardConfig planWgmmaShort(const Program &program, const Architecture &arch,
+                             const ForwardConfig &general);
+ForwardConfig planMmaShort(const Program &program, const Architecture &arch,
+                           const ForwardConfig &general);
 SmallVector<BackwardPass> planWgmmaBackward(const Program &program, const Architecture &arch,
                                             const Tiles &wanted);
 SmallVector<BackwardPass> planMmaBackward(const Program &program, const Architecture &arch,

@@ -1,4 +1,3 @@
-
 #include "lowering/planner/Search.h"
 #include "runtime/Error.h"
 
@@ -20,16 +19,27 @@ public:
     refuse(wanted);
   }
 
+  /// Memory bounds it, so one team is enough, and all shared memory goes to stages.
+  ForwardConfig planShort(const ForwardConfig &general) const {
+    constexpr int32_t kMostStages = 6;
+    for (int32_t stages = kMostStages; stages >= general.tiles.stages; --stages) {
+      for (int32_t queryStages : {2, 1}) {
+        ForwardConfig config{
+            {tile::kMmaRows, general.tiles.blockN, stages, kWarpgroupWarps}, 1, queryStages};
+        if (fitsShared(config))
+          return config;
+      }
+    }
+    return general;
+  }
+
 private:
   const Program &program;
-
   const Architecture &arch;
   /// The second is that of a slice.
   int64_t headDim, vHeadDim;
 
-  static RegisterBudget budgetOf(const ForwardConfig &config) {
-    return {config.teams(), config.residents};
-  }
+  RegisterBudget budgetOf(const ForwardConfig &config) const { return config.registers(program); }
 
   bool isPlain() const { return !program.score && program.hasShortMask() && !program.hasDropout(); }
   int64_t comfortableReserve() const { return isPlain() ? 32 : 44; }
@@ -76,7 +86,7 @@ private:
   Tiles favourite() const {
     bool isSmall = std::max(headDim, vHeadDim) <= 64;
     // Larger tiles are faster, but waste more along a mask's edges and a sequence's end.
-    bool hasEdges = program.mask || program.isPacked();
+    bool hasEdges = program.mask || program.isPacked() || program.isPaged() || program.decodes();
     Tiles tiles{128, 128, isSmall ? 3 : 2};
     if (!program.score && !hasEdges)
       tiles = isSmall ? Tiles{192, 128, 3} : Tiles{128, 176, 2};
@@ -145,6 +155,11 @@ private:
 ForwardConfig planWgmmaForward(const Program &program, const Architecture &arch,
                                const Tiles &wanted) {
   return Planner(program, arch).plan(wanted);
+}
+
+ForwardConfig planWgmmaShort(const Program &program, const Architecture &arch,
+                             const ForwardConfig &general) {
+  return Planner(program, arch).planShort(general);
 }
 
 } // namespace attnc

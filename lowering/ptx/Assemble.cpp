@@ -7,8 +7,7 @@
 
 namespace attnc {
 
-/// ATTNC_PTXAS overrides the search; set to nothing, it leaves assembling to the driver.
-static std::string findPtxas() {
+std::string findPtxas() {
   if (std::optional<std::string> chosen = llvm::sys::Process::GetEnv("ATTNC_PTXAS"))
     return *chosen;
   std::string toolkit =

@@ -223,4 +223,41 @@ void ThreadEmitter::emitCopyRows(tile::CopyRowsOp copy) {
   (Ptx(b) << "cp.async.commit_group;").ordered();
 }
 
+/// Likewise, and the eight get the row's address from the lane that holds it.
+void ThreadEmitter::emitGatherRows(tile::GatherRowsOp gather) {
+  constexpr int64_t kRowsAtOnce = tile::kWarpThreads / kChunks;
+  tile::BufferType type = gather.getBuffer().getType();
+  tile::GatherLayout layout(type.getRows(), teamWarps);
+  Expr chunk = lane % kChunks, stage = stageAddress(gather.getBuffer(), gather.getStage());
+  Expr firstRow = warpInTeam() * layout.run + lane / kChunks;
+  Expr firstColumn = chunk * (type.getPanelColumns() / kChunks);
+  for (int64_t step = 0; step < layout.run; step += kRowsAtOnce) {
+    Expr address = shuffle("idx", lowered.at(gather.getAddresses())[step / tile::kWarpThreads],
+                           lane / kChunks + step % tile::kWarpThreads);
+    Expr source = address + (chunk * kChunkBytes).i64();
+    View target(type, stage, firstRow + step % 8, chunk * kChunkBytes);
+    for (int64_t panel = 0; panel < type.getPanels(); ++panel) {
+      Expr reads = unequal(address, 0) &
+                   (firstColumn + panel * type.getPanelColumns() < scalar(gather.getColumns()));
+      Ptx ptx(b);
+      if ((teamWarps - 1) * layout.run + step >= type.getRows())
+        ptx.onlyIf(firstRow + step < type.getRows());
+      ptx << "cp.async.cg.shared.global ";
+      (target.address(ptx, step / 8 * 8, panel * kChunks)
+       << ", [" << source << "+" << panel * kRowBytes << "], 16, "
+       << select(reads, i32(kChunkBytes), 0) << ";")
+          .ordered();
+    }
+  }
+  (Ptx(b) << "cp.async.commit_group;").ordered();
+  if (!gather.getBarriers())
+    return;
+  // Each thread holds the phase open until its copies land; then the warp's arrival can go ahead.
+  Expr barrier = barrierAddress(gather.getBarriers(), gather.getIndex());
+  (Ptx(b) << "cp.async.mbarrier.arrive.shared::cta.b64 [" << barrier << "];").ordered();
+  syncWarp();
+  (Ptx(b).onlyIf(equal(lane, 0)) << "mbarrier.arrive.shared::cta.b64 _, [" << barrier << "];")
+      .ordered();
+}
+
 } // namespace attnc

@@ -26,15 +26,29 @@ static Expr combined(Combiner combiner, ArrayRef<Expr> values) {
   return chains.size() == 1 ? chains[0] : combined(combiner, chains[0], chains[1]);
 }
 
-Expr ThreadEmitter::shuffle(StringRef mode, const Expr &value, int64_t lanes) {
+Expr ThreadEmitter::shuffle(StringRef mode, const Expr &value, const Expr &lanes) {
   if (value.type().isInteger(64)) {
     Expr low = shuffle(mode, value.i32(), lanes), high = shuffle(mode, (value >> 32).i32(), lanes);
     return (high.i64() << 32) | (low.i64() & UINT32_MAX);
   }
-  return (Ptx(b) << "shfl.sync." << mode << ".b32 " << Ptx::Out{value.type()} << ", " << value
-                 << ", " << lanes << ", 31, -1;")
-      .pinned()
-      .front();
+  Ptx ptx(b);
+  ptx << "shfl.sync." << mode << ".b32 " << Ptx::Out{value.type()} << ", " << value << ", ";
+  Expr source = lanes.materialized(b, b.getI32Type());
+  if (std::optional<int64_t> constant = source.asConstantInt())
+    ptx << *constant;
+  else
+    ptx << source;
+  return (ptx << ", 31, -1;").pinned().front();
+}
+
+Expr ThreadEmitter::emitPrefixSum(tile::PrefixSumOp sum) {
+  Expr ofGroup = scalar(sum.getTile()), earlier = i32(0);
+  for (int64_t lanes = 1; lanes < tile::kWarpThreads; lanes *= 2) {
+    Expr ofNeighbours = shuffle("bfly", ofGroup, lanes);
+    earlier = earlier + select(unequal(lane & lanes, 0), ofNeighbours, 0);
+    ofGroup = ofGroup + ofNeighbours;
+  }
+  return earlier;
 }
 
 Exprs ThreadEmitter::emitReduceRows(tile::ReduceRowsOp reduce) {

@@ -38,7 +38,9 @@ void ThreadEmitter::emitFunction() {
                     b.getDenseI32ArrayAttr({static_cast<int32_t>(kernel.getThreads()), 1, 1}));
   SmallVector<tile::RoleOp> roles(kernel.getOps<tile::RoleOp>());
   // ptxas honours setmaxnreg only if it knows the registers that a block starts with.
-  if (llvm::any_of(roles, [](tile::RoleOp role) { return role.getWarps() > 1; }))
+  if (llvm::any_of(roles, [&](tile::RoleOp role) {
+        return role.getWarps() > 1 || (role.getTeams() > 1 && kernel.getResidents() > 1);
+      }))
     function->setAttr("nvvm.minctasm",
                       b.getI32IntegerAttr(static_cast<int32_t>(kernel.getResidents())));
 
@@ -217,6 +219,9 @@ Exprs ThreadEmitter::emitOp(Operation *op) {
           (Ptx(b) << "griddepcontrol.launch_dependents;").pinned();
       })
       .Case([&](tile::CopyRowsOp op) { emitCopyRows(op); })
+      .Case([&](tile::GatherRowsOp op) { emitGatherRows(op); })
+      .Case([&](tile::FenceProductsOp) { (Ptx(b) << "fence.proxy.async.shared::cta;").ordered(); })
+      .Case([&](tile::PrefixSumOp op) { result = {emitPrefixSum(op)}; })
       .Case([&](tile::AwaitCopiesOp op) {
         (Ptx(b) << "cp.async.wait_group " << static_cast<int64_t>(op.getLater()) << ";").ordered();
       })

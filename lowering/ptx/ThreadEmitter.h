@@ -80,7 +80,8 @@ private:
   // Reductions.cpp
   Exprs emitReduceRows(tile::ReduceRowsOp reduce);
   Expr emitReduce(tile::ReduceOp reduce);
-  Expr shuffle(StringRef mode, const Expr &value, int64_t lanes);
+  Expr emitPrefixSum(tile::PrefixSumOp sum);
+  Expr shuffle(StringRef mode, const Expr &value, const Expr &lanes);
 
   // Transfers.cpp
   Expr stageAddress(Value buffer, Value stage) const;
@@ -111,6 +112,7 @@ private:
 
   // MmaSync.cpp
   void emitCopyRows(tile::CopyRowsOp copy);
+  void emitGatherRows(tile::GatherRowsOp gather);
   Exprs emitMma(tile::MmaOp mma);
 
   // Wgmma.cpp

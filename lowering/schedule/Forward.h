@@ -4,7 +4,7 @@
 
 #include "lowering/schedule/Budget.h"
 #include "lowering/schedule/Matrices.h"
-#include "lowering/schedule/Work.h"
+#include "lowering/schedule/WorkList.h"
 
 namespace attnc {
 
@@ -30,9 +30,13 @@ struct ForwardConfig {
   }
   TeamShape shape() const { return {teams(), tiles.warps / teams(), teamRows(), tiles.blockN}; }
   Slices slices(const Program &program) const { return {program.vHeadDim(), widestSlice}; }
+  RegisterBudget registers(const Program &program) const {
+    return {teams(), residents, program.isPaged() || program.decodes()};
+  }
 };
 
 struct ForwardWork {
+  StringRef name;
   const Program &program;
   /// The program with its index checks, or null.
   const Program *audit;
@@ -40,7 +44,22 @@ struct ForwardWork {
   const Plan &plan;
   const HeadPacking &packing;
   const WorkOrder &order;
+  /// If not null, it replaces the order.
+  const WorkList *list;
+  /// 1 if a call runs this kernel, else 0.
+  Host isChosen;
+
+  Host mostItems() const { return (list ? list->mostItems : order.items) * isChosen; }
+  WorkItem item(KernelBuilder &b, const Expr &ticket) const {
+    return list ? list->item(b, ticket) : packing.item(b, order, ticket);
+  }
 };
+
+/// Appends the kernels of the plan and of attention, and gives the bytes of workspace. `forShort`
+/// is for a decode program's calls of short queries.
+Host addForwardKernels(ModuleOp module, const Program &program, const Program *audit,
+                       const ForwardConfig &config, const ForwardConfig &forShort, Formulas &host,
+                       Variant &variant);
 
 SharedUse measureHopperForward(const Program &program, const ForwardConfig &config);
 Kernel buildHopperForward(ModuleOp module, const ForwardWork &work, Formulas &host);

@@ -14,8 +14,8 @@ HeadTiles::Tile HeadTiles::locate(KernelBuilder &b, const Expr &number) const {
 }
 
 Expr HeadTiles::firstOf(KernelBuilder &b, const Sequence &sequence, const Expr &head) const {
-  Expr column = tiling.packed ? head : sequence.index * b.arg32(heads(b.host)) + head;
-  return column * b.arg32(tiling.slots(b.host)) + tiling.firstSlot(sequence);
+  Expr column = tiling.storage.packed ? head : sequence.index * b.arg32(heads(b.host)) + head;
+  return column * b.arg32(tiling.slots(b.host)) + tiling.firstSlot(b, sequence);
 }
 
 GradientSums::GradientSums(Role gradient, Tiling tiling, const Slices &slices)
@@ -45,7 +45,7 @@ void storeGradient(KernelBuilder &b, const Program &program, Role gradient,
                    const Sequence &sequence, const Expr &head, const Expr &firstRow,
                    const Slices &slices, const Expr &slice, const Expr &sums, Value staging) {
   Expr row = firstRow + b.rows(sums.tileType().getRows());
-  slices.store(b, program, slice, sums * factorOf(b, program, gradient),
+  slices.store(b, program.dtype(), slice, sums * factorOf(b, program, gradient),
                rowAddress(b, gradient, sequence, head, row),
                row < sequence.along(axisOf(gradient)).length, staging);
 }

@@ -14,7 +14,7 @@ struct HeadTiles {
     return host[tiling.axis == attn::Axis::Q ? Quantity::Heads : Quantity::KvHeads];
   }
   Host count(Formulas &host) const {
-    return (tiling.packed ? 1 : host[Quantity::Batch]) * heads(host) * tiling.slots(host);
+    return (tiling.storage.packed ? 1 : host[Quantity::Batch]) * heads(host) * tiling.slots(host);
   }
 
   struct Tile : Tiling::Tile {

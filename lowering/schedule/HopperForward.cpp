@@ -1,9 +1,10 @@
 // One warp hands out work and loads Q, one loads K and one V. Each team of four computing warps
 // owns some rows of the tile. The stream of key tiles runs on from one work item into the next, so
-// the tensor cores never drain between items.
+// the tensor cores never drain between items. Copies go by TMA, but pages are gathered row by row.
 #include "lowering/schedule/Dropout.h"
 #include "lowering/schedule/Forward.h"
 #include "lowering/schedule/Logits.h"
+#include "lowering/schedule/Pages.h"
 #include "lowering/schedule/Results.h"
 
 namespace attnc {
@@ -33,7 +34,8 @@ struct SharedMemory {
     k = buffer("K", config.tiles.stages, config.tiles.blockN, depth);
     v = buffer("V", config.tiles.stages, config.tiles.blockN, valueColumns(program, config));
     staging = b.words("output", config.tiles.warps * config.stagingBytes / 4);
-    items = b.words("work items", workSlots * WorkItem::kWords);
+    items = b.words("work items",
+                    workSlots * (program.decodes() ? WorkItem::kListedWords : WorkItem::kWords));
     keyTiles = b.words("key tiles", config.tiles.stages);
     wanted = b.allocate("work wanted", b.getType<tile::BarriersType>(1, 1));
   }
@@ -53,15 +55,16 @@ struct SharedMemory {
 class HopperForward {
 public:
   HopperForward(ModuleOp module, const ForwardWork &work, Formulas &host)
-      : b(module, "forward", host), program(work.program), audit(work.audit), config(work.config),
-        plan(work.plan), packing(work.packing), order(work.order), slices(config.slices(program)),
-        shared(b, program, config), logits(b, program, audit, Direction::Forward, attn::Axis::Q,
-                                           shared.tables, shared.diagonals),
-        blocks(min(order.items, host[Quantity::Multiprocessors] * config.residents)) {}
+      : b(module, work.name, host), work(work), program(work.program), config(work.config),
+        plan(work.plan), packing(work.packing), slices(config.slices(program)),
+        shared(b, program, config), logits(b, program, work.audit, Direction::Forward,
+                                           attn::Axis::Q, shared.tables, shared.diagonals),
+        blocks(min(work.mostItems(), host[Quantity::Multiprocessors] * config.residents)),
+        itemWords(work.list ? WorkItem::kListedWords : WorkItem::kWords) {}
 
   Kernel build() {
     b.kernel.setResidents(config.residents);
-    RegisterBudget registers{config.teams(), config.residents};
+    RegisterBudget registers = config.registers(program);
     std::optional computing = registers.request(registers.computing()),
                   loading = registers.request(registers.loading());
     b.role("compute", config.teams(), kWarpgroupWarps, computing, [&](const Expr &index) {
@@ -78,20 +81,20 @@ public:
 
 private:
   KernelBuilder b;
+  const ForwardWork &work;
   const Program &program;
-  const Program *audit;
   const ForwardConfig &config;
   const Plan &plan;
   const HeadPacking &packing;
-  const WorkOrder &order;
   Slices slices;
   SharedMemory shared;
   Logits logits;
   Host blocks;
+  int64_t itemWords;
   Expr team;
 
   WorkItem itemAt(const Expr &number) {
-    return WorkItem::read(b, shared.items, shared.work.slot(number));
+    return WorkItem::read(b, shared.items, shared.work.slot(number), itemWords);
   }
   /// Waits for an item. One without tiles ends the work.
   Expr hasItem(const Expr &number) {
@@ -102,7 +105,20 @@ private:
 
   //===-- Loading -----------------------------------------------------------------------------===//
 
-  void loadQueries(const WorkItem &item, const Expr &number) {
+  /// Each sequence packs its heads in its own way, which no tensor map could follow.
+  void gatherQueries(const WorkItem &item, const Expr &number) {
+    b.forRange(0, config.teams(), {}, [&](const Expr &index) {
+      auto [head, row] =
+          packing.splitRow(b, item, index * config.teamRows() + b.gatheredRows(shared.q));
+      Expr isReal = (row < item.sequence.q.length) & (head < item.head + item.heads);
+      Expr addresses = select(isReal, rowAddress(b, Role::Q, item.sequence, head, row), 0);
+      Expr use = number * config.teams() + index;
+      shared.queries.awaitFree(use);
+      shared.queries.gather(use, addresses, program.headDim(), shared.q);
+    });
+  }
+
+  void copyQueries(const WorkItem &item, const Expr &number) {
     TensorMapOf<Host> layout = describeMatrix(b.host, Role::Q, shared.q);
     layout.box[1] = min(1 << packing.rowBits, config.teamRows());
     layout.box[2] = config.teamRows() / layout.box[1];
@@ -129,44 +145,63 @@ private:
     Expr ticket = b.blockId(), number = b.i32(0);
     auto publish = [&](const WorkItem &item) {
       shared.work.awaitFree(number);
-      item.write(b, shared.items, shared.work.slot(number));
+      item.write(b, shared.items, shared.work.slot(number), itemWords);
       if (!item.head.isNull())
         shared.tables.fill(shared.work.slot(number), siteOf(item));
       shared.work.publish(number);
     };
+    Expr items = work.list ? work.list->items(b) : b.arg32(work.order.items);
     b.whileLoop(
-        {&ticket, &number}, [&] { return ticket < b.arg32(order.items); },
+        {&ticket, &number}, [&] { return ticket < items; },
         [&] {
-          WorkItem item = packing.item(b, order, ticket);
+          WorkItem item = work.item(b, ticket);
           b.when(
               item.tiles > 0, {&number},
               [&] {
                 publish(item);
-                loadQueries(itemAt(number), number);
+                if (work.list)
+                  gatherQueries(itemAt(number), number);
+                else
+                  copyQueries(itemAt(number), number);
                 tile::AwaitOp::create(b, shared.wanted, b.i32(0), number & 1);
                 number = number + 1;
               },
-              [&] { storeEmptyResults(b, program, audit, item); });
-          ticket = order.nextTicket(b, ticket, blocks, b.host[Quantity::WorkspaceAddress]);
+              [&] { storeEmptyResults(b, work, item); });
+          ticket = work.list ? work.list->nextTicket(b, blocks)
+                             : work.order.nextTicket(b, ticket, blocks,
+                                                     b.host[Quantity::WorkspaceAddress]);
         });
     WorkItem end;
     end.tiles = b.i32(0);
     publish(end);
+    if (work.list) {
+      tile::StartNextKernelOp::create(b);
+      tile::AwaitCopiesOp::create(b, 0);
+    }
   }
 
   void loadTiles(Role role, const Ring &ring, Value buffer) {
-    MatrixSource source(b, program, role, buffer);
+    std::optional<MatrixSource> source;
+    if (!program.isPaged())
+      source.emplace(b, program, role, buffer);
     Expr number = b.i32(0), step = b.i32(0);
     auto loadItem = [&] {
       WorkItem item = itemAt(number);
       const Extent &keys = item.sequence.kv;
-      Box origin = source.originOf(item.sequence, item.kvHead);
+      Box origin = source ? source->originOf(item.sequence, item.kvHead) : Box();
       if (role == Role::V && slices.count > 1)
         origin.column = item.part * slices.width;
       TileCursor cursor(b, plan, item);
+      if (work.list)
+        cursor.skip(item.skipped);
       b.forRange(0, item.tiles, cursor.state(), [&](const Expr &index) {
-        auto [tile, isPartial] = cursor.next(index);
+        auto [tile, isPartial] = cursor.next(work.list ? item.skipped + index : index);
         Expr firstKey = min(tile * config.tiles.blockN, keys.length), use = step + index;
+        // The page table is read while the stage is still in use.
+        Expr column = origin.column.isNull() ? 0 : origin.column, addresses;
+        if (!source)
+          addresses = PagedTile{plan, item, firstKey, keys.length - firstKey, isPartial}.addresses(
+              b, role, buffer, column);
         ring.awaitFree(use);
         if (role == Role::K) {
           constexpr int kLead = 3;
@@ -175,13 +210,18 @@ private:
           Expr flags = logits.flagsOf(isPartial, firstKey + config.tiles.blockN > keys.length);
           b.write(firstKey * int{Logits::kFlagsEnd} + flags, shared.keyTiles, ring.slot(use));
         }
-        source.copy(ring, use, origin.below(firstKey));
+        if (source)
+          source->copy(ring, use, origin.below(firstKey));
+        else
+          ring.gather(use, addresses, columnsOf(program, role) - b.i32(column), buffer);
       });
       shared.work.release(number);
       step = step + item.tiles;
       number = number + 1;
     };
     b.whileLoop({&number, &step}, [&] { return hasItem(number); }, loadItem);
+    if (!source)
+      tile::AwaitCopiesOp::create(b, 0);
   }
 
   //===-- Computing ---------------------------------------------------------------------------===//
@@ -217,6 +257,8 @@ private:
     State state{number, step};
     state.rowTerms = logits.rowTerms(rowsOf(number));
     shared.queries.awaitFull(queryUse(state));
+    if (work.list && !program.isPaged())
+      tile::FenceProductsOp::create(b);
     if (config.queriesInRegisters) {
       auto buffer = cast<tile::BufferType>(shared.q.getType());
       Type type = b.getType<tile::RegType>(buffer.getRows(), buffer.getColumns(),
@@ -234,8 +276,18 @@ private:
     return b.matmul({shared.q, shared.queries.slot(queryUse(state))}, keys, true);
   }
 
+  /// Gathered rows need a fence. One serves Q, K and V, while no product is in flight.
+  void awaitPages(const State *previous) {
+    if (!program.isPaged())
+      return;
+    if (previous)
+      shared.values.awaitFull(previous->step - 1);
+    tile::FenceProductsOp::create(b);
+  }
+
   Value multiplyValues(const State &state) {
-    shared.values.awaitFull(state.step - 1);
+    if (!program.isPaged())
+      shared.values.awaitFull(state.step - 1);
     return b.matmul({state.weights}, {shared.v, shared.values.slot(state.step - 1)}, false,
                     state.output);
   }
@@ -244,6 +296,7 @@ private:
   /// by V. Gives that product, and the correction that this tile asks of it.
   std::pair<Expr, Expr> advance(State &state, const State *previous, const Expr &isLastTile) {
     shared.keys.awaitFull(state.step);
+    awaitPages(previous);
     if (previous)
       turns().take();
     Value scores = multiplyKeys(state), pending;
@@ -295,7 +348,7 @@ private:
     WorkItem item = itemAt(state.number);
     Expr row =
         packing.splitRow(b, item, team * config.teamRows() + b.rows(config.teamRows())).second;
-    storeResults(b, program, audit, item, rowsOf(state.number), row,
+    storeResults(b, work, item, rowsOf(state.number), row,
                  {state.softmax, logits.factor(), output, slices}, shared.staging);
     shared.work.release(state.number);
   }
@@ -321,6 +374,7 @@ private:
         for (auto [to, from] : llvm::zip(state.all(), next.all()))
           *to = *from;
       });
+      awaitPages(&state);
       finish(state, b.wait(multiplyValues(state)));
     });
   }

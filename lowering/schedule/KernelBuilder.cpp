@@ -171,6 +171,16 @@ Expr KernelBuilder::reduceRows(tile::Combiner combiner, const Expr &tile, int64_
   return {*this, tile::ReduceRowsOp::create(*this, type, combiner, tile)};
 }
 
+Expr KernelBuilder::gatheredRows(Value buffer) {
+  using tile::kWarpThreads;
+  int64_t count = cast<tile::BufferType>(buffer.getType()).getRows();
+  tile::GatherLayout layout(count, teamThreads / kWarpThreads);
+  Expr thread = iota(tile::Index::ThreadColumn, layout.entries, tile::Layout::Lanes),
+       step = iota(tile::Index::ColumnStep, layout.entries, tile::Layout::Lanes);
+  Expr inRun = thread % kWarpThreads + step / teamThreads * kWarpThreads;
+  return select(inRun < layout.run, min(thread / kWarpThreads * layout.run + inRun, count), count);
+}
+
 //===-- Memory --------------------------------------------------------------------------------===//
 
 Expr KernelBuilder::loadWith(bool constant, const Expr &address, const Expr &condition,
@@ -281,6 +291,10 @@ void Ring::copyTo(const Expr &use, Value map, const Box &box,
                   const KernelBuilder::Stage &to) const {
   tile::CopyOp::create(b, map, box.row, box.head, box.batch, to.buffer, to.index, full, slot(use),
                        box.column, box.fifth);
+}
+
+void Ring::gather(const Expr &use, const Expr &addresses, const Expr &columns, Value buffer) const {
+  tile::GatherRowsOp::create(b, addresses, b.i32(columns), buffer, stage(use), full, slot(use));
 }
 
 void Ring::release(const Expr &use, const Expr &condition) const {

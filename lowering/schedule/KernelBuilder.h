@@ -73,6 +73,9 @@ public:
   Expr reduce(tile::Combiner combiner, const Expr &tile);
   Expr any(const Expr &tile) { return reduce(tile::Combiner::Or, tile); }
   Expr reduceRows(tile::Combiner combiner, const Expr &tile, int64_t columns = 1);
+  Expr prefixSum(const Expr &tile) { return {*this, tile::PrefixSumOp::create(*this, tile)}; }
+  /// The row of a stage that each address of a `tile.gather_rows` is for, or the number of rows.
+  Expr gatheredRows(Value buffer);
 
   // Memory, for a scalar or for each element of a tile. A load not made gives `otherwise`.
   /// Of the caller's inputs, which no kernel of the call writes.
@@ -141,6 +144,8 @@ public:
   void copy(const Expr &use, Value map, const Box &box, Value buffer,
             const Expr &producer = 0) const;
   void copyTo(const Expr &use, Value map, const Box &box, const KernelBuilder::Stage &to) const;
+  /// Likewise by `tile.gather_rows`.
+  void gather(const Expr &use, const Expr &addresses, const Expr &columns, Value buffer) const;
   void awaitFull(const Expr &use) const { await(full, use, 0); }
   void release(const Expr &use, const Expr &condition = true) const;
 
@@ -173,6 +178,9 @@ struct Turns {
 
 /// Small kernels give each warp one unit of work.
 constexpr int64_t kWarpsPerBlock = 8;
+/// Residents that leave such a kernel 64 registers. Left alone, ptxas may spill to stay under
+/// fewer.
+constexpr int64_t kRoomyResidents = 4;
 /// A role for such a kernel, which needs ceilDiv(units, kWarpsPerBlock) blocks.
 void addWarpRole(KernelBuilder &b, StringRef title, const Host &units,
                  function_ref<void(Expr unit, Expr warp)> body);

@@ -81,7 +81,7 @@ void LearnedSums::addSinkKernel(ModuleOp module, const Deltas &deltas, bool meas
   if (reads.empty())
     return;
   KernelBuilder b(module, measures ? "measure_sink" : "add_sink", host);
-  HeadTiles tiles{{attn::Axis::Q, kPerWarp, program.isPacked()}};
+  HeadTiles tiles{{attn::Axis::Q, kPerWarp, program.storage()}};
   addWarpRole(b, "tile of rows", tiles.count(host), [&](const Expr &unit, const Expr &) {
     HeadTiles::Tile tile = tiles.locate(b, unit);
     const Sequence &sequence = tile.sequence;

@@ -51,6 +51,11 @@ bool hasChecks(Block *function) {
   return function && !function->getOps<attn::CheckIndexOp>().empty();
 }
 
+/// Whether the call's scale cannot be the factor, so that every tile must apply it.
+Expr hasOddScale(KernelBuilder &b, const Program &program) {
+  return program.score ? b.boolean(false) : ~((scaleOf(b) > 0x1p-60) & (scaleOf(b) < 0x1p60));
+}
+
 } // namespace
 
 Expr scaleOf(KernelBuilder &b) {
@@ -70,16 +75,12 @@ bool Logits::allowsSharedTiles(const Program &program) {
 }
 
 Expr Logits::flagsOf(const Expr &isPartial, const Expr &isCut) const {
-  return isPartial.i32() * int{kPartial} + (isCut | hasOddScale()).i32() * int{kEdge};
+  return isPartial.i32() * int{kPartial} + (isCut | hasOddScale(b, program)).i32() * int{kEdge};
 }
 
-Expr Logits::hasOddScale() const {
-  return program.score ? b.boolean(false) : ~((scaleOf(b) > 0x1p-60) & (scaleOf(b) < 0x1p60));
-}
-
-Expr Logits::factor() const {
+Expr Logits::factorOf(KernelBuilder &b, const Program &program) {
   if (!program.score)
-    return select(hasOddScale(), 1, scaleOf(b));
+    return select(hasOddScale(b, program), 1, scaleOf(b));
   return b.f32(
       cast<attn::ScoreOp>(program.score->getParentOp()).getOutputFactor().convertToDouble());
 }
@@ -236,7 +237,7 @@ Expr Logits::hideEdge(const Tile &tile, const Expr &logits) const {
            [&](const Element &element) {
              Expr logit = element.extras[0], isReal = element.isRealColumn;
              if (!program.score)
-               logit = logit * select(hasOddScale(), scaleOf(b), 1);
+               logit = logit * select(hasOddScale(b, program), scaleOf(b), 1);
              // In the forward pass a row affects only its own results.
              if (direction == Direction::Backward)
                isReal = isReal & element.isRealRow;
@@ -292,12 +293,11 @@ Expr Logits::sink(KernelBuilder &b, const Program &program, const Program *audit
       return Exprs();
     });
   }
-  return map({head},
-             [&](ArrayRef<Expr> v) {
-               return Exprs{
-                   Inliner(b, program, program.sink, site, {site.sequence.index, v[0]}).result()};
-             })
-      .front();
+  Exprs logit = map({head}, [&](ArrayRef<Expr> v) {
+    return Exprs{Inliner(b, program, program.sink, site, {site.sequence.index, v[0]}).result()};
+  });
+  return program.decodes() ? select(b.arg32(b.host[Quantity::OmitSink]) > 0, -HUGE_VAL, logit[0])
+                           : logit[0];
 }
 
 } // namespace attnc

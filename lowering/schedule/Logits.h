@@ -19,7 +19,8 @@ public:
   /// Whether rows of different heads can share a tile.
   static bool allowsSharedTiles(const Program &program);
   /// The positive number by which the results of `apply` are yet to be multiplied.
-  Expr factor() const;
+  Expr factor() const { return factorOf(b, program); }
+  static Expr factorOf(KernelBuilder &b, const Program &program);
 
   /// The costly values that depend on no column, to be computed once for a work item.
   Exprs rowTerms(const Rows &rows) const;
@@ -54,7 +55,7 @@ public:
   /// The site, reading the tile's tables from shared memory.
   Site withTables(Site site, const Tile &tile) const;
 
-  /// Null without a sink.
+  /// Null without a sink, and -inf if the call omits it.
   static Expr sink(KernelBuilder &b, const Program &program, const Program *audit, const Site &site,
                    const Expr &head, const Expr &isReal);
 
@@ -74,8 +75,6 @@ private:
   static Exprs onElements(const Tile &tile, ArrayRef<Expr> extras,
                           function_ref<Exprs(const Element &)> body);
   Inliner inliner(Block *function, const Element &element, const Expr &score = {}) const;
-  /// Whether the call's scale cannot be `factor`, so that every tile must apply it.
-  Expr hasOddScale() const;
   Expr loadRows(const Tile &tile, attn::FetchOp fetch) const;
   Exprs inlineScore(const Tile &tile, const Expr &products, ArrayRef<Expr> extras, OnScore body,
                     bool flat) const;

@@ -26,11 +26,12 @@ Expr rowAddress(KernelBuilder &b, Role matrix, const Sequence &sequence, const E
          bytes(sequence.along(axisOf(matrix)).start + row, 2);
 }
 
-void Slices::store(KernelBuilder &b, const Program &program, const Expr &slice, const Expr &sums,
+void Slices::store(KernelBuilder &b, Type element, const Expr &slice, const Expr &sums,
                    const Expr &addresses, const Expr &valid, Value staging) const {
-  Expr rounded = sums.to(program.dtype());
-  Expr first =
-      count == 1 ? addresses : addresses + (slice * (width * program.elementBytes())).i64();
+  Expr rounded = sums.to(element);
+  Expr first = count == 1
+                   ? addresses
+                   : addresses + (slice * (width * element.getIntOrFloatBitWidth() / 8)).i64();
   auto storeColumns = [&](int64_t stored) {
     tile::StoreRowsOp::create(b, rounded, first, valid, staging, stored);
   };

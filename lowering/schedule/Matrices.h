@@ -27,8 +27,8 @@ struct Slices {
 
   int64_t columns, count, width;
 
-  /// Rounds a slice to the dtype, and stores its `valid` rows in those at `addresses`.
-  void store(KernelBuilder &b, const Program &program, const Expr &slice, const Expr &sums,
+  /// Rounds a slice to `element`, and stores its `valid` rows in those at `addresses`.
+  void store(KernelBuilder &b, Type element, const Expr &slice, const Expr &sums,
              const Expr &addresses, const Expr &valid, Value staging) const;
 };
 

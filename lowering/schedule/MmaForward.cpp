@@ -28,7 +28,7 @@ struct SharedMemory {
 class MmaForward {
 public:
   MmaForward(ModuleOp module, const ForwardWork &work, Formulas &host)
-      : b(module, "forward", host), work(work), program(work.program), config(work.config),
+      : b(module, work.name, host), work(work), program(work.program), config(work.config),
         slices(config.slices(program)), shared(b, program, config),
         logits(b, program, work.audit, Direction::Forward, attn::Axis::Q, shared.tables,
                shared.diagonals) {}
@@ -36,10 +36,10 @@ public:
   Kernel build() {
     b.kernel.setResidents(config.residents);
     b.role("compute", 1, config.tiles.warps, std::nullopt, [&](const Expr &) {
-      item = work.packing.item(b, work.order, b.blockId());
+      item = work.item(b, b.blockId());
       b.when(item.rows > 0, {}, [&] { attend(); });
     });
-    return b.finish(Kernel::Stage::Attention, work.order.items, false);
+    return b.finish(Kernel::Stage::Attention, work.mostItems(), false);
   }
 
 private:
@@ -64,7 +64,10 @@ private:
 
   void copy(const MmaStream &stream, const Expr &use, const TileQueue::Tile &tile) {
     Expr column = &stream == &shared.v && slices.count > 1 ? item.part * slices.width : 0;
-    stream.copy(use, item.sequence, item.kvHead, tile.firstColumn, tile.columns, column);
+    if (program.isPaged())
+      stream.gather(use, {work.plan, item, tile.firstColumn, tile.columns, tile.isPartial}, column);
+    else
+      stream.copy(use, item.sequence, item.kvHead, tile.firstColumn, tile.columns, column);
   }
 
   /// For the oldest tile in flight. It also tells that every warp has left the other stream's.
@@ -77,7 +80,7 @@ private:
     const int64_t stages = config.tiles.stages;
     if (shared.q.staged)
       shared.q.staged->copy(0, item.sequence, item.head, item.firstRow, item.rows, 0,
-                            {item.heads, b.arg32(work.packing.rowBits)});
+                            {item.heads, work.list ? item.rowBits : b.arg32(work.packing.rowBits)});
     TileQueue queue(b, work.plan, item, stages + 1);
     for (int64_t ahead = 0; ahead < stages; ++ahead) {
       copy(shared.k, ahead, queue[ahead]);
@@ -114,8 +117,8 @@ private:
       queue.advance(step);
     });
     tile::AwaitCopiesOp::create(b, 0);
-    storeResults(b, program, work.audit, item, rows(), row(),
-                 {softmax, logits.factor(), output, slices}, shared.staging);
+    storeResults(b, work, item, rows(), row(), {softmax, logits.factor(), output, slices},
+                 shared.staging);
   }
 };
 

@@ -20,6 +20,12 @@ void MmaStream::copy(const Expr &use, const Sequence &sequence, const Expr &head
                            b.arg64(tensor.stride(1)), b.i32(heads.count), buffer, stage(use));
 }
 
+void MmaStream::gather(const Expr &use, const PagedTile &tile, const Expr &firstColumn) const {
+  tile::GatherRowsOp::create(b, tile.addresses(b, matrix, buffer, firstColumn),
+                             columnsOf(program, matrix) - b.i32(firstColumn), buffer, stage(use),
+                             nullptr, nullptr);
+}
+
 Expr MmaStream::addWeighted(const Expr &sums, const Expr &weights, const Expr &use,
                             const Expr &firstColumn) const {
   return {b, tile::MmaOp::create(b, sums, weights.to(program.dtype()), nullptr, nullptr, buffer,

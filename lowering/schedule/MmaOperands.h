@@ -3,7 +3,7 @@
 #define ATTNC_LOWERING_SCHEDULE_MMAOPERANDS_H
 
 #include "lowering/schedule/Matrices.h"
-#include "lowering/schedule/Work.h"
+#include "lowering/schedule/Pages.h"
 
 namespace attnc {
 
@@ -32,7 +32,10 @@ public:
   };
   /// Starts to fill the stage of a `use`, with zeros after `rows`.
   void copy(const Expr &use, const Sequence &sequence, const Expr &head, const Expr &firstRow,
-            const Expr &rows, const Expr &firstColumn = 0, const Heads &heads = {1, 30}) const;
+            const Expr &rows, const Expr &firstColumn = 0,
+            const Heads &heads = {1, HeadPacking::kAllRows}) const;
+  /// The same from a paged cache.
+  void gather(const Expr &use, const PagedTile &tile, const Expr &firstColumn) const;
   /// sums + weights x the stage, of which the sums take the columns from `firstColumn` on.
   Expr addWeighted(const Expr &sums, const Expr &weights, const Expr &use,
                    const Expr &firstColumn = 0) const;

@@ -16,7 +16,7 @@ static Host varies(Formulas &host, ArrayRef<Role> roles, int64_t dimension) {
 }
 
 static Tiling tilingOf(const Program &program, attn::Axis axis, const Tiles &tiles) {
-  return {axis, axis == attn::Axis::Q ? tiles.blockM : tiles.blockN, program.isPacked()};
+  return {axis, axis == attn::Axis::Q ? tiles.blockM : tiles.blockN, program.storage()};
 }
 
 Plan::Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, Formulas &host,
@@ -25,11 +25,11 @@ Plan::Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, Formu
       inner(tilingOf(program, across(rowAxis), tiles)), rows(outer.slots(host)) {
   if (!isNeeded) {
     headTables = batchTables = 1;
-
     return;
   }
   Host batch = host[Quantity::Batch], heads = host[Quantity::Heads];
-  Host bySequence = program.maskReads(attn::kBatch) ? 1 : varies(host, kPositions, 0);
+  Host bySequence =
+      program.maskReads(attn::kBatch) || program.isPaged() ? 1 : varies(host, kPositions, 0);
   Host byHead = program.maskReads(attn::kHead) ? 1 : 0;
   if (program.hasBlockLists()) {
     ArrayRef<int64_t> block = attn::ProblemOp(program.problem).getListBlockAttr();
@@ -53,6 +53,8 @@ Plan::Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, Formu
                                                             (16 * std::ssize(resultsOf(summary))));
   if (program.hasBlockLists())
     blockTable.address = memory.reserve(blockTable.bytes());
+  if (program.isPaged() && program.mask)
+    seenKeys = memory.reserve(headTables * batch * keyTiles(host) * (4 * seenWordsPerTile()));
 }
 
 Expr Plan::tableOf(KernelBuilder &b, const Expr &sequence, const Expr &head) const {
@@ -67,6 +69,18 @@ Expr Plan::classWord(KernelBuilder &b, const Expr &row, const Expr &word) const 
 
 Expr Plan::orderField(KernelBuilder &b, const Expr &row, OrderField field) const {
   return b.arg64(order) + (row * (4 * kOrderFields)).i64() + 4 * field;
+}
+
+Expr Plan::classOf(KernelBuilder &b, const Expr &row, const Expr &tile, const Expr &isReal) const {
+  Expr word = b.load(classWord(b, row, tile / kTilesPerWord), isReal, b.i32(0));
+  return (word >> (tile % kTilesPerWord * 2)) & 3;
+}
+
+Expr Plan::seenWord(KernelBuilder &b, const Expr &sequence, const Expr &head, const Expr &tile,
+                    const Expr &word) const {
+  Expr list = min(head, b.arg32(headTables - 1)) * b.arg32(b.host[Quantity::Batch]) + sequence;
+  Expr index = (list * b.arg32(keyTiles(b.host)) + tile) * seenWordsPerTile() + word;
+  return b.arg64(seenKeys.value_or(0)) + (index * 4).i64();
 }
 
 /// Hashes the mask's ops in order, with values named by when they were defined.
@@ -95,6 +109,7 @@ PlanShape describePlans(const Program &program, ArrayRef<Plan> plans, const Regi
   PlanShape shape{memory.bytes.in(host), first.headTables.in(host), first.batchTables.in(host),
                   first.rows.in(host), (first.rowWords * 4).in(host)};
   std::string tilings = program.isPacked() ? "packed" : "";
+  tilings += program.isPaged() ? "paged" : "";
   for (const Plan &plan : plans)
     tilings +=
         (stringifyAxis(plan.outer.axis) + Twine(plan.outer.block) + "x" + Twine(plan.inner.block))
@@ -105,7 +120,8 @@ PlanShape describePlans(const Program &program, ArrayRef<Plan> plans, const Regi
       host[Quantity::QLen], host[Quantity::KvLen],      host[Quantity::AlignEnd], first.headTables,
       first.batchTables,    first.blockTable.sequences, first.blockTable.heads};
   if (program.isPacked())
-    shapeKeys.append({host[Quantity::Batch], host[Role::Q].size(2), host[Role::K].size(2)});
+    shapeKeys.append({host[Quantity::Batch], host[Role::Q].size(2),
+                      program.isPaged() ? 0 : host[Role::K].size(2)});
   for (Role role : kPositions)
     shapeKeys.append({host[role].number(), 0 < host[role].address()});
   shapeKeys.append({host[Role::QWhole].given(), host[Role::KvWhole].given()});

@@ -26,6 +26,9 @@ struct Plan {
   Host classes, order;
   std::array<Host, 2> summaries;
   BlockTable blockTable;
+  /// For a mask over a paged cache: a bit for each key of a tile that is partial in any row, set if
+  /// a query sees the key. Others are not read, since their page may be free and hold NaN.
+  std::optional<Host> seenKeys;
 
   Host tables() const { return headTables * batchTables; }
   const Tiling &along(attn::Axis axis) const { return axis == outer.axis ? outer : inner; }
@@ -38,6 +41,11 @@ struct Plan {
   /// `row` counts through all tables.
   Expr classWord(KernelBuilder &b, const Expr &row, const Expr &word) const;
   Expr orderField(KernelBuilder &b, const Expr &row, OrderField field) const;
+  Expr classOf(KernelBuilder &b, const Expr &row, const Expr &tile, const Expr &isReal) const;
+  Host keyTiles(Formulas &host) const { return ceilDiv(host[Quantity::KvLen], inner.block); }
+  int64_t seenWordsPerTile() const { return llvm::divideCeilSigned(inner.block, 32); }
+  Expr seenWord(KernelBuilder &b, const Expr &sequence, const Expr &head, const Expr &tile,
+                const Expr &word) const;
 
   Site siteOf(const Sequence &sequence, const Expr &head) const {
     return {sequence, head, &blockTable, outer.axis};
@@ -53,8 +61,12 @@ PlanShape describePlans(const Program &program, ArrayRef<Plan> plans, const Regi
 void addPlanKernels(ModuleOp module, StringRef prefix, const Program &program, const Program *audit,
                     const Plan &plan, Formulas &host, std::vector<Kernel> &kernels);
 
-/// Zeroes the ticket counter when the caller brings the plan.
-Kernel buildResetKernel(ModuleOp module, Formulas &host);
+/// Sets `seenKeys` from the classes.
+Kernel buildSeenKeysKernel(ModuleOp module, const Program &program, const Plan &plan,
+                           Formulas &host);
+
+/// Zeroes the ticket counter, if `isNeeded`, when the caller brings the plan.
+Kernel buildResetKernel(ModuleOp module, const Host &isNeeded, Formulas &host);
 
 } // namespace attnc
 

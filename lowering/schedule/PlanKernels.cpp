@@ -21,6 +21,8 @@ public:
     if (program.summary(attn::Axis::Q) || program.summary(attn::Axis::Kv))
       addSummaries();
     addClasses();
+    if (plan.seenKeys)
+      kernels.push_back(buildSeenKeysKernel(module, program, plan, host));
     addOrder();
   }
 
@@ -197,7 +199,7 @@ private:
           site.ordered(firstRow + place.tile.rows - 1,
                        columns.offset + min(first + plan.inner.block, columns.length) - 1));
       Exprs units = site.ordered(row, place.table * b.arg32(plan.inner.slots(host)) +
-                                          plan.inner.firstSlot(site.sequence) + v[0]);
+                                          plan.inner.firstSlot(b, site.sequence) + v[0]);
       for (auto [axis, unit] : llvm::zip(std::array{attn::Axis::Q, attn::Axis::Kv}, units))
         if (Block *summary = program.summary(axis))
           for (size_t word = 0; word < 2 * resultsOf(summary).size(); ++word)
@@ -240,6 +242,8 @@ private:
 
   void addClasses() {
     KernelBuilder b(module, prefix + "_classes", host);
+    if (program.isPaged())
+      b.kernel.setResidents(kRoomyResidents);
     // A warp takes a word of tiles, or only a byte if that is needed to fill the GPU.
     Host words = plan.tables() * plan.rows * plan.rowWords;
     Host unitBytes = select(words < host[Quantity::Multiprocessors] * 64, 1, 4);
@@ -310,13 +314,13 @@ void addPlanKernels(ModuleOp module, StringRef prefix, const Program &program, c
   PlanKernels(module, prefix, program, audit, plan, host, kernels).addAll();
 }
 
-Kernel buildResetKernel(ModuleOp module, Formulas &host) {
+Kernel buildResetKernel(ModuleOp module, const Host &isNeeded, Formulas &host) {
   KernelBuilder b(module, "reset_tickets", host);
   b.role("counter", 1, 1, std::nullopt, [&](const Expr &) {
     tile::StartNextKernelOp::create(b);
     b.store(b.i32(0), b.arg64(host[Quantity::WorkspaceAddress]), true);
   });
-  return b.finish(Kernel::Stage::Attention, host[Quantity::PlanIsGiven], false);
+  return b.finish(Kernel::Stage::Attention, host[Quantity::PlanIsGiven] * isNeeded, false);
 }
 
 } // namespace attnc

@@ -29,6 +29,9 @@ struct Program {
   /// A few comparisons, or no mask at all.
   bool hasShortMask() const { return !mask || mask->getOperations().size() < 16; }
   bool isPacked() const { return attn::ProblemOp(problem).getPacked(); }
+  bool isPaged() const { return attn::ProblemOp(problem).getPaged(); }
+  Storage storage() const { return {isPacked(), isPaged()}; }
+  bool decodes() const { return attn::ProblemOp(problem).getDecode(); }
   bool hasDropout() const { return attn::ProblemOp(problem).getDropout(); }
   Type dtype() const { return attn::ProblemOp(problem).getDtype(); }
   int64_t elementBytes() const { return dtype().getIntOrFloatBitWidth() / 8; }

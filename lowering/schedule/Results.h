@@ -1,11 +1,9 @@
-// Writes rows of the output and of LSE.
+// Writes rows of the output and of LSE, or what a split leaves to be merged.
 #ifndef ATTNC_LOWERING_SCHEDULE_RESULTS_H
 #define ATTNC_LOWERING_SCHEDULE_RESULTS_H
 
-#include "lowering/schedule/Matrices.h"
-#include "lowering/schedule/Pairs.h"
+#include "lowering/schedule/Forward.h"
 #include "lowering/schedule/Softmax.h"
-#include "lowering/schedule/Work.h"
 
 namespace attnc {
 
@@ -19,14 +17,15 @@ struct Summed {
   const Slices &slices;
 };
 
+void storeLse(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &row,
+              const Expr &isReal, const Expr &lse);
+
 /// `row` counts within the sequence, for each of `rows`.
-void storeResults(KernelBuilder &b, const Program &program, const Program *audit,
-                  const WorkItem &item, const Rows &rows, const Expr &row, const Summed &summed,
-                  Value staging);
+void storeResults(KernelBuilder &b, const ForwardWork &work, const WorkItem &item, const Rows &rows,
+                  const Expr &row, const Summed &summed, Value staging);
 
 /// For an item that sees no key, by a team of one warp.
-void storeEmptyResults(KernelBuilder &b, const Program &program, const Program *audit,
-                       const WorkItem &item);
+void storeEmptyResults(KernelBuilder &b, const ForwardWork &work, const WorkItem &item);
 
 } // namespace attnc
 

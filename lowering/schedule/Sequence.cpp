@@ -23,12 +23,16 @@ Expr startOf(KernelBuilder &b, const AxisNames &names, const Expr &index) {
   return clamp(b.loadInput(address, index <= b.arg32(b.host[Quantity::Batch]), total), 0, total);
 }
 
-Extent loadExtent(KernelBuilder &b, attn::Axis axis, const Expr &index, bool packed,
+Extent loadExtent(KernelBuilder &b, attn::Axis axis, const Expr &index, Storage storage,
                   bool takesSpare) {
   AxisNames names = namesOf(axis);
   Expr isReal = index < b.arg32(b.host[Quantity::Batch]);
   Extent extent{b.i32(0), b.arg32(b.host[lengthAlong(axis)])};
-  if (packed) {
+  if (axis == attn::Axis::Kv && storage.paged) {
+    HostOperand lengths = b.host[Role::KvLens];
+    Expr address = b.arg64(lengths.address()) + index.i64() * b.arg64(lengths.stride(0));
+    extent.length = clamp(b.loadInput(address, isReal, b.i32(0)), 0, extent.length);
+  } else if (storage.packed) {
     extent.start = startOf(b, names, index);
     Expr rows = max(startOf(b, names, index + 1) - extent.start, 0);
     extent.length = select(isReal, min(rows, extent.length), takesSpare ? rows : 0);
@@ -48,8 +52,8 @@ Extent loadExtent(KernelBuilder &b, attn::Axis axis, const Expr &index, bool pac
 
 } // namespace
 
-Sequence Sequence::load(KernelBuilder &b, const Expr &index, bool packed, attn::Axis spare) {
-  auto along = [&](attn::Axis axis) { return loadExtent(b, axis, index, packed, axis == spare); };
+Sequence Sequence::load(KernelBuilder &b, const Expr &index, Storage storage, attn::Axis spare) {
+  auto along = [&](attn::Axis axis) { return loadExtent(b, axis, index, storage, axis == spare); };
   Sequence sequence{index, along(attn::Axis::Q), along(attn::Axis::Kv)};
   Expr atEnd = b.arg32(b.host[Quantity::AlignEnd]) > 0;
   sequence.q.offset = select(atEnd, sequence.kv.whole - sequence.q.length, sequence.q.offset);
@@ -58,33 +62,41 @@ Sequence Sequence::load(KernelBuilder &b, const Expr &index, bool packed, attn::
 }
 
 Host Tiling::slots(Formulas &host) const {
-  AxisNames names = namesOf(axis);
-  return packed ? host[names.matrix].size(2) / block + host[Quantity::Batch] + 1
-                : ceilDiv(host[lengthAlong(axis)], block);
+  if (storage.packs(axis))
+    return host[namesOf(axis).matrix].size(2) / block + host[Quantity::Batch] + 1;
+  return storage.packed ? ofLongest(host) * host[Quantity::Batch] : ofLongest(host);
 }
 
-Expr Tiling::firstSlot(const Sequence &sequence) const {
-  return packed ? sequence.along(axis).start / block + sequence.index : sequence.index.like(0);
+Expr Tiling::firstSlot(KernelBuilder &b, const Sequence &sequence) const {
+  if (storage.packs(axis))
+    return sequence.along(axis).start / block + sequence.index;
+  return storage.packed ? sequence.index * b.arg32(ofLongest(b.host)) : sequence.index.like(0);
+}
+
+/// Each round tries 32 at once.
+Expr findLast(KernelBuilder &b, Expr end, function_ref<Expr(const Expr &)> passes) {
+  Expr index = b.i32(0);
+  b.whileLoop(
+      {&index, &end}, [&] { return end - index > 1; },
+      [&] {
+        Expr stride = ceilDiv(end - index, tile::kWarpThreads);
+        Expr tried = min(index + b.warpLanes() * stride, end - 1);
+        index = b.reduce(tile::Combiner::Max, select(passes(tried), tried, index));
+        end = min(end, index + stride);
+      });
+  return index;
 }
 
 Tiling::Tile Tiling::locate(KernelBuilder &b, const Expr &sequence, const Expr &slot) const {
   Expr index = sequence;
-  if (packed) {
-    // The last sequence that starts at or before the slot. Each round tries 32 at once.
-    index = b.i32(0);
-    Expr end = b.arg32(b.host[Quantity::Batch]) + 1;
-    b.whileLoop(
-        {&index, &end}, [&] { return end - index > 1; },
-        [&] {
-          Expr stride = ceilDiv(end - index, tile::kWarpThreads);
-          Expr tried = min(index + b.warpLanes() * stride, end - 1);
-          Expr starts = startOf(b, namesOf(axis), tried) / block + tried;
-          index = b.reduce(tile::Combiner::Max, select(starts <= slot, tried, index));
-          end = min(end, index + stride);
-        });
-  }
-  Sequence found = Sequence::load(b, index, packed, axis);
-  Expr length = found.along(axis).length, number = slot - firstSlot(found);
+  if (storage.packs(axis))
+    index = findLast(b, b.arg32(b.host[Quantity::Batch]) + 1, [&](const Expr &tried) {
+      return startOf(b, namesOf(axis), tried) / block + tried <= slot;
+    });
+  else if (storage.packed)
+    index = slot / b.arg32(ofLongest(b.host));
+  Sequence found = Sequence::load(b, index, storage, axis);
+  Expr length = found.along(axis).length, number = slot - firstSlot(b, found);
   Expr firstRow = select(within(number, ceilDiv(length, block)), number * block, length);
   return {found, firstRow, min(length - firstRow, block)};
 }

@@ -22,6 +22,13 @@ struct Extent {
   Expr offset, whole;
 };
 
+/// Where a batch's rows are. With both, the queries are packed and the keys paged.
+struct Storage {
+  bool packed, paged;
+
+  bool packs(attn::Axis axis) const { return packed && (axis == attn::Axis::Q || !paged); }
+};
+
 struct Sequence {
   Expr index;
   Extent q, kv;
@@ -29,7 +36,7 @@ struct Sequence {
   /// Reads and clamps what the caller keeps in device memory. In a packed batch the index may be
   /// the batch size: that sequence has the rows along `spare` after the last real one, and no
   /// others.
-  static Sequence load(KernelBuilder &b, const Expr &index, bool packed,
+  static Sequence load(KernelBuilder &b, const Expr &index, Storage storage,
                        attn::Axis spare = attn::Axis::Q);
 
   const Extent &along(attn::Axis axis) const { return axis == attn::Axis::Q ? q : kv; }
@@ -38,15 +45,16 @@ struct Sequence {
 /// Numbers the tiles along one axis, for every sequence that has its own.
 ///
 /// In a packed batch, sequence b starts at slot start / block + b. That wastes at most one slot
-/// for each sequence, and needs no prefix sum.
+/// for each sequence, and needs no prefix sum. Its paged keys have as many slots for each as for
+/// the longest.
 struct Tiling {
   attn::Axis axis;
   int64_t block;
-  bool packed;
+  Storage storage;
 
   /// Of one sequence, or of the whole packed batch.
   Host slots(Formulas &host) const;
-  Expr firstSlot(const Sequence &sequence) const;
+  Expr firstSlot(KernelBuilder &b, const Sequence &sequence) const;
 
   struct Tile {
     Sequence sequence;
@@ -55,7 +63,13 @@ struct Tiling {
   };
   /// A packed batch ignores `sequence`, and finds it from the slot.
   Tile locate(KernelBuilder &b, const Expr &sequence, const Expr &slot) const;
+
+private:
+  Host ofLongest(Formulas &host) const { return ceilDiv(host[lengthAlong(axis)], block); }
 };
+
+/// The last index below `end` that passes a test which passes from 0 up to some point.
+Expr findLast(KernelBuilder &b, Expr end, function_ref<Expr(const Expr &indices)> passes);
 
 } // namespace attnc
 

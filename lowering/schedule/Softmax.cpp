@@ -39,7 +39,12 @@ Softmax::Step Softmax::advance(KernelBuilder &b, Expr logits, const Expr &factor
 }
 
 Softmax::Result Softmax::finish(KernelBuilder &b, const Expr &factor, const Expr &sink) const {
-  Expr total = b.reduceRows(Combiner::Add, sum), largest = top * factor, share = b.f32(1);
+  Expr total = b.reduceRows(Combiner::Add, sum);
+  return ofTotals(b, total, top * factor, sink);
+}
+
+Softmax::Result Softmax::ofTotals(KernelBuilder &b, Expr total, Expr largest, const Expr &sink) {
+  Expr share = b.f32(1);
   if (!sink.isNull()) {
     Expr base = baseOf(max(largest, sink));
     share = exp2((largest - base) * log2e);

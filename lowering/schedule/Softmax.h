@@ -28,6 +28,8 @@ struct Softmax {
   };
   /// `sink` may be null.
   Result finish(KernelBuilder &b, const Expr &factor, const Expr &sink) const;
+  /// The same from whole rows' totals, and their true largest logits.
+  static Result ofTotals(KernelBuilder &b, Expr total, Expr largest, const Expr &sink);
 };
 
 } // namespace attnc

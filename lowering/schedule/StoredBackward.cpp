@@ -318,7 +318,7 @@ private:
       Rounds::Head head = rounds.headAt(b, group(), index);
       WorkItem item = order.forHead(b, place(), row.item, head.head);
       forEachTile(plan, item, more, [&](const Expr &firstQuery, const Expr &) {
-        Expr slot = plan.inner.firstSlot(item.sequence) + firstQuery / kTile;
+        Expr slot = plan.inner.firstSlot(b, item.sequence) + firstQuery / kTile;
         b.when(within(slot - b.arg32(rounds.slots.first), b.arg32(rounds.slots.count)), carried,
                [&] { inHalves(item, rounds.tileOf(b, head, slot, item.firstRow), firstQuery); });
       });
@@ -358,7 +358,7 @@ private:
       Expr firstRow = item.firstRow + team * kMmaRows,
            total = b.splat(b.f32(0), kMmaRows, sums.slices.width);
       auto unfinished = [&] {
-        Expr band = (plan.outer.firstSlot(item.sequence) * kTile + firstRow) / kMmaRows;
+        Expr band = (plan.outer.firstSlot(b, item.sequence) * kTile + firstRow) / kMmaRows;
         return b.arg64(sums.address) + band.i64() * sums.bandBytes() +
                (slice() * (sums.slices.width / kMmaRows * tile::kSumsBlockBytes)).i64();
       };

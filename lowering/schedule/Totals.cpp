@@ -115,7 +115,7 @@ static Expr dotWithGradient(KernelBuilder &b, const Program &program, const Sequ
 Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Host> counters,
                            const GradientSums *dq, Formulas &host) const {
   KernelBuilder b(module, "backward_deltas", host);
-  HeadTiles tiles = dq ? dq->tiles : HeadTiles{{attn::Axis::Q, kMmaRows, program.isPacked()}};
+  HeadTiles tiles = dq ? dq->tiles : HeadTiles{{attn::Axis::Q, kMmaRows, program.storage()}};
   b.role("band of rows", tiles.tiling.block / kMmaRows, tile::kWarpgroupWarps, std::nullopt,
          [&](const Expr &team) {
            b.joinChain();

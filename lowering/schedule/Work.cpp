@@ -2,24 +2,28 @@
 
 namespace attnc {
 
-SmallVector<Expr *> WorkItem::fields() {
+SmallVector<Expr *> WorkItem::fields(int64_t count) {
   Extent &q = sequence.q, &kv = sequence.kv;
-  return {&tiles,     &firstRow,       &rows,     &head,     &heads,    &kvHead,  &planRow,
-          &firstWord, &sequence.index, &q.start,  &q.length, &q.offset, &q.whole, &kv.start,
-          &kv.length, &kv.offset,      &kv.whole, &part,     &skipped,  &isLast};
+  SmallVector<Expr *> all = {&tiles,     &firstRow,    &rows,      &head,           &heads,
+                             &kvHead,    &planRow,     &firstWord, &sequence.index, &q.start,
+                             &q.length,  &q.offset,    &q.whole,   &kv.start,       &kv.length,
+                             &kv.offset, &kv.whole,    &part,      &skipped,        &isLast,
+                             &rowBits,   &firstPartial};
+  all.truncate(count);
+  return all;
 }
 
-void WorkItem::write(KernelBuilder &b, Value words, const Expr &slot) const {
+void WorkItem::write(KernelBuilder &b, Value words, const Expr &slot, int64_t count) const {
   WorkItem copy = *this;
-  for (auto [index, field] : llvm::enumerate(copy.fields()))
+  for (auto [index, field] : llvm::enumerate(copy.fields(count)))
     if (!field->isNull())
-      b.write(*field, words, slot * kWords + index);
+      b.write(*field, words, slot * count + index);
 }
 
-WorkItem WorkItem::read(KernelBuilder &b, Value words, const Expr &slot) {
+WorkItem WorkItem::read(KernelBuilder &b, Value words, const Expr &slot, int64_t count) {
   WorkItem item;
-  for (auto [index, field] : llvm::enumerate(item.fields()))
-    *field = b.read(words, slot * kWords + index);
+  for (auto [index, field] : llvm::enumerate(item.fields(count)))
+    *field = b.read(words, slot * count + index);
   return item;
 }
 
@@ -31,7 +35,7 @@ void WorkItem::split(const Expr &splits) {
 
 WorkOrder::WorkOrder(const Plan &plan, Formulas &host, const Host &columnsPerSequence)
     : plan(plan), columnsPerSequence(columnsPerSequence),
-      columns(columnsPerSequence * (plan.outer.packed ? 1 : host[Quantity::Batch])) {
+      columns(columnsPerSequence * (plan.outer.storage.packed ? 1 : host[Quantity::Batch])) {
   items = columns * plan.rows;
 
   // Going column by column keeps what one head streams in L2 while all its rows pass. Only the end
@@ -132,7 +136,6 @@ void WorkOrder::require(Variant &variant, Formulas &host) const {
 
 HeadPacking::HeadPacking(const Plan &plan, Formulas &host, bool isAllowed, int64_t slices)
     : isAllowed(isAllowed), slices(slices), group(groupSize(host)) {
-  constexpr int64_t kAllRows = 30;
   Host qLen = host[Quantity::QLen];
   // One copy must bring in whole heads for a warpgroup.
   Host shares =
@@ -167,6 +170,9 @@ std::pair<Expr, Expr> HeadPacking::splitRow(KernelBuilder &b, const WorkItem &it
                                             const Expr &tileRow) const {
   if (!isAllowed)
     return {item.head, item.firstRow + tileRow};
+  if (!item.rowBits.isNull())
+    return {item.head + (tileRow >> item.rowBits),
+            item.firstRow + (tileRow & ((1 << item.rowBits) - 1))};
   return {item.head + (tileRow >> b.arg32(rowBits)),
           item.firstRow + (tileRow & b.arg32((1 << rowBits) - 1))};
 }

@@ -21,17 +21,21 @@ struct WorkItem {
   Expr part, skipped;
   /// 1 unless the next item is another head's on the same rows.
   Expr isLast;
+  /// From a WorkList only: its own HeadPacking::rowBits, and the first row of its split in the
+  /// Partials, or -1 if its results are final.
+  Expr rowBits, firstPartial;
 
   /// Narrows it to its `part` of the tiles. The parts rotate, for heads with few tiles each.
   void split(const Expr &splits);
 
-  static constexpr int64_t kWords = 20;
-  void write(KernelBuilder &b, Value words, const Expr &slot) const;
+  /// The second counts a WorkList's fields too.
+  static constexpr int64_t kWords = 20, kListedWords = 22;
+  void write(KernelBuilder &b, Value words, const Expr &slot, int64_t count = kWords) const;
   /// Fields that end up unused cost nothing.
-  static WorkItem read(KernelBuilder &b, Value words, const Expr &slot);
+  static WorkItem read(KernelBuilder &b, Value words, const Expr &slot, int64_t count = kWords);
 
 private:
-  SmallVector<Expr *> fields();
+  SmallVector<Expr *> fields(int64_t count);
 };
 
 /// Numbers the items of a call in the order in which they are handed out. A column is all the rows
@@ -76,6 +80,7 @@ public:
 
   /// Row r of a tile is query r % 2^rowBits of head r / 2^rowBits.
   Host rowBits;
+  static constexpr int64_t kAllRows = 30;
   Host columnsPerSequence;
 
   WorkItem item(KernelBuilder &b, const WorkOrder &order, const Expr &ticket) const;

@@ -3,6 +3,7 @@
 from attnc._call import Gradients
 from attnc._capi import Error
 from attnc._kernel import Parameter, Tiles
+from attnc._merge import merge
 from attnc._options import BlockLists
 from attnc._plan import Plan
 from attnc._program import Attention, compile, load
@@ -19,4 +20,5 @@ __all__ = [
     "Tiles",
     "compile",
     "load",
+    "merge",
 ]

@@ -164,3 +164,21 @@ def arrays_for(q: Any) -> Arrays:
 
         return TorchArrays(q.device)
     return NumpyArrays()
+
+
+def common_dtype(matrices: dict[str, Any], chosen: str | None) -> str:
+    """What to compute in: the `dtype` option, else that of all the matrices."""
+    title, first = next(iter(matrices.items()))
+    for name, array in matrices.items():
+        if not (is_torch(array) or isinstance(array, np.ndarray)):
+            raise Error(f"{name} must be a NumPy array or a PyTorch tensor, not {type(array)}")
+        if is_torch(array) != is_torch(first) or (is_torch(first) and array.device != first.device):
+            raise Error(f"{name} and {title} must be of one library and on one device")
+        if not chosen and array.dtype != first.dtype:
+            raise Error(f"{name} is {array.dtype}, but {title} is {first.dtype}")
+    dtype = chosen.replace("fp", "f") if chosen else arrays_for(first).dtype_of(first)
+    if dtype not in ("bf16", "f16", "f32"):
+        raise Error(
+            f"{title} is {first.dtype}, but attnc computes in bf16, fp16 or fp32; pass dtype= to round"
+        )
+    return dtype

@@ -13,6 +13,7 @@ from attnc._kernel import Parameter, Variant
 from attnc._options import Options
 
 POSITIONS = ("q_offset", "kv_offset", "q_whole_len", "kv_whole_len")
+MOST_DECODE_QUERIES = 16
 
 
 class Gradients(NamedTuple):
@@ -45,6 +46,7 @@ class Call:
         self.arrays, self.options, self.dtype = arrays, options, dtype
         self.raw = _capi.Call(stream=arrays.stream(), align_end=options.align == "end")
         self.packed = options.cu_seqlens_q is not None
+        self.paged = options.page_table is not None
         self._kept: list[Any] = []
         self.mask_inputs: list[Any] = []
         """The arrays, as the caller gave them, on whose contents a plan depends."""
@@ -62,6 +64,8 @@ class Call:
                 setattr(self.raw, name, ctypes.pointer(self._value(name, value, "i32", True, True)))
         self._set_dropout()
         self.raw.splits = options.splits or 0
+        self.raw.split_size = options.split_size or 0
+        self.raw.omit_sink = bool(options.omit_sink)
         self.raw.stored_tile_cap = options.stored_tile_cap or 0
 
     def variant(self, learned: tuple[str, ...] | None, **fixed: int) -> Variant:
@@ -80,6 +84,8 @@ class Call:
             backward=learned is not None,
             deterministic=learned is not None and bool(options.deterministic),
             learned=tuple(sorted(set(learned or ()))),
+            paged=self.paged,
+            decode=self._decodes(learned is not None),
             **fixed,
         )
 
@@ -94,12 +100,14 @@ class Call:
             )
         self.raw.bindings = (_capi.Value * len(values))(*values)
         self.raw.binding_count = len(values)
+        sized = {size for parameter in parameters.values() for size in parameter.sizes}
+        needs_kv_len = "kv_len" in sized or ("q_len" in sized and self.raw.align_end)
         if self.packed:
-            sized = {size for parameter in parameters.values() for size in parameter.sizes}
             self._set_sequences("q", "q_len" in sized or self.options.block_lists is not None)
-            self._set_sequences(
-                "kv", "kv_len" in sized or ("q_len" in sized and self.raw.align_end)
-            )
+        if self.paged:
+            self._set_pages(needs_kv_len)
+        elif self.packed:
+            self._set_sequences("kv", needs_kv_len)
         if self.options.block_lists:
             for kind in ("partial", "full"):
                 self._set_list(kind)
@@ -165,6 +173,16 @@ class Call:
         memory = self.arrays.empty(((size + 7) // 8,), "i64")
         return memory, self._tensor(memory, "i64").contents.data
 
+    def _decodes(self, has_gradients: bool) -> bool:
+        options = self.options
+        if options.decode is not None:
+            return bool(options.decode)
+        if options.split_size or options.omit_sink or (self.paged and self.packed):
+            return True
+        longest = (self.raw.max_q_len or len(self.q)) if self.packed else self.q.shape[2]
+        asks = self.paged or (options.splits is not None and not has_gradients)
+        return asks and bool(longest <= MOST_DECODE_QUERIES)
+
     def _tensor(self, array: Any, dtype: str) -> Any:
         self._kept.append(array)
         return ctypes.pointer(self.arrays.describe(array, dtype))
@@ -198,13 +216,16 @@ class Call:
         return array.swapaxes(1, 2) if self.options.layout == "bshd" and not self.packed else array
 
     def _matrix(self, name: str, array: Any) -> Any:
-        if array.ndim != (3 if self.packed else 4):
-            wanted = (
-                "[total, heads, dim]" if self.packed else f"4 dimensions ({self.options.layout})"
-            )
+        in_pages = self.paged and name in ("k", "v")
+        layout = self.options.page_layout if in_pages else self.options.layout
+        packed = self.packed and not in_pages
+        if array.ndim != (3 if packed else 4):
+            wanted = "[total, heads, dim]" if packed else f"4 dimensions ({layout})"
             raise Error(f"{name} must have {wanted}, but its shape is {list(array.shape)}")
         array = self.arrays.convert(array, self.dtype, name)
-        array = self._in_layout(self.arrays.aligned(array, _padded(array.shape[-1])))
+        array = self.arrays.aligned(array, _padded(array.shape[-1]))
+        if not packed and layout in ("bshd", "hnd"):
+            array = array.swapaxes(1, 2)
         setattr(self.raw, name, self._tensor(array, self.dtype))
         return array
 
@@ -237,10 +258,29 @@ class Call:
             lengths, total = starts[1:] - starts[:-1], len(self.q if axis == "q" else self.k)
             if starts[0] != 0 or lengths.min() < 0 or starts[-1] > total:
                 raise Error(f"{name} must rise from 0 to at most the {total} rows")
-            if longest is None:
-                longest = int(lengths.max())
-            elif longest < lengths.max():
-                raise Error(f"max_{axis}_len is {longest}, but a sequence has {int(lengths.max())}")
+            self._set_longest(axis, int(lengths.max()))
+        else:
+            self._set_longest(axis, None)
+
+    def _set_pages(self, needs_longest: bool) -> None:
+        table = self.arrays.convert(self.options.page_table, "i32", "page_table", saturate=True)
+        self.raw.page_table = self._tensor(table, "i32")
+        lengths, longest = self._set_indices("kv_lens", self.options.kv_lens), None
+        looks = self.arrays.gpu is None or (self.options.max_kv_len is None and needs_longest)
+        if looks and table.ndim == 2 and lengths.ndim == 1 and len(lengths) > 0:
+            longest, room = int(lengths.max()), table.shape[1] * self.k.shape[1]
+            if lengths.min() < 0 or longest > room:
+                raise Error(
+                    f"kv_lens must be from 0 to the {room} keys that page_table has room for"
+                )
+        self._set_longest("kv", longest)
+
+    def _set_longest(self, axis: str, seen: int | None) -> None:
+        longest = getattr(self.options, f"max_{axis}_len")
+        if longest is None:
+            longest = seen
+        elif seen is not None and longest < seen:
+            raise Error(f"max_{axis}_len is {longest}, but a sequence has {seen}")
         if longest is not None:
             setattr(self.raw, f"max_{axis}_len", min(longest, INT32_MAX) or 1)
 

@@ -65,7 +65,14 @@ class Call(Struct):
         gradient_count=c_size_t,
         splits=c_int32,
         stored_tile_cap=c_int64,
+        **_all(POINTER(Tensor), "page_table kv_lens"),
+        split_size=c_int64,
+        omit_sink=c_int32,
     )
+
+
+class MergeCall(Struct):
+    _fields_ = _fields(**_all(POINTER(Tensor), "part_outs part_lses out lse"), stream=c_void_p)
 
 
 _PROBLEM = "arch dtype head_dim v_head_dim packed list_block_q list_block_kv"
@@ -84,7 +91,7 @@ class CompileOptions(Struct):
         **_all(c_int32, _BWD_TILES),
         more_archs=POINTER(c_int32),
         more_arch_count=c_size_t,
-        ignore_tuning=c_int32,
+        **_all(c_int32, "ignore_tuning paged decode use_cache"),
     )
 
 
@@ -93,7 +100,8 @@ class BundleInfo(Struct):
         **_all(c_int32, f"format_version {_PROBLEM} {_TILES}"),
         **_all(c_int32, "shared_bytes shared_limit parameter_count"),
         **_all(c_int32, f"{_TRAINING} {_BWD_TILES} bwd_shared_bytes"),
-        **_all(c_int32, "portable bwd_portable arch_count"),
+        **_all(c_int32, "portable bwd_portable arch_count paged decode"),
+        **_all(c_int32, "decode_block_m decode_stages decode_warps decode_shared_bytes"),
     )
 
 

@@ -56,6 +56,8 @@ class Variant:
     dropout: bool = False
     backward: bool = False
     deterministic: bool = False
+    paged: bool = False
+    decode: bool = False
     learned: tuple[str, ...] = ()
     arch: int = 90
     emit: int = _capi.EMIT_SIMULATOR_BUNDLE
@@ -83,7 +85,7 @@ class Kernel:
         for name, value in numbers.items():
             if not isinstance(value, int) or not 0 <= value < 2**31:
                 raise _capi.Error(f"{name} must be a positive 32-bit integer, not {value!r}")
-        options = _capi.CompileOptions(file_name=file_name, **numbers)
+        options = _capi.CompileOptions(file_name=file_name, use_cache=True, **numbers)
         options.learned, options.learned_count = (ctypes.c_char_p * len(names))(*names), len(names)
         output = _capi.Handle("output", "compile", source, ctypes.c_size_t(len(source)), options)
         return cls(ctypes.c_void_p(_capi.library().attnc_output_bundle(output)), output)

@@ -48,6 +48,12 @@ class Options:
     cu_seqlens_kv: Any = None
     max_q_len: int | None = None
     max_kv_len: int | None = None
+    page_table: Any = None
+    kv_lens: Any = None
+    page_layout: str = "nhd"
+    decode: bool | None = None
+    split_size: int | None = None
+    omit_sink: bool = False
     block_lists: BlockLists | None = None
     arch: int | None = None
     block_m: int | None = None
@@ -70,16 +76,23 @@ class Options:
         for name, choices in (
             ("layout", ("bhsd", "bshd")),
             ("align", ("start", "end")),
+            ("page_layout", ("nhd", "hnd")),
             ("dtype", (None, "bf16", "fp16", "f16", "fp32", "f32")),
         ):
             if getattr(self, name) not in choices:
                 raise Error(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
-        if (self.cu_seqlens_q is None) != (self.cu_seqlens_kv is None):
+        if (self.page_table is None) != (self.kv_lens is None):
+            raise Error("page_table and kv_lens go together")
+        if self.page_table is not None:
+            if self.cu_seqlens_kv is not None:
+                raise Error("a paged cache takes kv_lens, not cu_seqlens_kv")
+        elif (self.cu_seqlens_q is None) != (self.cu_seqlens_kv is None):
             raise Error("cu_seqlens_q and cu_seqlens_kv go together")
         for name, least, bits in (
             ("dropout_seed", 0, 64),
             ("dropout_offset", 0, 64),
             ("splits", 1, 31),
+            ("split_size", 1, 63),
             ("stored_tile_cap", 1, 63),
             ("arch", 1, 31),
         ):

@@ -9,10 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from attnc import _capi, _simulator
-from attnc._arrays import Arrays, NumpyArrays, arrays_for, is_torch
+from attnc._arrays import Arrays, NumpyArrays, arrays_for, common_dtype, is_torch
 from attnc._call import Call, Gradients
 from attnc._capi import Error
 from attnc._kernel import Kernel, Parameter, Tiles, Variant, cuda_device
@@ -20,23 +18,6 @@ from attnc._options import Options, split_keywords
 from attnc._plan import Plan
 
 _BUNDLE_MAGIC = b"\x89attnc"
-
-
-def _dtype_of(matrices: dict[str, Any], chosen: str | None) -> str:
-    q = matrices["q"]
-    for name, array in matrices.items():
-        if not (is_torch(array) or isinstance(array, np.ndarray)):
-            raise Error(f"{name} must be a NumPy array or a PyTorch tensor, not {type(array)}")
-        if is_torch(array) != is_torch(q) or (is_torch(q) and array.device != q.device):
-            raise Error(f"{name} and q must be of one library and on one device")
-        if not chosen and array.dtype != q.dtype:
-            raise Error(f"{name} is {array.dtype}, but q is {q.dtype}")
-    dtype = chosen.replace("fp", "f") if chosen else arrays_for(q).dtype_of(q)
-    if dtype not in ("bf16", "f16", "f32"):
-        raise Error(
-            f"q is {q.dtype}, but attnc computes in bf16, fp16 or fp32; pass dtype= to round"
-        )
-    return dtype
 
 
 def _names(grad: Iterable[str]) -> tuple[str, ...]:
@@ -131,6 +112,8 @@ class Attention:
         report, classes = _capi.TileReport(), bytearray()
         if of:
             rows, columns = (x.shape[0 if call.packed else 2] for x in (call.q, call.k))
+            if call.paged:
+                columns = call.raw.page_table.contents.shape[1] * call.k.shape[1]
             classes = bytearray(
                 b"\xff" * (-(-rows // info.block_m) * -(-columns // info.block_n) + 1)
             )
@@ -224,11 +207,13 @@ class Attention:
         """`learned` is None for a call without gradients."""
         if learned is not None and options.deterministic is None:
             options = replace(options, deterministic=arrays.wants_determinism())
-        call = Call(arrays, options, _dtype_of(matrices, options.dtype), **matrices)
+        call = Call(arrays, options, common_dtype(matrices, options.dtype), **matrices)
         call.bind(self.parameters, bindings)
         if self._bundle:
             if options.arch:
                 raise Error("arch is for source: a bundle's architectures are fixed")
+            if options.decode and not self._bundle.info.decode:
+                raise Error("the bundle was compiled without --decode")
             return call, self._matching_bundle(self._bundle, call.variant(learned))
         if arrays.gpu is None:
             return call, self._kernel(call.variant(learned, arch=options.arch or Variant.arch))

@@ -16,4 +16,5 @@ config.substitutions += [
     ("%examples", os.path.join(config.test_source_root, "..", "..", "examples")),
     ("%parse", "attnc compile --arch sm_90 --head-dim 64 --emit attn"),
 ]
+config.environment["ATTNC_CACHE_DIR"] = ""
 config.environment["ATTNC_TUNING_DIR"] = os.path.join(config.test_exec_root, "no-tuning")

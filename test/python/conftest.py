@@ -23,7 +23,8 @@ def gpu():
 
 
 @pytest.fixture(autouse=True)
-def _own_tuning_results(tmp_path, monkeypatch):
+def _own_user_files(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("ATTNC_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "kernels"))
     monkeypatch.setenv("ATTNC_TUNING_DIR", str(tmp_path / "tuning"))
 
 

@@ -66,6 +66,31 @@ def packed(q_lengths, kv_lengths, heads=4, kv_heads=2, dim=64, dtype="fp16"):
     return [np.ascontiguousarray(x[0].swapaxes(0, 1)) for x in inputs], tables
 
 
+def paged(k, v, lengths, page_size, seed=0):
+    """([K, V] in shuffled pages among NaN, their options), from [batch, heads, length, dim]."""
+    random, counts = generator(seed), [-(-length // page_size) for length in lengths]
+    order = random.permutation(sum(counts) + 3)
+    table = random.integers(-(2**31), 2**31, (len(lengths), max(counts, default=0) + 2), np.int32)
+    caches = [
+        np.full((len(order), page_size, x.shape[1], x.shape[3]), np.nan, x.dtype) for x in (k, v)
+    ]
+    for b, (first, length) in enumerate(zip(starts(counts), lengths, strict=False)):
+        table[b, : counts[b]] = order[first : first + counts[b]]
+        page, row = np.divmod(np.arange(length), page_size)
+        for cache, x in zip(caches, (k, v), strict=True):
+            cache[table[b, page], row] = x[b, :, :length].swapaxes(0, 1)
+    return caches, {"page_table": table, "kv_lens": np.array(lengths, np.int32)}
+
+
+def ragged(q_lengths, kv_lengths, page_size=16, heads=4, kv_heads=2, dim=64, **more):
+    """(packed Q with paged K and V, their options)"""
+    sizes = len(q_lengths), heads, max(q_lengths), max(kv_lengths), dim
+    q, k, v = qkv(*sizes, kv_heads=kv_heads, **more)
+    rows = np.concatenate([x[:, :n].swapaxes(0, 1) for x, n in zip(q, q_lengths, strict=True)])
+    caches, options = paged(k, v, kv_lengths, page_size)
+    return [rows, *caches], {**options, "cu_seqlens_q": starts(q_lengths), "align": "end"}
+
+
 def example_bindings(name, batch, heads, q_len, kv_len):
     """Values that give each example some structure at a few hundred tokens."""
     random, length = generator(name), max(q_len, kv_len)

@@ -5,6 +5,7 @@ import json
 import random
 import re
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -60,11 +61,20 @@ def test_the_planners_choice_fits(arch, dtype):
         info = Kernel.from_source(source, b"causal", variant).info
         assert 0 < info.shared_bytes <= LIMITS[arch]
         assert 0 < info.bwd_shared_bytes <= LIMITS[arch]
+    for dim in (64, 256, 576):
+        engine = replace(variant, backward=False, packed=True, paged=True, decode=True)
+        info = Kernel.from_source(
+            source, b"causal", replace(engine, head_dim=dim, v_head_dim=min(dim, 512))
+        ).info
+        assert 0 < info.shared_bytes <= LIMITS[arch]
+        assert 0 < info.decode_shared_bytes <= LIMITS[arch]
 
 
 @pytest.mark.parametrize(("arch", "dtype", "dim"), SAMPLE)
 def test_a_sample_assembles(driver, ptxas, tmp_path, arch, dtype, dim):
     assemble(driver, ptxas, tmp_path, arch, f"--dtype={dtype}", f"--head-dim={dim}", "--backward")
+    engine = "--packed", "--paged", "--decode"
+    assemble(driver, ptxas, tmp_path, arch, f"--dtype={dtype}", f"--head-dim={dim}", *engine)
 
 
 @pytest.mark.parametrize(("arch", "dtype", "dim"), SAMPLE)

@@ -54,11 +54,18 @@ PLANNED += [
 ]
 
 
+PLANNED = [(name, f"{flags} --backward") for name, flags in PLANNED]
+PLANNED += [(name, "--head-dim 128 --packed --paged --decode") for name in EXAMPLES]
+PLANNED += [
+    ("causal", f"--head-dim {size} --decode {flags}")
+    for size in ("64", "256", "576 --v-head-dim 512")
+    for flags in ("--packed", "--paged", "--packed --paged")
+]
+
+
 @pytest.mark.parametrize(("name", "flags"), PLANNED)
 def test_the_planners_kernels_stay_on_the_fast_path(driver, ptxas, tmp_path, name, flags):
-    driver(
-        "compile", example_path(name), *flags.split(), "--backward", "--emit", "ptx", "-o", "k.ptx"
-    )
+    driver("compile", example_path(name), *flags.split(), "--emit", "ptx", "-o", "k.ptx")
     command = [ptxas, "-v", "-arch=sm_90a", "k.ptx", "-o", "k.cubin"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     spills = dict(re.findall(r"properties for (\w+)\n.* (\d+) bytes spill stores", log))

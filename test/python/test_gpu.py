@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import EXAMPLES, example, example_bindings, example_path, program, qkv
+from support import EXAMPLES, example, example_bindings, example_path, program, qkv, ragged
 
 import attnc
 
@@ -180,6 +180,77 @@ def test_a_graph_replays_with_new_lengths_and_scalars(gpu):
     graph.replay()
     assert torch.equal(out, run())
     assert not torch.equal(out, before)
+
+
+def in_pages(torch, x, order):
+    """Pages of 16 from [batch, heads, length, dim]; page i goes to order[i]."""
+    pages = x.transpose(1, 2).reshape(-1, 16, x.shape[1], x.shape[3])
+    return torch.empty_like(pages).index_copy_(0, order, pages)
+
+
+@pytest.mark.parametrize("arch", [90, 86])
+@pytest.mark.parametrize(
+    ("batch", "q_len", "kv_len"), [(1, 1, 65_536), (70, 4, 2048), (4, 1500, 2048)]
+)
+def test_pages_over_many_waves_equal_contiguous_keys(gpu, arch, batch, q_len, kv_len):
+    torch, attend = gpu.torch, example("causal")
+    q, (k, v) = normal(torch, batch, 16, q_len, 128), normal(torch, 2, batch, 4, kv_len, 128)
+    keywords = {"align": "end", "arch": arch, "decode": True, "block_n": 64}
+    expected = attend(q, k, v, **keywords)
+    torch.testing.assert_close(expected, attend(q, k, v, align="end"), atol=4e-3, rtol=2**-7)
+    order = torch.randperm(batch * kv_len // 16, device="cuda")
+    keywords |= {"page_table": order.view(batch, -1), "kv_lens": np.full(batch, kv_len)}
+    caches = [in_pages(torch, x, order) for x in (k, v)]
+    for _ in range(20):
+        assert torch.equal(attend(q, *caches, **keywords), expected)
+
+
+def test_a_cache_past_2_to_the_31_elements(gpu):
+    torch, pages = gpu.torch, 2**17 + 100
+    q, cache = normal(torch, 1, 8, 1, 128), normal(torch, pages, 16, 8, 128)
+    table, end = torch.arange(50).cuda()[None], cache[-50:].clone()
+    assert torch.equal(
+        example("full")(q, cache, cache, page_table=table + pages - 50, kv_lens=[800]),
+        example("full")(q, end, end, page_table=table, kv_lens=[800]),
+    )
+
+
+def test_a_graph_replays_a_mixed_batch_with_new_pages_and_tensors(gpu):
+    inputs, options = ragged([1, 200, 5], [700, 300, 90])
+    inputs, options = (
+        [gpu.put(x) for x in inputs],
+        gpu.place({**options, "sinks": np.ones(4, np.float32)}),
+    )
+    before = example("sinks")(*inputs, **options)
+    with gpu.torch.cuda.graph(graph := gpu.torch.cuda.CUDAGraph()):
+        out = example("sinks")(*inputs, **options)
+    options["cu_seqlens_q"][1] = 190
+    options["kv_lens"][0] = 650
+    options["page_table"][0, :30] = options["page_table"][0, :30].flip(0)
+    options["sinks"].fill_(3)
+    graph.replay()
+    assert gpu.torch.equal(out, example("sinks")(*inputs, **options))
+    assert not gpu.torch.equal(out, before)
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_86"])
+def test_memcheck_of_a_mixed_batch_with_bad_pages(gpu, driver, tmp_path, arch):
+    if not (sanitizer := shutil.which("compute-sanitizer")):
+        pytest.skip("needs compute-sanitizer")
+    inputs, options = ragged([1, 200, 0, 5], [700, 300, 9, 90], 5, dim=80)
+    options["page_table"][:, 1:4] = -1, len(inputs[1]), 2**31 - 1
+    flags = [
+        f"--arch={arch}",
+        f"--align={options.pop('align')}",
+        "--bind=window=400",
+        "--device=cuda",
+    ]
+    for name, array in (dict(zip("qkv", inputs, strict=True)) | options).items():
+        np.save(tmp_path / f"{name}.npy", array)
+        flags.append(f"--{name.replace('_', '-')}={name}.npy")
+    prefix = [sanitizer, "--tool", "memcheck", "--error-exitcode", "9"]
+    done = driver("check", example_path("sliding_window"), *flags, prefix=prefix)
+    assert "ERROR SUMMARY: 0 errors" in done.stdout
 
 
 def test_block_lists_stay_on_the_device(gpu):

@@ -35,13 +35,14 @@ struct Outcome {
 };
 
 /// A causal call with a bias, on 200 tokens and so with a cut last tile.
-Outcome run(const Sabotage &sabotage, uint64_t seed, int32_t arch = 90) {
+Outcome run(const Sabotage &sabotage, uint64_t seed, int32_t arch = 90, bool paged = false) {
   attnc_compile_options options{.emit = ATTNC_EMIT_SIMULATOR_BUNDLE,
                                 .arch = arch,
                                 .head_dim = 64,
                                 .block_m = 128,
                                 .block_n = 32,
-                                .stages = 2};
+                                .stages = 2,
+                                .paged = paged};
   attnc_bundle bundle{
       std::make_shared<Bundle>(attnc::compile("t: f32[kv_len]\n"
                                               "def mask(b, h, q, kv): return kv <= q\n"
@@ -80,6 +81,17 @@ Outcome run(const Sabotage &sabotage, uint64_t seed, int32_t arch = 90) {
                   .binding_count = 1,
                   .workspace = workspace.data(),
                   .workspace_bytes = workspace.size()};
+  // One page holds all the keys.
+  int32_t page = 0, length = kLength;
+  attnc_tensor cache{
+      sizeof cache, x.data, ATTNC_BF16, 4, {1, kLength, kHeads, 64}, {0, 64, kLength * 64, 1}};
+  attnc_tensor table{sizeof table, &page, ATTNC_I32, 2, {1, 1}},
+      lengths{sizeof lengths, &length, ATTNC_I32, 1, {1}};
+  if (paged) {
+    call.k = call.v = &cache;
+    call.page_table = &table;
+    call.kv_lens = &lengths;
+  }
   outcome.status = attnc_forward(module.get(), &call);
   return outcome;
 }
@@ -117,6 +129,23 @@ TEST(Simulator, CatchesEachMissingWaitInTheLoopOnMmaSync) {
     }
   }
   EXPECT_THAT(run([](tile::KernelOp) {}, 0, 80).status, IsOk());
+}
+
+TEST(Simulator, CatchesGatheredRowsReadWithoutTheirWaitOrFence) {
+  auto intact = [](tile::KernelOp) {};
+  EXPECT_EQ(run(intact, 0, 90, true).output, run(intact, 0).output);
+  EXPECT_THAT(run(without<tile::AwaitOp>("V full"), 0, 90, true).status,
+              FailsWith(ATTNC_DEVICE_ERROR, "reads 'V'[0] before the barrier"));
+  for (int which = 0; which < 4; ++which) {
+    auto withoutFence = [&](tile::KernelOp kernel) {
+      SmallVector<tile::FenceProductsOp> fences;
+      kernel.walk([&](tile::FenceProductsOp op) { fences.push_back(op); });
+      fences[which].erase();
+    };
+    EXPECT_THAT(run(withoutFence, 0, 90, true).status,
+                FailsWith(ATTNC_DEVICE_ERROR, "without a fence"))
+        << which;
+  }
 }
 
 TEST(Simulator, CatchesABufferOverwrittenInUse) {

@@ -30,7 +30,7 @@ int compileCommand(const Settings &settings) {
   Program program(settings);
   require(!program.isBundle(), settings.file, " is a bundle already");
   int32_t headDim = settings.headDim.value_or(0), vHeadDim = settings.vHeadDim.value_or(headDim);
-  program.compile(headDim, vHeadDim, settings.packed,
+  program.compile({headDim, vHeadDim, settings.packed, settings.paged, settings.decode},
                   settings.archs.empty() ? localArch() : archOf(settings),
                   stages.at(settings.emit));
   if (headDim % 8 != 0 || vHeadDim % 8 != 0)
@@ -42,7 +42,7 @@ int compileCommand(const Settings &settings) {
     report.text = program.output();
   } else {
     writeFiles({{settings.output, program.output()}});
-    report.fields = {{"output", settings.output}};
+    report.fields = {{"output", settings.output}, {"cached", program.wasCached()}};
     report.addKernel(program.info());
     for (int32_t index = 1; index < program.info().arch_count; ++index) {
       Report other{nlohmann::ordered_json::object()};
@@ -80,7 +80,7 @@ static int64_t visiblePairs(Job &job) {
   int64_t total = 0;
   for (int32_t sequence = 0; sequence < job.inputs.batch(); ++sequence) {
     for (int32_t head = 0; head < job.inputs.heads(); ++head) {
-      bool differs = head == 0 && job.inputs.isPacked();
+      bool differs = head == 0 && (job.inputs.isPacked() || job.inputs.isPaged());
       if (!previous || differs || previous->classes != job.tileClasses(sequence, head))
         previous.emplace(job, sequence, head, 1, 1);
       total += previous->visible;

@@ -1,9 +1,11 @@
 #include "tools/attnc/Inputs.h"
 
+#include "runtime/Bundle.h"
 #include "runtime/File.h"
 #include "tools/attnc/Npy.h"
 
 #include <filesystem>
+#include <numeric>
 #include <utility>
 
 namespace attnc::driver {
@@ -33,20 +35,25 @@ Inputs::Value valueFrom(const std::string &name, const std::string &text, int32_
   return {name, 0, readNpy(text, dtype)};
 }
 
+const char *layoutOf(bool inPages, bool isSequenceMajor) {
+  if (inPages)
+    return isSequenceMajor ? "[pages, page size, heads, dim]" : "[pages, heads, page size, dim]";
+  return isSequenceMajor ? "[batch, length, heads, dim]" : "[batch, heads, length, dim]";
+}
+
 } // namespace
 
 Inputs::Inputs(const Settings &settings, int32_t dtype, bool needsData)
     : settings(settings), generator(settings.seed) {
   if (!settings.q.empty()) {
-    size_t rank = settings.qStarts.empty() ? 4 : 3;
     std::array paths = {settings.q, settings.k, settings.v};
     for (size_t i = 0; i < qkv.size(); ++i) {
       qkv[i] = readNpy(paths[i], dtype);
-      require(qkv[i].shape.size() == rank, paths[i], " has shape ", textOf(qkv[i].shape),
-              ", but must be ",
-              rank == 3           ? "[total, heads, dim] in a packed batch"
-              : isSequenceMajor() ? "[batch, length, heads, dim]"
-                                  : "[batch, heads, length, dim]");
+      bool inPages = i > 0 && isPaged(), packed = !inPages && !settings.qStarts.empty();
+      require(qkv[i].shape.size() == (packed ? 3 : 4), paths[i], " has shape ",
+              textOf(qkv[i].shape), ", but must be ",
+              packed ? "[total, heads, dim] in a packed batch"
+                     : layoutOf(inPages, isSequenceMajor(i)));
     }
   } else if (!settings.shape.empty()) {
     const std::vector<int64_t> &s = settings.shape;
@@ -59,7 +66,10 @@ Inputs::Inputs(const Settings &settings, int32_t dtype, bool needsData)
       for (int64_t size : shapes[i])
         require(size >= 0 && size < 1 << 30, "a size of ", size,
                 " is outside the limit of 0 to below 2^30");
-      if (isSequenceMajor())
+      if (i > 0 && isPaged())
+        shapes[i] = {s[0] * ((s[3] + settings.pageSize - 1) / settings.pageSize), kvHeads,
+                     settings.pageSize, shapes[i][3]};
+      if (isSequenceMajor(i))
         std::swap(shapes[i][1], shapes[i][2]);
       qkv[i].dtype = dtype;
       qkv[i].shape = shapes[i];
@@ -85,10 +95,16 @@ Inputs::Inputs(const Settings &settings, int32_t dtype, bool needsData)
   else
     drawGradient();
 
-  if (!settings.qStarts.empty()) {
+  if (!settings.qStarts.empty())
     readStarts(0, settings.qStarts);
+  if (!settings.kvStarts.empty())
     readStarts(1, settings.kvStarts);
-  }
+  require(settings.kvStarts.empty() || starts[0].size() == starts[1].size(),
+          "cu_seqlens_q and cu_seqlens_kv must both have batch + 1 entries");
+  if (!settings.pageTable.empty())
+    readPages();
+  else if (isPaged())
+    drawPages();
   constexpr std::array kPositions = {"--q-offset", "--kv-offset", "--q-whole-len",
                                      "--kv-whole-len"};
   for (size_t i = 0; i < positions.size(); ++i) {
@@ -139,15 +155,60 @@ void Inputs::readStarts(size_t side, const std::string &path) {
     require(table.intAt(i) >= table.intAt(i - 1), path, " decreases at entry ", i);
 }
 
+void Inputs::readPages() {
+  pageTable = readNpy(settings.pageTable, ATTNC_I32);
+  kvLens = readNpy(settings.kvLens, ATTNC_I32);
+  require(pageTable.shape.size() == 2 && pageTable.shape[0] == batch(), settings.pageTable,
+          " has shape ", textOf(pageTable.shape), ", but must have a row of pages for each of ",
+          batch(), " sequences");
+  require(kvLens.shape == Shape{batch()}, settings.kvLens, " has shape ", textOf(kvLens.shape),
+          ", but must list the lengths of ", batch(), " sequences");
+  int64_t room = elementsOf({pageTable.shape[1], qkv[1].shape[isSequenceMajor(1) ? 1 : 2]});
+  for (int64_t sequence = 0; sequence < batch(); ++sequence)
+    require(kvLens.intAt(sequence) >= 0 && kvLens.intAt(sequence) <= room, settings.kvLens,
+            " gives sequence ", sequence, " a length of ", kvLens.intAt(sequence),
+            ", but its pages hold 0 to ", room);
+}
+
+void Inputs::drawPages() {
+  pageTable = {ATTNC_I32, {batch(), qkv[1].shape[0] / std::max<int64_t>(batch(), 1)}};
+  kvLens = {ATTNC_I32, {batch()}};
+  std::vector<int32_t> pages(pageTable.size());
+  std::iota(pages.begin(), pages.end(), 0);
+  std::ranges::shuffle(pages, generator);
+  for (int64_t i = 0; i < pageTable.size(); ++i)
+    pageTable.setInteger(i, pages[i]);
+  for (int64_t sequence = 0; sequence < batch(); ++sequence)
+    kvLens.setInteger(sequence, settings.shape[3]);
+}
+
+Form Inputs::form() const {
+  bool isShort = longest(0) <= kMostDecodeQueries;
+  bool decodes = settings.decode || settings.splitSize || settings.omitsSink ||
+                 (isPaged() ? isShort || isPacked()
+                            : isShort && settings.splits && !settings.wantsGradients());
+  return {headDim, vHeadDim, isPacked(), isPaged(), decodes};
+}
+
+bool Inputs::isSequenceMajor(size_t side) const {
+  if (side > 0 && isPaged())
+    return settings.pageLayout == "nhd";
+  return settings.qStarts.empty() && settings.layout == "bshd";
+}
+
 int64_t Inputs::length(size_t side, int64_t sequence) const {
+  if (side > 0 && isPaged())
+    return kvLens.intAt(sequence);
   if (!isPacked())
     return qkv[side].shape[isSequenceMajor() ? 1 : 2];
   return starts[side].intAt(sequence + 1) - starts[side].intAt(sequence);
 }
 
 int64_t Inputs::longest(size_t side) const {
-  int64_t most = isPacked() ? 0 : length(side, 0);
-  for (int64_t sequence = 0; sequence + 1 < starts[side].size(); ++sequence)
+  if (!isPacked() && !(side > 0 && isPaged()))
+    return length(side, 0);
+  int64_t most = 0;
+  for (int64_t sequence = 0; sequence < batch(); ++sequence)
     most = std::max(most, length(side, sequence));
   return most;
 }
@@ -226,9 +287,14 @@ Results::Results(const Inputs &inputs, bool exact) {
 
 PlacedCall::PlacedCall(Inputs &inputs, Place placeTensor)
     : inputs(inputs), place(std::move(placeTensor)) {
-  call.q = tensor(inputs.qkv[0], true);
-  call.k = tensor(inputs.qkv[1], true);
-  call.v = tensor(inputs.qkv[2], true);
+  call.q = tensor(inputs.qkv[0], inputs.isSequenceMajor());
+  // The runtime takes pages with their rows first, and other keys with their heads first.
+  call.k = tensor(inputs.qkv[1], inputs.isSequenceMajor(1) != inputs.isPaged());
+  call.v = tensor(inputs.qkv[2], inputs.isSequenceMajor(1) != inputs.isPaged());
+  call.page_table = tensor(inputs.pageTable);
+  call.kv_lens = tensor(inputs.kvLens);
+  call.split_size = inputs.settings.splitSize;
+  call.omit_sink = inputs.settings.omitsSink;
   double scale = inputs.settings.scale.value_or(1 / std::sqrt(inputs.headDim));
   call.scale = &values.emplace_back(attnc_value{sizeof(attnc_value), nullptr, scale});
   for (Inputs::Value &binding : inputs.bindings)
@@ -243,7 +309,7 @@ PlacedCall::PlacedCall(Inputs &inputs, Place placeTensor)
   call.dropout = inputs.settings.dropout.value_or(0);
   call.dropout_seed = inputs.settings.dropoutSeed;
   call.dropout_offset = inputs.settings.dropoutOffset;
-  call.dout = tensor(inputs.dOut, true);
+  call.dout = tensor(inputs.dOut, inputs.isSequenceMajor());
   call.dlse = tensor(inputs.dLse);
   call.splits = inputs.settings.splits;
   call.stored_tile_cap = inputs.settings.storedTileCap;
@@ -263,7 +329,7 @@ std::vector<const attnc_tensor *> PlacedCall::addResults(Results &results) {
   std::vector<const attnc_tensor *> views;
   for (Results::Result &result : results.all) {
     size_t index = views.size();
-    views.push_back(tensor(result.tensor, result.width > 0));
+    views.push_back(tensor(result.tensor, result.width > 0 && inputs.isSequenceMajor()));
     if (index < Results::kLearned)
       *fields[index] = views.back();
     else
@@ -276,11 +342,11 @@ std::vector<const attnc_tensor *> PlacedCall::addResults(Results &results) {
   return views;
 }
 
-const attnc_tensor *PlacedCall::tensor(HostTensor &host, bool isMatrix) {
+const attnc_tensor *PlacedCall::tensor(HostTensor &host, bool swapsRowsAndHeads) {
   if (host.dtype == 0)
     return nullptr;
   attnc_tensor &view = tensors.emplace_back(host.viewAt(place(host)));
-  if (isMatrix && inputs.isSequenceMajor()) {
+  if (swapsRowsAndHeads) {
     std::swap(view.shape[1], view.shape[2]);
     std::swap(view.strides[1], view.strides[2]);
   }

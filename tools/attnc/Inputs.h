@@ -32,6 +32,7 @@ struct Inputs {
   int64_t headDim = 0, vHeadDim = 0;
   HostTensor dOut, dLse;
   std::array<HostTensor, 2> starts;
+  HostTensor pageTable, kvLens;
   std::array<HostTensor, 4> lists;
   std::array<std::optional<Value>, 4> positions;
   std::vector<Value> bindings;
@@ -39,17 +40,22 @@ struct Inputs {
   std::vector<std::pair<std::string, Shape>> learned;
 
   bool isPacked() const { return starts[0].dtype != 0; }
+  bool isPaged() const { return !settings.pageTable.empty() || settings.pageSize > 0; }
+  Form form() const;
   int64_t batch() const { return isPacked() ? starts[0].size() - 1 : qkv[0].shape[0]; }
-  int64_t heads(size_t side = 0) const { return qkv[side].shape[isSequenceMajor() ? 2 : 1]; }
+  int64_t heads(size_t side = 0) const { return qkv[side].shape[isSequenceMajor(side) ? 2 : 1]; }
   /// `side` is 0 for queries and 1 for keys.
   int64_t length(size_t side, int64_t sequence) const;
   int64_t longest(size_t side) const;
-  bool isSequenceMajor() const { return !isPacked() && settings.layout == "bshd"; }
+  /// Whether the rows are the second of four dimensions.
+  bool isSequenceMajor(size_t side = 0) const;
   Shape outputShape() const;
   Shape lseShape() const;
 
 private:
   void readStarts(size_t side, const std::string &path);
+  void readPages();
+  void drawPages();
   HostTensor randomFor(const attnc_parameter &parameter);
   void readGradients();
   void drawGradient();
@@ -96,7 +102,7 @@ private:
   std::deque<attnc_value> values;
   std::vector<attnc_value> bindings, gradients;
 
-  const attnc_tensor *tensor(HostTensor &host, bool isMatrix = false);
+  const attnc_tensor *tensor(HostTensor &host, bool swapsRowsAndHeads = false);
   attnc_value value(Inputs::Value &from);
 };
 

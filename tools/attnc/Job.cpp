@@ -12,7 +12,7 @@ Job::Job(const Settings &settings, bool attends)
     : program(settings), inputs(settings, program.dtype(), attends), settings(settings),
       attends(attends) {
   openDevice();
-  program.compile(inputs.headDim, inputs.vHeadDim, inputs.isPacked(),
+  program.compile(inputs.form(),
                   settings.archs.empty() ? deviceInfo().compile_arch : archOf(settings),
                   isSimulated ? ATTNC_EMIT_SIMULATOR_BUNDLE : ATTNC_EMIT_BUNDLE);
   inputs.bind(program.parameters());

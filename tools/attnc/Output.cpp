@@ -90,6 +90,9 @@ void Report::addKernel(const attnc_bundle_info &info) {
   text += concat(
       "kernel   ", arch, ", ", dtype, ", ", scheduleOf(info.portable), ", ",
       describe(fields, info.block_m, info.block_n, info.stages, info.warps, info.shared_bytes));
+  if (info.decode)
+    text += "decode   " + describe(fields["decode"], info.decode_block_m, info.block_n,
+                                   info.decode_stages, info.decode_warps, info.decode_shared_bytes);
   if (!info.backward)
     return;
   fields["backward"]["schedule"] = scheduleOf(info.bwd_portable);

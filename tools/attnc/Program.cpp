@@ -36,8 +36,7 @@ int32_t Program::dtype() const {
   return settings.dtype == "bf16" ? ATTNC_BF16 : settings.dtype == "fp16" ? ATTNC_F16 : ATTNC_F32;
 }
 
-void Program::compile(int64_t headDim, int64_t vHeadDim, bool packed, int32_t arch,
-                      attnc_emit emit) {
+void Program::compile(const Form &form, int32_t arch, attnc_emit emit) {
   std::array<int32_t, kTileFlags.size()> tiles{};
   for (size_t i = 0; i < tiles.size(); ++i) {
     tiles[i] = settings.tiles[i].value_or(0);
@@ -59,9 +58,9 @@ void Program::compile(int64_t headDim, int64_t vHeadDim, bool packed, int32_t ar
                                 emit,
                                 arch,
                                 dtype(),
-                                headSize(headDim, 576),
-                                headSize(vHeadDim, 512),
-                                packed,
+                                headSize(form.headDim, 576),
+                                headSize(form.vHeadDim, 512),
+                                form.packed,
                                 settings.listBlock.empty() ? 0 : settings.listBlock.front(),
                                 settings.listBlock.empty() ? 0 : settings.listBlock.back(),
                                 tiles[0],
@@ -79,7 +78,10 @@ void Program::compile(int64_t headDim, int64_t vHeadDim, bool packed, int32_t ar
                                 tiles[7],
                                 moreArchs.data(),
                                 moreArchs.size(),
-                                settings.ignoresTuning};
+                                settings.ignoresTuning,
+                                form.paged,
+                                form.decode,
+                                !settings.ignoresCache};
   if (!isBundle()) {
     attnc_output *result = nullptr;
     check(attnc_compile(contents.data(), contents.size(), &options, &result));
@@ -95,6 +97,7 @@ void Program::compile(int64_t headDim, int64_t vHeadDim, bool packed, int32_t ar
     require(holds, settings.file, " was compiled without ", flag...);
   };
   has(fixed.backward || !options.backward, "--backward");
+  has(fixed.decode || !settings.decode, "--decode");
   has(fixed.deterministic || !options.deterministic || !options.backward, "--deterministic");
   std::vector<attnc_parameter> all = parameters();
   for (const std::string &name : settings.learned)

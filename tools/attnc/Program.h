@@ -25,6 +25,12 @@ inline int64_t padded(int64_t headDim) { return (headDim + 7) / 8 * 8; }
 /// A number in --arch, or 0.
 int32_t archOf(const Settings &settings, size_t index = 0);
 
+/// What flags say to `compile`, and inputs to the other commands.
+struct Form {
+  int64_t headDim, vHeadDim;
+  bool packed, paged, decode;
+};
+
 class Program {
 public:
   explicit Program(const Settings &settings);
@@ -32,7 +38,7 @@ public:
   bool isBundle() const { return loaded != nullptr; }
   int32_t dtype() const;
   /// For a bundle, only checks that it agrees with the flags.
-  void compile(int64_t headDim, int64_t vHeadDim, bool packed, int32_t arch, attnc_emit emit);
+  void compile(const Form &form, int32_t arch, attnc_emit emit);
 
   // For a source file, after compile().
   const attnc_bundle *bundle() const;
@@ -40,6 +46,7 @@ public:
   attnc_bundle_info info(int32_t index = 0) const;
   std::vector<attnc_parameter> parameters() const;
   std::string output() const;
+  bool wasCached() const { return attnc_output_was_cached(compiled.get()) != 0; }
 
 private:
   const Settings &settings;

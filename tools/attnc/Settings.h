@@ -31,7 +31,7 @@ struct Settings {
   /// In the order of kTileFlags.
   std::array<std::optional<int32_t>, 8> tiles;
   bool ignoresTuning = false, packed = false, backward = false, deterministic = false,
-       hasDropout = false;
+       hasDropout = false, paged = false, decode = false, ignoresCache = false;
   std::vector<std::string> learned;
   std::vector<int32_t> listBlock;
 
@@ -49,6 +49,13 @@ struct Settings {
   std::array<std::string, 4> lists;
 
   int32_t sequence = 0, head = 0;
+
+  // Inference.
+  std::string pageTable, kvLens, pageLayout = "nhd";
+  /// Of random inputs.
+  int64_t pageSize = 0;
+  int64_t splitSize = 0;
+  bool omitsSink = false;
 
   // Training.
   std::string dOut, dLse, gradientFolder;

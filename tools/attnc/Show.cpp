@@ -15,7 +15,7 @@ namespace {
 Shape defaultShape(const Settings &settings) {
   Program program(settings);
   int64_t headDim = program.isBundle() ? program.info().head_dim : 128;
-  program.compile(headDim, headDim, false, archOf(settings), ATTNC_EMIT_SIMULATOR_BUNDLE);
+  program.compile({headDim, headDim}, archOf(settings), ATTNC_EMIT_SIMULATOR_BUNDLE);
   constexpr std::array<std::string_view, 4> kNames = {"batch", "heads", "q_len", "kv_len"};
   Shape shape = {settings.sequence + int64_t{1}, settings.head + int64_t{1}, 0, 0, headDim};
   for (const attnc_parameter &parameter : program.parameters()) {

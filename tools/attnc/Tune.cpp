@@ -118,8 +118,7 @@ std::unique_ptr<Candidate> compile(const Job &job, const attnc_bundle_info &plan
   // Without code first, which is much quicker.
   for (attnc_emit emit : {ATTNC_EMIT_SIMULATOR_BUNDLE, ATTNC_EMIT_BUNDLE}) {
     try {
-      candidate->program.compile(job.inputs.headDim, job.inputs.vHeadDim, job.inputs.isPacked(),
-                                 planned.arch, emit);
+      candidate->program.compile(job.inputs.form(), planned.arch, emit);
     } catch (const Error &error) {
       if (error.status != ATTNC_UNSUPPORTED)
         throw;
@@ -187,7 +186,7 @@ int tuneCommand(const Settings &given) {
   require(given.device != "sim", "tune measures a GPU; the simulator's time says nothing");
   Settings settings = given;
   settings.device = "cuda";
-  settings.ignoresTuning = true;
+  settings.ignoresTuning = settings.ignoresCache = true;
   require(!Program(settings).isBundle(), "a bundle's tiles are fixed; tune its source");
   Job job(settings, true);
   Checker checker(job);

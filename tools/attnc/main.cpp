@@ -17,6 +17,9 @@ CLI::App &addCommand(CLI::App &app, const char *name, const char *summary, Setti
       ->delimiter(',')
       ->allow_extra_args(false);
   command.add_flag("--no-tuning", s.ignoresTuning, "Ignore the tiles that `attnc tune` stored");
+  command.add_flag("--no-cache", s.ignoresCache, "Neither read nor write the kernel cache");
+  command.add_flag("--decode", s.decode,
+                   "Split the keys of up to 16 queries among multiprocessors");
   command.add_option("--dtype", s.dtype, "Default: bf16")
       ->check(CLI::IsMember({"bf16", "fp16", "fp32"}));
   constexpr std::array kTileHelp = {"Queries in a tile", "Keys in a tile",
@@ -46,7 +49,9 @@ void addTrainingOptions(CLI::App &command, Settings &s) {
   addGradientOptions(command, s);
   auto *dOut = command.add_option("--dout", s.dOut, "The output's gradient, as .npy")->needs("--q");
   command.add_option("--dlse", s.dLse, "LSE's gradient")->needs(dOut);
-  command.add_option("--splits", s.splits, "Blocks that share a tile's backward work")
+  command
+      .add_option("--splits", s.splits,
+                  "Blocks that share a tile's backward work, or a decoded sequence's keys")
       ->check(CLI::Range(1, INT32_MAX));
   command
       .add_option("--stored-tile-cap", s.storedTileCap,
@@ -77,7 +82,16 @@ void addCallOptions(CLI::App &command, Settings &s, bool needsFiles) {
   command.add_option("--q-whole-len", s.positions[2], "The q_len that functions see");
   command.add_option("--kv-whole-len", s.positions[3], "The kv_len that functions see");
   auto *qStarts = command.add_option("--cu-seqlens-q", s.qStarts, "For packed [total, heads, dim]");
-  qStarts->needs(command.add_option("--cu-seqlens-kv", s.kvStarts, "Likewise")->needs(qStarts), q);
+  auto *kvStarts =
+      command.add_option("--cu-seqlens-kv", s.kvStarts, "Likewise")->needs(qStarts->needs(q));
+  auto *table = command.add_option("--page-table", s.pageTable, "[batch, any]: K and V are pages");
+  table->needs(command.add_option("--kv-lens", s.kvLens, "Each sequence's keys")->needs(table), q)
+      ->excludes(kvStarts);
+  command.add_option("--page-layout", s.pageLayout, "Default: nhd, [pages, page size, heads, dim]")
+      ->check(CLI::IsMember({"nhd", "hnd"}));
+  command.add_option("--split-size", s.splitSize, "Keys in a split; implies --decode")
+      ->check(CLI::Range(1, INT32_MAX));
+  command.add_flag("--omit-sink", s.omitsSink, "For a result to be merged; implies --decode");
   command.add_option("--partial-counts", s.lists[0], "Block lists, [batch, heads, query blocks]");
   command.add_option("--partial-indices", s.lists[1], "[batch, heads, query blocks, any]");
   command.add_option("--full-counts", s.lists[2], "Likewise");
@@ -92,6 +106,9 @@ void addCallOptions(CLI::App &command, Settings &s, bool needsFiles) {
       ->excludes(q);
   command.add_option("--kv-heads", s.kvHeads, "Of random inputs; default: H")->excludes(q);
   command.add_option("--v-head-dim", s.vHeadDim, "Of random inputs; default: D")->excludes(q);
+  command.add_option("--page-size", s.pageSize, "Puts random K and V in shuffled pages")
+      ->check(CLI::Range(1, 1 << 29))
+      ->excludes(q);
 }
 
 int run(int argc, char **argv) {
@@ -105,6 +122,7 @@ int run(int argc, char **argv) {
   compile.add_option("--head-dim", s.headDim, "Of queries and keys")->required();
   compile.add_option("--v-head-dim", s.vHeadDim, "Of values; default: the same");
   compile.add_flag("--packed", s.packed, "For batches packed with cu_seqlens");
+  compile.add_flag("--paged", s.paged, "For keys and values in a paged cache");
   compile.add_flag("--dropout", s.hasDropout, "For calls with dropout");
   addGradientOptions(compile, s);
   compile.add_option("--emit", s.emit, "Default: bundle")
@@ -147,6 +165,8 @@ int run(int argc, char **argv) {
   } catch (const CLI::ParseError &error) {
     throw UsageError(error.what());
   }
+  if (!s.qStarts.empty() && s.kvStarts.empty() && s.pageTable.empty())
+    throw UsageError("--cu-seqlens-q requires --cu-seqlens-kv or --page-table");
   if (!compile && s.archs.size() > 1)
     throw UsageError("only compile takes several architectures");
   return compile   ? compileCommand(s)

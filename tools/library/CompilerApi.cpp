@@ -9,6 +9,7 @@ using namespace attnc;
 struct attnc_output {
   attnc_bundle bundle;
   std::string bytes;
+  bool wasCached;
 };
 
 attnc_status attnc_compile(const char *source, size_t size, const attnc_compile_options *options,
@@ -18,7 +19,8 @@ attnc_status attnc_compile(const char *source, size_t size, const attnc_compile_
     require(source != nullptr || size == 0, "source is NULL");
     Compiled compiled = compile({source, size}, readStruct(options, "options"));
     result = new attnc_output{{std::make_shared<Bundle>(std::move(compiled.bundle))},
-                              std::move(compiled.output)};
+                              std::move(compiled.output),
+                              compiled.wasCached};
   });
 }
 
@@ -33,6 +35,8 @@ const void *attnc_output_data(const attnc_output *output, size_t *size) {
 const attnc_bundle *attnc_output_bundle(const attnc_output *output) {
   return output ? &output->bundle : nullptr;
 }
+
+int32_t attnc_output_was_cached(const attnc_output *output) { return output && output->wasCached; }
 
 attnc_status attnc_remember_tiles(const attnc_bundle *handle, int32_t backward, const char **path) {
   return guarded([&] {

@@ -40,6 +40,12 @@ typedef struct attnc_compile_options {
   const int32_t *more_archs;
   size_t more_arch_count;
   int32_t ignore_tuning;
+  /* Keys and values are in pages. That excludes `backward`. */
+  int32_t paged;
+  /* Adds kernels that split the keys of short queries among multiprocessors, and attnc_merge. */
+  int32_t decode;
+  /* Looks for the bundle in the kernel cache on disk, and stores it there. */
+  int32_t use_cache;
 } attnc_compile_options;
 
 typedef struct attnc_output attnc_output;
@@ -52,6 +58,8 @@ ATTNC_API void attnc_output_free(attnc_output *output);
 ATTNC_API const void *attnc_output_data(const attnc_output *output, size_t *size);
 /* The same as a handle, which lives as long as the output. For text it has no GPU code. */
 ATTNC_API const attnc_bundle *attnc_output_bundle(const attnc_output *output);
+/* Whether it came from the kernel cache. */
+ATTNC_API int32_t attnc_output_was_cached(const attnc_output *output);
 
 /* Stores the tiles of one pass of a bundle's first architecture, for later compiles of the same
  * source with the same options. `path`, if not NULL, receives the file's name, which is valid until

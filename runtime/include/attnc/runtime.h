@@ -75,6 +75,9 @@ typedef struct attnc_bundle_info {
   /* Whether a pass uses mma.sync, and so also runs on other architectures. */
   int32_t portable, bwd_portable;
   int32_t arch_count;
+  int32_t paged, decode;
+  /* Of the kernel for calls of at most 16 queries a sequence, which shares block_n. */
+  int32_t decode_block_m, decode_stages, decode_warps, decode_shared_bytes;
 } attnc_bundle_info;
 
 /* For the bundle's first architecture, and for any of them. */
@@ -163,7 +166,8 @@ typedef struct attnc_call {
   size_t struct_size;
 
   /* [batch, heads, length, dim], or [total, heads, dim] for a packed bundle. The last stride is 1.
-   * The address and the other strides are multiples of 16 bytes, and not negative. */
+   * The address and the other strides are multiples of 16 bytes, and not negative. For a paged
+   * bundle, k and v are [pages, page size, heads, dim], and strides give any other order. */
   const attnc_tensor *q, *k, *v, *out;
   /* Optional. f32 [batch, heads, q_len], or [heads, total]; any strides. */
   const attnc_tensor *lse;
@@ -180,7 +184,8 @@ typedef struct attnc_call {
   int32_t align_end;
 
   /* For a packed bundle: i32 [batch + 1], and bounds on one sequence's lengths (0: the totals).
-   * A length past its bound is clamped. Query rows after the last sequence see no key. */
+   * A length past its bound is clamped. Query rows after the last sequence see no key. A paged
+   * bundle takes no cu_seqlens_kv, and its max_kv_len applies whether or not it is packed. */
   const attnc_tensor *cu_seqlens_q, *cu_seqlens_kv;
   int64_t max_q_len, max_kv_len;
 
@@ -209,11 +214,22 @@ typedef struct attnc_call {
   /* For each learned parameter: its name, and an f32 tensor of its shape with any strides. */
   const attnc_value *gradients;
   size_t gradient_count;
-  /* Among how many blocks the backward pass divides each tile's work; 0 lets it choose. */
+  /* Among how many blocks the backward pass divides each tile's work, and a decode bundle the keys
+   * of each sequence of at most 16 queries; 0 lets them choose. */
   int32_t splits;
   /* Above head size 256, the backward pass on sm_90 keeps tiles of P and dS in the workspace: this
    * many bytes of them at most, or one row of tiles if that is more. 0 means 1 GiB. */
   int64_t stored_tile_cap;
+
+  /* For a paged bundle: i32 [batch, any] and i32 [batch]. Key j of sequence b is row j % page size
+   * of page page_table[b][j / page size]. A page number outside the cache reads as zeros. */
+  const attnc_tensor *page_table, *kv_lens;
+
+  /* For a decode bundle, in place of `splits`: the most keys in a split, rounded up to whole tiles.
+   * With either, a sequence's results do not depend on the rest of the batch, bit for bit. */
+  int64_t split_size;
+  /* For a decode bundle: leaves the sink out. Of results to be merged, all but one must. */
+  int32_t omit_sink;
 } attnc_call;
 
 /* A bundle's kernels, loaded on a device. */
@@ -254,6 +270,20 @@ ATTNC_API attnc_status attnc_backward(const attnc_module *module, const attnc_ca
  * A module that has a backward pass fills the tables of both passes. */
 ATTNC_API attnc_status attnc_plan_fill(const attnc_module *module, const attnc_call *call,
                                        attnc_plan *plan);
+
+/* Attention over several sets of keys, from the results for each. The two dimensions of rows may
+ * mean anything, and strides are free. The results must not overlap the parts. */
+typedef struct attnc_merge_call {
+  size_t struct_size;
+  const attnc_tensor *part_outs; /* [parts, m, n, dim] in the bundle's dtype, for any dim */
+  const attnc_tensor *part_lses; /* f32 [parts, m, n]; where one is -inf, its output is ignored */
+  const attnc_tensor *out;       /* [m, n, dim] */
+  const attnc_tensor *lse;       /* optional; f32 [m, n] */
+  void *stream;
+} attnc_merge_call;
+
+/* Enqueues that, with any decode bundle of the dtype. It needs no workspace. */
+ATTNC_API attnc_status attnc_merge(const attnc_module *module, const attnc_merge_call *call);
 
 typedef enum attnc_tile_class {
   ATTNC_TILE_EMPTY = 0,

@@ -439,3 +439,39 @@ tile.kernel @k {
     %y = tile.mma %a[%i] at %i : i32, %a[%i] at %i : i32 depth 32 plus %sums from !tile.buffer<1, 32, 64, bf16>, !tile.buffer<1, 32, 64, bf16> -> !tile.reg<16, 64, f32, mma>
   }
 }
+
+// -----
+
+tile.kernel @k {
+  %a = tile.alloc "a" : !tile.buffer<1, 48, 64, bf16>
+  tile.role "r" teams 1 warps 1 {
+  ^bb0(%i: i32):
+    %p = builtin.unrealized_conversion_cast %i : i32 to !tile.reg<1, 32, i64, lanes>
+    // expected-error@+1 {{needs one row of 64 i64 addresses across lanes}}
+    tile.gather_rows %i from %p to %a[%i] with !tile.reg<1, 32, i64, lanes>, !tile.buffer<1, 48, 64, bf16>
+  }
+}
+
+// -----
+
+tile.kernel @k attributes {portable} {
+  %a = tile.alloc "a" : !tile.buffer<1, 32, 64, bf16>
+  %full = tile.alloc "full" : !tile.barriers<1, arrivals 1>
+  tile.role "r" teams 1 warps 1 {
+  ^bb0(%i: i32):
+    %p = builtin.unrealized_conversion_cast %i : i32 to !tile.reg<1, 32, i64, lanes>
+    // expected-error@+1 {{cannot be in a portable kernel}}
+    tile.gather_rows %i from %p to %a[%i] signals %full[%i] : !tile.barriers<1, arrivals 1> with !tile.reg<1, 32, i64, lanes>, !tile.buffer<1, 32, 64, bf16>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" teams 1 warps 1 {
+  ^bb0(%i: i32):
+    %x = tile.iota thread_column : !tile.reg<1, 64, i32, lanes>
+    // expected-error@+1 {{needs one i32 for each thread}}
+    %y = tile.prefix_sum %x : !tile.reg<1, 64, i32, lanes>
+  }
+}

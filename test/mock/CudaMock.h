@@ -1,0 +1,21 @@
+// A libcuda.so.1 that runs nothing, and counts what it is asked.
+#ifndef ATTNC_TEST_MOCK_CUDAMOCK_H
+#define ATTNC_TEST_MOCK_CUDAMOCK_H
+
+#include <atomic>
+
+namespace attnc::test {
+
+struct CudaCalls {
+  std::atomic<int> launches, loadedLibraries;
+  /// Whatever loads, allocates, copies or waits, and so cannot be captured in a graph.
+  std::atomic<int> others;
+  /// What a launch returns.
+  std::atomic<int> launchResult;
+};
+
+__attribute__((visibility("default"))) CudaCalls &cudaCalls();
+
+} // namespace attnc::test
+
+#endif

@@ -1,0 +1,82 @@
+// What the runtime asks of the CUDA driver, which here is a mock.
+#include "test/mock/CudaMock.h"
+#include "test/unit/Harness.h"
+
+#include <thread>
+
+#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
+#include <sanitizer/allocator_interface.h>
+static size_t heapBytes() { return __sanitizer_get_current_allocated_bytes(); }
+#else
+#include <malloc.h>
+static size_t heapBytes() { return mallinfo2().uordblks + mallinfo2().hblkhd; }
+#endif
+
+namespace attnc::test {
+namespace {
+
+class LaunchTest : public OnDevice {
+protected:
+  void SetUp() override {
+    OnDevice::SetUp();
+    setenv("ATTNC_PTXAS", "", 1); // NOLINT(concurrency-mt-unsafe): no other thread runs yet.
+    load(kWindow, {.decode = 1});
+    drawInputs({2, 2, 500, 64});
+    addWorkspace();
+  }
+
+  /// Takes turns at prefill and decoding.
+  void launchMany(int count) const {
+    attnc_tensor queries = q, results = out;
+    attnc_call own = call;
+    own.q = &queries;
+    own.out = &results;
+    for (int i = 0; i < count; ++i) {
+      queries.shape[2] = results.shape[2] = 1 + i % 32;
+      ASSERT_THAT(attnc_forward(module, &own), IsOk());
+    }
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Mock, LaunchTest, testing::Values(true));
+
+TEST_P(LaunchTest, EvenAFirstLaunchOnlyLaunches) {
+  int others = cudaCalls().others, launches = cudaCalls().launches;
+  launchMany(32);
+  EXPECT_EQ(cudaCalls().others, others);
+  // Two kernels for the plan; then a list, attention and a merge, or attention alone.
+  EXPECT_EQ(cudaCalls().launches - launches, 16 * 5 + 16 * 3);
+}
+
+TEST_P(LaunchTest, AHundredThousandLeaveTheHeapFlat) {
+  launchMany(1000);
+  size_t before = heapBytes();
+  launchMany(100'000);
+  EXPECT_GT(before, 0);
+  EXPECT_LE(heapBytes(), before);
+}
+
+TEST_P(LaunchTest, ThreadsShareAModule) {
+  int launches = cudaCalls().launches;
+  std::vector<std::jthread> threads(8);
+  for (std::jthread &thread : threads)
+    thread = std::jthread([this] { launchMany(320); });
+  threads.clear();
+  EXPECT_EQ(cudaCalls().launches - launches, 8 * 160 * (5 + 3));
+}
+
+TEST_P(LaunchTest, ADriversFailureBecomesAStatus) {
+  cudaCalls().launchResult = 719;
+  EXPECT_THAT(attnc_forward(module, &call), FailsWith(ATTNC_DEVICE_ERROR, "a mock failure"));
+  cudaCalls().launchResult = 0;
+  EXPECT_THAT(attnc_forward(module, &call), IsOk());
+}
+
+TEST_P(LaunchTest, FreeingAModuleUnloadsItsCode) {
+  EXPECT_GT(cudaCalls().loadedLibraries, 0);
+  attnc_module_free(module);
+  module = nullptr;
+  EXPECT_EQ(cudaCalls().loadedLibraries, 0);
+}
+
+} // namespace
+} // namespace attnc::test
