@@ -41,7 +41,7 @@ void require(bool holds, const Parts &...parts) {
 inline std::string withCommas(int64_t number) {
   std::string text = std::to_string(number);
   for (auto at = static_cast<int>(text.size()) - 3; at > (number < 0 ? 1 : 0); at -= 3)
-    text.insert(at, ",");
+    text.insert(at, 1, ',');
   return text;
 }
 

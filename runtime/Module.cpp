@@ -10,6 +10,13 @@ constexpr int64_t kAlignment = 16;
 
 constexpr size_t kBackwardFingerprint = 3;
 
+/// Formulas saturate, but the sums of sizes and addresses here do not.
+void checkSize(const char *name, int64_t bytes) {
+  if (bytes < 0 || bytes >= int64_t{1} << 56)
+    fail(ATTNC_UNSUPPORTED, "the call's ", name, " would have ", withCommas(bytes),
+         " bytes, which no device can hold");
+}
+
 void checkMemory(const char *name, int64_t address, int64_t available, int64_t needed) {
   if (needed == 0)
     return;
@@ -121,8 +128,11 @@ Module::Prepared Module::chooseVariant(Call &&call, Direction direction, int64_t
     auto unmet = std::ranges::find_if(variant.requirements, [&](const Requirement &requirement) {
       return values[requirement.value] > requirement.limit;
     });
-    if (unmet == variant.requirements.end())
+    if (unmet == variant.requirements.end()) {
+      checkSize("plan", values[variant.plan.bytes]);
+      checkSize("workspace", values[variant.workspaceBytes]);
       return {std::move(call), index, variant, std::move(values), planOffset};
+    }
     refusal = concat("the call needs ", withCommas(values[unmet->value]), " ", unmet->what);
   }
   fail(ATTNC_UNSUPPORTED,

@@ -57,9 +57,13 @@ void Module::reportTiles(const attnc_call *raw, attnc_tile_report *result) const
   int64_t headTables = planned ? prepared.values[shape.headTables] : 1;
   int64_t batchTables = prepared.values[shape.batchTables];
   int64_t rows = prepared.values[shape.rows], rowBytes = prepared.values[shape.rowBytes];
+  int64_t classBytes = planned ? 1 : 0;
+  for (int64_t factor : {headTables, batchTables, rows, rowBytes})
+    classBytes = combine(Formula::Kind::Multiply, classBytes, factor);
+  if (classBytes < 0 || classBytes > prepared.planBytes())
+    fail(ATTNC_INVALID_BUNDLE, "the bundle is damaged: its classes do not fit its plan");
   std::vector<char> classes =
-      download(*device, call[Quantity::PlanAddress],
-               planned ? headTables * batchTables * rows * rowBytes : 0, call.stream);
+      download(*device, call[Quantity::PlanAddress], classBytes, call.stream);
   auto queries = sequencesOf(*device, call, Role::Q, Role::QStarts, Quantity::QLen);
   auto keys = sequencesOf(*device, call, Role::K, Role::KvStarts, Quantity::KvLen);
 

@@ -30,6 +30,14 @@ struct View {
     return (address(ptx, row, chunk) << ";").ordered();
   }
 
+  /// Copies a chunk of a row into a panel, or zeros unless it `reads`.
+  void fill(Ptx &ptx, int64_t row, int64_t panel, const Expr &source, const Expr &reads) const {
+    ptx << "cp.async.cg.shared.global ";
+    (address(ptx, row, panel * kChunks) << ", [" << source << "+" << panel * kRowBytes << "], 16, "
+                                        << select(reads, first.like(kChunkBytes), 0) << ";")
+        .ordered();
+  }
+
   Exprs loadFloats(int64_t row, int64_t chunk, int64_t count) const {
     Ptx ptx(first.builder());
     ptx << (count > 1 ? "ld.shared.v2.f32 " : "ld.shared.f32 ")
@@ -213,11 +221,7 @@ void ThreadEmitter::emitCopyRows(tile::CopyRowsOp copy) {
       Ptx ptx(b);
       if (step + rowsAtOnce > type.getRows())
         ptx.onlyIf(row < type.getRows());
-      ptx << "cp.async.cg.shared.global ";
-      (target.address(ptx, step / 8 * 8, panel * kChunks)
-       << ", [" << source << "+" << panel * kRowBytes << "], 16, "
-       << select(reads, i32(kChunkBytes), 0) << ";")
-          .ordered();
+      target.fill(ptx, step / 8 * 8, panel, source, reads);
     }
   }
   (Ptx(b) << "cp.async.commit_group;").ordered();
@@ -242,11 +246,7 @@ void ThreadEmitter::emitGatherRows(tile::GatherRowsOp gather) {
       Ptx ptx(b);
       if ((teamWarps - 1) * layout.run + step >= type.getRows())
         ptx.onlyIf(firstRow + step < type.getRows());
-      ptx << "cp.async.cg.shared.global ";
-      (target.address(ptx, step / 8 * 8, panel * kChunks)
-       << ", [" << source << "+" << panel * kRowBytes << "], 16, "
-       << select(reads, i32(kChunkBytes), 0) << ";")
-          .ordered();
+      target.fill(ptx, step / 8 * 8, panel, source, reads);
     }
   }
   (Ptx(b) << "cp.async.commit_group;").ordered();

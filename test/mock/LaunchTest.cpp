@@ -1,4 +1,5 @@
 // What the runtime asks of the CUDA driver, which here is a mock.
+#include "runtime/Bundle.h"
 #include "test/mock/CudaMock.h"
 #include "test/unit/Harness.h"
 
@@ -69,6 +70,22 @@ TEST_P(LaunchTest, ADriversFailureBecomesAStatus) {
   EXPECT_THAT(attnc_forward(module, &call), FailsWith(ATTNC_DEVICE_ERROR, "a mock failure"));
   cudaCalls().launchResult = 0;
   EXPECT_THAT(attnc_forward(module, &call), IsOk());
+}
+
+TEST_P(LaunchTest, SizesThatWouldOverflowAnAddressAreRefused) {
+  for (int64_t bytes : {INT64_MAX, int64_t{-16}}) {
+    for (bool ofPlan : {false, true}) {
+      Bundle changed = *attnc_output_bundle(compile(kWindow).get())->contents;
+      Variant &variant = changed.variants[0];
+      (ofPlan ? variant.plan.bytes : variant.workspaceBytes) =
+          static_cast<FormulaId>(variant.formulas.size());
+      variant.formulas.push_back({Formula::Kind::Constant, bytes});
+      attnc_bundle bundle{std::make_shared<Bundle>(changed)};
+      attnc_module_free(module);
+      ASSERT_THAT(attnc_module_load(device, &bundle, &module), IsOk());
+      EXPECT_THAT(attnc_forward(module, &call), FailsWith(ATTNC_UNSUPPORTED, "no device can hold"));
+    }
+  }
 }
 
 TEST_P(LaunchTest, FreeingAModuleUnloadsItsCode) {
