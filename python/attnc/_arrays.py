@@ -179,6 +179,7 @@ def common_dtype(matrices: dict[str, Any], chosen: str | None) -> str:
     dtype = chosen.replace("fp", "f") if chosen else arrays_for(first).dtype_of(first)
     if dtype not in ("bf16", "f16", "f32"):
         raise Error(
-            f"{title} is {first.dtype}, but attnc computes in bf16, fp16 or fp32; pass dtype= to round"
+            f"{title} is {first.dtype}, but attnc computes in bf16, fp16 or fp32;"
+            " pass dtype= to round"
         )
     return dtype

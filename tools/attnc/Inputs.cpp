@@ -205,7 +205,7 @@ int64_t Inputs::length(size_t side, int64_t sequence) const {
 }
 
 int64_t Inputs::longest(size_t side) const {
-  if (!isPacked() && !(side > 0 && isPaged()))
+  if (!isPacked() && (side == 0 || !isPaged()))
     return length(side, 0);
   int64_t most = 0;
   for (int64_t sequence = 0; sequence < batch(); ++sequence)
