@@ -180,8 +180,13 @@ class Call:
         if options.split_size or options.omit_sink or (self.paged and self.packed):
             return True
         longest = (self.raw.max_q_len or len(self.q)) if self.packed else self.q.shape[2]
-        asks = self.paged or (options.splits is not None and not has_gradients)
-        return asks and bool(longest <= MOST_DECODE_QUERIES)
+        if longest > MOST_DECODE_QUERIES or self.paged or has_gradients:
+            return self.paged and bool(longest <= MOST_DECODE_QUERIES)
+        # The tile options would not apply to the kernel for short queries.
+        has_tiles = options.block_m or options.block_n or options.stages or options.warps
+        rows = 0 if self.packed else 2
+        has_cache = self.k.shape[rows] > self.q.shape[rows]
+        return options.splits is not None or (bool(has_cache) and not has_tiles)
 
     def _tensor(self, array: Any, dtype: str) -> Any:
         self._kept.append(array)
