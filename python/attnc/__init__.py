@@ -1,5 +1,8 @@
 """Attention with your own mask and score functions, compiled to block-sparse GPU kernels."""
 
+import importlib
+from typing import Any
+
 from attnc._call import Gradients
 from attnc._capi import Error
 from attnc._kernel import Parameter, Tiles
@@ -22,3 +25,13 @@ __all__ = [
     "load",
     "merge",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """What needs PyTorch is imported on first use."""
+    if name in ("distributed", "flash", "flex"):
+        return importlib.import_module(f"attnc.{name}")
+    if name == "scaled_dot_product_attention":
+        globals()[name] = getattr(importlib.import_module("attnc._sdpa"), name)
+        return globals()[name]
+    raise AttributeError(f"module 'attnc' has no attribute '{name}'")
