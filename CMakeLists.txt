@@ -1,4 +1,11 @@
 cmake_minimum_required(VERSION 3.25)
+if(ATTNC_FROM_BUILD)
+  project(attnc NONE)
+  include(cmake/FromBuild.cmake)
+  return()
+endif()
+
+include(cmake/Requirements.cmake)
 project(attnc VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ATTNC_RUNTIME_ONLY "Build only the runtime, which needs no LLVM" OFF)
@@ -39,6 +46,9 @@ if(ATTNC_RUNTIME_ONLY)
   return()
 endif()
 
+include(CheckLinkerFlag)
+check_linker_flag(CXX -fuse-ld=lld ATTNC_HAS_LLD)
+attnc_require(ATTNC_HAS_LLD lld)
 add_link_options(-fuse-ld=lld)
 include(cmake/Mlir.cmake)
 add_subdirectory(dialect)

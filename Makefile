@@ -1,5 +1,5 @@
 # A front to the CMake presets. Each target first installs what it lacks, and says so.
-.PHONY: build configure demo test sanitize lint format pack clean
+.PHONY: build configure demo test sanitize lint format pack wheel test-source-install clean
 
 build: configure
 	cmake --build --preset default
@@ -31,6 +31,13 @@ format:
 
 pack: build
 	scripts/pack.sh
+
+wheel: build
+	ATTNC_FROM_BUILD="$(CURDIR)/build" build/venv/bin/pip wheel --no-deps --wheel-dir dist .
+
+# `make test` gives pip the binaries of build/. Here pip compiles everything anew, from a git URL.
+test-source-install: configure
+	ATTNC_TEST_COMPILES=1 build/venv/bin/python -m pytest -q test/install/test_pip.py -k git
 
 clean:
 	rm -rf build dist

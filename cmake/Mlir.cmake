@@ -1,8 +1,10 @@
 # Finds MLIR and links it statically, so that the binaries run on machines without LLVM.
-find_package(MLIR REQUIRED CONFIG)
-if(NOT LLVM_VERSION_MAJOR EQUAL 22)
-  message(FATAL_ERROR "attnc needs LLVM and MLIR 22; found ${LLVM_PACKAGE_VERSION}")
-endif()
+find_package(LLVM CONFIG QUIET)
+attnc_require(LLVM_FOUND "LLVM 22")
+attnc_require("LLVM_VERSION_MAJOR;EQUAL;22" "LLVM 22 (this is ${LLVM_PACKAGE_VERSION})")
+attnc_require("EXISTS;${LLVM_TOOLS_BINARY_DIR}/mlir-tblgen" "MLIR 22's tools")
+find_package(MLIR CONFIG QUIET)
+attnc_require(MLIR_FOUND "MLIR 22")
 list(APPEND CMAKE_MODULE_PATH ${MLIR_CMAKE_DIR} ${LLVM_CMAKE_DIR})
 include(TableGen)
 

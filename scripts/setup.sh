@@ -3,12 +3,12 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=(cmake ninja-build ccache clang-22 lld-22 llvm-22-dev llvm-22-tools libmlir-22-dev
-  mlir-22-tools libzstd-dev zlib1g-dev libcli11-dev nlohmann-json3-dev libstb-dev libgtest-dev
-  libgmock-dev libclang-rt-22-dev pkgconf python3 python3-venv ca-certificates xz-utils)
+read -ra packages <scripts/packages-build.txt
+packages+=(cmake ninja-build ccache llvm-22-tools libgtest-dev libgmock-dev libclang-rt-22-dev
+  pkgconf python3 python3-venv ca-certificates xz-utils git)
 requirements=(test)
 if [ "${1:-}" = lint ]; then
-  packages+=(clang-format-22 clang-tidy-22 git)
+  packages+=(clang-format-22 clang-tidy-22)
   requirements+=(lint)
 fi
 

@@ -4,8 +4,12 @@ target_precompile_headers(attnc_compiler REUSE_FROM attnc_dialect)
 set_target_properties(attnc_compiler PROPERTIES DEFINE_SYMBOL "")
 attnc_export_only_c(attnc_compiler)
 
-find_package(CLI11 REQUIRED)
-find_package(nlohmann_json REQUIRED)
+foreach(package CLI11 nlohmann_json)
+  find_package(${package} QUIET)
+  attnc_require(${package}_FOUND ${package})
+endforeach()
+find_path(ATTNC_STB_DIR stb/stb_image_write.h)
+attnc_require(ATTNC_STB_DIR stb)
 
 add_library(attnc_npy STATIC attnc/HostTensor.cpp attnc/Npy.cpp)
 add_executable(attnc

@@ -2,22 +2,9 @@
 
 import os
 import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
-
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
-BUILD = Path(os.environ.get("ATTNC_BUILD_DIR", ROOT / "build"))
-
-
-def run(*command, status=0, **environment):
-    done = subprocess.run(
-        command, capture_output=True, text=True, check=False, env=os.environ | environment
-    )
-    assert done.returncode == status, done.stdout + done.stderr
-    return done.stdout
+from commands import BUILD, HERE, ROOT, run
 
 
 @pytest.fixture(scope="module", params=["whole", "runtime only"])
