@@ -1,0 +1,114 @@
+"""Traces functions written for FlexAttention into the language."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from attnc._trace.outline import Outline, Structure, bound_form, needs_bound_form
+from attnc._trace.program import Program, program_for
+from attnc._trace.reach import Namer, Reach
+from attnc._trace.session import SIGNATURES, Session, Step
+
+Function = Callable[..., Any] | None
+_CPU = torch.device("cpu")
+_MOST_REMEMBERED = 1024
+
+
+class Traced(NamedTuple):
+    source: str
+    """The program's text."""
+    bindings: dict[str, Any]
+    """Its parameters' values, by name."""
+
+
+class _Recipe(NamedTuple):
+    """How to get a trace's bindings from the tensors that its functions reach."""
+
+    source: str
+    scalars: dict[str, Any]
+    steps: list[Step]
+    tensors: list[tuple[str, int, bool]]
+    """Each one's name and place, and whether it is bound in another form."""
+
+    def follow(self, tensors: list[torch.Tensor]) -> Traced | None:
+        for step in self.steps:
+            if not step.repeat(tensors):
+                return None
+        bindings = self.scalars.copy()
+        for name, place, is_changed in self.tensors:
+            bindings[name] = bound_form(tensors[place]) if is_changed else tensors[place]
+        return Traced(self.source, bindings)
+
+
+_programs: dict[Structure, Program] = {}
+_recipes: dict[tuple[Any, ...], _Recipe] = {}
+
+
+def _remember(table: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(table) >= _MOST_REMEMBERED and key not in table:
+        table.clear()
+    table[key] = value
+
+
+def trace(
+    mask_mod: Function = None,
+    score_mod: Function = None,
+    sink_mod: Function = None,
+    *,
+    device: torch.device = _CPU,
+) -> Traced:
+    """`device` is what the functions' arguments give as theirs.
+
+    A number is a constant until a program of the same structure comes with another in its place.
+    """
+    functions = mask_mod, score_mod, sink_mod
+    reach = Reach()
+    try:
+        for function in functions:
+            reach.visit_callable(function)
+    except Exception:  # also from a property, an empty cell, or a function that reaches itself
+        return _run(functions, Session((), device), _programs)[0]
+    key, count = (device, *reach.key), len(reach.tensors)
+    if (recipe := _recipes.get(key)) and (traced := recipe.follow(reach.tensors)):
+        return traced
+    session = Session(reach.tensors[:count], device)
+    traced, recipe = _run(functions, session, _programs)
+    if session.is_repeatable:
+        _remember(_recipes, key, recipe)
+    return traced
+
+
+def trace_afresh(
+    mask_mod: Function = None, score_mod: Function = None, *, device: torch.device = _CPU
+) -> Traced:
+    """Neither uses nor leaves a memory of other traces, so every plain number is a constant."""
+    return _run((mask_mod, score_mod, None), Session((), device), {})[0]
+
+
+def _run(
+    functions: tuple[Function, ...], session: Session, programs: dict[Structure, Program]
+) -> tuple[Traced, _Recipe]:
+    results = {
+        role: session.run(role, function)
+        for role, function in zip(SIGNATURES, functions, strict=True)
+        if function is not None
+    }
+    # A function that changes nothing is left out, which spares the kernel its plan or its step.
+    for role, idle in (("mask", ("literal", True)), ("score", ("name", "s"))):
+        result = results.get(role)
+        if result is not None and result.op == idle[0] and result.value == idle[1]:
+            del results[role]
+    outline = Outline(results)
+    namer = functools.cache(lambda: Namer(*functions))
+    earlier = programs.get(outline.structure)
+    program = program_for(outline, earlier, lambda value: namer().name_of(value))
+    if program is not earlier:
+        _remember(programs, outline.structure, program)
+
+    scalars = program.scalar_bindings(outline.numbers)
+    named = list(zip(program.tensors, outline.tensors, strict=True))
+    places = [(name, session.place_of(x), needs_bound_form(x)) for name, x in named]
+    traced = Traced(program.source, scalars | {name: bound_form(x) for name, x in named})
+    return traced, _Recipe(program.source, scalars, session.steps, places)

@@ -1,0 +1,199 @@
+"""Tensors whose elements are expressions, made only when they are asked for."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from attnc._capi import Error
+from attnc._trace import expr
+from attnc._trace.expr import Expr, Kind, kind_of
+
+Index = tuple[Any, ...]
+"""For each dimension an int from 0, or an expression, which counts from the end if negative."""
+
+MOST_RANK = 4
+_DEFAULT_TYPES = (torch.bool, torch.int64, torch.float32)
+_NARROW_TYPES = (torch.uint8, torch.int8, torch.int16, torch.uint16)
+
+
+class Array:
+    __slots__ = ("at", "dtype", "shape")
+
+    def __init__(self, shape: Sequence[Any], dtype: torch.dtype, at: Callable[[Index], Expr]):
+        self.shape, self.dtype = tuple(shape), dtype
+        self.at: Callable[[Index], Expr]
+        if shape:
+            self.at = functools.cache(at)
+        else:
+            only = at(())
+            self.at = lambda _: only
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def broadcast_at(self, index: Index) -> Expr:
+        if not self.shape:
+            return self.at(())
+        own = zip(self.shape, index[len(index) - self.rank :], strict=True)
+        return self.at(tuple(0 if size == 1 else i for size, i in own))
+
+
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+"""By PyTorch's name for the op. Each takes its arguments, with arrays in place of tensors."""
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def filled(value: Expr, dtype: torch.dtype, shape: Sequence[Any] = ()) -> Array:
+    return Array(shape, dtype, lambda _: value)
+
+
+def constant(value: Any, dtype: torch.dtype | None = None, shape: Sequence[Any] = ()) -> Array:
+    value = plain_number(value)
+    dtype = dtype or _DEFAULT_TYPES[expr.kind_of_number(value)]
+    if dtype in (torch.float16, torch.bfloat16):
+        value = rounded(value, dtype)
+    return filled(wrapped(number_as(value, kind_of(dtype)), dtype), dtype, shape)
+
+
+def plain_number(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, (numbers.Real, *expr.SYMBOLIC_NUMBERS)):
+        return value
+    raise TypeError(f"expected a tensor or a real number, not {type(value).__name__}")
+
+
+def rounded(value: Any, dtype: torch.dtype) -> Any:
+    """To a 16-bit float, without a tensor, which torch.compile would record."""
+    if isinstance(value, expr.SYMBOLIC_NUMBERS) or not math.isfinite(value):
+        return value
+    limits = torch.finfo(dtype)
+    step = math.ldexp(limits.eps, math.frexp(max(abs(value), limits.tiny))[1] - 1)
+    nearest = round(value / step) * step
+    return nearest if abs(nearest) <= limits.max else math.copysign(math.inf, value)
+
+
+def number_as(value: Any, kind: Kind) -> Expr:
+    if isinstance(value, expr.SYMBOLIC_NUMBERS):
+        return expr.number(value).to(kind)
+    value = (bool, int, float)[kind](value)
+    if kind == Kind.INT and not -(2**63) <= value < 2**63:
+        raise Error(f"{value} does not fit a 64-bit integer")
+    # True and False are how masks start a chain of & or |, and should leave no trace.
+    return expr.as_expr(value) if kind == Kind.BOOL else expr.number(value)
+
+
+def captured(tensor: torch.Tensor) -> Array:
+    if tensor.is_complex() or tensor.layout != torch.strided or tensor.is_nested:
+        raise Error("a captured tensor must be dense and real")
+    shape = tuple(tensor.shape)
+    merged = len(shape) - MOST_RANK + 1
+    if merged <= 1:
+        return Array(shape, tensor.dtype, lambda index: expr.read(tensor, *index))
+    flatten = flattener(shape[:merged])
+    return Array(shape, tensor.dtype, lambda i: expr.read(tensor, flatten(i[:merged]), *i[merged:]))
+
+
+def from_start(index: Any, size: Expr) -> Any:
+    if isinstance(index, int) or index.op == "name":
+        return index
+    return expr.where(index < 0, index + size, index)
+
+
+def flattener(shape: Sequence[Any]) -> Callable[[Index], Any]:
+    """From an index to its place in row-major order."""
+    sizes = [expr.number(size) for size in shape]
+
+    def flatten(index: Index) -> Any:
+        is_constant = all(isinstance(i, int) for i in (*index, *shape))
+        place = from_start(index[0], sizes[0]) if index else 0
+        for i, known, size in zip(index[1:], shape[1:], sizes[1:], strict=True):
+            place = place * (known if is_constant else size) + from_start(i, size)
+        return place
+
+    return flatten
+
+
+def wrapped(x: Expr, dtype: torch.dtype) -> Expr:
+    """As a narrow integer type holds it. Sums of 32-bit data are assumed to fit."""
+    if dtype not in _NARROW_TYPES and not (dtype == torch.int32 and x.traits & expr.LARGE):
+        return x
+    limits = torch.iinfo(dtype)
+    period = limits.max - limits.min + 1
+    return (x + -limits.min) % period - -limits.min if limits.min else x % period
+
+
+def converted(x: Array, dtype: torch.dtype) -> Array:
+    if dtype.is_complex:
+        raise Error("complex numbers cannot be traced")
+    if dtype == x.dtype:
+        return x
+    kind = kind_of(dtype)
+    if kind != Kind.INT or x.dtype == torch.bool:
+        return Array(x.shape, dtype, lambda index: x.at(index).to(kind))
+    return Array(x.shape, dtype, lambda index: wrapped(x.at(index).to(kind), dtype))
+
+
+def promoted_type(operands: Sequence[Any]) -> torch.dtype:
+    """Numbers yield to 0-d tensors, and those to other tensors, unless their kind is higher."""
+    tiers: list[torch.dtype | None] = [None, None, None]
+    for x in operands:
+        if isinstance(x, Array):
+            tier, dtype = 0 if x.shape else 1, x.dtype
+        else:
+            tier, dtype = 2, _DEFAULT_TYPES[expr.kind_of_number(x)]
+        known = tiers[tier]
+        tiers[tier] = dtype if known in (None, dtype) else torch.promote_types(known, dtype)
+    return max((dtype for dtype in tiers if dtype is not None), key=kind_of)
+
+
+def broadcast_shape(operands: Sequence[Any]) -> tuple[Any, ...]:
+    shapes = [x.shape for x in operands if isinstance(x, Array) and x.shape]
+    if len(shapes) < 2:
+        return shapes[0] if shapes else ()
+    try:
+        return tuple(torch.broadcast_shapes(*shapes))
+    except RuntimeError:
+        raise Error(f"the shapes {', '.join(map(str, shapes))} do not broadcast") from None
+
+
+def elementwise(
+    function: Callable[..., Expr],
+    *operands: Any,
+    least: Kind = Kind.BOOL,
+    compares: bool = False,
+    grows: bool = False,
+) -> Array:
+    """Promotes as PyTorch does, to at least that kind. A result that `grows` can overflow."""
+    operands = tuple(x if isinstance(x, Array) else plain_number(x) for x in operands)
+    dtype = promoted_type(operands)
+    if kind_of(dtype) < least:
+        dtype = _DEFAULT_TYPES[least]
+    kind = kind_of(dtype)
+    result_type = torch.bool if compares else dtype
+    rounds = compares and kind == Kind.FLOAT and dtype.itemsize == 2
+    inputs = [
+        x if isinstance(x, Array) else number_as(rounded(x, dtype) if rounds else x, kind)
+        for x in operands
+    ]
+
+    def at(index: Index) -> Expr:
+        values = (x.broadcast_at(index).to(kind) if isinstance(x, Array) else x for x in inputs)
+        result = function(*values).to(kind_of(result_type))
+        return wrapped(result, result_type) if grows else result
+
+    return Array(broadcast_shape(operands), result_type, at)

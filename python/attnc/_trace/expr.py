@@ -1,0 +1,134 @@
+"""Expressions of the language, with its own semantics."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+import torch
+
+
+class Kind(IntEnum):
+    """In the order of promotion."""
+
+    BOOL = 0
+    INT = 1
+    FLOAT = 2
+
+
+# What an expression inherits from its operands.
+OF_QUERY = 1
+OF_KEY = 2
+OF_SCORE = 4
+LEARNED = 8
+LARGE = 16
+"""Made from a product or a shift, so it may pass 32 bits."""
+IRREGULAR = 32
+"""Not a linear function of the positions."""
+
+_LINEAR = frozenset(("+", "-", "*", "//", "neg", "name", "literal", "number", "scalar"))
+_GROWING = frozenset(("*", "<<", "**"))
+COMPARISONS = frozenset(("<", "<=", ">", ">=", "==", "!="))
+SYMBOLIC_NUMBERS = (torch.SymBool, torch.SymInt, torch.SymFloat)
+
+
+def kind_of(dtype: torch.dtype) -> Kind:
+    if dtype == torch.bool:
+        return Kind.BOOL
+    return Kind.FLOAT if dtype.is_floating_point else Kind.INT
+
+
+def kind_of_number(value: Any) -> Kind:
+    if isinstance(value, bool | torch.SymBool):
+        return Kind.BOOL
+    return Kind.INT if isinstance(value, int | torch.SymInt) else Kind.FLOAT
+
+
+def _operator(symbol: str, reflected: bool = False) -> Callable[["Expr", Any], "Expr"]:
+    if reflected:
+        return lambda x, y: binary(symbol, y, x)
+    return lambda x, y: binary(symbol, x, y)
+
+
+class Expr:
+    """`op` is an operator or a function of the language, or one of these, which have a `value`:
+
+    name: an argument of the function. literal: a constant of the tracer's own. number: one of the
+    user's, which may change. scalar: a 0-d tensor. load: an element of a tensor.
+    """
+
+    __slots__ = ("kind", "op", "operands", "traits", "value")
+
+    def __init__(
+        self, op: str, kind: Kind, *operands: "Expr", value: Any = None, traits: int = 0
+    ) -> None:
+        self.op, self.kind, self.operands, self.value = op, kind, operands, value
+        for operand in operands:
+            traits |= operand.traits
+        if op in _GROWING:
+            traits |= LARGE
+        self.traits: int = traits if op in _LINEAR else traits | IRREGULAR
+
+    __add__, __radd__ = _operator("+"), _operator("+", True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
+    __floordiv__, __mod__, __pow__ = _operator("//"), _operator("%"), _operator("**")
+    __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
+    __lshift__, __rshift__ = _operator("<<"), _operator(">>")
+    __lt__, __le__ = _operator("<"), _operator("<=")
+    __gt__, __ge__ = _operator(">"), _operator(">=")
+    equals, differs = _operator("=="), _operator("!=")
+
+    def __neg__(self) -> "Expr":
+        return Expr("neg", max(self.kind, Kind.INT), self)
+
+    def __invert__(self) -> "Expr":
+        return Expr("not" if self.kind == Kind.BOOL else "~", self.kind, self)
+
+    def __abs__(self) -> "Expr":
+        return Expr("abs", max(self.kind, Kind.INT), self)
+
+    def to(self, kind: Kind) -> "Expr":
+        return self if kind == self.kind else Expr(kind.name.lower(), kind, self)
+
+
+def as_expr(x: Any) -> Expr:
+    return x if isinstance(x, Expr) else Expr("literal", kind_of_number(x), value=x)
+
+
+def number(value: Any) -> Expr:
+    return Expr("number", kind_of_number(value), value=value)
+
+
+def binary(symbol: str, left: Any, right: Any) -> Expr:
+    x, y = as_expr(left), as_expr(right)
+    kind = max(x.kind, y.kind)
+    if symbol in COMPARISONS:
+        return Expr(symbol, Kind.BOOL, x, y)
+    if kind == Kind.BOOL and symbol in ("&", "|"):
+        if x.op == "literal":
+            return y if x.value == (symbol == "&") else x
+        return Expr("and" if symbol == "&" else "or", kind, x, y)
+    least = Kind.FLOAT if symbol == "/" else Kind.BOOL if symbol == "^" else Kind.INT
+    return Expr(symbol, max(kind, least), x, y)
+
+
+def call(function: str, *arguments: Any) -> Expr:
+    """For the functions whose result is of their arguments' kind."""
+    operands = [as_expr(x) for x in arguments]
+    return Expr(function, max(x.kind for x in operands), *operands)
+
+
+def where(condition: Expr, chosen: Any, otherwise: Any) -> Expr:
+    x, y = as_expr(chosen), as_expr(otherwise)
+    return Expr("where", max(x.kind, y.kind), condition, x, y)
+
+
+def read(tensor: torch.Tensor, *indices: Any) -> Expr:
+    return Expr(
+        "load" if indices else "scalar",
+        kind_of(tensor.dtype),
+        *map(as_expr, indices),
+        value=tensor,
+        traits=LEARNED if tensor.requires_grad else 0,
+    )

@@ -1,0 +1,309 @@
+"""PyTorch's elementwise ops, conversions and constants."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from attnc._capi import Error
+from attnc._trace import expr
+from attnc._trace.array import (
+    RULES,
+    Array,
+    Index,
+    broadcast_shape,
+    constant,
+    converted,
+    elementwise,
+    plain_number,
+    promoted_type,
+    rule,
+)
+from attnc._trace.expr import Expr, Kind, call, kind_of, where
+
+Function = Callable[..., Expr]
+exp, log, sqrt, tanh, sigmoid, erf, sin, cos = (
+    partial(call, name) for name in "exp log sqrt tanh sigmoid erf sin cos".split()
+)
+on_floats = partial(elementwise, least=Kind.FLOAT)
+
+
+def _unary(names: str, function: Function, **how: Any) -> None:
+    rule(*names.split())(lambda input: elementwise(function, input, **how))
+
+
+def _binary(names: str, function: Function, **how: Any) -> None:
+    rule(*names.split())(lambda input, other: elementwise(function, input, other, **how))
+
+
+def _whole(rounding: Function) -> Function:
+    """Floats from 2^23 on are whole already, and may not fit an integer."""
+    return lambda x: where(abs(x) < 2.0**23, rounding(x), x) if x.kind == Kind.FLOAT else x
+
+
+def _floor(x: Expr) -> Expr:
+    return Expr("floor", Kind.INT, x)
+
+
+def _nearest_even(x: Expr) -> Expr:
+    below = _floor(x)
+    rest = x - below
+    return below + ((rest > 0.5) | (rest.equals(0.5) & (below & 1).equals(1)))
+
+
+_trunc = _whole(lambda x: x.to(Kind.INT))
+
+
+def _truncated_quotient(x: Expr, y: Expr) -> Expr:
+    if x.kind == Kind.FLOAT:
+        return _trunc(x / y)
+    return where((x < 0) ^ (y < 0), -(-x // y), x // y)
+
+
+def _extreme(name: str, x: Expr, y: Expr) -> Expr:
+    if x.kind == Kind.FLOAT and (x.traits | y.traits) & expr.LEARNED:
+        # Parameters often start equal, and PyTorch shares the gradient at a tie.
+        return where(x.equals(y), 0.5 * x + 0.5 * y, call(name, x, y))
+    return call(name, x, y)
+
+
+maximum, minimum = partial(_extreme, "max"), partial(_extreme, "min")
+
+
+def _integer_power(base: Expr, exponent: Expr) -> Expr:
+    result, square = where((exponent & 1).equals(1), base, 1), base
+    for bit in range(1, 6):
+        square = square * square
+        result = result * where((exponent & (1 << bit)).differs(0), square, 1)
+    return where((abs(base) > 1) & (exponent < 0) | base.equals(0) & exponent.differs(0), 0, result)
+
+
+def _softplus(x: Expr) -> Expr:
+    return where(x > 0, x + log(1 + exp(-x)), log(1 + exp(x)))
+
+
+def _atan(x: Expr) -> Expr:
+    """Two halvings of the angle leave a short series."""
+    is_steep = abs(x) > 1
+    t = where(is_steep, -1 / where(is_steep, x, 1.0), x)
+    for _ in range(2):
+        t = t / (1 + sqrt(1 + t * t))
+    u = t * t
+    angle = 4 * t * (1 + u * (-1 / 3 + u * (1 / 5 + u * (-1 / 7 + u / 9))))
+    return angle + where(is_steep, where(x > 0, math.pi / 2, -math.pi / 2), 0.0)
+
+
+def _logaddexp(x: Expr, y: Expr) -> Expr:
+    sums = where(x > y, x + log(1 + exp(y - x)), y + log(1 + exp(x - y)))
+    return where(x.equals(y), 0.5 * x + 0.5 * y + math.log(2), sums)
+
+
+_OF_FLOATS: dict[str, Function] = {
+    **{name: partial(call, name) for name in "exp log log2 sqrt tanh sin cos".split()},
+    "exp2 special_exp2": partial(call, "exp2"),
+    "erf special_erf": erf,
+    "sigmoid special_expit": sigmoid,
+    "erfc special_erfc": lambda x: 1 - erf(x),
+    "expm1 special_expm1": lambda x: exp(x) - 1,
+    "log1p special_log1p": lambda x: log(1 + x),
+    "log10": lambda x: log(x) / math.log(10),
+    "rsqrt": lambda x: 1 / sqrt(x),
+    "reciprocal": lambda x: 1 / x,
+    "tan": lambda x: sin(x) / cos(x),
+    "atan arctan": _atan,
+    "sinh": lambda x: 0.5 * (exp(x) - exp(-x)),
+    "cosh": lambda x: 0.5 * (exp(x) + exp(-x)),
+    "asinh arcsinh": lambda x: where(x < 0, -log(sqrt(x * x + 1) - x), log(sqrt(x * x + 1) + x)),
+    "acosh arccosh": lambda x: log(x + sqrt(x * x - 1)),
+    "atanh arctanh": lambda x: 0.5 * log((1 + x) / (1 - x)),
+    "log_sigmoid": lambda x: -_softplus(-x),
+    "silu": lambda x: x * sigmoid(x),
+    "mish": lambda x: x * tanh(_softplus(x)),
+    "frac": lambda x: x - _trunc(x),
+}
+for _names, _function in _OF_FLOATS.items():
+    _unary(_names, _function, least=Kind.FLOAT)
+
+_unary("abs absolute", abs)
+_unary("neg negative", operator.neg, grows=True)
+_unary("pos positive", lambda x: x)
+_unary("square", lambda x: x * x, least=Kind.INT, grows=True)
+_unary("sign sgn", lambda x: (x > 0) - (x < 0))
+_unary("relu", lambda x: where(x <= 0, 0, x))
+_unary("floor", _whole(_floor))
+_unary("ceil", _whole(lambda x: -_floor(-x)))
+_unary("trunc fix", _trunc)
+_unary("invert bitwise_not", operator.invert, grows=True)
+_unary("logical_not", lambda x: ~x.to(Kind.BOOL), compares=True)
+_unary("isnan", lambda x: x.differs(x), compares=True)
+_unary("isinf", lambda x: abs(x).equals(math.inf), compares=True)
+_unary("isposinf", lambda x: x.equals(math.inf), compares=True)
+_unary("isneginf", lambda x: x.equals(-math.inf), compares=True)
+_unary("isfinite", lambda x: abs(x) < math.inf, compares=True)
+
+_binary("mul multiply", operator.mul, grows=True)
+_binary("truediv true_divide", operator.truediv, least=Kind.FLOAT)
+_binary("floordiv floor_divide", operator.floordiv)
+_binary("mod remainder", operator.mod)
+_binary("fmod", lambda x, y: where(x < 0, -(-x % abs(y)), x % abs(y)))
+_binary("and bitwise_and", operator.and_)
+_binary("or bitwise_or", operator.or_)
+_binary("xor bitwise_xor", operator.xor)
+_binary("lshift bitwise_left_shift", operator.lshift, grows=True)
+_binary("rshift bitwise_right_shift", operator.rshift)
+_binary("maximum", maximum)
+_binary("minimum", minimum)
+_binary("logaddexp", _logaddexp, least=Kind.FLOAT)
+_binary("hypot", lambda x, y: sqrt(x * x + y * y), least=Kind.FLOAT)
+_binary("lt less", operator.lt, compares=True)
+_binary("le less_equal", operator.le, compares=True)
+_binary("gt greater", operator.gt, compares=True)
+_binary("ge greater_equal", operator.ge, compares=True)
+_binary("eq", Expr.equals, compares=True)
+_binary("ne not_equal", Expr.differs, compares=True)
+_binary("logical_and", lambda x, y: x.to(Kind.BOOL) & y.to(Kind.BOOL), compares=True)
+_binary("logical_or", lambda x, y: x.to(Kind.BOOL) | y.to(Kind.BOOL), compares=True)
+_binary("logical_xor", lambda x, y: x.to(Kind.BOOL) ^ y.to(Kind.BOOL), compares=True)
+
+
+def _scaled(function: Function, input: Any, other: Any, *, alpha: Any = None) -> Array:
+    if alpha is None:
+        return elementwise(function, input, other, grows=True)
+    return elementwise(lambda x, y, a: function(x, a * y), input, other, alpha, grows=True)
+
+
+rule("add")(partial(_scaled, operator.add))
+rule("sub", "subtract")(partial(_scaled, operator.sub))
+rule("rsub")(lambda input, other, alpha=None: _scaled(operator.sub, other, input, alpha=alpha))
+
+
+@rule("div", "divide")
+def _divide(input: Any, other: Any, *, rounding_mode: str | None = None) -> Array:
+    if rounding_mode is None:
+        return on_floats(operator.truediv, input, other)
+    if rounding_mode not in ("floor", "trunc"):
+        raise Error(f"rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
+    quotient: Function = operator.floordiv if rounding_mode == "floor" else _truncated_quotient
+    return elementwise(quotient, input, other)
+
+
+@rule("pow")
+def _power(input: Any, exponent: Any) -> Array:
+    if kind_of(promoted_type((input, exponent))) == Kind.FLOAT:
+        return elementwise(operator.pow, input, exponent)
+    if not isinstance(exponent, int):
+        return elementwise(_integer_power, input, exponent, grows=True)
+    if exponent < 0:
+        raise Error("an integer cannot be raised to a negative integer power")
+    return elementwise(lambda x: x**exponent, input, least=Kind.INT, grows=True)
+
+
+@rule("round")
+def _round(input: Array, decimals: int = 0) -> Array:
+    nearest, unit = _whole(_nearest_even), 10.0 ** abs(decimals)
+    if decimals > 0:
+        return elementwise(lambda x: nearest(x * unit) / unit, input)
+    return elementwise((lambda x: nearest(x / unit) * unit) if decimals else nearest, input)
+
+
+@rule("clamp", "clip")
+def _clamp(input: Array, min: Any = None, max: Any = None) -> Array:
+    if min is not None and max is not None:
+        return elementwise(partial(call, "clamp"), input, min, max)
+    if max is None:
+        return elementwise(partial(call, "max"), input, min)
+    return elementwise(partial(call, "min"), input, max)
+
+
+rule("clamp_min")(lambda input, min: _clamp(input, min))
+rule("clamp_max")(lambda input, max: _clamp(input, None, max))
+
+
+@rule("where")
+def select(condition: Array, input: Any, other: Any) -> Array:
+    if not isinstance(condition, Array) or condition.dtype != torch.bool:
+        raise Error("a condition must be a tensor of bools")
+    sides = [x if isinstance(x, Array) else plain_number(x) for x in (input, other)]
+    dtype = promoted_type(sides)
+    x, y = (x if isinstance(x, Array) else constant(x, dtype) for x in sides)
+
+    def at(index: Index) -> Expr:
+        chosen = where(condition.broadcast_at(index), x.broadcast_at(index), y.broadcast_at(index))
+        return chosen.to(kind_of(dtype))
+
+    return Array(broadcast_shape((condition, x, y)), dtype, at)
+
+
+@rule("masked_fill")
+def _masked_fill(input: Array, mask: Array, value: Any) -> Array:
+    return converted(select(mask, value, input), input.dtype)
+
+
+@rule("gelu")
+def _gelu(input: Array, approximate: str = "none") -> Array:
+    if approximate == "tanh":
+        slope = math.sqrt(2 / math.pi)
+        return on_floats(lambda x: 0.5 * x * (1 + tanh(slope * (x + 0.044715 * x * x * x))), input)
+    if approximate != "none":
+        raise Error(f"gelu's approximate must be 'none' or 'tanh', not {approximate!r}")
+    return on_floats(lambda x: 0.5 * x * (1 + erf(x * math.sqrt(0.5))), input)
+
+
+@rule("softplus")
+def _scaled_softplus(input: Array, beta: Any = 1.0, threshold: Any = 20.0) -> Array:
+    def softplus(x: Expr, beta: Expr, threshold: Expr) -> Expr:
+        return where(x * beta > threshold, x, _softplus(x * beta) / beta)
+
+    return on_floats(softplus, input, beta, threshold)
+
+
+@rule("to", "_to_copy", "type", "type_as", "convert_element_type")
+def _to(input: Array, *targets: Any, **options: Any) -> Array:
+    """Devices mean nothing here: the function runs where the attention does."""
+    for target in (*targets, *options.values()):
+        if isinstance(target, Array | torch.dtype):
+            return converted(input, target.dtype if isinstance(target, Array) else target)
+        if isinstance(target, type) or (isinstance(target, str) and target.startswith("torch.")):
+            raise TypeError("give a torch.dtype")
+    return input
+
+
+for _name in "bool short int long half bfloat16 float double".split():
+    RULES[_name] = partial(_to, dtype=getattr(torch, _name))
+rule("byte")(partial(_to, dtype=torch.uint8))
+rule("char")(partial(_to, dtype=torch.int8))
+rule("clone", "contiguous", "cpu", "cuda", "alias")(lambda input, *_, **__: input)
+
+
+@rule("detach")
+def detach(input: Array) -> Array:
+    def at(index: Index) -> Expr:
+        x = input.at(index)
+        if x.kind == Kind.FLOAT and x.traits & (expr.OF_SCORE | expr.LEARNED):
+            raise Error(
+                "cannot trace detach or no_grad on a value that has a gradient;"
+                " detach a captured tensor before indexing it"
+            )
+        return x
+
+    return Array(input.shape, input.dtype, at)
+
+
+@rule("new_full")
+def _new_full(like: Array, size: Any, fill_value: Any, dtype: Any = None, **_: Any) -> Array:
+    shape = (size,) if isinstance(size, int) else size
+    if isinstance(fill_value, Array):
+        return Array(shape, dtype or like.dtype, converted(fill_value, dtype or like.dtype).at)
+    return constant(fill_value, dtype or like.dtype, shape)
+
+
+rule("new_zeros")(lambda like, size, **options: _new_full(like, size, 0, **options))
+rule("new_ones")(lambda like, size, **options: _new_full(like, size, 1, **options))
+rule("new_tensor")(lambda like, data, **options: _new_full(like, (), data, **options))
+rule("full_like")(lambda x, fill_value, **options: _new_full(x, x.shape, fill_value, **options))
+rule("zeros_like")(lambda x, **options: _new_full(x, x.shape, 0, **options))
+rule("ones_like")(lambda x, **options: _new_full(x, x.shape, 1, **options))
+rule("as_tensor")(lambda data, dtype=None, device=None: _to(data, dtype))

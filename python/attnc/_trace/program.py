@@ -1,0 +1,79 @@
+"""Decides which of a program's numbers are constants: those that have never changed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from attnc._trace import source
+from attnc._trace.expr import SYMBOLIC_NUMBERS, Kind, kind_of_number
+from attnc._trace.outline import Outline, literal
+
+_MOST_SCALARS = 224
+"""The language's limit, less room for 0-d tensors."""
+_NARROW, _WIDE = 1, 2
+"""How many 32-bit scalars a number takes."""
+_SCALAR_TYPES = {Kind.BOOL: "bool", Kind.INT: "i32", Kind.FLOAT: "f32"}
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+
+
+def _form(value: Any, earlier: str | int | None) -> str | int:
+    if isinstance(value, SYMBOLIC_NUMBERS):
+        return _WIDE if earlier == _WIDE else _NARROW
+    text = literal(value)
+    if earlier in (None, text):
+        return text
+    is_wide = isinstance(value, int) and not -(2**31) <= value < 2**31
+    return _WIDE if is_wide or earlier == _WIDE else _NARROW
+
+
+@dataclass(frozen=True)
+class Program:
+    source: str
+    forms: list[str | int]
+    """For each number its text, or how many scalars it takes."""
+    sizes: dict[tuple[int, int], int]
+    scalars: dict[int, tuple[str, ...]]
+    """Their names, by the number's place."""
+    tensors: list[str]
+
+    def scalar_bindings(self, numbers: list[Any]) -> dict[str, Any]:
+        bindings = {}
+        for place, names in self.scalars.items():
+            value = numbers[place]
+            if len(names) == _WIDE:
+                bindings[names[0]] = value >> 32
+                value = (value + 2**31) % 2**32 - 2**31
+            elif isinstance(value, float) and abs(value) >= _FLOAT32_OVERFLOW:
+                value *= float("inf")
+            bindings[names[-1]] = value
+        return bindings
+
+
+def program_for(
+    outline: Outline, earlier: Program | None, name_of: Callable[[Any], str]
+) -> Program:
+    """`earlier` is the last program of the same structure, which serves again if it can."""
+    known = earlier.forms if earlier else [None] * len(outline.numbers)
+    forms = [_form(value, form) for value, form in zip(outline.numbers, known, strict=True)]
+    if sum(form for form in forms if isinstance(form, int)) > _MOST_SCALARS:
+        forms = [_form(value, None) for value in outline.numbers]
+    sizes = outline.table_sizes
+    if earlier:
+        sizes = {key: size for key, size in sizes.items() if earlier.sizes.get(key) == size}
+        if forms == earlier.forms and sizes == earlier.sizes:
+            return earlier
+
+    names = source.Names()
+    tensors = [names.fresh(name_of(tensor)) for tensor in outline.tensors]
+    scalars: dict[int, tuple[str, ...]] = {}
+    texts, types = [], {}
+    for place, (value, form) in enumerate(zip(outline.numbers, forms, strict=True)):
+        if isinstance(form, str):
+            texts.append(form)
+            continue
+        suffixes = ("_high", "_low") if form == _WIDE else ("",)
+        parts = scalars[place] = tuple(names.fresh(name_of(value) + end) for end in suffixes)
+        types |= dict.fromkeys(parts, _SCALAR_TYPES[kind_of_number(value)])
+        texts.append(f"({parts[0]} << 32 | {parts[1]} & 0xFFFFFFFF)" if form == _WIDE else parts[0])
+    text = source.write(outline.structure, texts, types, tensors, sizes)
+    return Program(text, forms, sizes, scalars, tensors)

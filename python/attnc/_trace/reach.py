@@ -1,0 +1,236 @@
+"""Everything that a function can read, so that an unchanged one need not be traced again.
+
+A stale trace would be a wrong result, so whatever is not understood here raises Unknown.
+"""
+
+import dis
+import enum
+import functools
+import types
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+_MOST_ITEMS = 4096
+_PLAIN = frozenset(
+    (int, bool, str, type(None), type(...), range, torch.dtype, torch.device, torch.Size)
+)
+_PURE_BUILTINS = frozenset(
+    "abs all any bool callable dict divmod enumerate filter float int isinstance len list map max"
+    " min pow range reduce reversed round slice sorted str sum tuple zip".split()
+)
+_PURE_MODULES = frozenset(
+    "math _operator torch torch._C._nn torch._C._special torch._C._linalg torch.functional"
+    " torch.nn.functional".split()
+)
+_EFFECTS = frozenset(
+    "STORE_GLOBAL DELETE_GLOBAL STORE_ATTR DELETE_ATTR STORE_SUBSCR DELETE_SUBSCR IMPORT_NAME"
+    " LOAD_NAME LOAD_BUILD_CLASS".split()
+)
+_GLOBAL, _CELL, _SELF = range(3)
+
+
+class Unknown(Exception):
+    pass
+
+
+class _Read(NamedTuple):
+    scope: int
+    key: Any
+    """A global's name or a cell's place."""
+    follow: Callable[[Any], Any] | None
+    """Takes the attributes that the code goes on to read."""
+    name: str
+
+
+def _chains(code: types.CodeType) -> Iterator[tuple[bool, list[str]]]:
+    """Whether each loaded variable is global, and its name with the attributes that follow it."""
+    chain: list[str] = []
+    for step in dis.get_instructions(code):
+        op = step.opname
+        if op in _EFFECTS or (op.endswith("E_DEREF") and step.argval in code.co_freevars):
+            raise Unknown
+        if op in ("LOAD_ATTR", "LOAD_METHOD") and not step.is_jump_target:
+            chain.append(step.argval)
+        elif op == "LOAD_GLOBAL" or "LOAD_DEREF" in op or "LOAD_FAST" in op:
+            # From Python 3.13 on, one instruction may name two variables.
+            for name in step.argval if isinstance(step.argval, tuple) else (step.argval,):
+                chain = [name]
+                yield op == "LOAD_GLOBAL", chain
+        else:
+            chain = []
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _chains(inner)
+
+
+_READS: dict[tuple[int, bool], tuple[types.CodeType, tuple[_Read, ...] | None]] = {}
+"""By the code's id, which is quicker than its hash. The entry keeps that id from being reused."""
+
+
+def _reads_of(code: types.CodeType, is_method: bool) -> tuple[_Read, ...] | None:
+    try:
+        # The chains are complete only once the generator has ended.
+        chains = dict.fromkeys((is_global, *chain) for is_global, chain in list(_chains(code)))
+    except Unknown:
+        return None
+    if is_method and not code.co_argcount:
+        return None
+    reads = []
+    for is_global, name, *attributes in chains:
+        last = attributes[-1] if attributes else name
+        follow = attrgetter(".".join(attributes)) if attributes else None
+        if is_global:
+            reads.append(_Read(_GLOBAL, name, follow, last))
+        elif name in code.co_freevars:
+            reads.append(_Read(_CELL, code.co_freevars.index(name), follow, last))
+        elif is_method and name == code.co_varnames[0]:
+            reads.append(_Read(_SELF, None, follow, last))
+    return tuple(reads)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_pure(function: Any) -> bool:
+    module, name = function.__module__, function.__name__
+    if module in ("builtins", "_functools"):
+        return name in _PURE_BUILTINS or (
+            isinstance(function, type) and issubclass(function, Exception)
+        )
+    return module in _PURE_MODULES and not name.startswith(("is_", "get_", "are_", "_"))
+
+
+class Reach:
+    """Equal keys mean equal traces, given the tensors in the same places."""
+
+    __slots__ = ("key", "tensors")
+
+    def __init__(self) -> None:
+        self.key: list[Any] = []
+        self.tensors: list[torch.Tensor] = []
+
+    def visit(self, value: Any, name: str = "") -> None:
+        kind, key = type(value), self.key
+        if kind is types.FunctionType:
+            self._visit_function(value, None)
+        elif kind in _PLAIN:
+            key += kind, value
+        elif kind is float:
+            key += kind, value or str(value)  # 0.0 equals -0.0
+        elif isinstance(value, torch.Tensor):
+            self._visit_tensor(value)
+        elif kind is types.BuiltinFunctionType and _is_pure_builtin(value):
+            key.append(value)
+        elif kind is tuple or kind is list:
+            if len(key) + len(value) > _MOST_ITEMS:
+                raise Unknown
+            key += kind, len(value)
+            for item in value:
+                self.visit(item, name)
+        else:
+            self._visit_rare(value, name)
+
+    def _visit_tensor(self, tensor: torch.Tensor) -> None:
+        for place, known in enumerate(self.tensors):
+            if known is tensor:
+                self.key += torch.Tensor, place
+                return
+        self.tensors.append(tensor)
+        self.key += tensor.dtype, tensor.shape, tensor.device, tensor.requires_grad
+        if tensor.__dict__:
+            self.visit(tensor.__dict__)
+
+    def _visit_function(self, function: Any, owner: Any) -> None:
+        code = function.__code__
+        identity = id(code), owner is not None
+        entry = _READS.get(identity)
+        if entry is None:
+            if function.__module__ in _PURE_MODULES and _is_pure(function):
+                self.key.append(function)
+                return
+            entry = _READS[identity] = code, _reads_of(code, owner is not None)
+        if entry[1] is None or len(self.key) > _MOST_ITEMS:
+            raise Unknown
+        self.key.append(identity)
+        for scope, key, follow, name in entry[1]:
+            if scope == _CELL:
+                value = function.__closure__[key].cell_contents
+            elif scope == _SELF:
+                value = owner
+            elif (value := function.__globals__.get(key, Unknown)) is Unknown:
+                value = function.__builtins__[key]
+            self.visit(follow(value) if follow else value, name)
+        if function.__defaults__ or function.__kwdefaults__ or function.__dict__:
+            defaults = function.__defaults__ or ()
+            names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
+            self.visit(dict(zip(names, defaults, strict=True)))
+            self.visit((function.__kwdefaults__, function.__dict__))
+
+    def _visit_rare(self, value: Any, name: str) -> None:
+        kind, owner = type(value), getattr(value, "__self__", None)
+        self.key.append(kind)
+        if kind is dict:
+            self.visit(tuple(value))
+            for key, item in value.items():
+                self.visit(item, key if isinstance(key, str) else name)
+        elif kind is functools.partial:
+            self.visit((value.func, value.args, value.keywords), name)
+        elif isinstance(owner, torch.Tensor) and hasattr(torch.Tensor, value.__name__):
+            self.visit((value.__name__, owner))
+        elif kind is types.MethodType and type(value.__func__) is types.FunctionType:
+            self._visit_function(value.__func__, owner)
+        elif isinstance(value, np.number | np.bool_):
+            self.visit(value.item(), name)
+        elif isinstance(value, enum.Enum):
+            self.visit((value.name, value.value))
+        elif isinstance(value, type) and _is_pure(value):
+            self.key.append(value)
+        else:
+            # Also an object that is called: its other attributes could be read through an alias.
+            raise Unknown
+
+    def visit_callable(self, function: Any) -> None:
+        """For a function that is only called, so that an object can stand for its `__call__`."""
+        if type(function) is types.FunctionType:
+            self._visit_function(function, None)
+        elif function is None:
+            self.key.append(None)
+        else:
+            call = getattr(function, "__call__", None)  # noqa: B004
+            self.visit(call if type(call) is types.MethodType else function)
+
+
+def _is_pure_builtin(function: Any) -> bool:
+    owner = function.__self__
+    return isinstance(owner, types.ModuleType | type | None) and _is_pure(function)
+
+
+class Namer(Reach):
+    """Finds what the user calls each tensor and number, as far as it can see."""
+
+    def __init__(self, *functions: Any) -> None:
+        super().__init__()
+        self._named: list[tuple[Any, str]] = []
+        self._seen: dict[int, Any] = {}
+        for function in functions:
+            self.visit(getattr(function, "__call__", None))  # noqa: B004
+            self.visit(function)
+
+    def visit(self, value: Any, name: str = "") -> None:
+        if name:
+            self._named.append((value, name))
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value
+            try:
+                super().visit(value, name)
+            except Exception:
+                return
+
+    def name_of(self, value: Any) -> str:
+        if isinstance(value, torch.Tensor):
+            return next((name for known, name in self._named if known is value), "tensor")
+        plain = [(x, name) for x, name in self._named if type(x) in (int, float)]
+        names = {name for x, name in plain if type(value) in (int, float) and x == value}
+        return names.pop() if len(names) == 1 else "number"

@@ -1,0 +1,212 @@
+"""The tensors that a traced function is given, and how PyTorch's ops on them reach the rules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from attnc._capi import Error
+from attnc._trace import pointwise, reductions, views  # noqa: F401 - they fill RULES
+from attnc._trace.array import RULES, Array, captured, constant, converted
+from attnc._trace.expr import kind_of
+
+_ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()
+_OTHER_OPERATORS = "lt le gt ge eq ne neg pos abs invert getitem".split()
+METADATA = frozenset(
+    "shape dtype device ndim layout requires_grad is_cuda is_sparse is_nested size dim ndimension"
+    " numel __len__ is_floating_point is_complex element_size result_type".split()
+)
+
+
+def name_of(function: Any) -> str:
+    if isinstance(function, torch._ops.OpOverload):
+        return str(function.overloadpacket.__name__)
+    name: str = getattr(function, "__name__", type(function).__name__)
+    return str(getattr(function.__self__, "__name__", name)) if name == "__get__" else name
+
+
+def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """With every instance of `kind` in it changed."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: mapped(item, kind, change) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*mapped((value.start, value.stop, value.step), kind, change))
+    if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
+        items = [mapped(item, kind, change) for item in value]
+        return getattr(type(value), "_make", type(value))(items)
+    return value
+
+
+class Symbolic(torch.Tensor):  # type: ignore[misc, unused-ignore]
+    """A tensor without memory. `place` is the device that it claims to be on."""
+
+    array: Array
+    place: torch.device
+
+    @staticmethod
+    def __new__(cls: Any, array: Array, place: torch.device) -> Any:
+        self: Any = torch.Tensor._make_wrapper_subclass(cls, array.shape, dtype=array.dtype)
+        self.array, self.place = array, place
+        return self
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override, unused-ignore]
+        return self.place
+
+    def __repr__(self, **_: Any) -> str:
+        return f"<traced {self.array.dtype} of shape {list(self.array.shape)}>"
+
+    def __format__(self, _: str) -> str:
+        return repr(self)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def _refuse_value(self, *_: Any, **__: Any) -> Any:
+        raise Error(
+            "a traced function cannot branch on a position, a score or an element of a tensor, or"
+            " make a Python number of one. Use torch.where for if; &, | and ~ for and, or and not;"
+            " torch.maximum for max; torch for math; and a tensor for a list"
+        )
+
+    __bool__ = __int__ = __float__ = __index__ = item = tolist = numpy = __array__ = _refuse_value
+
+    def where(self, condition: Any, other: Any) -> Any:  # type: ignore[override, unused-ignore]
+        return torch.where(condition, self, other)
+
+    def new_tensor(self, *args: Any, **kwargs: Any) -> Any:
+        return _by_rule("new_tensor", (self, *args), kwargs, self.place)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return apply(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override, unused-ignore]
+        return apply(func, args, kwargs or {}, is_lowered=True)
+
+
+def _define_operator(method: str, name: str, reflected: bool = False) -> None:
+    """These skip PyTorch's dispatch, which is slow and hides errors of type."""
+
+    def operator(self: Symbolic, *others: Any) -> Any:
+        return _by_rule(name, (*others, self) if reflected else (self, *others), {}, self.place)
+
+    setattr(Symbolic, f"__{method}__", operator)
+
+
+for _name in _ARITHMETIC:
+    _define_operator(_name, _name)
+    _define_operator(f"r{_name}", _name, reflected=True)
+    _define_operator(f"i{_name}", f"{_name}_")
+for _name in _OTHER_OPERATORS:
+    _define_operator(_name, _name)
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    if isinstance(tensor, Symbolic):
+        return tensor.array
+    with torch._C.DisableTorchFunction():
+        return captured(tensor)
+
+
+def symbolic_among(args: Any) -> Symbolic | None:
+    found: list[Symbolic] = []
+    mapped(args, Symbolic, found.append)
+    return found[0] if found else None
+
+
+def _by_rule(name: str, args: Any, kwargs: dict[str, Any], place: torch.device) -> Any:
+    in_place = kwargs.pop("inplace", False) or name not in RULES
+    name = name.rstrip("_")
+    with torch._C.DisableTorchFunction():
+        operands, options = mapped((args, kwargs), torch.Tensor, array_of)
+        try:
+            result = RULES[name](*operands, **options)
+        except TypeError as error:
+            raise Error(f"cannot trace {name} with these arguments: {error}") from error
+        if not in_place:
+            return mapped(result, Array, lambda array: Symbolic(array, place))
+    target = args[0]
+    if not isinstance(target, Symbolic):
+        raise Error(f"cannot trace {name} in place on a captured tensor")
+    if result.shape != target.array.shape or kind_of(result.dtype) > kind_of(target.array.dtype):
+        raise Error(f"the result of {name} does not fit in place in {target!r}")
+    target.array = converted(result, target.array.dtype)
+    return target
+
+
+def _rule_name(function: Any, name: str) -> str | None:
+    """A final underscore means in place."""
+    operator = getattr(function, "overloadpacket", function)
+    if qualified := getattr(operator, "_qualified_op_name", None):
+        library = qualified.partition("::")[0]
+        if f"{library}.{name}" in RULES:
+            return f"{library}.{name}"
+        if library not in ("aten", "prims"):
+            return None
+    if name.startswith("__"):
+        name = name.strip("_")
+        if name[0] == "i" and name[1:] in _ARITHMETIC:
+            return f"{name[1:]}_"
+    return name if name in RULES or name.removesuffix("_") in RULES else None
+
+
+def apply(function: Any, args: Any, kwargs: dict[str, Any], is_lowered: bool = False) -> Any:
+    name = name_of(function)
+    if name in METADATA:
+        with torch._C.DisableTorchFunction():
+            return function(*args, **kwargs)
+    first = symbolic_among((args, kwargs))
+    assert first is not None
+    if is_lowered:
+        args, kwargs = mapped((args, kwargs), torch.Tensor, lambda x: _own(x, first.place))
+    if known := _rule_name(function, name):
+        return _by_rule(known, args, kwargs, first.place)
+    if is_lowered:
+        return _decomposed(function, args, kwargs)
+
+    # PyTorch lowers it to simpler ops, which come back through __torch_dispatch__.
+    def symbolic(x: torch.Tensor) -> Symbolic:
+        return x if isinstance(x, Symbolic) else Symbolic(array_of(x), torch.device("cpu"))
+
+    args, kwargs = mapped((args, kwargs), torch.Tensor, symbolic)
+    try:
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            result = function(*args, **kwargs)
+    except (Error, RuntimeError, NotImplementedError) as error:
+        raise Error(f"cannot trace {name}: {error}") from error
+    return mapped(result, Symbolic, lambda x: Symbolic(x.array, first.place))
+
+
+def _own(x: torch.Tensor, place: torch.device) -> torch.Tensor:
+    """The user's tensors are symbolic by now, so a real number is one of PyTorch's constants."""
+    if isinstance(x, Symbolic) or x.ndim:
+        return x
+    return Symbolic(constant(x.item(), x.dtype), place)
+
+
+def _decomposed(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    from torch._decomp import decomposition_table  # noqa: PLC0415 - slow to import
+
+    keys = torch._C.DispatchKey
+    if op.namespace not in ("aten", "prims"):
+        # A custom op that is written in Python can be traced through.
+        for key in (keys.CompositeExplicitAutograd, keys.CPU):
+            if op.has_kernel_for_dispatch_key(key) and _is_written_in_python(op):
+                return op._op_dk(key, *args, **kwargs)
+    elif torch.Tag.nondeterministic_seeded not in op.tags:
+        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if op in decomposition_table and not op._schema.is_mutable:
+            return decomposition_table[op](*args, **kwargs)
+    raise Error(f"the language has nothing for {op.overloadpacket}")
+
+
+def _is_written_in_python(op: Any) -> bool:
+    """Native kernels would read memory that a symbolic tensor does not have."""
+    prefix = f"{op.namespace}/{op.name().partition('::')[2]}/"
+    return any(key.startswith(prefix) for key in torch.library._impls)
