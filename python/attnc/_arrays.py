@@ -17,6 +17,9 @@ class Arrays(Protocol):
 
     def stream(self) -> int: ...
 
+    def is_capturing(self) -> bool:
+        """Whether launches go into a CUDA graph."""
+
     def dtype_of(self, array: Any) -> str:
         """attnc's name for it, if it has one."""
 
@@ -26,7 +29,8 @@ class Arrays(Protocol):
     def aligned(self, array: Any, width: int) -> Any:
         """As it is if kernels can read it, else a copy. Zeros pad its last size to `width`."""
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Any: ...
+    def empty(self, shape: tuple[int, ...], dtype: str, swapped: bool = False) -> Any:
+        """With `swapped`, dimension 2 comes before dimension 1 in memory."""
 
     def describe(self, array: Any, dtype: str) -> _capi.Tensor: ...
 
@@ -42,6 +46,11 @@ class Arrays(Protocol):
 def is_torch(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def swap(sizes: Any) -> tuple[int, ...]:
+    """Turns four sizes or strides in the order bshd into bhsd, and back."""
+    return sizes[0], sizes[2], sizes[1], sizes[3]
 
 
 def describe(address: int, dtype: str, shape: Any, strides: Any) -> _capi.Tensor:
@@ -99,6 +108,9 @@ class NumpyArrays:
     def stream(self) -> int:
         return 0
 
+    def is_capturing(self) -> bool:
+        return False
+
     def dtype_of(self, array: Any) -> str:
         names = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
         return names.get(array.dtype.name, str(array.dtype.name))
@@ -135,7 +147,9 @@ class NumpyArrays:
         copy[..., : array.shape[-1]] = array
         return copy
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+    def empty(self, shape: tuple[int, ...], dtype: str, swapped: bool = False) -> Any:
+        if swapped:
+            return self.empty(swap(shape), dtype).swapaxes(1, 2)
         array = np.empty(shape, self._TYPES[dtype])
         array.reshape(-1).view(np.uint8).fill(0xFF)  # the simulator's memory starts poisoned
         return array
@@ -156,6 +170,12 @@ class NumpyArrays:
         if like.dtype.name == "bfloat16":
             return array.view(like.dtype)
         return (array.astype(np.uint32) << 16).view(np.float32)
+
+
+def allocate(arrays: Arrays, size: int) -> tuple[Any, int]:
+    """That many bytes, and their address."""
+    memory = arrays.empty(((size + 7) // 8,), "i64")
+    return memory, arrays.describe(memory, "i64").data
 
 
 def arrays_for(q: Any) -> Arrays:

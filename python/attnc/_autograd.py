@@ -1,75 +1,67 @@
 """Attention as a node of PyTorch's graph."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from attnc._options import Options
+from attnc._capi import Error
+from attnc._options import Arguments, parameter_of
+from attnc._results import LEARNED
 
-
-@dataclass(frozen=True)
-class Passes:
-    """Each takes the options, the bindings and the learned names, then tensors as keywords."""
-
-    forward: Callable[..., Any]
-    backward: Callable[..., Any]
-
-
-def _tensors_in(options: Options) -> list[torch.Tensor]:
-    values = [
-        *vars(options).values(),
-        *(vars(options.block_lists).values() if options.block_lists else ()),
-    ]
-    return [value for value in values if isinstance(value, torch.Tensor)]
+Run = Callable[..., dict[str, Any]]
+"""Makes either pass. It has the signature of `_prepared.run`, with a program of its own kind."""
 
 
 class _Attention(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     @staticmethod
-    def forward(
-        ctx: Any,
-        passes: Passes,
-        options: Options,
-        others: dict[str, Any],
-        names: tuple[str, ...],
-        *inputs: torch.Tensor,
-    ) -> Any:
-        q, k, v, *values = inputs
-        bound = dict(zip(names, values, strict=True))
-        learned = tuple(name for name, value in bound.items() if value.requires_grad)
-        results = passes.forward(options, others | bound, learned, q=q, k=k, v=v)
-        ctx.call = passes, options, others, names, learned
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: torch.Tensor) -> Any:
+        run, program, arguments, names, learned, plan = call
+        results = run(program, tensors[:3], arguments, True, learned, plan)
+        out, lse = results["out"], results["lse"]
+        others = {**arguments, **dict.fromkeys(names)} if names else arguments
+        ctx.call = run, program, others, names, learned, plan
         # Saving the options' tensors lets PyTorch refuse one that was changed in place.
-        ctx.save_for_backward(*results, *inputs, *_tensors_in(options))
+        ctx.save_for_backward(out, lse, *tensors)
         ctx.set_materialize_grads(False)
-        return results
+        return out, lse
 
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[misc, unused-ignore]
     def backward(ctx: Any, dout: torch.Tensor | None, dlse: torch.Tensor | None) -> Any:
-        passes, options, others, names, learned = ctx.call
+        run, program, others, names, learned, plan = ctx.call
         out, lse, q, k, v, *values = ctx.saved_tensors
-        bound = dict(zip(names, values, strict=False))
+        given = dict(zip(names, values, strict=True))
         dout = torch.zeros_like(out) if dout is None else dout
-        *of_qkv, of_learned = passes.backward(
-            options, others | bound, learned, q=q, k=k, v=v, out=out, lse=lse, dout=dout, dlse=dlse
-        )
-        of_bound = (
-            of_learned[name].reshape(value.shape).to(value.device) if name in learned else None
-            for name, value in bound.items()
-        )
-        return None, None, None, None, *of_qkv, *of_bound
+        inputs = (q, k, v, out, lse, dout) + (() if dlse is None else (dlse,))
+        results = run(program, inputs, others | given, True, learned, plan)
+        of_given = [
+            results[f"{LEARNED}{parameter_of(name)}"].to(value.device)
+            if parameter_of(name) in learned
+            else None
+            for name, value in given.items()
+        ]
+        return None, results["dq"], results["dk"], results["dv"], *of_given
 
 
-def is_needed(inputs: list[Any]) -> bool:
-    return bool(torch.is_grad_enabled()) and any(
-        isinstance(x, torch.Tensor) and x.requires_grad for x in inputs
-    )
+def is_needed(inputs: Any) -> bool:
+    if torch.is_grad_enabled():
+        for value in inputs:
+            if getattr(value, "requires_grad", False):
+                return True
+    return False
 
 
-def attend(passes: Passes, options: Options, bindings: dict[str, Any], *qkv: Any) -> Any:
+def attend(run: Run, program: Any, qkv: Any, arguments: Arguments, plan: Any) -> Any:
     """(output, LSE)"""
-    tensors = {name: x for name, x in bindings.items() if isinstance(x, torch.Tensor)}
-    others = {name: x for name, x in bindings.items() if name not in tensors}
-    return _Attention.apply(passes, options, others, tuple(tensors), *qkv, *tensors.values())  # type: ignore[no-untyped-call, unused-ignore]
+    names, tensors, learned = [], [], []
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            names.append(name)
+            tensors.append(value)
+            if value.requires_grad:
+                if (parameter := parameter_of(name)) is None:
+                    raise Error(f"{name} has no gradient; a scalar that `score` reads has one")
+                learned.append(parameter)
+    call = run, program, arguments, names, tuple(learned), plan
+    return _Attention.apply(call, *qkv, *tensors)  # type: ignore[no-untyped-call, unused-ignore]

@@ -2,15 +2,18 @@
 
 import ctypes
 import numbers
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnc import _capi
-from attnc._arrays import INT32_MAX, Arrays, is_torch
+from attnc import _capi, _results
+from attnc._arrays import INT32_MAX, Arrays, allocate, is_torch
 from attnc._capi import Error
 from attnc._kernel import Parameter, Variant
-from attnc._options import Options
+from attnc._options import BOUND, LISTS, Options
+from attnc._results import LEARNED, padded
 
 POSITIONS = ("q_offset", "kv_offset", "q_whole_len", "kv_whole_len")
 MOST_DECODE_QUERIES = 16
@@ -23,9 +26,40 @@ class Gradients(NamedTuple):
     learned: dict[str, Any]
     """By the parameter's name."""
 
+    @classmethod
+    def of(cls, results: dict[str, Any]) -> "Gradients":
+        learned = {n.removeprefix(LEARNED): x for n, x in results.items() if n.startswith(LEARNED)}
+        return cls(results["dq"], results["dk"], results["dv"], learned)
 
-def _padded(size: int) -> int:
-    return (size + 7) // 8 * 8
+
+class Slot(NamedTuple):
+    """Where an attnc_call describes one array."""
+
+    raw: _capi.Tensor
+    dtype: str
+    swapped: bool
+    """Whether its dimensions 1 and 2 are in the other order than the caller's."""
+
+
+def length_class(q_shape: Any, k_shape: Any, layout: Any, max_q_len: Any) -> tuple[bool, bool]:
+    """All that lengths say about the choice of kernels: (few queries, more keys than queries)."""
+    rows = 0 if len(q_shape) == 3 else 1 if layout == "bshd" else 2
+    longest = max_q_len if rows == 0 and max_q_len is not None else q_shape[rows]
+    return longest <= MOST_DECODE_QUERIES, k_shape[rows] > q_shape[rows]
+
+
+def _set_number(value: _capi.Value, number: float) -> None:
+    value.number = float(number)
+
+
+def _set_bound(raw: _capi.Call, name: str, longest: int) -> None:
+    setattr(raw, name, min(longest, INT32_MAX) or 1)
+
+
+def _set_unsigned(raw: _capi.Call, name: str, number: int) -> None:
+    if not 0 <= number < 2**64:
+        raise OverflowError
+    setattr(raw, name, number)
 
 
 def _as_number(value: Any) -> float | None:
@@ -48,8 +82,14 @@ class Call:
         self.packed = options.cu_seqlens_q is not None
         self.paged = options.page_table is not None
         self._kept: list[Any] = []
-        self.mask_inputs: list[Any] = []
+        self._given = matrices
+        self.mask_inputs: dict[str, Any] = {}
         """The arrays, as the caller gave them, on whose contents a plan depends."""
+        self.slots: dict[str, Slot] = {}
+        self.setters: dict[str, Callable[[Any], None]] = {}
+        """For each number that `raw` holds, how to give it another value."""
+        self.read_tables = False
+        """Whether the host looked into a table of lengths."""
 
         self.q, self.k = self._matrix("q", matrices["q"]), self._matrix("k", matrices["k"])
         self.v = self._matrix("v", matrices["v"]) if "v" in matrices else None
@@ -58,10 +98,11 @@ class Call:
             raise Error(f"k's head size is {matrices['k'].shape[-1]}, but q's is {self.head_dim}")
         self.v_head_dim = matrices.get("v", matrices["k"]).shape[-1]
         scale = max(self.head_dim, 1) ** -0.5 if options.scale is None else float(options.scale)
-        self.raw.scale = ctypes.pointer(_capi.Value(number=scale))
+        self.raw.scale = ctypes.pointer(self._fill(_capi.Value(), "scale", scale, "f32", False))
         for name in POSITIONS:
             if (value := getattr(options, name)) is not None:
-                setattr(self.raw, name, ctypes.pointer(self._value(name, value, "i32", True, True)))
+                position = self._fill(_capi.Value(), name, value, "i32", True)
+                setattr(self.raw, name, ctypes.pointer(position))
         self._set_dropout()
         self.raw.splits = options.splits or 0
         self.raw.split_size = options.split_size or 0
@@ -74,8 +115,8 @@ class Call:
         list_q, list_kv = options.block_lists.sizes() if options.block_lists else (0, 0)
         return Variant(
             _capi.DTYPES[self.dtype],
-            _padded(self.head_dim),
-            _padded(self.v_head_dim),
+            padded(self.head_dim),
+            padded(self.v_head_dim),
             self.packed,
             list_q,
             list_kv,
@@ -90,16 +131,14 @@ class Call:
         )
 
     def bind(self, parameters: dict[str, Parameter], bindings: dict[str, Any]) -> None:
-        values = []
-        for name, value in bindings.items():
+        values = (_capi.Value * len(bindings))(*(_capi.Value() for _ in bindings))
+        for raw, (name, value) in zip(values, bindings.items(), strict=True):
             if name not in parameters:
                 known = f"; it has {', '.join(parameters)}" if parameters else ""
                 raise Error(f"the program has no parameter '{name}'{known}")
-            values.append(
-                self._value(name, value, parameters[name].dtype, parameters[name].in_mask)
-            )
-        self.raw.bindings = (_capi.Value * len(values))(*values)
-        self.raw.binding_count = len(values)
+            raw.name = name.encode()
+            self._fill(raw, BOUND + name, value, parameters[name].dtype, parameters[name].in_mask)
+        self.raw.bindings, self.raw.binding_count = values, len(values)
         sized = {size for parameter in parameters.values() for size in parameter.sizes}
         needs_kv_len = "kv_len" in sized or ("q_len" in sized and self.raw.align_end)
         if self.packed:
@@ -112,14 +151,9 @@ class Call:
             for kind in ("partial", "full"):
                 self._set_list(kind)
 
-    def add_results(self, dtype: str, lse_dtype: str | None) -> tuple[Any, Any]:
-        """Allocates the output and LSE."""
-        out, lse = self._result("out", "q", self.v_head_dim, dtype), None
-        if lse_dtype:
-            shape = tuple(self.q.shape)
-            lse = self.arrays.empty(shape[1::-1] if self.packed else shape[:3], lse_dtype)
-            self.raw.lse = self._tensor(lse, lse_dtype)
-        return out, lse
+    def add_results(self, dtype: str, lse_dtype: str | None) -> dict[str, Any]:
+        """Allocates "out" and "lse"."""
+        return self._allocate({"out": dtype, "lse": lse_dtype} if lse_dtype else {"out": dtype})
 
     def add_backward_inputs(self, **inputs: Any) -> None:
         """Any of out, lse, dout and dlse."""
@@ -129,9 +163,7 @@ class Call:
             if not (is_torch(value) or isinstance(value, np.ndarray)):
                 raise Error(f"{name} must be a NumPy array or a PyTorch tensor, not {type(value)}")
             if name.endswith("lse"):
-                setattr(
-                    self.raw, name, self._tensor(self.arrays.convert(value, "f32", name), "f32")
-                )
+                self._set(name, self.arrays.convert(value, "f32", name), "f32")
                 continue
             self._matrix(name, value)
             if value.shape[-1] != self.v_head_dim:
@@ -139,86 +171,69 @@ class Call:
                     f"{name}'s head size is {value.shape[-1]}, but v's is {self.v_head_dim}"
                 )
 
-    def add_gradients(self, dtype: str, learned: list[str], learned_dtype: str) -> Gradients:
-        """Allocates them."""
-        shapes = {
-            value.name.decode(): tuple(value.tensor[0].shape[: value.tensor[0].rank])
-            for value in self.raw.bindings[: self.raw.binding_count]
-            if value.tensor
-        }
-        of_learned = {
-            name: self.arrays.empty(shapes.get(name, ()), learned_dtype) for name in learned
-        }
-        values = [
-            _capi.Value(name=name.encode(), tensor=self._tensor(gradient, learned_dtype))
-            for name, gradient in of_learned.items()
-        ]
+    def add_gradients(self, dtype: str, learned: list[str], learned_dtype: str) -> dict[str, Any]:
+        """Allocates "dq", "dk", "dv", and "grad.NAME" for each learned parameter."""
+        results = self._allocate(dict.fromkeys(("dq", "dk", "dv"), dtype))
+        values = []
+        for name in learned:
+            slot = self.slots.get(BOUND + name)
+            shape = tuple(slot.raw.shape[: slot.raw.rank]) if slot else ()
+            gradient = results[LEARNED + name] = self.arrays.empty(shape, learned_dtype)
+            tensor = self._tensor(LEARNED + name, gradient, learned_dtype)
+            values.append(_capi.Value(name=name.encode(), tensor=tensor))
         self.raw.gradients = (_capi.Value * len(values))(*values)
         self.raw.gradient_count = len(values)
-        return Gradients(
-            self._result("dq", "q", self.head_dim, dtype),
-            self._result("dk", "k", self.head_dim, dtype),
-            self._result("dv", "v", self.v_head_dim, dtype),
-            of_learned,
-        )
+        return results
 
     def launch(self, module: _capi.Handle, direction: str) -> None:
-        prefix = "" if direction == "forward" else "backward_"
-        if size := _capi.size(f"{prefix}workspace_size", module, self.raw):
-            self.raw.workspace, self.raw.workspace_bytes = self.allocate(size)[1], size
+        self.raw.workspace_bytes = size = workspace_size(module, self.raw, direction)
+        _held, self.raw.workspace = allocate(self.arrays, size) if size else (None, None)
         _capi.call(direction, module, self.raw)
 
-    def allocate(self, size: int) -> tuple[Any, int]:
-        """Memory, and its address."""
-        memory = self.arrays.empty(((size + 7) // 8,), "i64")
-        return memory, self._tensor(memory, "i64").contents.data
-
     def _decodes(self, has_gradients: bool) -> bool:
+        """Whether to add the kernels that split the keys of short queries."""
         options = self.options
         if options.decode is not None:
             return bool(options.decode)
         if options.split_size or options.omit_sink or (self.paged and self.packed):
             return True
-        longest = (self.raw.max_q_len or len(self.q)) if self.packed else self.q.shape[2]
-        if longest > MOST_DECODE_QUERIES or self.paged or has_gradients:
-            return self.paged and bool(longest <= MOST_DECODE_QUERIES)
+        shapes = self._given["q"].shape, self._given["k"].shape
+        is_short, has_cache = length_class(*shapes, options.layout, self.raw.max_q_len or None)
+        if self.paged:
+            return bool(is_short)
+        if has_gradients or not is_short:
+            return False
         # The tile options would not apply to the kernel for short queries.
         has_tiles = options.block_m or options.block_n or options.stages or options.warps
-        rows = 0 if self.packed else 2
-        has_cache = self.k.shape[rows] > self.q.shape[rows]
-        return options.splits is not None or (bool(has_cache) and not has_tiles)
+        return options.splits is not None or (has_cache and not has_tiles)
 
-    def _tensor(self, array: Any, dtype: str) -> Any:
+    def _tensor(self, name: str, array: Any, dtype: str, swapped: bool = False) -> Any:
         self._kept.append(array)
-        return ctypes.pointer(self.arrays.describe(array, dtype))
+        raw = self.arrays.describe(array.swapaxes(1, 2) if swapped else array, dtype)
+        self.slots[name] = Slot(raw, dtype, swapped)
+        return ctypes.pointer(raw)
 
-    def _result(self, name: str, like: str, width: int, dtype: str) -> Any:
-        """A matrix with the rows of another, and its order in memory."""
-        shape = (*getattr(self, like).shape[:-1], _padded(width))
-        strides = getattr(self.raw, like).contents.strides
-        if not self.packed and (self.options.layout == "bshd" or 0 < strides[1] < strides[2]):
-            array = self.arrays.empty((shape[0], shape[2], shape[1], shape[3]), dtype).swapaxes(
-                1, 2
-            )
-        else:
-            array = self.arrays.empty(shape, dtype)
-        setattr(self.raw, name, self._tensor(array, dtype))
-        array = self._in_layout(array)
-        return array if shape[-1] == width else array[..., :width]
+    def _set(self, name: str, array: Any, dtype: str, swapped: bool = False) -> None:
+        setattr(self.raw, name.removeprefix(LISTS), self._tensor(name, array, dtype, swapped))
+
+    def _allocate(self, dtypes: dict[str, str]) -> dict[str, Any]:
+        results, layout = {}, self.options.layout
+        for name, dtype in dtypes.items():
+            result = _results.layout_of(name, self._given, layout)
+            array = self.arrays.empty(result.stored_shape, dtype, result.swapped)
+            self._set(name, array, dtype, layout == "bshd" and array.ndim == 4)
+            results[name] = result.trimmed(array)
+        return results
 
     def _set_dropout(self) -> None:
         options = self.options
-        if options.lacks_seed():
-            raise Error("give dropout the dropout_seed that the forward pass had")
         self.raw.dropout = options.dropout
-        self.raw.dropout_seed = options.dropout_seed or 0
-        self.raw.dropout_offset = options.dropout_offset
+        for name in ("dropout_seed", "dropout_offset"):
+            self.setters[name] = partial(_set_unsigned, self.raw, name)
+            self.setters[name](getattr(options, name) or 0)
         if options.dropout_state is not None:
             state = self.arrays.convert(options.dropout_state, "i64", "dropout_state")
-            self.raw.dropout_state = self._tensor(state, "i64")
-
-    def _in_layout(self, array: Any) -> Any:
-        return array.swapaxes(1, 2) if self.options.layout == "bshd" and not self.packed else array
+            self._set("dropout_state", state, "i64")
 
     def _matrix(self, name: str, array: Any) -> Any:
         in_pages = self.paged and name in ("k", "v")
@@ -228,38 +243,43 @@ class Call:
             wanted = "[total, heads, dim]" if packed else f"4 dimensions ({layout})"
             raise Error(f"{name} must have {wanted}, but its shape is {list(array.shape)}")
         array = self.arrays.convert(array, self.dtype, name)
-        array = self.arrays.aligned(array, _padded(array.shape[-1]))
-        if not packed and layout in ("bshd", "hnd"):
-            array = array.swapaxes(1, 2)
-        setattr(self.raw, name, self._tensor(array, self.dtype))
-        return array
+        array = self.arrays.aligned(array, padded(array.shape[-1]))
+        swapped = not packed and layout in ("bshd", "hnd")
+        self._set(name, array, self.dtype, swapped)
+        return array.swapaxes(1, 2) if swapped else array
 
-    def _value(
-        self, name: str, value: Any, dtype: str, in_mask: bool, saturate: bool = False
+    def _fill(
+        self, raw: _capi.Value, name: str, value: Any, dtype: str, in_mask: bool
     ) -> _capi.Value:
         if (number := _as_number(value)) is not None:
-            return _capi.Value(name=name.encode(), number=number)
+            raw.number, self.setters[name] = number, partial(_set_number, raw)
+            return raw
         if in_mask:
-            self.mask_inputs.append(value)
-        array = self.arrays.convert(value, dtype, name, saturate)
-        return _capi.Value(name=name.encode(), tensor=self._tensor(array, dtype))
+            self.mask_inputs[name] = value
+        array = self.arrays.convert(value, dtype, name.removeprefix(BOUND), name in POSITIONS)
+        raw.tensor = self._tensor(name, array, dtype)
+        return raw
 
     def _set_indices(self, name: str, value: Any) -> Any:
-        self.mask_inputs.append(value)
-        array = self.arrays.convert(value, "i32", name, saturate=True)
-        setattr(self.raw, name, self._tensor(array, "i32"))
+        self.mask_inputs[name] = value
+        array = self.arrays.convert(value, "i32", name.removeprefix(LISTS), saturate=True)
+        self._set(name, array, "i32")
         return array
+
+    def _checks_tables(self) -> bool:
+        """Reading one on the GPU would wait for it."""
+        return self.arrays.gpu is None
+
+    def _reads_table(self, axis: str, needs_longest: bool) -> bool:
+        lacks_bound = needs_longest and getattr(self.options, f"max_{axis}_len") is None
+        reads = lacks_bound or self._checks_tables()
+        self.read_tables |= reads
+        return reads
 
     def _set_sequences(self, axis: str, needs_longest: bool) -> None:
         name = f"cu_seqlens_{axis}"
         starts = self._set_indices(name, getattr(self.options, name))
-        longest = getattr(self.options, f"max_{axis}_len")
-        on_host = self.arrays.gpu is None
-        if (
-            starts.ndim == 1
-            and len(starts) > 1
-            and (on_host or (longest is None and needs_longest))
-        ):
+        if self._reads_table(axis, needs_longest) and starts.ndim == 1 and len(starts) > 1:
             lengths, total = starts[1:] - starts[:-1], len(self.q if axis == "q" else self.k)
             if starts[0] != 0 or lengths.min() < 0 or starts[-1] > total:
                 raise Error(f"{name} must rise from 0 to at most the {total} rows")
@@ -269,9 +289,9 @@ class Call:
 
     def _set_pages(self, needs_longest: bool) -> None:
         table = self.arrays.convert(self.options.page_table, "i32", "page_table", saturate=True)
-        self.raw.page_table = self._tensor(table, "i32")
+        self._set("page_table", table, "i32")
         lengths, longest = self._set_indices("kv_lens", self.options.kv_lens), None
-        looks = self.arrays.gpu is None or (self.options.max_kv_len is None and needs_longest)
+        looks = self._reads_table("kv", needs_longest)
         if looks and table.ndim == 2 and lengths.ndim == 1 and len(lengths) > 0:
             longest, room = int(lengths.max()), table.shape[1] * self.k.shape[1]
             if lengths.min() < 0 or longest > room:
@@ -281,22 +301,29 @@ class Call:
         self._set_longest("kv", longest)
 
     def _set_longest(self, axis: str, seen: int | None) -> None:
-        longest = getattr(self.options, f"max_{axis}_len")
+        name = f"max_{axis}_len"
+        longest = getattr(self.options, name)
         if longest is None:
             longest = seen
         elif seen is not None and longest < seen:
-            raise Error(f"max_{axis}_len is {longest}, but a sequence has {seen}")
+            raise Error(f"{name} is {longest}, but a sequence has {seen}")
         if longest is not None:
-            setattr(self.raw, f"max_{axis}_len", min(longest, INT32_MAX) or 1)
+            self.setters[name] = partial(_set_bound, self.raw, name)
+            self.setters[name](longest)
 
     def _set_list(self, kind: str) -> None:
         counts = getattr(self.options.block_lists, f"{kind}_counts")
         indices = getattr(self.options.block_lists, f"{kind}_indices")
         if indices is not None:
-            indices = self._set_indices(f"{kind}_indices", indices)
+            indices = self._set_indices(f"{LISTS}{kind}_indices", indices)
         if counts is not None:
-            self._set_indices(f"{kind}_counts", counts)
+            self._set_indices(f"{LISTS}{kind}_counts", counts)
         elif indices is not None:
             counts = self.arrays.empty(indices.shape[:-1], "i32")
             counts[...] = INT32_MAX
-            setattr(self.raw, f"{kind}_counts", self._tensor(counts, "i32"))
+            self._set(f"{LISTS}{kind}_counts", counts, "i32")
+
+
+def workspace_size(module: _capi.Handle, raw: _capi.Call, direction: str) -> int:
+    prefix = "" if direction == "forward" else "backward_"
+    return _capi.size(f"{prefix}workspace_size", module, raw)

@@ -1,10 +1,16 @@
-"""The options of a call."""
+"""The options of a call, and the flat form in which all of its keywords travel."""
 
 import numbers
 from dataclasses import dataclass, fields
 from typing import Any
 
 from attnc._capi import Error
+
+Arguments = dict[str, Any]
+"""A call's keywords, with `bind` and `block_lists` spread out as "bind.NAME" and "lists.FIELD"."""
+
+BOUND, LISTS = "bind.", "lists."
+_LIST_FIELDS = ("partial_counts", "partial_indices", "full_counts", "full_indices")
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class BlockLists:
 
     def sizes(self) -> tuple[int, int]:
         size = self.block_size
-        q, kv = (size, size) if isinstance(size, int) else size
+        q, kv = size if isinstance(size, (tuple, list)) else (size, size)
         if min(q, kv) < 1:
             raise Error(f"block_size must be positive, not {size}")
         return q, kv
@@ -105,17 +111,50 @@ class Options:
                 )
 
     def lacks_seed(self) -> bool:
-        return self.dropout != 0 and self.dropout_seed is None and self.dropout_state is None
+        return lacks_seed(vars(self))
 
 
-_NAMES = frozenset(option.name for option in fields(Options))
+OPTION_NAMES = frozenset(option.name for option in fields(Options))
 
 
-def split_keywords(keywords: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
+def flatten(keywords: dict[str, Any], bind: dict[str, Any] | None) -> Arguments:
+    """Works in place, on keywords without `bind`."""
+    if bind:
+        for name, value in bind.items():
+            keywords[f"{BOUND}{name}"] = value
+    lists = keywords.pop("block_lists", None)
+    if lists is not None:
+        if not isinstance(lists, BlockLists):
+            raise Error(f"block_lists must be an attnc.BlockLists, not {type(lists)}")
+        keywords["lists.block_q"], keywords["lists.block_kv"] = lists.sizes()
+        for name in _LIST_FIELDS:
+            keywords[LISTS + name] = getattr(lists, name)
+    return keywords
+
+
+def parameter_of(name: str) -> str | None:
+    """The parameter that an argument binds, or None if it is an option."""
+    return None if name in OPTION_NAMES or name.startswith(LISTS) else name.removeprefix(BOUND)
+
+
+def lacks_seed(arguments: Arguments) -> bool:
+    return bool(
+        arguments.get("dropout", 0) != 0
+        and arguments.get("dropout_seed") is None
+        and arguments.get("dropout_state") is None
+    )
+
+
+def split(arguments: Arguments) -> tuple[Options, dict[str, Any]]:
     """The options, and the bindings of the program's parameters."""
-    bindings = {name: value for name, value in keywords.items() if name not in _NAMES}
-    for name, value in (bindings.pop("bind", None) or {}).items():
-        if name in bindings:
-            raise Error(f"'{name}' is bound twice")
-        bindings[name] = value
-    return Options(**{name: keywords[name] for name in _NAMES & keywords.keys()}), bindings
+    options = {name: value for name, value in arguments.items() if name in OPTION_NAMES}
+    if "lists.block_q" in arguments:
+        size = arguments["lists.block_q"], arguments["lists.block_kv"]
+        options["block_lists"] = BlockLists(size, *(arguments[LISTS + f] for f in _LIST_FIELDS))
+    bindings = {}
+    for name, value in arguments.items():
+        if (parameter := parameter_of(name)) is not None:
+            if parameter in bindings:
+                raise Error(f"'{parameter}' is bound twice")
+            bindings[parameter] = value
+    return Options(**options), bindings

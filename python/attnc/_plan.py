@@ -7,27 +7,37 @@ from typing import Any
 import numpy as np
 
 from attnc import _capi
-from attnc._arrays import is_torch
-from attnc._call import Call
+from attnc._arrays import Arrays, allocate, is_torch
 
 
 def _state_of(value: Any) -> Any:
-    """Equal for two arrays only if their contents are."""
+    """Equal for two arrays only if their contents are. None if that cannot be told."""
     if not is_torch(value):
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()
     if value.is_inference():  # these have no version to go by
-        return object()
+        return None
     return value.data_ptr(), value.dtype, value.shape, value.stride(), value._version
 
 
 @dataclass(frozen=True)
-class _Filled:
+class Filled:
     raw: _capi.Plan
     memory: Any
     state: Any
-    inputs: list[Any]
+    inputs: dict[str, Any]
     """Held so that no other tensor takes their addresses."""
+
+
+def fill(module: _capi.Handle, call: _capi.Call, arrays: Arrays) -> tuple[_capi.Plan, Any]:
+    """Gives the call a new plan. Returns it, and its memory."""
+    call.plan = None
+    size = _capi.size("plan_size", module, call)
+    memory, address = allocate(arrays, size)
+    raw = _capi.Plan(memory=address, bytes=size)
+    _capi.call("plan_fill", module, call, raw)
+    call.plan = ctypes.pointer(raw)
+    return raw, memory
 
 
 class Plan:
@@ -38,23 +48,42 @@ class Plan:
     """
 
     def __init__(self) -> None:
-        self._filled: _Filled | None = None
+        self._filled: Filled | None = None
         self.fills = 0
         """How often it has been filled."""
 
-    def _attach(self, module: _capi.Handle, call: Call) -> _Filled:
-        """Makes the call use this plan. The result must outlive the launch."""
-        state = call.arrays.gpu, [_state_of(value) for value in call.mask_inputs]
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts empty."""
+        return Plan, ()
+
+    def _attach(
+        self,
+        module: _capi.Handle,
+        call: _capi.Call,
+        arrays: Arrays,
+        inputs: dict[str, Any],
+        attached: _capi.Plan | None = None,
+    ) -> Filled | None:
+        """Makes the call use this plan, if it safely can. The result must outlive the launch.
+
+        `inputs` are the arrays that the mask reads. `attached` is a plan that the call has already,
+        and is known to fit.
+        """
+        # Another stream would neither wait for the filling nor keep the memory from being reused.
+        stream = call.stream
+        state = {name: _state_of(value) for name, value in inputs.items()}
+        # A replay must see its tensors' new contents, and may outlive this plan's memory.
+        if None in state.values() or (stream and arrays.is_capturing()):
+            call.plan = None
+            return None
+        state["device"] = arrays.gpu, stream
         filled = self._filled
         if filled and filled.state == state:
-            call.raw.plan = ctypes.pointer(filled.raw)
-            if _capi.attempt("supports", module, call.raw):
+            if filled.raw is attached:
                 return filled
-        size = _capi.size("plan_size", module, call.raw)
-        memory, address = call.allocate(size)
-        filled = _Filled(_capi.Plan(memory=address, bytes=size), memory, state, call.mask_inputs)
-        _capi.call("plan_fill", module, call.raw, filled.raw)
-        call.raw.plan = ctypes.pointer(filled.raw)
-        self._filled = filled
+            call.plan = ctypes.pointer(filled.raw)
+            if _capi.attempt("supports", module, call):
+                return filled
+        self._filled = filled = Filled(*fill(module, call, arrays), state, inputs)
         self.fills += 1
         return filled

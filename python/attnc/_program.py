@@ -1,23 +1,29 @@
 """A program, compiled on demand for each dtype and head size that it meets."""
 
 import ctypes
+import functools
+import hashlib
 import os
 import threading
+import weakref
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from attnc import _capi, _simulator
+from attnc import _capi, _plan, _simulator
 from attnc._arrays import Arrays, NumpyArrays, arrays_for, common_dtype, is_torch
 from attnc._call import Call, Gradients
 from attnc._capi import Error
 from attnc._kernel import Kernel, Parameter, Tiles, Variant, cuda_device
-from attnc._options import Options, split_keywords
+from attnc._options import Arguments, Options, flatten, lacks_seed, split
 from attnc._plan import Plan
 
 _BUNDLE_MAGIC = b"\x89attnc"
+_BUNDLE_KEY = "bundle sha256 "
+_BY_KEY: "weakref.WeakValueDictionary[str, Attention]" = weakref.WeakValueDictionary()
+INPUTS = ("q", "k", "v", "out", "lse", "dout", "dlse")
+"""Those of the backward pass, in order. The forward pass has the first three."""
 
 
 def _names(grad: Iterable[str]) -> tuple[str, ...]:
@@ -40,6 +46,16 @@ class Attention:
         # Compiling for any problem finds the program's errors and its parameters.
         sample = self._bundle or self._kernel(Variant(_capi.DTYPES["bf16"], 64, 64))
         self.parameters: dict[str, Parameter] = sample.parameters
+        self._prepared: dict[Any, Any] = {}
+        """Calls on PyTorch's tensors that are ready to be made again."""
+        self._key = (
+            _BUNDLE_KEY + hashlib.sha256(contents).hexdigest()
+            if self._bundle
+            else contents.decode(errors="backslashreplace")
+        )
+        """What names the program in PyTorch's graphs, and so in every process."""
+        if (first := _BY_KEY.setdefault(self._key, self)) is not self:
+            self._twin = first  # keeps the key known for as long as this lives
 
     def __call__(
         self,
@@ -52,21 +68,15 @@ class Attention:
         **keywords: Any,
     ) -> Any:
         """The output, or (output, LSE). CUDA tensors run on the GPU, others on the simulator."""
-        arrays = arrays_for(q)
-        options, bindings = self._split(keywords)
-        if options.lacks_seed():
-            options = replace(options, dropout_state=arrays.random_state())
+        arguments = self._arguments(keywords)
         if is_torch(q):
-            from attnc import _autograd  # noqa: PLC0415 - PyTorch is optional
+            from attnc import _ops  # noqa: PLC0415 - PyTorch is optional
 
-            if _autograd.is_needed([q, k, v, *bindings.values()]):
-                passes = _autograd.Passes(
-                    partial(self._forward, plan, True), partial(self._backward, plan)
-                )
-                out, lse = _autograd.attend(passes, options, bindings, q, k, v)
-                return (out, lse) if return_lse else out
-        out, lse = self._forward(plan, return_lse, options, bindings, None, q=q, k=k, v=v)
-        return (out, lse) if return_lse else out
+            return _ops.call(self._key, q, k, v, arguments, return_lse, plan, self)
+        if lacks_seed(arguments):
+            arguments["dropout_state"] = NumpyArrays().random_state()
+        results = self._run((q, k, v), arguments, return_lse, None, plan)[0]
+        return (results["out"], results["lse"]) if return_lse else results["out"]
 
     def backward(
         self,
@@ -86,16 +96,21 @@ class Attention:
 
         `out` and `lse` are the results of a call with the same keywords.
         """
-        arrays = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "dout": dout, "dlse": dlse}
-        return self._backward(plan, *self._split(keywords), _names(grad), **arrays)
+        inputs = (q, k, v, out, lse, dout) + (() if dlse is None else (dlse,))
+        arguments = self._arguments(keywords)
+        if is_torch(q):
+            from attnc import _prepared  # noqa: PLC0415 - PyTorch is optional
+
+            return Gradients.of(_prepared.run(self, inputs, arguments, True, _names(grad), plan))
+        return Gradients.of(self._run(inputs, arguments, True, _names(grad), plan)[0])
 
     def plan(self, q: Any, k: Any, v: Any = None, /, **keywords: Any) -> Plan:
         """Fills a plan for such calls. It needs the shapes, and what the mask reads."""
         call, kernel = self._prepare(
-            arrays_for(q), *self._split(keywords), q=q, k=k, v=k if v is None else v
+            arrays_for(q), self._arguments(keywords), q=q, k=k, v=k if v is None else v
         )
         plan = Plan()
-        plan._attach(kernel.module(call.arrays.gpu), call)
+        plan._attach(kernel.module(call.arrays.gpu), call.raw, call.arrays, call.mask_inputs)
         _simulator.issue_warnings()
         return plan
 
@@ -104,11 +119,11 @@ class Attention:
     ) -> Tiles:
         """How such a call classes its tiles; `of` is the (sequence, head) to list them for."""
         call, kernel = self._prepare(
-            arrays_for(q), *self._split(keywords), q=q, k=k, v=k if v is None else v
+            arrays_for(q), self._arguments(keywords), q=q, k=k, v=k if v is None else v
         )
         module, info = kernel.module(call.arrays.gpu), _capi.BundleInfo()
         _capi.call("module_get_info", module, info)
-        _held = Plan()._attach(module, call)
+        _held = _plan.fill(module, call.raw, call.arrays)
         report, classes = _capi.TileReport(), bytearray()
         if of:
             rows, columns = (x.shape[0 if call.packed else 2] for x in (call.q, call.k))
@@ -129,10 +144,10 @@ class Attention:
 
         With `plain`, S, P and O are rounded to the dtype: the yardstick of the accuracy rule.
         """
-        call, kernel = self._prepare(NumpyArrays(), *self._split(keywords), q=q, k=k, v=v)
+        call, kernel = self._prepare(NumpyArrays(), self._arguments(keywords), q=q, k=k, v=v)
         results = call.add_results("f64", "f64")
         _capi.call("reference", kernel.bundle, call.raw, int(plain))
-        return results
+        return results["out"], results["lse"]
 
     def reference_backward(
         self,
@@ -148,63 +163,58 @@ class Attention:
     ) -> Gradients:
         """The gradients, likewise. With `plain`, dP, dS and each gradient are rounded too."""
         learned = _names(grad)
-        call, kernel = self._prepare(NumpyArrays(), *self._split(keywords), learned, q=q, k=k, v=v)
+        call, kernel = self._prepare(
+            NumpyArrays(), self._arguments(keywords), learned, q=q, k=k, v=v
+        )
         call.add_backward_inputs(dout=dout, dlse=dlse)
         gradients = call.add_gradients("f64", kernel.learned_with(learned), "f64")
         _capi.call("reference_backward", kernel.bundle, call.raw, int(plain))
-        return gradients
+        return Gradients.of(gradients)
+
+    def _arguments(self, keywords: dict[str, Any]) -> Arguments:
+        merged = {**self._defaults, **keywords}
+        return flatten(merged, merged.pop("bind", None))
 
     def _split(self, keywords: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
-        return split_keywords(self._defaults | keywords)
+        return split(self._arguments(keywords))
 
-    def _forward(
+    def _run(
         self,
-        plan: Plan | None,
+        inputs: tuple[Any, ...],
+        arguments: Arguments,
         with_lse: bool,
-        options: Options,
-        bindings: dict[str, Any],
         learned: tuple[str, ...] | None,
-        **qkv: Any,
-    ) -> tuple[Any, Any]:
-        call, kernel = self._prepare(arrays_for(qkv["q"]), options, bindings, learned, **qkv)
-        module = kernel.module(call.arrays.gpu)
-        out, lse = call.add_results(call.dtype, "f32" if with_lse else None)
-        _held = plan._attach(module, call) if plan else None
-        call.launch(module, "forward")
-        _simulator.issue_warnings()
-        return call.arrays.result(out, call.dtype, qkv["q"]), lse
-
-    def _backward(
-        self,
         plan: Plan | None,
-        options: Options,
-        bindings: dict[str, Any],
-        learned: tuple[str, ...],
-        q: Any,
-        k: Any,
-        v: Any,
-        **inputs: Any,
-    ) -> Gradients:
-        call, kernel = self._prepare(arrays_for(q), options, bindings, learned, q=q, k=k, v=v)
-        if call.options.deterministic and kernel.info.backward and not kernel.info.deterministic:
-            raise Error("the bundle was compiled without --deterministic")
+    ) -> tuple[dict[str, Any], Call, _capi.Handle]:
+        """Either pass, by the number of its INPUTS. Gives named results, and what made them."""
+        q, k, v, *others = inputs
+        call, kernel = self._prepare(arrays_for(q), arguments, learned, q=q, k=k, v=v)
         module = kernel.module(call.arrays.gpu)
-        call.add_backward_inputs(**inputs)
-        dq, dk, dv, of_learned = call.add_gradients(call.dtype, kernel.learned_with(learned), "f32")
-        _held = plan._attach(module, call) if plan else None
-        call.launch(module, "backward")
-        dq, dk, dv = (call.arrays.result(x, call.dtype, q) for x in (dq, dk, dv))
-        return Gradients(dq, dk, dv, of_learned)
+        if others:
+            info = kernel.info
+            if call.options.deterministic and info.backward and not info.deterministic:
+                raise Error("the bundle was compiled without --deterministic")
+            call.add_backward_inputs(**dict(zip(INPUTS[3:], others, strict=False)))
+            results = call.add_gradients(call.dtype, kernel.learned_with(learned or ()), "f32")
+        else:
+            results = call.add_results(call.dtype, "f32" if with_lse else None)
+        _held = plan and plan._attach(module, call.raw, call.arrays, call.mask_inputs)
+        call.launch(module, "backward" if others else "forward")
+        _simulator.issue_warnings()
+        given = {n: call.arrays.result(x, call.slots[n].dtype, q) for n, x in results.items()}
+        return given, call, module
 
     def _prepare(
         self,
         arrays: Arrays,
-        options: Options,
-        bindings: dict[str, Any],
+        arguments: Arguments,
         learned: tuple[str, ...] | None = None,
         **matrices: Any,
     ) -> tuple[Call, Kernel]:
         """`learned` is None for a call without gradients."""
+        options, bindings = split(arguments)
+        if options.lacks_seed():
+            raise Error("give dropout the dropout_seed that the forward pass had")
         if learned is not None and options.deterministic is None:
             options = replace(options, deterministic=arrays.wants_determinism())
         call = Call(arrays, options, common_dtype(matrices, options.dtype), **matrices)
@@ -242,6 +252,16 @@ class Attention:
 def compile(source: str, /, **defaults: Any) -> Attention:
     """From a program's text. `defaults` are keywords for every call, such as `block_m=64`."""
     return Attention(source.encode(errors="replace"), "<source>", defaults)
+
+
+@functools.lru_cache(maxsize=1024)
+def by_key(key: str) -> Attention:
+    """From a program's text, or a loaded bundle's key. Its defaults are not to be used."""
+    if (found := _BY_KEY.get(key)) is not None:
+        return found
+    if key.startswith(_BUNDLE_KEY):
+        raise Error(f"this graph needs the {key}; load it with attnc.load, and keep the result")
+    return compile(key)
 
 
 def load(path: str | os.PathLike[str], /, **defaults: Any) -> Attention:

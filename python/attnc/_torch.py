@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from attnc import _capi
-from attnc._arrays import INT32_MAX, NumpyArrays, check_kind, describe, is_aligned
+from attnc._arrays import INT32_MAX, NumpyArrays, check_kind, describe, is_aligned, swap
 from attnc._capi import Error
 
-_TYPES = {
+TYPES = {
     "bf16": torch.bfloat16,
     "f16": torch.float16,
     "f32": torch.float32,
@@ -17,7 +17,19 @@ _TYPES = {
     "i32": torch.int32,
     "i64": torch.int64,
 }
-_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_NAMES = {dtype: name for name, dtype in TYPES.items()}
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+"""Subclasses may have no memory, or want to see each operation."""
+
+
+def dense_strides(shape: tuple[int, ...], swapped: bool = False) -> tuple[int, ...]:
+    if swapped:
+        return swap(dense_strides(swap(shape)))
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step = step * size
+    return tuple(reversed(strides))
 
 
 class TorchArrays:
@@ -28,13 +40,16 @@ class TorchArrays:
         self.gpu: int | None = device.index if device.type == "cuda" else None
 
     def stream(self) -> int:
-        return 0 if self.gpu is None else int(torch.cuda.current_stream(self.device).cuda_stream)
+        return 0 if self.gpu is None else int(torch._C._cuda_getCurrentRawStream(self.gpu))
+
+    def is_capturing(self) -> bool:
+        return self.gpu is not None and bool(torch.cuda.is_current_stream_capturing())
 
     def dtype_of(self, array: Any) -> str:
         return _NAMES.get(array.dtype, str(array.dtype))
 
     def convert(self, value: Any, dtype: str, name: str, saturate: bool = False) -> Any:
-        target = _TYPES[dtype]
+        target = TYPES[dtype]
         if isinstance(value, torch.Tensor) and value.dtype == target:
             return value.detach().to(self.device)
         if not (isinstance(value, torch.Tensor) and value.is_cuda):
@@ -47,7 +62,7 @@ class TorchArrays:
         if dtype == "i32" and value.element_size() >= 4:
             bounded = value.clamp(-INT32_MAX - 1, INT32_MAX)
             # Comparing waits for the GPU, which a graph cannot do.
-            if not saturate and torch.cuda.is_current_stream_capturing():
+            if not saturate and self.is_capturing():
                 raise Error(f"'{name}' must be i32 in a CUDA graph, not {value.dtype}")
             if not saturate and not torch.equal(bounded, value):
                 raise Error(f"'{name}' has values that do not fit i32")
@@ -63,8 +78,10 @@ class TorchArrays:
         copy[..., : array.shape[-1]] = array
         return copy
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
-        return torch.empty(shape, dtype=_TYPES[dtype], device=self.device)
+    def empty(self, shape: tuple[int, ...], dtype: str, swapped: bool = False) -> Any:
+        # Not a view, which autograd would not let the caller change in place.
+        strides = dense_strides(shape, swapped)
+        return torch.empty_strided(shape, strides, dtype=TYPES[dtype], device=self.device)
 
     def describe(self, array: Any, dtype: str) -> _capi.Tensor:
         return describe(array.data_ptr(), dtype, array.shape, array.stride())

@@ -10,12 +10,17 @@ from support import example, example_path, program, qkv
 import attnc
 
 
-def test_new_lengths_and_scalars_compile_nothing(device):
+def test_scalars_compile_nothing_and_lengths_only_the_kernels_for_decoding(device):
     attend = attnc.load(example_path("sliding_window"))
     device.check(attend, *qkv(1, 2, 100, 100, 64), window=9)
-    kernels = dict(attend._kernels)
-    device.check(attend, *qkv(3, 4, 7, 333, 64, kv_heads=1), window=70, scale=0.3, align="end")
-    assert attend._kernels == kernels
+    before = set(attend._kernels)
+    device.check(attend, *qkv(3, 4, 17, 333, 64, kv_heads=1), window=70, scale=0.3, align="end")
+    device.check(attend, *qkv(1, 2, 7, 7, 64), window=3)
+    assert set(attend._kernels) == before
+    device.check(attend, *qkv(3, 4, 16, 333, 64, kv_heads=1), window=70, align="end")
+    device.check(attend, *qkv(1, 2, 1, 90, 64), window=20, align="end")
+    (added,) = set(attend._kernels) - before
+    assert added.decode
 
 
 def test_parameters_are_listed():

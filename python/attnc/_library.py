@@ -1,0 +1,138 @@
+"""The operators attnc::forward and attnc::backward, for whatever traces or intercepts PyTorch.
+
+Their arguments say all there is to say about a call, in a way that holds in every process:
+
+- `program` is the source text, or a bundle's digest;
+- `tensors`, `integers` and `floats` are the values of the keywords that have those types;
+- `settings` is a Python literal with their names, the other keywords, and the learned parameters.
+"""
+
+import ast
+import functools
+import numbers
+from typing import Any
+
+import torch
+
+from attnc import _autograd, _prepared
+from attnc._arrays import common_dtype
+from attnc._capi import Error
+from attnc._options import BOUND, Arguments, Options
+from attnc._program import by_key
+from attnc._results import LEARNED, layout_of
+from attnc._torch import TYPES, dense_strides
+
+_QKV = "str program, Tensor q, Tensor k, Tensor v"
+_KEYWORDS = "Tensor[] tensors, SymInt[] integers, float[] floats, str settings"
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+_UNSIGNED = ("dropout_seed", "dropout_offset")
+
+_library = torch.library.Library("attnc", "DEF")  # type: ignore[no-untyped-call, unused-ignore]
+for _schema in (
+    f"forward({_QKV}, {_KEYWORDS}) -> (Tensor, Tensor)",
+    f"backward({_QKV}, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_KEYWORDS}) -> Tensor[]",
+):
+    _library.define(_schema, tags=_TAGS)  # type: ignore[no-untyped-call, unused-ignore]
+
+
+def encode(arguments: Arguments, learned: tuple[str, ...] | None) -> tuple[Any, ...]:
+    """The operators' last four arguments. Dynamo traces this."""
+    tensors, integers, floats, constants = {}, {}, {}, {}
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            tensors[name] = value
+        elif value is None or isinstance(value, (bool, str)):
+            constants[name] = value
+        elif name in _UNSIGNED and not 0 <= value < 2**63:
+            constants[name] = int(value)
+        elif isinstance(value, (int, torch.SymInt, numbers.Integral)):
+            integers[name] = value
+        elif isinstance(value, (float, torch.SymFloat, numbers.Real)):
+            floats[name] = value
+        else:
+            tensors[name] = torch.as_tensor(value)
+    names = [*tensors, *integers, *floats]
+    settings = repr((names, list(constants.items()), learned))
+    return list(tensors.values()), list(integers.values()), list(floats.values()), settings
+
+
+_parse = functools.lru_cache(maxsize=1024)(ast.literal_eval)
+
+
+def _decode(tensors: Any, integers: Any, floats: Any, settings: str) -> tuple[Arguments, Any]:
+    names, constants, learned = _parse(settings)
+    arguments = dict(zip(names, (*tensors, *integers, *floats), strict=True))
+    arguments.update(constants)
+    return arguments, learned
+
+
+def _gradient_names(learned: tuple[str, ...]) -> list[str]:
+    return ["dq", "dk", "dv", *(LEARNED + name for name in learned)]
+
+
+def _forward(program: str, q: Any, k: Any, v: Any, *keywords: Any) -> tuple[Any, Any]:
+    arguments, learned = _decode(*keywords)
+    results = _prepared.run(by_key(program), (q, k, v), arguments, True, learned, None)
+    return results["out"], results["lse"]
+
+
+def _backward(program: str, *rest: Any) -> list[Any]:
+    arguments, learned = _decode(*rest[7:])
+    inputs = rest[: 6 if rest[6] is None else 7]
+    results = _prepared.run(by_key(program), inputs, arguments, True, learned, None)
+    return [results[name] for name in _gradient_names(learned)]
+
+
+def _fakes(names: tuple[str, ...], q: Any, k: Any, v: Any, arguments: Arguments) -> list[Any]:
+    options = Options(layout=arguments.get("layout", "bhsd"), dtype=arguments.get("dtype"))
+    matrices = {"q": q, "k": k, "v": v}
+    dtype = TYPES[common_dtype(matrices, options.dtype)]
+    for name, matrix in matrices.items():
+        if matrix.ndim not in (3, 4):
+            raise Error(f"{name} must have 3 or 4 dimensions, not {matrix.ndim}")
+    fakes = []
+    for name in names:
+        layout = layout_of(name, matrices, options.layout)
+        shape, kind = layout.stored_shape, torch.float32 if name == "lse" else dtype
+        stored = q.new_empty_strided(shape, dense_strides(shape, layout.swapped), dtype=kind)
+        fakes.append(layout.trimmed(stored))
+    return fakes
+
+
+def _fake_forward(program: str, q: Any, k: Any, v: Any, *keywords: Any) -> tuple[Any, ...]:
+    return tuple(_fakes(("out", "lse"), q, k, v, _decode(*keywords)[0]))
+
+
+def _fake_backward(program: str, q: Any, k: Any, v: Any, *rest: Any) -> list[Any]:
+    arguments, learned = _decode(*rest[4:])
+    bound = (arguments.get(BOUND + name, arguments.get(name)) for name in learned)
+    of_learned = [q.new_empty(getattr(x, "shape", ()), dtype=torch.float32) for x in bound]
+    return _fakes(("dq", "dk", "dv"), q, k, v, arguments) + of_learned
+
+
+def _run(
+    program: str, inputs: Any, arguments: Arguments, _with_lse: bool, learned: Any, _plan: None
+) -> dict[str, Any]:
+    """`_prepared.run`, through the operators."""
+    keywords = encode(arguments, learned)
+    if len(inputs) == 3:
+        out, lse = torch.ops.attnc.forward.default(program, *inputs, *keywords)
+        return {"out": out, "lse": lse}
+    gradients = torch.ops.attnc.backward.default(program, *(*inputs, None)[:7], *keywords)
+    return dict(zip(_gradient_names(learned), gradients, strict=True))
+
+
+def _forward_with_autograd(program: str, q: Any, k: Any, v: Any, *keywords: Any) -> Any:
+    if _autograd.is_needed((q, k, v, *keywords[0])):
+        return _autograd.attend(_run, program, (q, k, v), _decode(*keywords)[0], None)
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.attnc.forward.default(program, q, k, v, *keywords)
+
+
+for _name, _kernel, _fake in (
+    ("forward", _forward, _fake_forward),
+    ("backward", _backward, _fake_backward),
+):
+    torch.library.impl(f"attnc::{_name}", ("cpu", "cuda"), _kernel, lib=_library)
+    torch.library.register_fake(f"attnc::{_name}", _fake, lib=_library)
+torch.library.impl("attnc::forward", "Autograd", _forward_with_autograd, lib=_library)

@@ -1,0 +1,208 @@
+"""Makes a call on PyTorch's tensors from the attnc_call of an earlier one.
+
+A call's *form* is all that decides its kernel and which fields of the attnc_call it sets. Its
+*geometry* is its shapes, strides and numbers. A call of a known form only writes its addresses, and
+its geometry if that changed. The runtime checks every launch, and whatever it refuses goes the
+general way, which copies what needs copying or names the fault.
+"""
+
+import ctypes
+import struct
+import threading
+from typing import Any
+
+import torch
+
+from attnc import _capi, _simulator
+from attnc._arrays import swap
+from attnc._call import POSITIONS, Call, Slot, length_class, workspace_size
+from attnc._capi import Error
+from attnc._options import BOUND, OPTION_NAMES, Arguments, parameter_of
+from attnc._plan import Plan
+from attnc._program import INPUTS, Attention
+from attnc._results import LEARNED, layout_of
+from attnc._torch import PLAIN_TENSORS, TYPES, dense_strides
+
+MOST_FORMS = 256
+_VARYING = {*POSITIONS, "scale", "max_q_len", "max_kv_len", "dropout_seed", "dropout_offset"}
+_FIXED = frozenset({*OPTION_NAMES - _VARYING, "lists.block_q", "lists.block_kv"})
+"""Numbers that belong to the form."""
+_NUMBERS = (int, float, bool)
+_CONSTANTS = (str, type(None), *_NUMBERS)
+_pack_sizes = struct.Struct("8q").pack_into
+_SIZES_AT = _capi.Tensor.shape.offset
+
+
+def _describe(slot: Slot, shape: Any, strides: Any) -> None:
+    rank = len(shape)
+    if rank > 4 or (slot.swapped and rank != 4):
+        raise Error("the tensor has another rank")
+    if slot.swapped:
+        shape, strides = swap(shape), swap(strides)
+    unused = (0,) * (4 - rank)
+    slot.raw.rank = rank
+    _pack_sizes(slot.raw, _SIZES_AT, *shape, *unused, *strides, *unused)
+
+
+class _Prepared:
+    """An attnc_call, and where each input goes in it. It holds no tensor."""
+
+    def __init__(
+        self,
+        call: Call,
+        module: _capi.Handle,
+        tensors: list[str],
+        numbers: dict[str, str],
+        results: list[str],
+    ) -> None:
+        self.lock = threading.Lock()
+        self._raw, self._module, self._arrays = call.raw, module, call.arrays
+        self._layout, self._device = call.options.layout, call.q.device
+        self._direction = "backward" if "dq" in results else "forward"
+        self._function = getattr(_capi.library(), f"attnc_{self._direction}")
+        self._handles = module._as_parameter_, ctypes.byref(call.raw)
+        self._names = tensors
+        self._inputs = [call.slots[name] for name in tensors]
+        self._addresses = [slot.raw for slot in self._inputs]
+        self._setters = {given: call.setters[name] for given, name in numbers.items()}
+        self._in_mask = [(name, tensors.index(name)) for name in call.mask_inputs]
+        self._results = {name: call.slots[name] for name in results}
+        self._geometry: list[Any] | None = None
+        self._allocations: list[tuple[Any, ...]] = []
+        self._plan: _capi.Plan | None = None
+        self._workspaces: list[int | None] = [None, None]
+        """The bytes needed with a plan, and without."""
+
+    def launch(
+        self, tensors: list[Any], arguments: Arguments, geometry: list[Any], plan: Plan | None
+    ) -> dict[str, Any] | None:
+        """The results by name, or None if the runtime refuses."""
+        raw, arrays = self._raw, self._arrays
+        if geometry != self._geometry:
+            self._reshape(tensors, arguments)
+            self._geometry = geometry
+        for described, tensor in zip(self._addresses, tensors):  # noqa: B905 - it costs time
+            described.data = tensor.data_ptr()
+        raw.stream = arrays.stream()
+
+        attached, self._plan = self._plan, None
+        filled = None
+        if plan is not None:
+            inputs = {name: tensors[index] for name, index in self._in_mask}
+            filled = plan._attach(self._module, raw, arrays, inputs, attached)
+        if filled:
+            self._plan = filled.raw
+        else:
+            raw.plan = None
+        size = self._workspaces[filled is None]
+        if size is None:
+            size = workspace_size(self._module, raw, self._direction)
+            self._workspaces[filled is None] = size
+
+        results, device = {}, self._device
+        for name, described, shape, strides, dtype in self._allocations:
+            result = results[name] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            described.data = result.data_ptr()
+        raw.workspace_bytes = size
+        if size:
+            workspace = torch.empty_strided((size,), (1,), dtype=torch.uint8, device=device)
+            raw.workspace = workspace.data_ptr()
+        status = self._function(*self._handles)
+        if arrays.gpu is None:
+            _simulator.issue_warnings()
+        return None if status else results
+
+    def _reshape(self, tensors: list[Any], arguments: Arguments) -> None:
+        self._geometry = self._plan = None
+        self._workspaces = [None, None]
+        for slot, tensor in zip(self._inputs, tensors, strict=True):
+            _describe(slot, tensor.shape, tensor.stride())
+        for name, setter in self._setters.items():
+            setter(arguments[name])
+        given = dict(zip(self._names, tensors, strict=True))
+        self._allocations = []
+        for name, slot in self._results.items():
+            if name.startswith(LEARNED):
+                bound = given.get(BOUND + name.removeprefix(LEARNED))
+                shape, swapped = () if bound is None else tuple(bound.shape), False
+            else:
+                shape, swapped, _ = layout_of(name, given, self._layout)
+            strides = dense_strides(shape, swapped)
+            _describe(slot, shape, strides)
+            self._allocations.append((name, slot.raw, shape, strides, TYPES[slot.dtype]))
+
+
+def _prepare(
+    call: Call, module: _capi.Handle, inputs: Any, arguments: Arguments, results: list[str]
+) -> _Prepared | None:
+    """None unless the call held each tensor as it was given, and nothing that the host derived."""
+    tensors, numbers = dict(zip(INPUTS, inputs, strict=False)), {}
+    for given, value in arguments.items():
+        parameter = parameter_of(given)
+        name = given if parameter is None else BOUND + parameter
+        if type(value) in PLAIN_TENSORS:
+            tensors[name] = value
+        elif type(value) in _NUMBERS and given not in _FIXED:
+            numbers[given] = name
+    if (
+        call.read_tables
+        or call.slots.keys() != {*tensors, *results}
+        or not call.setters.keys() >= set(numbers.values())
+        or any(call.slots[name].raw.data != x.data_ptr() for name, x in tensors.items())
+    ):
+        return None
+    return _Prepared(call, module, list(tensors), numbers, results)
+
+
+def run(
+    program: Attention,
+    inputs: tuple[Any, ...],
+    arguments: Arguments,
+    with_lse: bool,
+    learned: tuple[str, ...] | None,
+    plan: Plan | None,
+) -> dict[str, Any]:
+    """The results of `Attention._run`."""
+    is_deterministic = learned is not None and torch.are_deterministic_algorithms_enabled()
+    form: list[Any] = [len(inputs), bool(with_lse), learned, is_deterministic]
+    geometry: list[Any] = []
+    tensors = list(inputs)
+    for name, value in arguments.items():
+        kind = type(value)
+        if kind in _NUMBERS and name not in _FIXED:
+            form += name, kind
+            geometry.append(value or str(value))  # 0.0 equals -0.0
+        elif kind in _CONSTANTS:
+            form += name, kind, value
+        else:
+            form += name, torch.Tensor
+            tensors.append(value)
+    for tensor in tensors:
+        if type(tensor) not in PLAIN_TENSORS:
+            return program._run(inputs, arguments, with_lse, learned, plan)[0]
+        form += tensor.dtype, tensor.device
+        geometry += tensor.shape, tensor.stride()
+    q, k, v = geometry[-2 * len(tensors) :: 2][:3]
+    try:
+        lengths = length_class(q, k, arguments.get("layout"), arguments.get("max_q_len"))
+        form += len(q), len(k), len(v), q[-1], v[-1], lengths
+    except (IndexError, TypeError):
+        return program._run(inputs, arguments, with_lse, learned, plan)[0]
+
+    key, known = tuple(form), program._prepared
+    prepared: _Prepared | None = known.get(key)
+    # A thread that finds it in use does not wait.
+    if prepared is not None and prepared.lock.acquire(False):
+        try:
+            if (results := prepared.launch(tensors, arguments, geometry, plan)) is not None:
+                return results
+        except (Error, OverflowError):
+            pass
+        finally:
+            prepared.lock.release()
+    results, call, module = program._run(inputs, arguments, with_lse, learned, plan)
+    if prepared is None and (prepared := _prepare(call, module, inputs, arguments, [*results])):
+        if len(known) >= MOST_FORMS:
+            known.clear()
+        known[key] = prepared
+    return results
