@@ -1,0 +1,145 @@
+"""PyTorch's scaled_dot_product_attention, as a program."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnc import _ops
+from attnc._capi import Error
+
+_TYPES = {torch.bool: "bool", torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """As torch.nn.functional.scaled_dot_product_attention. docs/flash.md describes it."""
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, Tensor) or x.is_nested or x.ndim < 2:
+            raise Error(f"{name} must be a tensor of at least 2 dimensions, and not a nested one")
+        if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+            raise Error(f"{name} is {x.dtype}, but attnc computes in bf16, fp16 or fp32")
+    if not 0 <= dropout_p <= 1:
+        raise Error(f"dropout_p must be from 0 to 1, not {dropout_p}")
+    rank = max(query.ndim, key.ndim, value.ndim)
+    q, k, v = [_with_rank(x, max(rank, 4)) for x in (query, key, value)]
+    leading, heads, kv_heads = _common_sizes(q, k, v, enable_gqa)
+    q, k, v = _flat(q, leading, heads), _flat(k, leading, kv_heads), _flat(v, leading, kv_heads)
+
+    source, score = "", ""
+    conditions = ["kv <= q"] if is_causal else []
+    bind: dict[str, Any] = {}
+    if type(attn_mask).__name__ == "CausalBias":  # importing its module would import Dynamo
+        conditions.append(_condition_of(attn_mask, q.shape[2], k.shape[2]))
+    elif attn_mask is not None:
+        scores = (*leading, heads, q.shape[2], k.shape[2])
+        source, element, bind = _captured(attn_mask, scores, rank)
+        if attn_mask.dtype == torch.bool:
+            conditions.append(element)
+        else:
+            score = f"\ndef score(s, b, h, q, kv):\n    return s + {element}\n"
+    if conditions:
+        source += f"\ndef mask(b, h, q, kv):\n    return {' and '.join(conditions)}\n"
+
+    dropout = dropout_p if dropout_p < 1 else 0.0
+    out: Tensor = _ops.attend(source + score, q, k, v, bind=bind, scale=scale, dropout=dropout)
+    if rank != 4:
+        out = out.reshape((*leading, *out.shape[1:])[-rank:])
+    return out if dropout_p < 1 else out * 0
+
+
+def _with_rank(x: Tensor, rank: int) -> Tensor:
+    return x if x.ndim == rank else x[(None,) * (rank - x.ndim)]
+
+
+def _broadcast(*sizes: int) -> int | None:
+    others = [size for size in sizes if size != 1]
+    if any(size != others[0] for size in others):
+        return None
+    return others[0] if others else 1
+
+
+def _common_sizes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Any, int, int]:
+    """The sizes before the heads, the query heads and the key heads."""
+    leading = [_broadcast(q.shape[i], k.shape[i], v.shape[i]) for i in range(q.ndim - 3)]
+    of_q, of_k, of_v = q.shape[-3], k.shape[-3], v.shape[-3]
+    if enable_gqa and of_k > 0 and of_v > 0:
+        if of_q % of_k != 0 or of_q % of_v != 0:
+            raise Error(f"key's {of_k} and value's {of_v} heads must divide query's {of_q}")
+        heads: int | None = of_q
+        kv_heads: int | None = of_k if of_k == of_v else math.lcm(of_k, of_v)
+    else:
+        heads, kv_heads = _broadcast(of_q, of_k, of_v), _broadcast(of_k, of_v)
+    if heads is None or kv_heads is None or any(size is None for size in leading):
+        raise Error(
+            f"the leading sizes {list(q.shape[:-2])}, {list(k.shape[:-2])} and"
+            f" {list(v.shape[:-2])} of query, key and value do not broadcast"
+            + ("; fewer key heads need enable_gqa=True" if heads is None else "")
+        )
+    return tuple(leading), heads, kv_heads
+
+
+def _flat(x: Tensor, leading: tuple[int, ...], heads: int) -> Tensor:
+    """As [batch, heads, length, dim]."""
+    if x.shape[-3] != heads and x.shape[-3] != 1:
+        x = x.repeat_interleave(heads // x.shape[-3], -3)
+    if x.shape[:-2] != (*leading, heads):
+        x = x.expand(*leading, heads, -1, -1)
+    return x if x.ndim == 4 else x.flatten(0, -4)
+
+
+def _condition_of(bias: Any, q_len: int, kv_len: int) -> str:
+    """For the results of torch.nn.attention.bias's causal_upper_left and causal_lower_right."""
+    if (bias.seq_len_q, bias.seq_len_kv) != (q_len, kv_len):
+        raise Error(
+            f"attn_mask is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys,"
+            f" but there are {q_len} and {kv_len}"
+        )
+    return "kv <= q" if bias.variant.name == "UPPER_LEFT" else "kv - q <= kv_len - q_len"
+
+
+def _captured(mask: Tensor, scores: tuple[int, ...], rank: int) -> tuple[str, str, dict[str, Any]]:
+    """The mask's declarations, the expression for a pair's element, and the bindings.
+
+    The expression leaves out each position along which the mask is shared. So sequences and heads
+    share a plan, and a gradient has the mask's own size.
+    """
+    if not isinstance(mask, Tensor) or mask.dtype not in _TYPES:
+        raise Error("attn_mask must be a tensor of bool, bf16, fp16 or fp32")
+    if mask.ndim > rank or any(
+        mask.shape[-i] != 1 and mask.shape[-i] != scores[-i] for i in range(1, mask.ndim + 1)
+    ):
+        raise Error(
+            f"attn_mask's shape {list(mask.shape)} does not broadcast to {list(scores[-rank:])}"
+        )
+    mask = _with_rank(mask, len(scores))
+    if not mask.requires_grad:
+        for axis in range(mask.ndim):
+            if mask.stride(axis) == 0 and mask.shape[axis] > 1:
+                mask = mask.narrow(axis, 0, 1)
+
+    source, sizes, indices = "", [], []
+    own, leading = mask.shape[:-3], scores[:-3]
+    bind = {"attn_mask": mask if mask.ndim == 4 else mask.flatten(0, -4)}
+    for axis, (size, index) in enumerate(
+        (("batch", "b"), ("heads", "h"), ("q_len", "q"), ("kv_len", "kv"))
+    ):
+        varies = own == leading if axis == 0 else mask.shape[axis - 4] == scores[axis - 4]
+        sizes.append(size if varies else "1")
+        indices.append(index if varies else "0")
+    if own != leading and math.prod(own) != 1:
+        numbers = torch.arange(math.prod(own), dtype=torch.int32, device=mask.device)
+        bind["mask_of"] = numbers.view(own).expand(leading).flatten()
+        source, sizes[0], indices[0] = "mask_of: i32[batch]\n", "masks", "mask_of[b]"
+    source += f"attn_mask: {_TYPES[mask.dtype]}[{', '.join(sizes)}]\n"
+    return source, f"attn_mask[{', '.join(indices)}]", bind
