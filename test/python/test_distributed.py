@@ -1,0 +1,217 @@
+"""Context parallelism. Each test starts this file as its ranks, which make several checks."""
+
+import contextlib
+import datetime
+import os
+import subprocess
+import sys
+import weakref
+from unittest import mock
+
+import numpy as np
+import pytest
+import support
+from support import example, program
+
+import attnc
+
+torch = pytest.importorskip("torch")
+dist = torch.distributed
+
+LEARNED = """
+bias: f32[heads, 9]
+gain: f32
+
+def mask(b, h, q, kv):
+    return kv <= q and q % 50 != 7
+
+def score(s, b, h, q, kv):
+    return gain * s + bias[h, 9 * (q - kv) // kv_len]
+
+def sink(b, h):
+    return bias[h, 0] + q_len / 100
+"""
+
+
+@contextlib.contextmanager
+def transfers():
+    """Counts the tensors that this rank receives, and the most that are alive at once."""
+    counts, alive, start = {"keys": 0, "gradients": 0, "alive": 0}, [], dist.batch_isend_irecv
+
+    def counted(operations):
+        for x in (operation.tensor for operation in operations if operation.op is dist.irecv):
+            counts["gradients" if x.dtype == torch.float32 else "keys"] += 1
+            alive.append(weakref.ref(x))
+        counts["alive"] = max(counts["alive"], sum(x() is not None for x in alive))
+        return start(operations)
+
+    with mock.patch.object(dist, "batch_isend_irecv", counted):
+        yield counts
+
+
+def check(where, attend, q_len, kv_len=None, dtype="fp16", grad=(), group=None, **keywords):
+    """Holds both passes to the accuracy rule, with a loss on LSE too. Gives the transfers."""
+    q, k, v = support.qkv(2, 2, q_len, kv_len or q_len, 64, kv_heads=1, dtype=dtype)
+    dout, dlse = support.gradient_for(q, v), support.gradient_for(q, v)[..., 0].astype(np.float32)
+    kind = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}[dtype]
+
+    def shard(x, kind=kind):
+        return attnc.distributed.shard(torch.tensor(x).to(where, kind), 2, group=group)
+
+    def gather(x):
+        return attnc.distributed.gather(x.detach(), 2, group=group).double().cpu().numpy()
+
+    inputs = [shard(x).requires_grad_() for x in (q, k, v)]
+    placed = keywords | {
+        name: torch.tensor(x, device=where, requires_grad=name in grad)
+        for name, x in keywords.items()
+        if isinstance(x, np.ndarray)
+    }
+    with transfers() as counts:
+        results = attnc.distributed.attend(attend, *inputs, group=group, return_lse=True, **placed)
+        torch.autograd.backward(results, [shard(dout), shard(dlse, torch.float32)])
+    results = [gather(x) for x in results]
+    gradients = {f"d{name}": gather(x.grad) for name, x in zip("qkv", inputs, strict=True)}
+    for name in grad:
+        dist.all_reduce(placed[name].grad, group=group)
+        gradients[name] = placed[name].grad.cpu().numpy()
+
+    if dist.get_rank(group) == 0:
+        references = support.truth_and_plain(
+            q, lambda plain: attend.reference(q, k, v, plain=plain, dtype=dtype, **keywords)
+        )
+        support.assert_accurate(results, *references)
+        references = support.reference_gradients(
+            attend, q, k, v, dout, dlse=dlse, grad=grad, **keywords
+        )
+        support.assert_accurate_gradients(gradients, *references)
+    return counts
+
+
+def check_results(where):
+    learned = {
+        "bias": support.generator("bias").standard_normal((2, 9), np.float32),
+        "gain": np.array(0.8, np.float32),
+    }
+    check(where, program(LEARNED), 203, dtype="fp32", grad=("bias", "gain"), **learned)
+    check(where, example("causal"), 190, dtype="bf16", dropout=0.3, dropout_seed=5)
+    check(where, example("causal"), 61, 150, align="end")
+    check(where, example("causal"), 3)
+    check(where, attnc.load(support.example_path("sliding_window"), window=20), 100)
+
+
+def check_transfers(where):
+    """K and V of a chunk are two tensors, and each pass fetches them."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    length = 2 * ranks * 24
+
+    def expect(counts, fetched, lent):
+        assert (counts["keys"], counts["gradients"]) == (4 * fetched, 2 * lent)
+        assert counts["alive"] <= 12
+
+    expect(check(where, example("full"), length), 2 * (ranks - 1), 2 * (ranks - 1))
+    # Only the late chunks of earlier ranks come after all of this rank's queries.
+    later = ranks - 1 - rank
+    expect(check(where, example("causal"), length), rank + 2 * later, 2 * rank + later)
+    # A short window reaches into the chunk before, and a window of 1 into none.
+    neighbours = (rank > 0) + (later > 0)
+    expect(check(where, example("sliding_window"), length, window=2), neighbours, neighbours)
+    expect(check(where, example("sliding_window"), length, window=1), 0, 0)
+    document = np.tile(np.arange(length, dtype=np.int32) // 24, (2, 1))
+    expect(check(where, example("documents"), length, document=document), 0, 0)
+    document[1, 24] = 0
+    counts = check(where, example("documents"), length, document=document)
+    expect(counts, rank == 1, rank == 0 and ranks > 1)
+
+    work = attnc.distributed.shard(torch.arange(1, length + 1), 0).sum()
+    assert work * ranks == length * (length + 1) // 2
+
+
+def check_like_one_device(where):
+    """Layout, autocast, and dropout without a seed, which takes that of rank 0."""
+    attend, keywords = example("causal"), {"layout": "bshd", "dropout": 0.3}
+    inputs = [torch.tensor(x).to(where).float() for x in support.qkv(2, 90, 2, 2, 64)]
+    with torch.autocast(where, torch.bfloat16):
+        torch.manual_seed(dist.get_rank())
+        shards = (attnc.distributed.shard(x, 1) for x in inputs)
+        out = attnc.distributed.attend(attend, *shards, **keywords)
+    torch.manual_seed(0)
+    whole = attend(*(x.bfloat16() for x in inputs), **keywords)
+    torch.testing.assert_close(attnc.distributed.gather(out, 1), whole, atol=0.02, rtol=0.02)
+
+
+def check_refusals(where):
+    """What one rank gets wrong is raised on all, and the group still works afterwards."""
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    x = torch.zeros(1, 2, 16, 64, dtype=torch.float16, device=where)
+    for message, odd, keywords in (
+        ("must agree in dtype", x[:, :1], {}),
+        ("but shard gives", x[:, :, :4], {}),
+        ("no parameter 'width'|call was refused", x, {"width": 1}),
+    ):
+        with pytest.raises(attnc.Error, match=message):
+            attnc.distributed.attend(
+                example("causal"), *[odd if is_last else x] * 3, **(keywords if is_last else {})
+            )
+    with pytest.raises(attnc.Error, match="'sinks' is not bound"):
+        attnc.distributed.attend(example("sinks"), x, x, x)
+    with pytest.raises(attnc.Error, match="does not take q_offset"):
+        attnc.distributed.attend(example("causal"), x, x, x, q_offset=1)
+    with pytest.raises(attnc.Error, match="gather has no gradient"):
+        attnc.distributed.gather(x.requires_grad_(), 2)
+
+
+def run_rank(backend, where, rendezvous, rank, ranks):
+    dist.init_process_group(
+        backend, f"file://{rendezvous}", datetime.timedelta(minutes=3), int(ranks), int(rank)
+    )
+    if dist.get_world_size() > 1:
+        check_refusals(where)
+    check_results(where)
+    check_transfers(where)
+    if where == "cuda":
+        check(where, example("causal"), 1100)
+    check_like_one_device(where)
+    if dist.get_world_size() == 4:
+        groups = [dist.new_group(members) for members in ([0, 2], [1, 3])]
+        check(where, example("causal"), 50, group=groups[dist.get_rank() % 2])
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def run(tmp_path, backend, where, ranks):
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    command = [sys.executable, __file__, backend, where, tmp_path / "rendezvous"]
+    processes = [
+        subprocess.Popen([*command, str(rank), str(ranks)], env=environment)
+        for rank in range(ranks)
+    ]
+    try:
+        assert [process.wait(600) for process in processes] == [0] * ranks
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_gloo_on_the_simulator(tmp_path, ranks):
+    run(tmp_path, "gloo", "cpu", ranks)
+
+
+@pytest.mark.parametrize(("backend", "ranks"), [("nccl", 1), ("gloo", 2)])
+def test_on_one_gpu(gpu, tmp_path, backend, ranks):
+    run(tmp_path, backend, "cuda", ranks)
+
+
+def test_it_needs_a_process_group():
+    with pytest.raises(attnc.Error, match="init_process_group"):
+        attnc.distributed.shard(torch.zeros(8), 0)
+
+
+if __name__ == "__main__":
+    run_rank(*sys.argv[1:])
