@@ -77,7 +77,7 @@ def _common_sizes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[An
         if of_q % of_k != 0 or of_q % of_v != 0:
             raise Error(f"key's {of_k} and value's {of_v} heads must divide query's {of_q}")
         heads: int | None = of_q
-        kv_heads: int | None = of_k if of_k == of_v else math.lcm(of_k, of_v)
+        kv_heads: int | None = of_k if of_k == of_v else of_q
     else:
         heads, kv_heads = _broadcast(of_q, of_k, of_v), _broadcast(of_k, of_v)
     if heads is None or kv_heads is None or any(size is None for size in leading):

@@ -109,7 +109,10 @@ def check_transfers(where):
         assert (counts["keys"], counts["gradients"]) == (4 * fetched, 2 * lent)
         assert counts["alive"] <= 12
 
-    expect(check(where, example("full"), length), 2 * (ranks - 1), 2 * (ranks - 1))
+    counts = check(where, example("full"), length)
+    expect(counts, 2 * (ranks - 1), 2 * (ranks - 1))
+    # Beside the chunks in use, the next ones and the last gradients are on their way.
+    assert counts["alive"] == 12 or ranks < 4
     # Only the late chunks of earlier ranks come after all of this rank's queries.
     later = ranks - 1 - rank
     expect(check(where, example("causal"), length), rank + 2 * later, 2 * rank + later)
