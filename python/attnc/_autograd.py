@@ -32,7 +32,10 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
         run, program, others, names, learned, plan = ctx.call
         out, lse, q, k, v, *values = ctx.saved_tensors
         given = dict(zip(names, values, strict=True))
-        dout = torch.zeros_like(out) if dout is None else dout
+        if dout is None:
+            dout = torch.zeros_like(out)
+        elif dout.stride(-1) != 1:  # as from sum(); a prepared call would not copy it
+            dout = dout.contiguous()
         inputs = (q, k, v, out, lse, dout) + (() if dlse is None else (dlse,))
         results = run(program, inputs, others | given, True, learned, plan)
         of_given = [
@@ -41,15 +44,15 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
             else None
             for name, value in given.items()
         ]
-        return None, results["dq"], results["dk"], results["dv"], *of_given
+        return None, results["dq"], results.get("dk"), results.get("dv"), *of_given
+
+
+# Function.apply only adds the means to refuse functorch's transforms, and takes microseconds.
+_apply = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc, unused-ignore]
 
 
 def is_needed(inputs: Any) -> bool:
-    if torch.is_grad_enabled():
-        for value in inputs:
-            if getattr(value, "requires_grad", False):
-                return True
-    return False
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
 
 
 def attend(run: Run, program: Any, qkv: Any, arguments: Arguments, plan: Any) -> Any:
@@ -64,4 +67,5 @@ def attend(run: Run, program: Any, qkv: Any, arguments: Arguments, plan: Any) ->
                     raise Error(f"{name} has no gradient; a scalar that `score` reads has one")
                 learned.append(parameter)
     call = run, program, arguments, names, tuple(learned), plan
-    return _Attention.apply(call, *qkv, *tensors)  # type: ignore[no-untyped-call, unused-ignore]
+    apply: Any = _Attention.apply if torch._C._are_functorch_transforms_active() else _apply
+    return apply(call, *qkv, *tensors)

@@ -12,7 +12,7 @@ from attnc import _capi, _results
 from attnc._arrays import INT32_MAX, Arrays, allocate, is_torch
 from attnc._capi import Error
 from attnc._kernel import Parameter, Variant
-from attnc._options import BOUND, LISTS, Options
+from attnc._options import BOUND, INTO, LISTS, Arguments, Options
 from attnc._results import LEARNED, padded
 
 POSITIONS = ("q_offset", "kv_offset", "q_whole_len", "kv_whole_len")
@@ -82,7 +82,7 @@ class Call:
         self.packed = options.cu_seqlens_q is not None
         self.paged = options.page_table is not None
         self._kept: list[Any] = []
-        self._given = matrices
+        self._given, self._is_bshd = matrices, options.layout == "bshd" and not self.packed
         self.mask_inputs: dict[str, Any] = {}
         """The arrays, as the caller gave them, on whose contents a plan depends."""
         self.slots: dict[str, Slot] = {}
@@ -171,9 +171,16 @@ class Call:
                     f"{name}'s head size is {value.shape[-1]}, but v's is {self.v_head_dim}"
                 )
 
-    def add_gradients(self, dtype: str, learned: list[str], learned_dtype: str) -> dict[str, Any]:
-        """Allocates "dq", "dk", "dv", and "grad.NAME" for each learned parameter."""
-        results = self._allocate(dict.fromkeys(("dq", "dk", "dv"), dtype))
+    def add_gradients(
+        self, dtype: str, learned: list[str], learned_dtype: str, arguments: Arguments
+    ) -> dict[str, Any]:
+        """Allocates "dq", "dk" and "dv" unless they have a place, and each "grad.NAME"."""
+        results = {}
+        for name in ("dq", "dk", "dv"):
+            if (place := arguments.get(INTO + name)) is None:
+                results |= self._allocate({name: dtype})
+            else:
+                setattr(self.raw, name, self._tensor(INTO + name, place, dtype, self._is_bshd))
         values = []
         for name in learned:
             slot = self.slots.get(BOUND + name)
@@ -221,7 +228,7 @@ class Call:
         for name, dtype in dtypes.items():
             result = _results.layout_of(name, self._given, layout)
             array = self.arrays.empty(result.stored_shape, dtype, result.swapped)
-            self._set(name, array, dtype, layout == "bshd" and array.ndim == 4)
+            self._set(name, array, dtype, self._is_bshd and name != "lse")
             results[name] = result.trimmed(array)
         return results
 

@@ -3,6 +3,7 @@
 Their arguments say all there is to say about a call, in a way that holds in every process:
 
 - `program` is the source text, or a bundle's digest;
+- `k` and `v` are None where they come stacked in the tensor before;
 - `tensors`, `integers` and `floats` are the values of the keywords that have those types;
 - `settings` is a Python literal with their names, the other keywords, and the learned parameters.
 """
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from attnc import _autograd, _prepared
+from attnc import _autograd, _stacked
 from attnc._arrays import common_dtype
 from attnc._capi import Error
 from attnc._options import BOUND, Arguments, Options
@@ -22,9 +23,11 @@ from attnc._program import by_key
 from attnc._results import LEARNED, layout_of
 from attnc._torch import TYPES, dense_strides
 
-_QKV = "str program, Tensor q, Tensor k, Tensor v"
+_QKV = "str program, Tensor q, Tensor? k, Tensor? v"
 _KEYWORDS = "Tensor[] tensors, SymInt[] integers, float[] floats, str settings"
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+# The results' order in memory follows the inputs', so the compiler must leave that alone.
+_KEEPS_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
+_TAGS = (torch.Tag.pt2_compliant_tag, _KEEPS_STRIDES)
 _UNSIGNED = ("dropout_seed", "dropout_offset")
 
 _library = torch.library.Library("attnc", "DEF")  # type: ignore[no-untyped-call, unused-ignore]
@@ -66,33 +69,37 @@ def _decode(tensors: Any, integers: Any, floats: Any, settings: str) -> tuple[Ar
     return arguments, learned
 
 
-def _gradient_names(learned: tuple[str, ...]) -> list[str]:
-    return ["dq", "dk", "dv", *(LEARNED + name for name in learned)]
+def _gradient_names(k: Any, v: Any, learned: tuple[str, ...]) -> list[str]:
+    of_matrices = ["dq", "dk", "dv"][: 1 + (k is not None) + (v is not None)]
+    return of_matrices + [LEARNED + name for name in learned]
 
 
 def _forward(program: str, q: Any, k: Any, v: Any, *keywords: Any) -> tuple[Any, Any]:
     arguments, learned = _decode(*keywords)
-    results = _prepared.run(by_key(program), (q, k, v), arguments, True, learned, None)
+    results = _stacked.run(by_key(program), (q, k, v), arguments, True, learned, None)
     return results["out"], results["lse"]
 
 
 def _backward(program: str, *rest: Any) -> list[Any]:
     arguments, learned = _decode(*rest[7:])
     inputs = rest[: 6 if rest[6] is None else 7]
-    results = _prepared.run(by_key(program), inputs, arguments, True, learned, None)
-    return [results[name] for name in _gradient_names(learned)]
+    results = _stacked.run(by_key(program), inputs, arguments, True, learned, None)
+    return [results[name] for name in _gradient_names(rest[1], rest[2], learned)]
 
 
-def _fakes(names: tuple[str, ...], q: Any, k: Any, v: Any, arguments: Arguments) -> list[Any]:
+def _fakes(names: list[str], q: Any, k: Any, v: Any, arguments: Arguments) -> list[Any]:
     options = Options(layout=arguments.get("layout", "bhsd"), dtype=arguments.get("dtype"))
-    matrices = {"q": q, "k": k, "v": v}
+    matrices = dict(zip("qkv", _stacked.matrices_of(q, k, v), strict=True))
     dtype = TYPES[common_dtype(matrices, options.dtype)]
     for name, matrix in matrices.items():
         if matrix.ndim not in (3, 4):
             raise Error(f"{name} must have 3 or 4 dimensions, not {matrix.ndim}")
-    fakes = []
+    fakes, stacks = [], {} if v is not None else {"dq": q} if k is None else {"dk": k}
     for name in names:
+        stack = stacks.get(name)
         layout = layout_of(name, matrices, options.layout)
+        if stack is not None:
+            layout = _stacked.gradient_layout(stack)
         shape, kind = layout.stored_shape, torch.float32 if name == "lse" else dtype
         stored = q.new_empty_strided(shape, dense_strides(shape, layout.swapped), dtype=kind)
         fakes.append(layout.trimmed(stored))
@@ -100,14 +107,14 @@ def _fakes(names: tuple[str, ...], q: Any, k: Any, v: Any, arguments: Arguments)
 
 
 def _fake_forward(program: str, q: Any, k: Any, v: Any, *keywords: Any) -> tuple[Any, ...]:
-    return tuple(_fakes(("out", "lse"), q, k, v, _decode(*keywords)[0]))
+    return tuple(_fakes(["out", "lse"], q, k, v, _decode(*keywords)[0]))
 
 
 def _fake_backward(program: str, q: Any, k: Any, v: Any, *rest: Any) -> list[Any]:
     arguments, learned = _decode(*rest[4:])
     bound = (arguments.get(BOUND + name, arguments.get(name)) for name in learned)
     of_learned = [q.new_empty(getattr(x, "shape", ()), dtype=torch.float32) for x in bound]
-    return _fakes(("dq", "dk", "dv"), q, k, v, arguments) + of_learned
+    return _fakes(_gradient_names(k, v, ()), q, k, v, arguments) + of_learned
 
 
 def _run(
@@ -119,7 +126,7 @@ def _run(
         out, lse = torch.ops.attnc.forward.default(program, *inputs, *keywords)
         return {"out": out, "lse": lse}
     gradients = torch.ops.attnc.backward.default(program, *(*inputs, None)[:7], *keywords)
-    return dict(zip(_gradient_names(learned), gradients, strict=True))
+    return dict(zip(_gradient_names(inputs[1], inputs[2], learned), gradients, strict=True))
 
 
 def _forward_with_autograd(program: str, q: Any, k: Any, v: Any, *keywords: Any) -> Any:

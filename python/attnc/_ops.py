@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from attnc import _autograd, _library, _prepared
-from attnc._capi import Error
+from attnc import _autograd, _library, _prepared, _stacked
 from attnc._options import Arguments, flatten, lacks_seed
 from attnc._plan import Plan
 from attnc._program import Attention
@@ -24,7 +23,11 @@ def attend(
     bind: dict[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """Runs the program with that text, as `Attention.__call__` does."""
+    """Runs the program with that text, as `Attention.__call__` does.
+
+    If `v` is None, `k` is [..., 2, heads, dim]. If `k` is None too, `q` is [..., 3, heads, dim].
+    Such a stack is read in place, and gets its gradient with no copy.
+    """
     return call(source, q, k, v, flatten(options, bind), return_lse, plan, None)
 
 
@@ -39,44 +42,46 @@ def call(
     program: Attention | None,
 ) -> Any:
     """`program` is the one with that key, if the caller has it."""
-    needs_operator = torch.compiler.is_dynamo_compiling() or _is_watched(q, k, v, arguments)
-    if needs_operator:
-        for name, matrix in (("q", q), ("k", k), ("v", v)):
-            if not isinstance(matrix, torch.Tensor):
-                raise Error(f"{name} must be a PyTorch tensor here, not {type(matrix)}")
+    needs_operator, needs_gradients = (
+        (True, False) if torch.compiler.is_dynamo_compiling() else _needs(q, k, v, arguments)
+    )
     if torch._C._is_any_autocast_enabled() and arguments.get("dtype") is None:
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
     if "dropout" in arguments and lacks_seed(arguments):
         arguments["dropout_state"] = TorchArrays(q.device).random_state()
 
+    run = _stacked.run if v is None else _prepared.run
     if needs_operator:
         out, lse = torch.ops.attnc.forward.default(key, q, k, v, *_library.encode(arguments, None))
-    elif _autograd.is_needed((q, k, v, *arguments.values())):
-        program = program or _program(key)
-        out, lse = _autograd.attend(_prepared.run, program, (q, k, v), arguments, plan)
+    elif needs_gradients:
+        out, lse = _autograd.attend(run, program or _program(key), (q, k, v), arguments, plan)
     else:
-        program = program or _program(key)
-        results = _prepared.run(program, (q, k, v), arguments, return_lse, None, plan)
+        results = run(program or _program(key), (q, k, v), arguments, return_lse, None, plan)
         out, lse = results["out"], results.get("lse")
     return (out, lse) if return_lse else out
 
 
-def _is_watched(q: Any, k: Any, v: Any, arguments: Arguments) -> bool:
-    """Whether a mode, a tracer or a subclass expects to see an operator. Those take much longer."""
-    if type(q) not in PLAIN_TENSORS or type(k) not in PLAIN_TENSORS or type(v) not in PLAIN_TENSORS:
-        return True
-    for value in arguments.values():
-        if type(value) not in _ORDINARY and isinstance(value, torch.Tensor):
-            return True
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
+def _needs(q: Any, k: Any, v: Any, arguments: Arguments) -> tuple[bool, bool]:
+    """Whether a mode, a tracer or a subclass must see an operator, and whether autograd must act.
+
+    Going through the operator takes twice as long.
+    """
+    needs_gradients = False
+    for value in (q, k, v, *arguments.values()):
+        kind = type(value)
+        if kind in PLAIN_TENSORS:
+            if value.requires_grad:
+                needs_gradients = True
+        elif kind not in _prepared.CONSTANTS and isinstance(value, torch.Tensor):
+            return True, False
+    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        return True, False
+    return False, needs_gradients and torch.is_grad_enabled()
 
 
-_ORDINARY = frozenset({*PLAIN_TENSORS, int, float, bool, str, type(None)})
-
-
-def _autocast(matrix: torch.Tensor) -> torch.Tensor:
+def _autocast(matrix: Any) -> Any:
     """The rule of PyTorch's own attention: all floats but float64 take the lower precision."""
-    device = matrix.device.type
+    device = matrix.device.type if isinstance(matrix, torch.Tensor) else None
     if (
         device in ("cpu", "cuda")
         and torch.is_autocast_enabled(device)

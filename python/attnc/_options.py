@@ -10,6 +10,8 @@ Arguments = dict[str, Any]
 """A call's keywords, with `bind` and `block_lists` spread out as "bind.NAME" and "lists.FIELD"."""
 
 BOUND, LISTS = "bind.", "lists."
+INTO = "into."
+"""Comes before the name of a result, for memory in which to write it."""
 _LIST_FIELDS = ("partial_counts", "partial_indices", "full_counts", "full_indices")
 
 
@@ -134,7 +136,8 @@ def flatten(keywords: dict[str, Any], bind: dict[str, Any] | None) -> Arguments:
 
 def parameter_of(name: str) -> str | None:
     """The parameter that an argument binds, or None if it is an option."""
-    return None if name in OPTION_NAMES or name.startswith(LISTS) else name.removeprefix(BOUND)
+    is_option = name in OPTION_NAMES or name.startswith((LISTS, INTO))
+    return None if is_option else name.removeprefix(BOUND)
 
 
 def lacks_seed(arguments: Arguments) -> bool:

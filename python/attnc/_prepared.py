@@ -21,14 +21,14 @@ from attnc._options import BOUND, OPTION_NAMES, Arguments, parameter_of
 from attnc._plan import Plan
 from attnc._program import INPUTS, Attention
 from attnc._results import LEARNED, layout_of
-from attnc._torch import PLAIN_TENSORS, TYPES, dense_strides
+from attnc._torch import PLAIN_TENSORS, TYPES, allocator, dense_strides
 
-MOST_FORMS = 256
+MOST_KEYS = 512
 _VARYING = {*POSITIONS, "scale", "max_q_len", "max_kv_len", "dropout_seed", "dropout_offset"}
 _FIXED = frozenset({*OPTION_NAMES - _VARYING, "lists.block_q", "lists.block_kv"})
 """Numbers that belong to the form."""
-_NUMBERS = (int, float, bool)
-_CONSTANTS = (str, type(None), *_NUMBERS)
+_NUMBERS = frozenset({int, float, bool})
+CONSTANTS = _NUMBERS | {str, type(None)}
 _pack_sizes = struct.Struct("8q").pack_into
 _SIZES_AT = _capi.Tensor.shape.offset
 
@@ -57,8 +57,8 @@ class _Prepared:
     ) -> None:
         self.lock = threading.Lock()
         self._raw, self._module, self._arrays = call.raw, module, call.arrays
-        self._layout, self._device = call.options.layout, call.q.device
-        self._direction = "backward" if "dq" in results else "forward"
+        self._layout, self._empty = call.options.layout, allocator(call.q.device)
+        self._direction = "backward" if "dout" in tensors else "forward"
         self._function = getattr(_capi.library(), f"attnc_{self._direction}")
         self._handles = module._as_parameter_, ctypes.byref(call.raw)
         self._names = tensors
@@ -67,7 +67,8 @@ class _Prepared:
         self._setters = {given: call.setters[name] for given, name in numbers.items()}
         self._in_mask = [(name, tensors.index(name)) for name in call.mask_inputs]
         self._results = {name: call.slots[name] for name in results}
-        self._geometry: list[Any] | None = None
+        self.geometry: list[Any] | None = None
+        """Each tensor's shape and strides, then the numbers."""
         self._allocations: list[tuple[Any, ...]] = []
         self._plan: _capi.Plan | None = None
         self._workspaces: list[int | None] = [None, None]
@@ -78,9 +79,8 @@ class _Prepared:
     ) -> dict[str, Any] | None:
         """The results by name, or None if the runtime refuses."""
         raw, arrays = self._raw, self._arrays
-        if geometry != self._geometry:
-            self._reshape(tensors, arguments)
-            self._geometry = geometry
+        if geometry is not self.geometry and geometry != self.geometry:
+            self._reshape(tensors, arguments, geometry)
         for described, tensor in zip(self._addresses, tensors):  # noqa: B905 - it costs time
             described.data = tensor.data_ptr()
         raw.stream = arrays.stream()
@@ -88,7 +88,7 @@ class _Prepared:
         attached, self._plan = self._plan, None
         filled = None
         if plan is not None:
-            inputs = {name: tensors[index] for name, index in self._in_mask}
+            inputs = {name: tensors[i] for name, i in self._in_mask} if self._in_mask else {}
             filled = plan._attach(self._module, raw, arrays, inputs, attached)
         if filled:
             self._plan = filled.raw
@@ -99,26 +99,33 @@ class _Prepared:
             size = workspace_size(self._module, raw, self._direction)
             self._workspaces[filled is None] = size
 
-        results, device = {}, self._device
+        results, empty = {}, self._empty
         for name, described, shape, strides, dtype in self._allocations:
-            result = results[name] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            result = results[name] = empty(shape, strides, dtype)
             described.data = result.data_ptr()
         raw.workspace_bytes = size
         if size:
-            workspace = torch.empty_strided((size,), (1,), dtype=torch.uint8, device=device)
+            workspace = empty((size,), (1,), torch.uint8)
             raw.workspace = workspace.data_ptr()
         status = self._function(*self._handles)
         if arrays.gpu is None:
             _simulator.issue_warnings()
         return None if status else results
 
-    def _reshape(self, tensors: list[Any], arguments: Arguments) -> None:
-        self._geometry = self._plan = None
+    def _reshape(self, tensors: list[Any], arguments: Arguments, geometry: list[Any]) -> None:
+        before, self.geometry, self._plan = self.geometry, None, None
         self._workspaces = [None, None]
-        for slot, tensor in zip(self._inputs, tensors, strict=True):
-            _describe(slot, tensor.shape, tensor.stride())
+        for index, slot in enumerate(self._inputs):
+            if before is None or before[index] != geometry[index]:
+                _describe(slot, *geometry[index])
         for name, setter in self._setters.items():
             setter(arguments[name])
+        # A step of generation has new keys, but results like the last.
+        if before is None or before[0] != geometry[0] or self._direction == "backward":
+            self._lay_out_results(tensors)
+        self.geometry = geometry
+
+    def _lay_out_results(self, tensors: list[Any]) -> None:
         given = dict(zip(self._names, tensors, strict=True))
         self._allocations = []
         for name, slot in self._results.items():
@@ -154,6 +161,16 @@ def _prepare(
     return _Prepared(call, module, list(tensors), numbers, results)
 
 
+def _kind_of_sizes(geometry: list[Any], arguments: Arguments) -> Any:
+    """The part of the form that shapes give. None for a call that is sure to be refused."""
+    q, k, v = geometry[0][0], geometry[1][0], geometry[2][0]
+    try:
+        lengths = length_class(q, k, arguments.get("layout"), arguments.get("max_q_len"))
+        return len(q), len(k), len(v), q[-1], v[-1], lengths
+    except (IndexError, TypeError):
+        return None
+
+
 def run(
     program: Attention,
     inputs: tuple[Any, ...],
@@ -164,33 +181,36 @@ def run(
 ) -> dict[str, Any]:
     """The results of `Attention._run`."""
     is_deterministic = learned is not None and torch.are_deterministic_algorithms_enabled()
-    form: list[Any] = [len(inputs), bool(with_lse), learned, is_deterministic]
-    geometry: list[Any] = []
-    tensors = list(inputs)
+    form: list[Any] = [len(inputs), not with_lse, learned, is_deterministic]
+    tensors, numbers = [*inputs], []
     for name, value in arguments.items():
         kind = type(value)
-        if kind in _NUMBERS and name not in _FIXED:
-            form += name, kind
-            geometry.append(value or str(value))  # 0.0 equals -0.0
-        elif kind in _CONSTANTS:
-            form += name, kind, value
-        else:
+        if kind not in CONSTANTS:
             form += name, torch.Tensor
             tensors.append(value)
+        elif kind in _NUMBERS and name not in _FIXED:
+            form += name, kind
+            numbers.append(value or str(value))  # 0.0 equals -0.0
+        else:
+            form += name, kind, value
+    geometry: list[Any] = []
     for tensor in tensors:
         if type(tensor) not in PLAIN_TENSORS:
             return program._run(inputs, arguments, with_lse, learned, plan)[0]
         form += tensor.dtype, tensor.device
-        geometry += tensor.shape, tensor.stride()
-    q, k, v = geometry[-2 * len(tensors) :: 2][:3]
-    try:
-        lengths = length_class(q, k, arguments.get("layout"), arguments.get("max_q_len"))
-        form += len(q), len(k), len(v), q[-1], v[-1], lengths
-    except (IndexError, TypeError):
-        return program._run(inputs, arguments, with_lse, learned, plan)[0]
+        geometry.append((tensor.shape, tensor.stride()))
+    geometry += numbers
 
+    # The last call of this form is kept under a shorter key too, for its exact repeats.
     key, known = tuple(form), program._prepared
     prepared: _Prepared | None = known.get(key)
+    if prepared is not None and (last := prepared.geometry) == geometry:
+        geometry, whole_key = last, None
+    else:
+        whole_key = key, _kind_of_sizes(geometry, arguments)
+        if (prepared := known.get(whole_key)) is not None:
+            known[key] = prepared
+
     # A thread that finds it in use does not wait.
     if prepared is not None and prepared.lock.acquire(False):
         try:
@@ -202,7 +222,7 @@ def run(
             prepared.lock.release()
     results, call, module = program._run(inputs, arguments, with_lse, learned, plan)
     if prepared is None and (prepared := _prepare(call, module, inputs, arguments, [*results])):
-        if len(known) >= MOST_FORMS:
+        if len(known) >= MOST_KEYS:
             known.clear()
-        known[key] = prepared
+        known[key] = known[whole_key] = prepared
     return results

@@ -69,7 +69,7 @@ class Attention:
     ) -> Any:
         """The output, or (output, LSE). CUDA tensors run on the GPU, others on the simulator."""
         arguments = self._arguments(keywords)
-        if is_torch(q):
+        if is_torch(q) and v is not None:
             from attnc import _ops  # noqa: PLC0415 - PyTorch is optional
 
             return _ops.call(self._key, q, k, v, arguments, return_lse, plan, self)
@@ -167,7 +167,7 @@ class Attention:
             NumpyArrays(), self._arguments(keywords), learned, q=q, k=k, v=v
         )
         call.add_backward_inputs(dout=dout, dlse=dlse)
-        gradients = call.add_gradients("f64", kernel.learned_with(learned), "f64")
+        gradients = call.add_gradients("f64", kernel.learned_with(learned), "f64", {})
         _capi.call("reference_backward", kernel.bundle, call.raw, int(plain))
         return Gradients.of(gradients)
 
@@ -195,7 +195,8 @@ class Attention:
             if call.options.deterministic and info.backward and not info.deterministic:
                 raise Error("the bundle was compiled without --deterministic")
             call.add_backward_inputs(**dict(zip(INPUTS[3:], others, strict=False)))
-            results = call.add_gradients(call.dtype, kernel.learned_with(learned or ()), "f32")
+            names = kernel.learned_with(learned or ())
+            results = call.add_gradients(call.dtype, names, "f32", arguments)
         else:
             results = call.add_results(call.dtype, "f32" if with_lse else None)
         _held = plan and plan._attach(module, call.raw, call.arrays, call.mask_inputs)

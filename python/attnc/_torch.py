@@ -1,5 +1,6 @@
 """The array library's part, on PyTorch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ TYPES = {
     "i64": torch.int64,
 }
 _NAMES = {dtype: name for name, dtype in TYPES.items()}
-PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 """Subclasses may have no memory, or want to see each operation."""
 
 
@@ -30,6 +31,20 @@ def dense_strides(shape: tuple[int, ...], swapped: bool = False) -> tuple[int, .
         strides.append(step)
         step = step * size
     return tuple(reversed(strides))
+
+
+def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], torch.Tensor]:
+    """`torch.empty_strided(shape, strides, dtype)` on that device, in half the time if it can."""
+
+    def public(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    # Inductor's code allocates with these. That for CUDA takes the current device.
+    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", public)
+    if device.type == "cpu" or torch.cuda.device_count() == 1:
+        return direct
+    index, current = device.index, torch._C._cuda_getDevice
+    return lambda *sizes: (direct if current() == index else public)(*sizes)
 
 
 class TorchArrays:

@@ -257,6 +257,35 @@ def test_both_passes_drop_the_same_weights(where, kind, backend):
     assert not torch.equal(*kept)
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(("count", "dim"), [(3, 32), (2, 32), (3, 28)])
+def test_stacked_matrices_get_one_gradient(where, count, dim, compiles):
+    starts = integers(where, [0, 9, 40])
+    packed = {"cu_seqlens_q": starts, "cu_seqlens_kv": starts}
+    rows, options = ((40,), packed) if count == 3 else ((2, 40), {"layout": "bshd"})
+
+    def stacked(*inputs):
+        return _ops.attend(WINDOW, *(*inputs, None, None)[:3], **options)
+
+    def apart(*inputs):
+        return _ops.attend(WINDOW, *inputs[:-1], *inputs[-1].unbind(-3), **options)
+
+    if compiles:
+        stacked = torch.compile(stacked, fullgraph=True, backend="inductor")
+    for _ in range(2):
+        inputs = [leaf(where, *rows, 4, dim)] * (3 - count) + [leaf(where, *rows, count, 2, dim)]
+        assert_same(with_gradients(stacked, *inputs), with_gradients(apart, *inputs))
+    if dim == 32 and not compiles:
+        dout = torch.ones_like(stacked(*inputs))
+        with torch.autograd.profiler.profile(record_shapes=True) as profile:
+            torch.autograd.grad(stacked(*inputs), inputs, dout)
+        on_matrices = {e.name for e in profile.function_events if [*rows, 2, dim] in e.input_shapes}
+        operators = {event.name for event in profile.function_events}
+        assert "_AttentionBackward" in operators
+        assert not {"aten::cat", "aten::stack"} & operators
+        assert not {"aten::copy_", "aten::add"} & on_matrices
+
+
 def test_an_output_can_be_changed_in_place(where):
     x = leaf(where, 1, 30, 2, 32)
     out = _ops.attend(WINDOW, x, x, x, layout="bshd")
