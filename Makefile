@@ -33,7 +33,7 @@ pack: build
 	scripts/pack.sh
 
 wheel: build
-	ATTNC_FROM_BUILD="$(CURDIR)/build" build/venv/bin/pip wheel --no-deps --wheel-dir dist .
+	ATTNC_FROM_BUILD="$(CURDIR)/build" build/venv/bin/pip wheel --no-deps --no-cache-dir -w dist .
 
 # `make test` gives pip the binaries of build/. Here pip compiles everything anew, from a git URL.
 test-source-install: configure
