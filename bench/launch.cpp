@@ -71,7 +71,7 @@ void measure(attnc_device *device, const Case &chosen) {
   call.workspace = allocate(call.workspace_bytes);
 
   // A burst is shorter than the driver's queue, so the host never waits inside one.
-  constexpr int kBurst = 100;
+  constexpr int kBurst = 10;
   auto burst = [&] {
     auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < kBurst; ++i)
@@ -81,8 +81,8 @@ void measure(attnc_device *device, const Case &chosen) {
     check(attnc_device_copy(device, &byte, out.data, 1, nullptr));
     return time.count() / kBurst;
   };
-  std::vector<double> times(1000);
-  std::generate_n(times.begin(), 50, burst);
+  std::vector<double> times(100'000 / kBurst);
+  std::generate_n(times.begin(), 500, burst);
   int64_t available = freeDeviceBytes(), heap = static_cast<int64_t>(mallinfo2().uordblks);
   std::ranges::generate(times, burst);
   std::ranges::sort(times);

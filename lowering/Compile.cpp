@@ -11,6 +11,8 @@
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
 
+#include <future>
+
 namespace attnc {
 namespace {
 
@@ -164,6 +166,26 @@ Scheduled buildTuned(MLIRContext &context, const Bundle &bundle, const Variant &
   }
 }
 
+/// Variants share nothing, so each has a thread and a context of its own.
+std::vector<Variant> generateCode(const Bundle &wanted, ArrayRef<Tiles> tuned) {
+  auto generate = [&](size_t index) {
+    std::unique_ptr<MLIRContext> context = makeContext();
+    Scheduled scheduled = buildTuned(*context, wanted, wanted.variants[index], tuned[index]);
+    Variant variant = std::move(scheduled.variant);
+    runPasses(*scheduled.kernels, addLoweringPasses);
+    variant.ptx = Backend(*scheduled.kernels, variant.isPortable).ptx();
+    variant.cubin = assemble(variant.ptx, variant.arch, variant.isPortable);
+    return variant;
+  };
+  std::vector<std::future<Variant>> pending;
+  pending.reserve(tuned.size());
+  for (size_t index = 0; index < tuned.size(); ++index)
+    pending.push_back(std::async(generate, index));
+  std::vector<Variant> variants(pending.size());
+  llvm::transform(pending, variants.begin(), [](auto &future) { return future.get(); });
+  return variants;
+}
+
 } // namespace
 
 OwningOpRef<ModuleOp> parse(MLIRContext &context, const Bundle &bundle) {
@@ -223,41 +245,37 @@ Compiled compile(std::string_view source, const attnc_compile_options &options) 
   bundle.variants = wantedVariants(bundle.problem, options);
   std::vector<Tiles> tuned = tunedTiles(bundle, options);
 
-  std::optional<CacheEntry> entry;
-  if (options.use_cache && options.emit == ATTNC_EMIT_BUNDLE)
-    if (std::optional<Bundle> found = entry.emplace(requestFor(bundle, tuned)).find())
-      return {*found, found->serialize(), true};
+  if (options.emit == ATTNC_EMIT_BUNDLE) {
+    std::optional<CacheEntry> entry;
+    if (options.use_cache)
+      if (std::optional<Bundle> found = entry.emplace(requestFor(bundle, tuned)).find())
+        return {*found, found->serialize(), true};
+    bundle.variants = generateCode(bundle, tuned);
+    result.output = bundle.serialize();
+    if (entry)
+      entry->store(result.output);
+    return result;
+  }
 
   // Text shows all kernels as one module.
   OwningOpRef<ModuleOp> shown = ModuleOp::create(UnknownLoc::get(context.get()));
   for (auto [variant, tiles] : llvm::zip(bundle.variants, tuned)) {
     Scheduled scheduled = buildTuned(*context, bundle, variant, tiles);
     variant = std::move(scheduled.variant);
-    if (options.emit == ATTNC_EMIT_BUNDLE) {
-      runPasses(*scheduled.kernels, addLoweringPasses);
-      variant.ptx = Backend(*scheduled.kernels, variant.isPortable).ptx();
-      variant.cubin = assemble(variant.ptx, variant.arch, variant.isPortable);
-    } else {
-      shown->getBody()->getOperations().splice(shown->end(),
-                                               scheduled.kernels->getBody()->getOperations());
-    }
+    shown->getBody()->getOperations().splice(shown->end(),
+                                             scheduled.kernels->getBody()->getOperations());
   }
-
-  if (options.emit == ATTNC_EMIT_ATTN || options.emit == ATTNC_EMIT_TILE) {
+  if (options.emit == ATTNC_EMIT_SIMULATOR_BUNDLE) {
+    result.output = bundle.serialize();
+  } else if (options.emit == ATTNC_EMIT_ATTN || options.emit == ATTNC_EMIT_TILE) {
     result.output = textOf(options.emit == ATTNC_EMIT_ATTN ? *parse(*context, bundle) : *shown);
-    return result;
-  }
-  if (options.emit == ATTNC_EMIT_LLVM || options.emit == ATTNC_EMIT_PTX) {
+  } else {
     runPasses(*shown, addLoweringPasses);
     Backend backend(*shown, llvm::all_of(bundle.variants, [](const Variant &variant) {
       return variant.isPortable;
     }));
     result.output = options.emit == ATTNC_EMIT_LLVM ? backend.llvmText() : backend.ptx();
-    return result;
   }
-  result.output = bundle.serialize();
-  if (entry)
-    entry->store(result.output);
   return result;
 }
 

@@ -25,7 +25,7 @@ std::string keyOf(const Bundle &bundle, const Variant &variant) {
              problem.packed ? " packed" : "", problem.dropout ? " dropout" : "");
   if (problem.listBlockQ)
     key += concat(" lists=", problem.listBlockQ, ",", problem.listBlockKv);
-  if (variant.direction != Direction::Backward)
+  if (variant.direction == Direction::Forward)
     return concat(key, problem.paged ? " paged" : "", problem.decode ? " decode" : "");
   key += problem.deterministic ? " backward deterministic" : " backward";
   for (const Parameter &parameter : bundle.parameters)

@@ -35,9 +35,11 @@ void checkPlanMemory(const attnc_plan &plan, int64_t needed) {
 std::array<uint64_t, 3> planIdentity(const Module::Prepared &prepared) {
   auto hashOf = [&](const std::vector<FormulaId> &keys) {
     uint64_t hash = hashBytes({});
-    for (FormulaId key : keys)
-      hash =
-          hashBytes({reinterpret_cast<const char *>(&prepared.values[key]), sizeof(int64_t)}, hash);
+    for (FormulaId key : keys) {
+      // A word at a time, since each launch with a plan does this.
+      hash = (hash ^ static_cast<uint64_t>(prepared.values[key])) * 0x9E3779B97F4A7C15;
+      hash ^= hash >> 32;
+    }
     return hash;
   };
   const PlanShape &plan = prepared.variant.plan;

@@ -8,10 +8,11 @@ size_t rankOf(const TensorMap &map) { return map.sizes[4] ? 5 : 4; }
 
 void landCopy(GlobalMemory &memory, const TensorMap &map, const std::array<int64_t, 5> &origin,
               tile::BufferType type, float *stage) {
+  int64_t rows = map.box[1] * map.box[2];
   auto decode = type.getElement().isBF16() ? bf16ToFloat : f16ToFloat;
   int64_t columns = std::min(type.getColumns(), map.sizes[0] - origin[0]);
-  std::fill_n(stage, type.getRows() * type.getColumns(), 0);
-  for (int64_t row = 0; row < type.getRows(); ++row) {
+  std::fill_n(stage, rows * type.getColumns(), 0);
+  for (int64_t row = 0; row < rows; ++row) {
     std::array<int64_t, 5> at = {0, origin[1] + row % map.box[1], origin[2] + row / map.box[1],
                                  origin[3], origin[4]};
     uint64_t address = map.address + 2 * origin[0];
@@ -28,16 +29,19 @@ void landCopy(GlobalMemory &memory, const TensorMap &map, const std::array<int64
   }
 }
 
-/// The rules of cuTensorMapEncodeTiled, and that the box is one panel of the stage.
-void checkTensorMap(const TensorMap &map, tile::BufferType type) {
+/// The rules of cuTensorMapEncodeTiled, and that the box is `rows` of one panel of the stage.
+void checkTensorMap(Grid &grid, const TensorMap &map, tile::BufferType type, int64_t rows) {
   bool valid = map.address > 0 && map.address % 16 == 0 && map.box[0] == type.getPanelColumns() &&
-               map.box[1] * map.box[2] == type.getRows() && map.box[3] == 1;
+               map.box[1] * map.box[2] == rows && map.box[3] == 1 && rows > 0 && rows % 8 == 0 &&
+               type.getRows() % rows == 0;
   for (int64_t size : ArrayRef(map.sizes).take_front(rankOf(map)))
     valid &= size > 0 && size <= int64_t{1} << 32;
   for (int64_t stride : map.strides)
     valid &= stride >= 0 && stride < int64_t{1} << 40 && stride % 16 == 0;
   if (!valid)
     fail(ATTNC_DEVICE_ERROR, "copies through a tensor map that a GPU would refuse");
+  // A GPU may touch the map's own address for rows that are outside.
+  grid.memory.read(map.address, 1, 16);
 }
 
 /// The write belongs to the barrier's phase, so only a wait for that orders a read after it.
@@ -78,11 +82,9 @@ Action copy(tile::CopyOp op) {
       [type = op.getBuffer().getType(), fifth = op.getFifth()](Team &team, Array &, Operands v) {
         Grid &grid = team.block.grid;
         const TensorMap &map = grid.tensorMaps[v[0]->scalar()];
-        checkTensorMap(map, type);
+        checkTensorMap(grid, map, type, type.getRows());
         if (fifth.has_value() != (rankOf(map) == 5))
           fail(ATTNC_DEVICE_ERROR, "copies with the wrong number of coordinates");
-        // A GPU may touch the map's own address for rows that are outside.
-        grid.memory.read(map.address, 1, 16);
         std::array<int64_t, 5> origin = {v.size() > 8 ? v[8]->scalar() : 0, v[1]->scalar(),
                                          v[2]->scalar(), v[3]->scalar(), fifth.value_or(0)};
         Allocation &buffer = allocationOf(team, v[4]->scalar()),
@@ -92,6 +94,26 @@ Action copy(tile::CopyOp op) {
         landOnBarrier(team, history, barriers, v[7]->scalar(),
                       [=, &grid] { landCopy(grid.memory, map, origin, type, stage); });
       });
+}
+
+Action copyRuns(tile::CopyRunsOp op) {
+  return always([type = op.getBuffer().getType()](Team &team, Array &, Operands v) {
+    Grid &grid = team.block.grid;
+    const TensorMap &map = grid.tensorMaps[v[0]->scalar()];
+    int64_t run = v[9]->scalar();
+    checkTensorMap(grid, map, type, run);
+    std::vector<std::array<int64_t, 5>> origins(type.getRows() / run);
+    for (int64_t lane = 0; lane < std::ssize(origins); ++lane)
+      origins[lane] = {v[8]->scalar(), v[1]->at(0, lane), v[2]->scalar(), v[3]->at(0, lane)};
+    Allocation &buffer = allocationOf(team, v[4]->scalar());
+    History &history = team.write(buffer, v[5]->scalar());
+    landOnBarrier(team, history, allocationOf(team, v[6]->scalar()), v[7]->scalar(),
+                  [=, &grid, stage = stageOf(buffer, v[5]->scalar())] {
+                    for (auto [index, origin] : llvm::enumerate(origins))
+                      landCopy(grid.memory, map, origin, type,
+                               stage + index * run * type.getColumns());
+                  });
+  });
 }
 
 Action copyRows(tile::CopyRowsOp op) {
@@ -228,6 +250,7 @@ Action loadSums(tile::LoadSumsOp op) {
 Action transferInstruction(Operation *op) {
   return llvm::TypeSwitch<Operation *, Action>(op)
       .Case(copy)
+      .Case(copyRuns)
       .Case(copyRows)
       .Case(gatherRows)
       .Case(awaitCopies)

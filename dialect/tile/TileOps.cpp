@@ -55,7 +55,7 @@ LogicalResult KernelOp::verifyRegions() {
   auto needsHopper = [](Operation *op) {
     auto sums = dyn_cast<StoreSumsOp>(op);
     auto gather = dyn_cast<GatherRowsOp>(op);
-    return isa<ArriveOp, AwaitOp, CopyOp, PrefetchOp, MatmulOp, FenceProductsOp>(op) ||
+    return isa<ArriveOp, AwaitOp, CopyOp, CopyRunsOp, PrefetchOp, MatmulOp, FenceProductsOp>(op) ||
                    (sums && sums.getStaging()) || (gather && gather.getBarriers())
                ? WalkResult(op->emitOpError("cannot be in a portable kernel"))
                : WalkResult::advance();
@@ -114,6 +114,13 @@ LogicalResult TakeTicketOp::verify() {
 static bool isRowOfLanes(RegType tile, int64_t columns, unsigned bits) {
   return tile.getLayout() == Layout::Lanes && tile.getRows() == 1 && tile.getColumns() == columns &&
          tile.getElement().isInteger(bits);
+}
+
+LogicalResult CopyRunsOp::verify() {
+  if (teamWarps(*this) != 1 || !isRowOfLanes(getRows().getType(), kWarpThreads, 32) ||
+      getBatches().getType() != getRows().getType())
+    return emitOpError("must be issued by a team of one warp, from i32 coordinates in each lane");
+  return success();
 }
 
 LogicalResult GatherRowsOp::verify() {

@@ -112,6 +112,23 @@ def Tile_CopyOp : Tile_Op<"copy", [Orders]> {
   let hasVerifier = 1;
 }
 
+def Tile_CopyRunsOp : Tile_Op<"copy_runs", [Orders]> {
+  let summary = "Like `tile.copy`, but with a `cp.async.bulk.tensor` for each run of rows";
+  let description = [{
+    Lane `i` says where the stage's run `i` starts. `run` is the map's box, a multiple of 8 that
+    divides the stage's rows.
+  }];
+  let arguments = (ins Tile_TensorMapType:$map, Tile_RegType:$rows, I32:$head, Tile_RegType:$batches,
+                       Tile_BufferType:$buffer, I32:$stage, Tile_BarriersType:$barriers,
+                       I32:$index, I32:$column, I32:$run);
+  let assemblyFormat = [{
+    $map `[` $rows `,` $head `,` $batches `]` `from` $column `by` $run `to` $buffer `[` $stage `]`
+    `signals` $barriers `[` $index `]` attr-dict `:` qualified(type($rows)) `,`
+    qualified(type($batches)) `,` qualified(type($buffer)) `,` qualified(type($barriers))
+  }];
+  let hasVerifier = 1;
+}
+
 def Tile_PrefetchOp : Tile_Op<"prefetch", [Orders]> {
   let summary = "`cp.async.bulk.prefetch.tensor`: brings what a copy will read into L2";
   let arguments = (ins Tile_TensorMapType:$map, I32:$row, I32:$head, I32:$batch,

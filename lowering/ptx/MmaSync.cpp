@@ -255,9 +255,9 @@ void ThreadEmitter::emitGatherRows(tile::GatherRowsOp gather) {
   // Each thread holds the phase open until its copies land; then the warp's arrival can go ahead.
   Expr barrier = barrierAddress(gather.getBarriers(), gather.getIndex());
   (Ptx(b) << "cp.async.mbarrier.arrive.shared::cta.b64 [" << barrier << "];").ordered();
-  syncWarp();
-  (Ptx(b).onlyIf(equal(lane, 0)) << "mbarrier.arrive.shared::cta.b64 _, [" << barrier << "];")
-      .ordered();
+  if (teamWarps > 1)
+    syncWarp();
+  arrive(barrier, true);
 }
 
 } // namespace attnc

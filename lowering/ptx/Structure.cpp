@@ -203,7 +203,9 @@ Exprs ThreadEmitter::emitOp(Operation *op) {
   llvm::TypeSwitch<Operation *>(op)
       .Case(
           [&](tile::BlockIdOp) { result = {Expr(b, NVVM::BlockIdXOp::create(b, b.getI32Type()))}; })
-      .Case([&](tile::ArriveOp op) { emitArrive(op); })
+      .Case([&](tile::ArriveOp op) {
+        arrive(barrierAddress(op.getBarriers(), op.getIndex()), scalar(op.getCondition()));
+      })
       .Case([&](tile::AwaitOp op) { emitAwait(op); })
       .Case([&](tile::MeetOp op) {
         (Ptx(b) << (op.getPassing() ? "bar.arrive " : "bar.sync ") << scalar(op.getId()) << ", "
@@ -227,6 +229,7 @@ Exprs ThreadEmitter::emitOp(Operation *op) {
       })
       .Case([&](tile::MmaOp op) { result = emitMma(op); })
       .Case([&](tile::CopyOp op) { emitCopy(op); })
+      .Case([&](tile::CopyRunsOp op) { emitCopyRuns(op); })
       .Case([&](tile::PrefetchOp op) { emitPrefetch(op); })
       .Case([&](tile::LoadOperandOp op) { result = emitLoadOperand(op); })
       .Case([&](tile::StoreOperandOp op) { emitStoreOperand(op); })

@@ -86,11 +86,12 @@ private:
   // Transfers.cpp
   Expr stageAddress(Value buffer, Value stage) const;
   Expr barrierAddress(Value barriers, Value index) const;
-  void emitArrive(tile::ArriveOp arrive);
+  void arrive(const Expr &barrier, const Expr &condition);
   void emitAwait(tile::AwaitOp await);
   template <typename Op>
   Exprs coordinatesOf(Op op, int64_t panel);
   void emitCopy(tile::CopyOp copy);
+  void emitCopyRuns(tile::CopyRunsOp copy);
   void emitPrefetch(tile::PrefetchOp prefetch);
   Exprs emitLoadOperand(tile::LoadOperandOp load);
   void emitStoreOperand(tile::StoreOperandOp store);

@@ -13,13 +13,12 @@ Expr ThreadEmitter::barrierAddress(Value barriers, Value index) const {
 
 void ThreadEmitter::syncWarp() { (Ptx(b) << "bar.warp.sync -1;").ordered(); }
 
-void ThreadEmitter::emitArrive(tile::ArriveOp arrive) {
+void ThreadEmitter::arrive(const Expr &barrier, const Expr &condition) {
   // One lane arrives for the others' accesses too. A warpgroup's lanes have met in a product since.
   if (teamWarps == 1)
     syncWarp();
-  (Ptx(b).onlyIf(equal(lane, 0) & scalar(arrive.getCondition()))
-   << "mbarrier.arrive.shared::cta.b64 _, ["
-   << barrierAddress(arrive.getBarriers(), arrive.getIndex()) << "];")
+  (Ptx(b).onlyIf(equal(lane, 0) & condition)
+   << "mbarrier.arrive.shared::cta.b64 _, [" << barrier << "];")
       .ordered();
 }
 
@@ -40,22 +39,55 @@ Exprs ThreadEmitter::coordinatesOf(Op op, int64_t panel) {
   return coordinates;
 }
 
+static Ptx &expectBytes(Ptx &ptx, const Expr &barrier, int64_t bytes) {
+  return ptx << "mbarrier.arrive.expect_tx.shared::cta.b64 _, [" << barrier << "], " << bytes
+             << ";";
+}
+
+static Ptx &copyBox(Ptx &ptx, const Expr &target, const Expr &map, ArrayRef<Expr> at,
+                    const Expr &barrier) {
+  return ptx << "cp.async.bulk.tensor." << std::ssize(at)
+             << "d.shared::cluster.global.mbarrier::complete_tx::bytes [" << target << "], [" << map
+             << ", " << Ptx::Vector{at} << "], [" << barrier << "];";
+}
+
 void ThreadEmitter::emitCopy(tile::CopyOp copy) {
   tile::BufferType type = copy.getBuffer().getType();
   Expr target = stageAddress(copy.getBuffer(), copy.getStage());
   Expr barrier = barrierAddress(copy.getBarriers(), copy.getIndex());
   Ptx ptx(b);
-  ptx.electOne() << "\n\t@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [" << barrier << "], "
-                 << type.getStageBytes() << ";";
+  expectBytes(ptx.electOne() << "\n\t@one ", barrier, type.getStageBytes());
   for (int64_t panel = 0; panel < type.getPanels(); ++panel) {
     Exprs at = coordinatesOf(copy, panel);
     if (copy.getColumn())
       at[0] = at[0] + scalar(copy.getColumn());
-    ptx << "\n\t@one cp.async.bulk.tensor." << std::ssize(at)
-        << "d.shared::cluster.global.mbarrier::complete_tx::bytes ["
-        << target + panel * type.getPanelBytes() << "], [" << scalar(copy.getMap()) << ", "
-        << Ptx::Vector{at} << "], [" << barrier << "];";
+    copyBox(ptx << "\n\t@one ", target + panel * type.getPanelBytes(), scalar(copy.getMap()), at,
+            barrier);
   }
+  (ptx << " }").ordered();
+}
+
+void ThreadEmitter::emitCopyRuns(tile::CopyRunsOp copy) {
+  tile::BufferType type = copy.getBuffer().getType();
+  Expr barrier = barrierAddress(copy.getBarriers(), copy.getIndex());
+  expectBytes(Ptx(b).onlyIf(equal(lane, 0)), barrier, type.getStageBytes()).ordered();
+  syncWarp();
+  // The instruction takes its operands from uniform registers, so runs go one after another.
+  Expr run = scalar(copy.getRun()), stage = stageAddress(copy.getBuffer(), copy.getStage());
+  auto loop = scf::ForOp::create(b, i32(0), type.getRows() / run, i32(1));
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToStart(loop.getBody());
+  Expr index(b, loop.getInductionVar());
+  Expr row = shuffle("idx", lowered.at(copy.getRows())[0], index),
+       batch = shuffle("idx", lowered.at(copy.getBatches())[0], index),
+       target = stage + index * run * tile::BufferType::kPanelRowBytes;
+  Ptx ptx(b);
+  ptx.electOne();
+  for (int64_t panel = 0; panel < type.getPanels(); ++panel)
+    copyBox(ptx << "\n\t@one ", target + panel * type.getPanelBytes(), scalar(copy.getMap()),
+            {scalar(copy.getColumn()) + panel * type.getPanelColumns(), row, scalar(copy.getHead()),
+             batch},
+            barrier);
   (ptx << " }").ordered();
 }
 

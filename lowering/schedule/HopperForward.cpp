@@ -1,6 +1,6 @@
 // One warp hands out work and loads Q, one loads K and one V. Each team of four computing warps
 // owns some rows of the tile. The stream of key tiles runs on from one work item into the next, so
-// the tensor cores never drain between items. Copies go by TMA, but pages are gathered row by row.
+// the tensor cores never drain between items. Copies go by TMA, but for some tiles of pages.
 #include "lowering/schedule/Dropout.h"
 #include "lowering/schedule/Forward.h"
 #include "lowering/schedule/Logits.h"
@@ -34,8 +34,7 @@ struct SharedMemory {
     k = buffer("K", config.tiles.stages, config.tiles.blockN, depth);
     v = buffer("V", config.tiles.stages, config.tiles.blockN, valueColumns(program, config));
     staging = b.words("output", config.tiles.warps * config.stagingBytes / 4);
-    items = b.words("work items",
-                    workSlots * (program.decodes() ? WorkItem::kListedWords : WorkItem::kWords));
+    items = b.words("work items", workSlots * WorkItem::kWords);
     keyTiles = b.words("key tiles", config.tiles.stages);
     wanted = b.allocate("work wanted", b.getType<tile::BarriersType>(1, 1));
   }
@@ -59,8 +58,7 @@ public:
         plan(work.plan), packing(work.packing), slices(config.slices(program)),
         shared(b, program, config), logits(b, program, work.audit, Direction::Forward,
                                            attn::Axis::Q, shared.tables, shared.diagonals),
-        blocks(min(work.mostItems(), host[Quantity::Multiprocessors] * config.residents)),
-        itemWords(work.list ? WorkItem::kListedWords : WorkItem::kWords) {}
+        blocks(min(work.mostItems(), host[Quantity::Multiprocessors] * config.residents)) {}
 
   Kernel build() {
     b.kernel.setResidents(config.residents);
@@ -90,11 +88,10 @@ private:
   SharedMemory shared;
   Logits logits;
   Host blocks;
-  int64_t itemWords;
   Expr team;
 
   WorkItem itemAt(const Expr &number) {
-    return WorkItem::read(b, shared.items, shared.work.slot(number), itemWords);
+    return WorkItem::read(b, shared.items, shared.work.slot(number), work.list != nullptr);
   }
   /// Waits for an item. One without tiles ends the work.
   Expr hasItem(const Expr &number) {
@@ -145,7 +142,7 @@ private:
     Expr ticket = b.blockId(), number = b.i32(0);
     auto publish = [&](const WorkItem &item) {
       shared.work.awaitFree(number);
-      item.write(b, shared.items, shared.work.slot(number), itemWords);
+      item.write(b, shared.items, shared.work.slot(number));
       if (!item.head.isNull())
         shared.tables.fill(shared.work.slot(number), siteOf(item));
       shared.work.publish(number);
@@ -182,7 +179,10 @@ private:
 
   void loadTiles(Role role, const Ring &ring, Value buffer) {
     std::optional<MatrixSource> source;
-    if (!program.isPaged())
+    std::optional<PageSource> pages;
+    if (program.isPaged())
+      pages.emplace(b, program, role, buffer);
+    else
       source.emplace(b, program, role, buffer);
     Expr number = b.i32(0), step = b.i32(0);
     auto loadItem = [&] {
@@ -195,25 +195,25 @@ private:
       if (work.list)
         cursor.skip(item.skipped);
       b.forRange(0, item.tiles, cursor.state(), [&](const Expr &index) {
-        auto [tile, isPartial] = cursor.next(work.list ? item.skipped + index : index);
-        Expr firstKey = min(tile * config.tiles.blockN, keys.length), use = step + index;
-        // The page table is read while the stage is still in use.
-        Expr column = origin.column.isNull() ? 0 : origin.column, addresses;
-        if (!source)
-          addresses = PagedTile{plan, item, firstKey, keys.length - firstKey, isPartial}.addresses(
-              b, role, buffer, column);
-        ring.awaitFree(use);
-        if (role == Role::K) {
+        TileCursor::Tile tile = cursor.next(work.list ? item.skipped + index : index);
+        Expr firstKey = min(tile.index * config.tiles.blockN, keys.length), use = step + index;
+        auto acquire = [&] {
+          ring.awaitFree(use);
+          if (role != Role::K)
+            return;
           constexpr int kLead = 3;
           tile::ArriveOp::create(b, shared.wanted, b.i32(0),
                                  equal(index, max(item.tiles - kLead, 0)));
-          Expr flags = logits.flagsOf(isPartial, firstKey + config.tiles.blockN > keys.length);
+          Expr flags = logits.flagsOf(tile.isPartial, firstKey + config.tiles.blockN > keys.length);
           b.write(firstKey * int{Logits::kFlagsEnd} + flags, shared.keyTiles, ring.slot(use));
-        }
-        if (source)
+        };
+        if (pages) {
+          pages->load(ring, use, {plan, item, firstKey, keys.length - firstKey, tile.isPartial},
+                      origin.column.isNull() ? 0 : origin.column, acquire);
+        } else if (source) {
+          acquire();
           source->copy(ring, use, origin.below(firstKey));
-        else
-          ring.gather(use, addresses, columnsOf(program, role) - b.i32(column), buffer);
+        }
       });
       shared.work.release(number);
       step = step + item.tiles;

@@ -73,6 +73,16 @@ inline Host Host::combined(Formula::Kind kind, const Host &x, const Host &y) {
   Formulas *formulas = x.owner ? x.owner : y.owner;
   if (!formulas)
     return combine(kind, x.literal, y.literal);
+  // Each formula costs every launch some time.
+  using enum Formula::Kind;
+  auto is = [](const Host &z, int64_t literal) { return !z.owner && z.literal == literal; };
+  if (kind == Multiply && (is(x, 0) || is(y, 0)))
+    return 0;
+  if ((kind == Add && is(x, 0)) || (kind == Multiply && is(x, 1)))
+    return y;
+  if (((kind == Add || kind == Subtract) && is(y, 0)) ||
+      ((kind == Multiply || kind == Divide) && is(y, 1)))
+    return x;
   return {*formulas, formulas->add({kind, x.in(*formulas), y.in(*formulas)})};
 }
 
@@ -92,7 +102,7 @@ inline Host max(const Host &x, const Host &y) { return Host::combined(Formula::K
 inline Host ceilLog2(const Host &x) { return Host::combined(Formula::Kind::CeilLog2, x, x); }
 // clang-format on
 
-inline Host ceilDiv(const Host &x, const Host &y) { return (x + y - 1) / y; }
+inline Host ceilDiv(const Host &x, const Host &y) { return (x + (y - 1)) / y; }
 inline Host roundUp(const Host &x, int64_t unit) { return ceilDiv(x, unit) * unit; }
 /// `condition` is 0 or 1.
 inline Host select(const Host &condition, const Host &x, const Host &y) {

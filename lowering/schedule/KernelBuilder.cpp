@@ -293,6 +293,12 @@ void Ring::copyTo(const Expr &use, Value map, const Box &box,
                        box.column, box.fifth);
 }
 
+void Ring::copyRuns(const Expr &use, Value map, const Box &box, const Expr &run,
+                    Value buffer) const {
+  tile::CopyRunsOp::create(b, map, box.row, box.head, box.batch, buffer, stage(use), full,
+                           slot(use), b.i32(box.column), run);
+}
+
 void Ring::gather(const Expr &use, const Expr &addresses, const Expr &columns, Value buffer) const {
   tile::GatherRowsOp::create(b, addresses, b.i32(columns), buffer, stage(use), full, slot(use));
 }

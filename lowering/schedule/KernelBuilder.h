@@ -144,6 +144,8 @@ public:
   void copy(const Expr &use, Value map, const Box &box, Value buffer,
             const Expr &producer = 0) const;
   void copyTo(const Expr &use, Value map, const Box &box, const KernelBuilder::Stage &to) const;
+  /// Likewise by `tile.copy_runs`; the box's row and batch are tiles.
+  void copyRuns(const Expr &use, Value map, const Box &box, const Expr &run, Value buffer) const;
   /// Likewise by `tile.gather_rows`.
   void gather(const Expr &use, const Expr &addresses, const Expr &columns, Value buffer) const;
   void awaitFull(const Expr &use) const { await(full, use, 0); }
@@ -181,6 +183,8 @@ constexpr int64_t kWarpsPerBlock = 8;
 /// Residents that leave such a kernel 64 registers. Left alone, ptxas may spill to stay under
 /// fewer.
 constexpr int64_t kRoomyResidents = 4;
+/// How many of such a kernel's warps fill the GPU.
+inline Host residentWarps(Formulas &host) { return host[Quantity::Multiprocessors] * 64; }
 /// A role for such a kernel, which needs ceilDiv(units, kWarpsPerBlock) blocks.
 void addWarpRole(KernelBuilder &b, StringRef title, const Host &units,
                  function_ref<void(Expr unit, Expr warp)> body);

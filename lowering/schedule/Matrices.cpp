@@ -16,14 +16,16 @@ StringRef titleOf(Role matrix) {
   return matrix == Role::Q ? "Q" : matrix == Role::K ? "K" : matrix == Role::V ? "V" : "dO";
 }
 
+Expr bytesAlong(KernelBuilder &b, const HostOperand &tensor, int64_t dimension, const Expr &index) {
+  return emit<arith::MulIOp>(index.i64() & UINT32_MAX, b.arg64(tensor.stride(dimension)));
+}
+
 Expr rowAddress(KernelBuilder &b, Role matrix, const Sequence &sequence, const Expr &head,
                 const Expr &row) {
   HostOperand tensor = b.host[matrix];
-  auto bytes = [&](const Expr &index, int64_t dimension) {
-    return emit<arith::MulIOp>(index.i64() & UINT32_MAX, b.arg64(tensor.stride(dimension)));
-  };
-  return b.arg64(tensor.address()) + bytes(sequence.index, 0) + bytes(head, 1) +
-         bytes(sequence.along(axisOf(matrix)).start + row, 2);
+  return b.arg64(tensor.address()) + bytesAlong(b, tensor, 0, sequence.index) +
+         bytesAlong(b, tensor, 1, head) +
+         bytesAlong(b, tensor, 2, sequence.along(axisOf(matrix)).start + row);
 }
 
 void Slices::store(KernelBuilder &b, Type element, const Expr &slice, const Expr &sums,
@@ -46,10 +48,10 @@ TensorMapOf<Host> describeMatrix(Formulas &host, Role matrix, Value buffer) {
   auto type = cast<tile::BufferType>(buffer.getType());
   HostOperand tensor = host[matrix], q = host[Role::Q];
   // An empty tensor is never read, but its map must be valid.
-  Host hasRows = 0 < tensor.size(2);
+  Host hasRows = 0 < min(tensor.size(0), tensor.size(2));
   Host anyAddress = select(0 < q.size(2), q.address(), host[Quantity::WorkspaceAddress]);
   return {select(hasRows, tensor.address(), anyAddress),
-          {tensor.size(3), max(tensor.size(2), 1), tensor.size(1), tensor.size(0)},
+          {tensor.size(3), max(tensor.size(2), 1), tensor.size(1), max(tensor.size(0), 1)},
           {type.getPanelColumns(), type.getRows(), 1, 1, 1},
           {hasRows * tensor.stride(2), hasRows * tensor.stride(1), hasRows * tensor.stride(0)}};
 }

@@ -11,6 +11,8 @@ int64_t columnsOf(const Program &program, Role matrix);
 /// Of Q, K, V or dO, for messages.
 StringRef titleOf(Role matrix);
 
+/// The offset of an index, not negative, along one dimension.
+Expr bytesAlong(KernelBuilder &b, const HostOperand &tensor, int64_t dimension, const Expr &index);
 /// Also for LSE. `head` and `row`, which counts within the sequence, may be tiles.
 Expr rowAddress(KernelBuilder &b, Role matrix, const Sequence &sequence, const Expr &head,
                 const Expr &row);

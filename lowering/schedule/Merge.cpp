@@ -49,8 +49,8 @@ Kernel buildSplitMerge(ModuleOp module, const Program &program, const Program *a
   int64_t chunks = llvm::divideCeilSigned(program.vHeadDim(), kColumns);
   Host heads = host[Quantity::Heads], perQuery = host[Quantity::Batch] * heads * chunks;
   // Most sequences of a large batch have one query, so there a warp takes all of a sequence's.
-  Host queryWarps = min(min(host[Quantity::QLen], kMostDecodeQueries),
-                        ceilDiv(host[Quantity::Multiprocessors] * 64, perQuery));
+  Host queryWarps =
+      min(min(host[Quantity::QLen], kMostDecodeQueries), ceilDiv(residentWarps(host), perQuery));
   Host units = perQuery * queryWarps * isNeeded;
   addWarpRole(b, "columns of a row", units, [&](const Expr &unit, const Expr &) {
     Expr chunk = unit % chunks, column = chunk * kColumns + b.lanes(kColumns);

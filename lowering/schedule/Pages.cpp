@@ -2,34 +2,82 @@
 
 namespace attnc {
 
+std::pair<Expr, Expr> PagedTile::locate(KernelBuilder &b, const Expr &row,
+                                        const Expr &isRead) const {
+  HostOperand table = b.host[Role::PageTable];
+  Expr pageSize = b.arg32(b.host[Role::K].size(2)), key = firstKey + row, entry = key / pageSize;
+  Expr address = b.arg64(table.address()) + bytesAlong(b, table, 0, item.sequence.index) +
+                 bytesAlong(b, table, 1, entry);
+  return {b.loadInput(address, isRead, b.i32(-1)), key - entry * pageSize};
+}
+
+Expr PagedTile::seenBits(KernelBuilder &b, const Expr &word, const Expr &isRead) const {
+  return b.load(plan.seenWord(b, item.sequence.index, item.head, firstKey / plan.inner.block, word),
+                isRead & isPartial, b.i32(-1));
+}
+
+Expr PagedTile::isWhole(KernelBuilder &b) const {
+  Expr isInside = keys >= plan.inner.block;
+  if (!plan.seenKeys)
+    return isInside;
+  Expr word = b.lanes();
+  return isInside &
+         ~b.any(unequal(seenBits(b, word, isInside & (word < plan.seenWordsPerTile())), -1));
+}
+
 Expr PagedTile::addresses(KernelBuilder &b, Role matrix, Value buffer,
                           const Expr &firstColumn) const {
-  HostOperand cache = b.host[matrix], table = b.host[Role::PageTable];
-  auto bytes = [&](const Expr &index, const Host &stride) {
-    return (index.i64() & UINT32_MAX) * b.arg64(stride);
-  };
+  HostOperand cache = b.host[matrix];
   int64_t elementBytes =
       cast<tile::BufferType>(buffer.getType()).getElement().getIntOrFloatBitWidth() / 8;
-  Expr pages = b.arg64(table.address()) + bytes(item.sequence.index, table.stride(0));
-  Expr origin = b.arg64(cache.address()) + bytes(item.kvHead, cache.stride(1)) +
+  Expr origin = b.arg64(cache.address()) + bytesAlong(b, cache, 1, item.kvHead) +
                 (b.i32(firstColumn) * elementBytes).i64();
-  Expr count = min(keys, plan.inner.block), pageSize = b.arg32(cache.size(2));
+  Expr count = min(keys, plan.inner.block);
   return map({b.gatheredRows(buffer)},
              [&](ArrayRef<Expr> v) {
-               Expr row = v[0], key = firstKey + row, isRead = row < count, entry = key / pageSize;
-               Expr page = b.loadInput(pages + bytes(entry, table.stride(1)), isRead, b.i32(-1));
-               isRead = within(page, b.arg32(cache.size(0)));
-               if (plan.seenKeys) {
-                 Expr word = plan.seenWord(b, item.sequence.index, item.head,
-                                           firstKey / plan.inner.block, row / 32);
-                 Expr bits = b.load(word, (row < count) & isPartial, b.i32(-1));
-                 isRead = isRead & unequal((bits >> row % 32) & 1, 0);
-               }
-               Expr offset =
-                   bytes(page, cache.stride(0)) + bytes(key - entry * pageSize, cache.stride(2));
+               Expr row = v[0];
+               auto [page, inPage] = locate(b, row, row < count);
+               Expr isRead = within(page, b.arg32(cache.size(0)));
+               if (plan.seenKeys)
+                 isRead = isRead & unequal((seenBits(b, row / 32, row < count) >> row % 32) & 1, 0);
+               Expr offset = bytesAlong(b, cache, 0, page) + bytesAlong(b, cache, 2, inPage);
                return Exprs{select(isRead, origin + offset, 0)};
              })
       .front();
+}
+
+PageSource::PageSource(KernelBuilder &b, const Program &program, Role matrix, Value buffer)
+    : b(b), matrix(matrix), columns(columnsOf(program, matrix)), buffer(buffer) {
+  // The swizzle repeats after this many rows.
+  constexpr int64_t kFewestRows = 8;
+  HostOperand cache = b.host[matrix];
+  int64_t rows = cast<tile::BufferType>(buffer.getType()).getRows();
+  for (int64_t tried = kFewestRows; rows % tried == 0; tried *= 2)
+    run = max(run, (1 - (cache.size(2) / tried * tried < cache.size(2))) * tried);
+  run = run * (0 < cache.size(0));
+  TensorMapOf<Host> layout = describeMatrix(b.host, matrix, buffer);
+  layout.box[1] = max(run, kFewestRows);
+  map = b.tensorMap(layout);
+}
+
+void PageSource::load(const Ring &ring, const Expr &use, const PagedTile &tile,
+                      const Expr &firstColumn, function_ref<void()> acquire) const {
+  Expr row = b.lanes() * b.arg32(run), hasRuns = b.arg32(run) > 0;
+  std::pair place = tile.locate(b, row, hasRuns & (row < min(tile.keys, tile.plan.inner.block)));
+  b.when(
+      hasRuns & tile.isWhole(b), {},
+      [&] {
+        acquire();
+        // TMA gives zeros for a page outside the cache.
+        Expr page = clamp(place.first, -1, b.arg32(b.host[matrix].size(0)));
+        ring.copyRuns(use, map, {place.second, tile.item.kvHead, page, {}, firstColumn},
+                      b.arg32(run), buffer);
+      },
+      [&] {
+        Expr addresses = tile.addresses(b, matrix, buffer, firstColumn);
+        acquire();
+        ring.gather(use, addresses, columns - b.i32(firstColumn), buffer);
+      });
 }
 
 } // namespace attnc

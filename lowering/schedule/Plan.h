@@ -42,7 +42,7 @@ struct Plan {
   Expr classWord(KernelBuilder &b, const Expr &row, const Expr &word) const;
   Expr orderField(KernelBuilder &b, const Expr &row, OrderField field) const;
   Expr classOf(KernelBuilder &b, const Expr &row, const Expr &tile, const Expr &isReal) const;
-  Host keyTiles(Formulas &host) const { return ceilDiv(host[Quantity::KvLen], inner.block); }
+  Host keyTiles(Formulas &host) const { return inner.ofLongest(host); }
   int64_t seenWordsPerTile() const { return llvm::divideCeilSigned(inner.block, 32); }
   Expr seenWord(KernelBuilder &b, const Expr &sequence, const Expr &head, const Expr &tile,
                 const Expr &word) const;

@@ -246,7 +246,7 @@ private:
       b.kernel.setResidents(kRoomyResidents);
     // A warp takes a word of tiles, or only a byte if that is needed to fill the GPU.
     Host words = plan.tables() * plan.rows * plan.rowWords;
-    Host unitBytes = select(words < host[Quantity::Multiprocessors] * 64, 1, 4);
+    Host unitBytes = select(words < residentWarps(host), 1, 4);
     Host units = words * 4 / unitBytes;
     addWarpRole(b, "tiles of a row", units, [&](const Expr &unit, const Expr &) {
       Expr bytes = b.arg32(unitBytes), rowBytes = b.arg32(plan.rowWords * 4),

@@ -80,7 +80,7 @@ Kernel buildSeenKeysKernel(ModuleOp module, const Program &program, const Plan &
   b.kernel.setResidents(kRoomyResidents);
   Host batch = host[Quantity::Batch], lists = plan.headTables * batch, tiles = plan.keyTiles(host);
   // Few tiles need any work, so a warp takes several once the GPU is full.
-  Host warpsPerList = min(tiles, ceilDiv(host[Quantity::Multiprocessors] * 64, lists));
+  Host warpsPerList = min(tiles, ceilDiv(residentWarps(host), lists));
   addWarpRole(b, "tiles of keys", lists * warpsPerList, [&](const Expr &unit, const Expr &) {
     Expr warps = b.arg32(warpsPerList), list = unit / warps, tile = unit % warps;
     Sequence sequence = Sequence::load(b, list % b.arg32(batch), program.storage());

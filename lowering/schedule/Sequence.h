@@ -63,8 +63,7 @@ struct Tiling {
   };
   /// A packed batch ignores `sequence`, and finds it from the slot.
   Tile locate(KernelBuilder &b, const Expr &sequence, const Expr &slot) const;
-
-private:
+  /// The tiles of the longest sequence, at most.
   Host ofLongest(Formulas &host) const { return ceilDiv(host[lengthAlong(axis)], block); }
 };
 

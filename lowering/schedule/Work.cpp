@@ -2,35 +2,35 @@
 
 namespace attnc {
 
-SmallVector<Expr *> WorkItem::fields(int64_t count) {
+SmallVector<Expr *> WorkItem::fields(bool isListed) {
   Extent &q = sequence.q, &kv = sequence.kv;
-  SmallVector<Expr *> all = {&tiles,     &firstRow,    &rows,      &head,           &heads,
-                             &kvHead,    &planRow,     &firstWord, &sequence.index, &q.start,
-                             &q.length,  &q.offset,    &q.whole,   &kv.start,       &kv.length,
-                             &kv.offset, &kv.whole,    &part,      &skipped,        &isLast,
-                             &rowBits,   &firstPartial};
-  all.truncate(count);
+  SmallVector<Expr *> all = {&tiles,     &firstRow, &rows,      &head,           &heads,
+                             &kvHead,    &planRow,  &firstWord, &sequence.index, &q.start,
+                             &q.length,  &q.offset, &q.whole,   &kv.start,       &kv.length,
+                             &kv.offset, &kv.whole, &part,      &skipped,        &isLast};
+  if (isListed)
+    all.append({&rowBits, &firstPartial});
   return all;
 }
 
-void WorkItem::write(KernelBuilder &b, Value words, const Expr &slot, int64_t count) const {
+void WorkItem::write(KernelBuilder &b, Value words, const Expr &slot) const {
   WorkItem copy = *this;
-  for (auto [index, field] : llvm::enumerate(copy.fields(count)))
+  for (auto [index, field] : llvm::enumerate(copy.fields(true)))
     if (!field->isNull())
-      b.write(*field, words, slot * count + index);
+      b.write(*field, words, slot * kWords + index);
 }
 
-WorkItem WorkItem::read(KernelBuilder &b, Value words, const Expr &slot, int64_t count) {
+WorkItem WorkItem::read(KernelBuilder &b, Value words, const Expr &slot, bool isListed) {
   WorkItem item;
-  for (auto [index, field] : llvm::enumerate(item.fields(count)))
-    *field = b.read(words, slot * count + index);
+  for (auto [index, field] : llvm::enumerate(item.fields(isListed)))
+    *field = b.read(words, slot * kWords + index);
   return item;
 }
 
-void WorkItem::split(const Expr &splits) {
-  Expr turn = (part + head) % splits, each = tiles / splits, longer = tiles - each * splits;
-  skipped = each * turn + min(turn, longer);
-  tiles = each + (turn < longer).i32();
+void WorkItem::takeRun(const Expr &run, const Expr &splits) {
+  Expr each = tiles / splits, longer = tiles - each * splits;
+  skipped = each * run + min(run, longer);
+  tiles = each + (run < longer).i32();
 }
 
 WorkOrder::WorkOrder(const Plan &plan, Formulas &host, const Host &columnsPerSequence)
@@ -170,11 +170,10 @@ std::pair<Expr, Expr> HeadPacking::splitRow(KernelBuilder &b, const WorkItem &it
                                             const Expr &tileRow) const {
   if (!isAllowed)
     return {item.head, item.firstRow + tileRow};
-  if (!item.rowBits.isNull())
-    return {item.head + (tileRow >> item.rowBits),
-            item.firstRow + (tileRow & ((1 << item.rowBits) - 1))};
-  return {item.head + (tileRow >> b.arg32(rowBits)),
-          item.firstRow + (tileRow & b.arg32((1 << rowBits) - 1))};
+  bool isListed = !item.rowBits.isNull();
+  Expr bits = isListed ? item.rowBits : b.arg32(rowBits);
+  Expr lastRow = isListed ? (1 << bits) - 1 : b.arg32((1 << rowBits) - 1);
+  return {item.head + (tileRow >> bits), item.firstRow + (tileRow & lastRow)};
 }
 
 Rows HeadPacking::rowsOf(KernelBuilder &b, const Expr &team, const Site &site, const WorkItem &item,

@@ -25,17 +25,19 @@ struct WorkItem {
   /// Partials, or -1 if its results are final.
   Expr rowBits, firstPartial;
 
-  /// Narrows it to its `part` of the tiles. The parts rotate, for heads with few tiles each.
-  void split(const Expr &splits);
+  /// Narrows it to one of `splits` nearly equal runs of its tiles.
+  void takeRun(const Expr &run, const Expr &splits);
+  /// To the run of its `part`. The parts rotate, for heads with few tiles each.
+  void split(const Expr &splits) { takeRun((part + head) % splits, splits); }
 
-  /// The second counts a WorkList's fields too.
-  static constexpr int64_t kWords = 20, kListedWords = 22;
-  void write(KernelBuilder &b, Value words, const Expr &slot, int64_t count = kWords) const;
+  /// A multiple of 4, for vector loads.
+  static constexpr int64_t kWords = 24;
+  void write(KernelBuilder &b, Value words, const Expr &slot) const;
   /// Fields that end up unused cost nothing.
-  static WorkItem read(KernelBuilder &b, Value words, const Expr &slot, int64_t count = kWords);
+  static WorkItem read(KernelBuilder &b, Value words, const Expr &slot, bool isListed = false);
 
 private:
-  SmallVector<Expr *> fields(int64_t count);
+  SmallVector<Expr *> fields(bool isListed);
 };
 
 /// Numbers the items of a call in the order in which they are handed out. A column is all the rows

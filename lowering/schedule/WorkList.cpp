@@ -10,7 +10,7 @@ using tile::kWarpThreads;
 
 /// Left to itself, it aims at this many items for each block, so that the last ones end close
 /// together, but gives a split no fewer tiles than it takes to fill a pipeline.
-constexpr int64_t kItemsPerBlock = 4, kFewestTiles = 2;
+constexpr int64_t kItemsPerBlock = 2, kFewestTiles = 2;
 
 /// Sums over the threads of a block of single warps, from one round to the next.
 struct RunningSum {
@@ -52,8 +52,8 @@ WorkList::WorkList(const Program &program, const Plan &plan, const Taker &taker,
   Host splits = host[Quantity::Splits], blocks = host[Quantity::Multiprocessors];
   tilesPerSplit = ceilDiv(host[Quantity::SplitSize], plan.inner.block);
   Host isFixed = 0 < tilesPerSplit + splits;
-  mostSplits = select(0 < tilesPerSplit, ceilDiv(tiles, tilesPerSplit),
-                      select(isFixed, min(splits, tiles), ceilDiv(tiles, kFewestTiles)));
+  Host mostSplits = select(0 < tilesPerSplit, ceilDiv(tiles, tilesPerSplit),
+                           select(isFixed, min(splits, tiles), ceilDiv(tiles, kFewestTiles)));
   wantedItems = blocks * taker.residents * kItemsPerBlock;
   // Unless the caller fixes them, splits add no more than the wanted items.
   auto whenSplit = [&](const Host &whole, const Host &added) {
@@ -197,9 +197,7 @@ WorkList::Splits WorkList::splitsOf(KernelBuilder &b, const Expr &sequence) cons
 /// Also moves `firstWord` up to the split's first tile, 32 words at a time.
 void WorkList::narrow(KernelBuilder &b, WorkItem &item, const Expr &split,
                       const Expr &splits) const {
-  Expr each = item.tiles / splits, longer = item.tiles - each * splits;
-  item.skipped = each * split + min(split, longer);
-  item.tiles = each + (split < longer).i32();
+  item.takeRun(split, splits);
   if (!plan.isNeeded)
     return;
   Expr advanced = b.i32(1);

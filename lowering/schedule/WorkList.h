@@ -66,7 +66,7 @@ private:
   const Plan &plan;
   Taker taker;
   Host header, entries, sequences;
-  Host tilesPerSplit, mostSplits, wantedItems, partialRows;
+  Host tilesPerSplit, wantedItems, partialRows;
 
   /// How a sequence's queries and heads divide into tiles.
   struct Shape {

@@ -88,6 +88,20 @@ TEST_P(LaunchTest, SizesThatWouldOverflowAnAddressAreRefused) {
   }
 }
 
+TEST_P(LaunchTest, AReportReadsNothingOutsideThePlan) {
+  Bundle changed = *attnc_output_bundle(compile(kWindow).get())->contents;
+  Variant &variant = changed.variants[0];
+  variant.plan.rowBytes = variant.plan.bytes;
+  attnc_bundle bundle{std::make_shared<Bundle>(changed)};
+  attnc_module_free(module);
+  ASSERT_THAT(attnc_module_load(device, &bundle, &module), IsOk());
+  attnc_plan plan = filledPlan();
+  call.plan = &plan;
+  attnc_tile_report report{sizeof report};
+  EXPECT_THAT(attnc_plan_report(module, &call, &report),
+              FailsWith(ATTNC_INVALID_BUNDLE, "its classes do not fit its plan"));
+}
+
 TEST_P(LaunchTest, FreeingAModuleUnloadsItsCode) {
   EXPECT_GT(cudaCalls().loadedLibraries, 0);
   attnc_module_free(module);

@@ -1,5 +1,6 @@
 """Short queries with split keys, batches that mix them with long ones, and merging."""
 
+import json
 import os
 import random
 
@@ -10,6 +11,7 @@ from support import (
     assert_accurate,
     example,
     example_bindings,
+    example_path,
     generator,
     packed,
     paged,
@@ -223,6 +225,25 @@ def test_a_ring_counts_the_sink_once(device, layout, dtype):
         for plain in (False, True)
     )
     assert_accurate([device.get(x) for x in merged], *references)
+
+
+def test_the_backward_pass_cannot_omit_the_sink(device):
+    with pytest.raises(attnc.Error, match="the backward pass cannot omit the sink"):
+        device.gradients(example("sinks"), *qkv(1, 2, 3, 40, 64), sinks=np.ones(2), omit_sink=True)
+
+
+def test_the_driver_splits_short_queries_over_a_cache(device, driver, tmp_path):
+    inputs, sinks = qkv(1, 2, 3, 700, 64), np.array([4.0, 5])
+    flags = [example_path("sinks"), "--dtype=fp16", "--align=end", f"--device={device.name}"]
+    for name, array in zip(("q", "k", "v", "sinks"), (*inputs, sinks), strict=True):
+        np.save(tmp_path / f"{name}.npy", array)
+    flags += ["--q=q.npy", "--k=k.npy", "--v=v.npy", "--bind=sinks=sinks.npy", "--out=out.npy"]
+    assert "decode" in json.loads(driver("run", *flags, "--json").stdout)
+    assert "decode" not in json.loads(driver("run", *flags, "--json", "--block-m=64").stdout)
+
+    driver("run", *flags, "--split-size=256", "--omit-sink")
+    expected, _ = device.run(example("causal"), *inputs, align="end", split_size=256)
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), expected)
 
 
 def test_merging_ignores_the_output_of_an_empty_part(device):

@@ -163,6 +163,14 @@ def test_an_empty_cache(device, batch, q_len):
     assert (lse == -np.inf).all()
 
 
+def test_a_cache_without_pages_reads_as_zeros(device):
+    q, cache = np.ones((1, 2, 20, 64), np.float16), np.ones((0, 16, 2, 64), np.float16)
+    options = {"page_table": np.zeros((1, 16), np.int32), "kv_lens": np.array([256])}
+    out, lse = device.run(example("full"), q, cache, cache, **options)
+    assert (out == 0).all()
+    np.testing.assert_allclose(lse, np.log(256), rtol=1e-6)
+
+
 @pytest.mark.parametrize("decode", [False, True])
 def test_block_lists_offsets_and_dropout(device, decode):
     inputs, options = ragged([1, 130, 5], [300, 200, 64])

@@ -90,6 +90,14 @@ protected:
     return &kept.emplace_back(upload(host));
   }
 
+  /// Words of every magnitude.
+  std::vector<int32_t> junk(size_t count) {
+    std::vector<int32_t> words(count);
+    for (int32_t &word : words)
+      word = static_cast<int32_t>(random()) >> (random() % 32);
+    return words;
+  }
+
   void drawInputs(const Shape &shape) {
     for (attnc_tensor *tensor : {&q, &k, &v, &out})
       *tensor = upload(HostTensor::random(ATTNC_BF16, shape, random));

@@ -35,13 +35,6 @@ protected:
   void overwrite(const attnc_tensor *tensor, const std::vector<int32_t> &values) {
     copy(tensor->data, values.data(), 4 * values.size());
   }
-
-  std::vector<int32_t> junk(size_t count) {
-    std::vector<int32_t> words(count);
-    for (int32_t &word : words)
-      word = static_cast<int32_t>(random()) >> (random() % 32);
-    return words;
-  }
 };
 ATTNC_ON_BOTH_DEVICES(InferenceTest);
 

@@ -86,11 +86,8 @@ TEST_P(PlanTest, OrdersTheLongestRowsFirst) {
 
 TEST_P(PlanTest, GarbageNeverHangsOrReadsOutside) {
   std::vector<char> expected = prepare();
-  std::vector<int32_t> words(plan.bytes / 4);
   for (int round = 0; round < 12; ++round) {
-    for (int32_t &word : words)
-      word = static_cast<int32_t>(random()) >> (random() % 32);
-    copy(plan.memory, words.data(), plan.bytes);
+    copy(plan.memory, junk(plan.bytes / 4).data(), plan.bytes);
     forward();
   }
   ASSERT_THAT(attnc_plan_fill(module, &call, &plan), IsOk());

@@ -41,6 +41,21 @@ TEST_F(TuningTest, OnlyTheSameProblemWithOpenTilesFindsAResult) {
   EXPECT_NE(planned({}, "def mask(b, h, q, kv): return kv <= q").block_n, 48);
 }
 
+TEST_F(TuningTest, TheKernelCacheFollowsANewResult) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread runs yet.
+  setenv("ATTNC_CACHE_DIR", (folder / "kernels").c_str(), 1);
+  auto blockNAndWasCached = [] {
+    Owned<attnc_output> output = compile(kWindow, {.use_cache = 1});
+    attnc_bundle_info info{sizeof info};
+    EXPECT_THAT(attnc_bundle_get_info(attnc_output_bundle(output.get()), &info), IsOk());
+    return std::pair(info.block_n, attnc_output_was_cached(output.get()));
+  };
+  EXPECT_EQ(blockNAndWasCached(), std::pair(planned().block_n, 0));
+  ASSERT_THAT(remember({.block_n = 48}), IsOk());
+  EXPECT_EQ(blockNAndWasCached(), std::pair(48, 0));
+  EXPECT_EQ(blockNAndWasCached(), std::pair(48, 1));
+}
+
 TEST_F(TuningTest, EachPassHasItsOwnResult) {
   ASSERT_THAT(remember({.block_n = 48, .backward = 1, .bwd_block_m = 32}), IsOk());
   EXPECT_EQ(planned({.backward = 1}).bwd_block_m, 32);

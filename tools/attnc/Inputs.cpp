@@ -184,9 +184,12 @@ void Inputs::drawPages() {
 
 Form Inputs::form() const {
   bool isShort = longest(0) <= kMostDecodeQueries;
-  bool decodes = settings.decode || settings.splitSize || settings.omitsSink ||
-                 (isPaged() ? isShort || isPacked()
-                            : isShort && settings.splits && !settings.wantsGradients());
+  // The tile options would not apply to the kernel for short queries.
+  bool hasTiles = std::ranges::any_of(settings.tiles, &std::optional<int32_t>::has_value);
+  bool wantsSplits = settings.splits || (longest(1) > longest(0) && !hasTiles);
+  bool decodes =
+      settings.decode || settings.splitSize || settings.omitsSink ||
+      (isPaged() ? isShort || isPacked() : isShort && wantsSplits && !settings.wantsGradients());
   return {headDim, vHeadDim, isPacked(), isPaged(), decodes};
 }
 

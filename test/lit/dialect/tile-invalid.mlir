@@ -443,6 +443,20 @@ tile.kernel @k {
 // -----
 
 tile.kernel @k {
+^bb0(%map: !tile.tensor_map):
+  %a = tile.alloc "a" : !tile.buffer<1, 32, 64, bf16>
+  %full = tile.alloc "full" : !tile.barriers<1, arrivals 1>
+  tile.role "r" teams 1 warps 1 {
+  ^bb0(%i: i32):
+    %p = builtin.unrealized_conversion_cast %i : i32 to !tile.reg<1, 32, i64, lanes>
+    // expected-error@+1 {{from i32 coordinates in each lane}}
+    tile.copy_runs %map[%p, %i, %p] from %i by %i to %a[%i] signals %full[%i] : !tile.reg<1, 32, i64, lanes>, !tile.reg<1, 32, i64, lanes>, !tile.buffer<1, 32, 64, bf16>, !tile.barriers<1, arrivals 1>
+  }
+}
+
+// -----
+
+tile.kernel @k {
   %a = tile.alloc "a" : !tile.buffer<1, 48, 64, bf16>
   tile.role "r" teams 1 warps 1 {
   ^bb0(%i: i32):
