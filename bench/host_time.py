@@ -33,7 +33,7 @@ def soft_cap(score: Any, b: Any, h: Any, q: Any, kv: Any) -> Any:
     return 30 * torch.tanh(score / 30)
 
 
-def normal(length: int, learns: bool = False) -> torch.Tensor:
+def normal(length: int, learns: bool = False) -> Any:
     shape = 1, HEADS, length, DIM
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda", requires_grad=learns)
 
@@ -64,13 +64,12 @@ def later_calls() -> None:
     q, k, v = (normal(256) for _ in range(3))
     leaves = [normal(256, learns=True) for _ in range(3)]
     bshd = [x.transpose(1, 2).contiguous() for x in (q, k, v)]
-    flex, mask = (
-        attnc.flex.flex_attention,
-        attnc.flex.create_block_mask(causal, None, None, 256, 256),
-    )
+    flex: Any = attnc.flex.flex_attention
+    mask = attnc.flex.create_block_mask(causal, None, None, 256, 256)
     attend = attnc.load(Path(__file__).parents[1] / "examples" / "causal.attn")
     token, caches = normal(1), itertools.cycle([normal(length) for length in range(256, 320)])
-    sdpa = torch.nn.functional.scaled_dot_product_attention
+    flash: Any = attnc.flash.flash_attn_func
+    sdpa: Any = torch.nn.functional.scaled_dot_product_attention
 
     def generate() -> Any:
         cache = next(caches)
@@ -82,7 +81,7 @@ def later_calls() -> None:
         "attnc.flex, forward and backward": lambda: torch.autograd.grad(
             flex(*leaves, soft_cap, mask), leaves, q
         ),
-        "attnc.flash": lambda: attnc.flash.flash_attn_func(*bshd, causal=True),
+        "attnc.flash": lambda: flash(*bshd, causal=True),
         "attnc.load": lambda: attend(q, k, v),
         "attnc.load, a new length at each call": generate,
         "PyTorch's SDPA": lambda: sdpa(q, k, v, is_causal=True),
@@ -107,7 +106,7 @@ def main() -> None:
         first_call("attnc.flex, first", attnc.flex.flex_attention, attnc.flex.create_block_mask)
         later_calls()
         if with_flex:
-            compiled = torch.compile(torch_flex.flex_attention, dynamic=False)
+            compiled: Any = torch.compile(torch_flex.flex_attention, dynamic=False)
             first_call("FlexAttention, first", compiled, torch_flex.create_block_mask)
             qkv = [normal(256) for _ in range(3)]
             mask = torch_flex.create_block_mask(causal, None, None, 256, 256)

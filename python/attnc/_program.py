@@ -1,5 +1,6 @@
 """A program, compiled on demand for each dtype and head size that it meets."""
 
+import copy
 import ctypes
 import functools
 import hashlib
@@ -54,8 +55,9 @@ class Attention:
             else contents.decode(errors="backslashreplace")
         )
         """What names the program in PyTorch's graphs, and so in every process."""
-        if (first := _BY_KEY.setdefault(self._key, self)) is not self:
-            self._twin = first  # keeps the key known for as long as this lives
+        bare = copy.copy(self)  # shares the kernels, but not the defaults and their tensors
+        bare._defaults = {}
+        self._registered = _BY_KEY.setdefault(self._key, bare)
 
     def __call__(
         self,
@@ -257,7 +259,7 @@ def compile(source: str, /, **defaults: Any) -> Attention:
 
 @functools.lru_cache(maxsize=1024)
 def by_key(key: str) -> Attention:
-    """From a program's text, or a loaded bundle's key. Its defaults are not to be used."""
+    """From a program's text, or a loaded bundle's key."""
     if (found := _BY_KEY.get(key)) is not None:
         return found
     if key.startswith(_BUNDLE_KEY):

@@ -158,6 +158,13 @@ def test_a_bundle_compiles(where, driver, tmp_path):
     assert_compiles(lambda x: attend(x, x, x), leaf(where, 1, 2, 30, 32).detach())
 
 
+def test_a_programs_defaults_do_not_reach_its_text(where):
+    source, x = WINDOW + "# another key", leaf(where, 1, 2, 30, 32).detach()
+    narrow = attnc.compile(source, window=3)
+    assert_same(_ops.attend(source, x, x, x), _ops.attend(WINDOW, x, x, x))
+    assert_compiles(lambda x: narrow(x, x, x), x, backend="eager")
+
+
 def test_a_compiled_call_names_its_fault(where):
     x = leaf(where, 1, 2, 30, 32).detach()
     compiled = torch.compile(lambda: _ops.attend(WINDOW, x, x, x, widow=3), backend="aot_eager")
@@ -323,6 +330,7 @@ def test_a_graph_replays_autograd_with_new_inputs_and_dropout(gpu):
 
 def test_reduce_overhead(gpu):
     torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
     compiled = torch.compile(learn, fullgraph=True, mode="reduce-overhead")
     for _ in range(4):
         torch.compiler.cudagraph_mark_step_begin()
