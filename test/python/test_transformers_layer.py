@@ -1,0 +1,142 @@
+"""The two functions that transformers calls, with the arguments that few models pass."""
+
+import gc
+import math
+import weakref
+from types import SimpleNamespace
+
+import pytest
+
+import attnc
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("attnc.transformers")
+
+attention = transformers.AttentionInterface()["attnc"]
+make_mask = transformers.AttentionMaskInterface()["attnc"]
+BEHIND = torch.arange(20)[:, None] + 4 - torch.arange(24)
+
+
+def inputs(place="cpu"):
+    torch.manual_seed(0)
+    return [torch.randn(2, 2, n, 32, device=place) for n in (20, 24, 24)]
+
+
+def assert_attends(qkv, mask, terms, module=None, **keywords):
+    q, k, v = (x.double().cpu() for x in qkv)
+    if terms.dtype == torch.bool:
+        terms = torch.where(terms, 0, -math.inf)
+    truth = ((q @ k.mT / math.sqrt(32) + terms.cpu()).softmax(-1) @ v).transpose(1, 2)
+    out, weights = attention(module, *qkv, mask, **keywords)
+    assert weights is None
+    assert out.is_contiguous()
+    torch.testing.assert_close(out.double().cpu(), truth, atol=2e-5, rtol=0)
+    return out, truth
+
+
+@pytest.mark.parametrize(
+    ("of_module", "keywords", "visible"),
+    [
+        (False, {}, BEHIND < 99),
+        (True, {}, BEHIND >= 0),
+        (True, {"is_causal": False, "sliding_window": 3}, BEHIND.abs() < 3),
+        (False, {"is_causal": True, "sliding_window": 3}, (BEHIND >= 0) & (BEHIND < 3)),
+    ],
+)
+def test_flags_stand_in_for_a_missing_mask(of_module, keywords, visible):
+    assert_attends(inputs(), None, visible, SimpleNamespace(is_causal=of_module), **keywords)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1, 24), (1, 2, 20, 30), (20, 24)])
+def test_a_prepared_mask_broadcasts_and_learns(shape):
+    qkv, terms = inputs(), torch.randn(shape, requires_grad=True)
+    results = assert_attends(qkv, terms, terms[..., :24])
+    ours, truth = (torch.autograd.grad(x.square().sum(), terms)[0] for x in results)
+    torch.testing.assert_close(ours, truth, atol=2e-5 * truth.abs().max().item(), rtol=0)
+
+
+def test_a_prepared_mask_may_change_and_is_not_kept():
+    qkv, mask = inputs(), (BEHIND >= 0)[None, None].clone()
+    assert_attends(qkv, mask, mask)
+    mask.fill_(True)
+    assert_attends(qkv, mask, mask)
+    kept = weakref.ref(mask)
+    del mask
+    gc.collect()
+    assert kept() is None
+
+
+def test_a_mask_keeps_the_offset_that_a_static_cache_advances():
+    offset = torch.tensor(4)
+    mask = make_mask(2, 20, 24, q_offset=offset)
+    offset += 20
+    assert_attends(inputs(), mask.to("cpu"), BEHIND >= 0)
+
+
+def test_a_mask_acts_as_eager_attentions_tensor():
+    mask = make_mask(2, 20, 24, q_offset=4)
+    eager = transformers.AttentionMaskInterface()["eager"](2, 20, 24, q_offset=4)
+    uses = [
+        lambda x: x[:, :, :5],
+        lambda x: torch.ones(24) + x,
+        lambda x: torch.cat([x, x], -1),
+        lambda x: x == 0,
+        lambda x: x.squeeze(1),
+        lambda x: x.to(torch.bool),
+    ]
+    with pytest.warns(UserWarning, match="dense"):
+        assert all(torch.equal(use(mask), use(eager)) for use in uses)
+
+
+def test_a_mask_that_cannot_be_traced_is_evaluated():
+    def visible(b, h, q, kv):
+        return torch.special.bessel_j0((q - kv).float()) > 0
+
+    with pytest.warns(UserWarning, match="dense.*bessel_j0"):
+        mask = make_mask(2, 20, 24, q_offset=4, mask_function=visible)
+    assert_attends(inputs(), mask, visible(0, 0, BEHIND, 0))
+
+
+def test_each_layer_may_choose_its_keys():
+    qkv, mask = inputs(), make_mask(2, 20, 24, q_offset=4)
+    for _ in range(2):
+        indices = torch.randint(-2, 26, (2, 20, 6), dtype=torch.int32)
+        indices[..., 0] = 0
+        chosen = (indices[..., None] == torch.arange(24)).any(2)[:, None]
+        assert_attends(qkv, mask, chosen & (BEHIND >= 0), indices=indices)
+
+
+def test_dropout_drops_its_share_of_the_weights(device):
+    place = "cuda" if device.name == "cuda" else "cpu"
+    q, v = torch.zeros(8, 2, 32, 32, device=place), torch.eye(32, device=place).repeat(8, 2, 1, 1)
+    first, second = (attention(None, q, q, v, None, dropout=0.25)[0] for _ in range(2))
+    assert not torch.equal(first, second)
+    assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
+    assert first[first != 0].tolist() == pytest.approx([1 / 24] * int((first != 0).sum()), 1e-4)
+
+
+STARTS = torch.tensor([0, 20, 40])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"output_attentions": True}, "output_attentions"),
+        ({"head_mask": torch.ones(2)}, "head_mask"),
+        ({"indices": STARTS}, "indices"),
+        ({"block_indices": STARTS}, "block_indices"),
+        ({"cache": object()}, "cache"),
+        ({"softcap": math.nan}, "softcap"),
+        ({"cu_seq_lens_q": STARTS}, "go together"),
+        ({"cu_seq_lens_q": STARTS, "cu_seq_lens_k": STARTS, "is_causal": True}, "as many queries"),
+        ({"position_bias": torch.zeros(1, 3, 20, 24)}, r"position_bias has shape \[1, 3"),
+        ({"s_aux": torch.zeros(3)}, "s_aux"),
+        ({"attention_mask": torch.zeros(2, 1, 20, 23)}, "attention_mask has shape"),
+        ({"attention_mask": torch.ones(2, 1, 20, 24, dtype=torch.int64)}, "bool or float"),
+        ({"attention_mask": [1]}, "not a list"),
+    ],
+)
+def test_refusals(keywords, message):
+    with pytest.raises(attnc.Error, match=message):
+        attention(None, *inputs(), **{"attention_mask": None, **keywords})
