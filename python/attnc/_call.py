@@ -175,7 +175,7 @@ class Call:
         self, dtype: str, learned: list[str], learned_dtype: str, arguments: Arguments
     ) -> dict[str, Any]:
         """Allocates "dq", "dk" and "dv" unless they have a place, and each "grad.NAME"."""
-        results = {}
+        results: dict[str, Any] = {}
         for name in ("dq", "dk", "dv"):
             if (place := arguments.get(INTO + name)) is None:
                 results |= self._allocate({name: dtype})

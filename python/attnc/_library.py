@@ -40,7 +40,8 @@ for _schema in (
 
 def encode(arguments: Arguments, learned: tuple[str, ...] | None) -> tuple[Any, ...]:
     """The operators' last four arguments. Dynamo traces this."""
-    tensors, integers, floats, constants = {}, {}, {}, {}
+    tensors, integers, floats = {}, {}, {}
+    constants: Arguments = {}
     for name, value in arguments.items():
         if isinstance(value, torch.Tensor):
             tensors[name] = value

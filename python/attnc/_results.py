@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 LEARNED = "grad."
 """Comes before a parameter's name in that of its gradient."""
 
-_ROWS_AND_COLUMNS = {"out": "qv", "dq": "qq", "dk": "kk", "dv": "vv"}
+_ROWS_AND_COLUMNS = {"out": ("q", "v"), "dq": ("q", "q"), "dk": ("k", "k"), "dv": ("v", "v")}
 
 
 def padded(size: int) -> int:
