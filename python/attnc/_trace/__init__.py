@@ -70,7 +70,7 @@ def trace(
             reach.visit_callable(function)
     except Exception:  # also from a property, an empty cell, or a function that reaches itself
         return _run(functions, Session((), device), _programs)[0]
-    key, count = (device, *reach.key), len(reach.tensors)
+    key, count = (device, torch.is_grad_enabled(), *reach.key), len(reach.tensors)
     if (recipe := _recipes.get(key)) and (traced := recipe.follow(reach.tensors)):
         return traced
     session = Session(reach.tensors[:count], device)

@@ -19,11 +19,14 @@ class Kind(IntEnum):
 OF_QUERY = 1
 OF_KEY = 2
 OF_SCORE = 4
-LEARNED = 8
-LARGE = 16
+LARGE = 8
 """Made from a product or a shift, so it may pass 32 bits."""
-IRREGULAR = 32
+IRREGULAR = 16
 """Not a linear function of the positions."""
+# Only floats have these.
+HAS_GRADIENT = 32
+LEARNED = 64
+DETACHED = 128
 
 _LINEAR = frozenset(("+", "-", "*", "//", "neg", "name", "literal", "number", "scalar"))
 _GROWING = frozenset(("*", "<<", "**"))
@@ -64,6 +67,8 @@ class Expr:
         self.op, self.kind, self.operands, self.value = op, kind, operands, value
         for operand in operands:
             traits |= operand.traits
+        if kind != Kind.FLOAT:
+            traits &= HAS_GRADIENT - 1
         if op in _GROWING:
             traits |= LARGE
         self.traits: int = traits if op in _LINEAR else traits | IRREGULAR
@@ -130,5 +135,5 @@ def read(tensor: torch.Tensor, *indices: Any) -> Expr:
         kind_of(tensor.dtype),
         *map(as_expr, indices),
         value=tensor,
-        traits=LEARNED if tensor.requires_grad else 0,
+        traits=HAS_GRADIENT | LEARNED if tensor.requires_grad else 0,
     )

@@ -278,20 +278,6 @@ rule("char")(partial(_to, dtype=torch.int8))
 rule("clone", "contiguous", "cpu", "cuda", "alias")(lambda input, *_, **__: input)
 
 
-@rule("detach")
-def detach(input: Array) -> Array:
-    def at(index: Index) -> Expr:
-        x = input.at(index)
-        if x.kind == Kind.FLOAT and x.traits & (expr.OF_SCORE | expr.LEARNED):
-            raise Error(
-                "cannot trace detach or no_grad on a value that has a gradient;"
-                " detach a captured tensor before indexing it"
-            )
-        return x
-
-    return Array(input.shape, input.dtype, at)
-
-
 @rule("new_full")
 def _new_full(like: Array, size: Any, fill_value: Any, dtype: Any = None, **_: Any) -> Array:
     shape = (size,) if isinstance(size, int) else size

@@ -8,17 +8,17 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from attnc._capi import Error
-from attnc._trace import expr, symbolic
+from attnc._trace import expr, gradients, symbolic
 from attnc._trace.array import Array, constant, filled
 from attnc._trace.expr import Expr, Kind
-from attnc._trace.symbolic import Symbolic, mapped
+from attnc._trace.symbolic import Place, Symbolic, mapped
 
 SIGNATURES = {
     "mask": ("b", "h", "q", "kv"),
     "score": ("s", "b", "h", "q", "kv"),
     "sink": ("b", "h"),
 }
-_TRAITS = {"s": expr.OF_SCORE, "q": expr.OF_QUERY, "kv": expr.OF_KEY}
+_TRAITS = {"s": expr.OF_SCORE | expr.HAS_GRADIENT, "q": expr.OF_QUERY, "kv": expr.OF_KEY}
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Step:
 
     function: Callable[..., Any]
     arguments: Any
-    shape: torch.Size
+    form: tuple[torch.Size, torch.dtype]
 
     def repeat(self, tensors: list[torch.Tensor]) -> bool:
         """Appends its result. False if the trace does not hold for that."""
         args, kwargs = mapped(self.arguments, _Slot, lambda slot: tensors[slot.place])
         tensors.append(self.function(*args, **kwargs))
-        return bool(tensors[-1].shape == self.shape)
+        return (tensors[-1].shape, tensors[-1].dtype) == self.form
 
 
 def _as_constant(name: str, args: Any, kwargs: dict[str, Any]) -> Array | None:
@@ -59,7 +59,7 @@ class Session(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
 
     def __init__(self, tensors: Sequence[torch.Tensor], device: torch.device) -> None:
         super().__init__()
-        self.tensors, self.device = list(tensors), device
+        self.tensors, self.place = list(tensors), Place(device, torch.is_grad_enabled())
         self.steps: list[Step] = []
         self.is_repeatable = True
 
@@ -70,7 +70,7 @@ class Session(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
         for name in SIGNATURES[role]:
             dtype = torch.float32 if name == "s" else torch.int64
             value = Expr("name", expr.kind_of(dtype), value=name, traits=_TRAITS.get(name, 0))
-            arguments.append(Symbolic(filled(value, dtype), self.device))
+            arguments.append(Symbolic(filled(value, dtype), self.place))
         try:
             with self:
                 result = function(*arguments)
@@ -78,7 +78,9 @@ class Session(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
             if error.__traceback__ and not error.__traceback__.tb_next:
                 raise Error(f"{role}_mod must take ({', '.join(SIGNATURES[role])})") from error
             raise
-        return _result_of(role, result)
+        value = _result_of(role, result)
+        gradients.check_result(value)
+        return value
 
     def place_of(self, tensor: torch.Tensor) -> int:
         for place, known in enumerate(self.tensors):
@@ -93,14 +95,16 @@ class Session(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
             return symbolic.apply(func, args, kwargs)
         name = symbolic.name_of(func)
         if (array := _as_constant(name, args, kwargs)) is not None:
-            return Symbolic(array, self.device)
+            return Symbolic(array, self.place)
         if name.removesuffix("_like") in ("rand", "randn", "randint"):
             raise Error(f"cannot trace {name}: capture a tensor of random numbers, and index it")
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor):
             slots = mapped((args, kwargs), torch.Tensor, lambda x: _Slot(self.place_of(x)))
-            self.steps.append(Step(func, slots, result.shape))
+            self.steps.append(Step(func, slots, (result.shape, result.dtype)))
             self.tensors.append(result)
+            # Whether a result has a gradient may depend on a mode that the function entered.
+            self.is_repeatable &= torch.is_grad_enabled() == self.place.has_autograd
         elif name not in symbolic.METADATA:
             self.is_repeatable = False
         return result

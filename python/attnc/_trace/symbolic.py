@@ -1,13 +1,13 @@
 """The tensors that a traced function is given, and how PyTorch's ops on them reach the rules."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from attnc._capi import Error
-from attnc._trace import pointwise, reductions, views  # noqa: F401 - they fill RULES
+from attnc._trace import gradients, pointwise, reductions, views  # noqa: F401 - they fill RULES
 from attnc._trace.array import RULES, Array, captured, constant, converted
 from attnc._trace.expr import kind_of
 
@@ -40,21 +40,28 @@ def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     return value
 
 
+class Place(NamedTuple):
+    """Where a trace began."""
+
+    device: torch.device
+    has_autograd: bool
+
+
 class Symbolic(torch.Tensor):  # type: ignore[misc, unused-ignore]
-    """A tensor without memory. `place` is the device that it claims to be on."""
+    """A tensor without memory."""
 
     array: Array
-    place: torch.device
+    place: Place
 
     @staticmethod
-    def __new__(cls: Any, array: Array, place: torch.device) -> Any:
+    def __new__(cls: Any, array: Array, place: Place) -> Any:
         self: Any = torch.Tensor._make_wrapper_subclass(cls, array.shape, dtype=array.dtype)
         self.array, self.place = array, place
         return self
 
     @property
     def device(self) -> torch.device:  # type: ignore[override, unused-ignore]
-        return self.place
+        return self.place.device
 
     def __repr__(self, **_: Any) -> str:
         return f"<traced {self.array.dtype} of shape {list(self.array.shape)}>"
@@ -65,14 +72,25 @@ class Symbolic(torch.Tensor):  # type: ignore[misc, unused-ignore]
     def __hash__(self) -> int:
         return id(self)
 
-    def _refuse_value(self, *_: Any, **__: Any) -> Any:
+    def item(self) -> Any:
+        if not self.array.shape and (x := self.array.at(())).op in ("number", "literal"):
+            return x.value
         raise Error(
             "a traced function cannot branch on a position, a score or an element of a tensor, or"
             " make a Python number of one. Use torch.where for if; &, | and ~ for and, or and not;"
             " torch.maximum for max; torch for math; and a tensor for a list"
         )
 
-    __bool__ = __int__ = __float__ = __index__ = item = tolist = numpy = __array__ = _refuse_value
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    __index__ = tolist = item
 
     def where(self, condition: Any, other: Any) -> Any:  # type: ignore[override, unused-ignore]
         return torch.where(condition, self, other)
@@ -119,7 +137,7 @@ def symbolic_among(args: Any) -> Symbolic | None:
     return found[0] if found else None
 
 
-def _by_rule(name: str, args: Any, kwargs: dict[str, Any], place: torch.device) -> Any:
+def _by_rule(name: str, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
     in_place = kwargs.pop("inplace", False) or name not in RULES
     name = name.rstrip("_")
     with torch._C.DisableTorchFunction():
@@ -128,6 +146,8 @@ def _by_rule(name: str, args: Any, kwargs: dict[str, Any], place: torch.device) 
             result = RULES[name](*operands, **options)
         except TypeError as error:
             raise Error(f"cannot trace {name} with these arguments: {error}") from error
+        if place.has_autograd and not torch.is_grad_enabled():
+            result = mapped(result, Array, gradients.without_autograd)
         if not in_place:
             return mapped(result, Array, lambda array: Symbolic(array, place))
     target = args[0]
@@ -171,7 +191,7 @@ def apply(function: Any, args: Any, kwargs: dict[str, Any], is_lowered: bool = F
 
     # PyTorch lowers it to simpler ops, which come back through __torch_dispatch__.
     def symbolic(x: torch.Tensor) -> Symbolic:
-        return x if isinstance(x, Symbolic) else Symbolic(array_of(x), torch.device("cpu"))
+        return x if isinstance(x, Symbolic) else Symbolic(array_of(x), first.place)
 
     args, kwargs = mapped((args, kwargs), torch.Tensor, symbolic)
     try:
@@ -179,10 +199,10 @@ def apply(function: Any, args: Any, kwargs: dict[str, Any], is_lowered: bool = F
             result = function(*args, **kwargs)
     except (Error, RuntimeError, NotImplementedError) as error:
         raise Error(f"cannot trace {name}: {error}") from error
-    return mapped(result, Symbolic, lambda x: Symbolic(x.array, first.place))
+    return result
 
 
-def _own(x: torch.Tensor, place: torch.device) -> torch.Tensor:
+def _own(x: torch.Tensor, place: Place) -> torch.Tensor:
     """The user's tensors are symbolic by now, so a real number is one of PyTorch's constants."""
     if isinstance(x, Symbolic) or x.ndim:
         return x

@@ -1,0 +1,70 @@
+"""flex_attention under torch.compile.
+
+Dynamo cannot follow the tracer, but it can turn functions into graphs whose captured tensors and
+changing numbers are operands, as it does for PyTorch's own FlexAttention. It is told to do the same
+for the operator here, which traces those graphs and leaves only attnc's custom op behind.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.variables import higher_order_ops
+from torch.nn.attention.flex_attention import noop_mask
+
+from attnc import _ops, _trace
+from attnc._options import BlockLists
+
+
+class _FlexAttention(torch._ops.HigherOrderOperator):  # type: ignore[misc, unused-ignore]
+    def __call__(  # type: ignore[override, unused-ignore]
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        score_graph: Callable[..., Any],
+        block_mask: tuple[Any, ...],
+        scale: Any,
+        options: dict[str, Any],
+        score_operands: tuple[Any, ...],
+        mask_operands: tuple[Any, ...],
+    ) -> Any:
+        *lists, mask_graph = block_mask
+        source, bind = _trace.trace(
+            lambda *positions: mask_graph(*positions, *mask_operands),
+            lambda *arguments: score_graph(*arguments, *score_operands),
+            device=query.device,
+        )
+        options = {**options, "scale": scale}
+        if lists:
+            options["block_lists"] = BlockLists((int(lists[0]), int(lists[1])), *lists[2:])
+        return _ops.attend(source, query, key, value, return_lse=True, bind=bind, **options)
+
+
+_operator = _FlexAttention("attnc_flex_attention")  # type: ignore[no-untyped-call, unused-ignore]
+higher_order_ops._hop_name_to_variable_class[_operator.__name__] = (
+    higher_order_ops.FlexAttentionHigherOrderVariable
+)
+
+
+def _unchanged(score: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+    return score
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    score_mod: Callable[..., Any] | None,
+    mask_mod: Callable[..., Any] | None,
+    lists: BlockLists | None,
+    options: dict[str, Any],
+) -> Any:
+    """(output, LSE). Dynamo traces this, and adds the operator's last two arguments."""
+    block_mask: tuple[Any, ...] = (noop_mask if mask_mod is None else mask_mod,)
+    if lists is not None:
+        partial = lists.partial_counts, lists.partial_indices
+        block_mask = (*lists.sizes(), *partial, lists.full_counts, lists.full_indices, *block_mask)
+    score_mod = _unchanged if score_mod is None else score_mod
+    scale = options.pop("scale", None)
+    return _operator(query, key, value, score_mod, block_mask, scale, options)  # type: ignore[call-arg]

@@ -1,0 +1,137 @@
+"""FlexAttention's block masks: attnc's own, and what a call takes from either kind."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.attention import flex_attention as pytorch
+from torch.nn.attention.flex_attention import BlockMask
+
+from attnc._capi import Error
+from attnc._options import BlockLists
+from attnc._plan import Plan
+
+MaskMod = Callable[..., Any]
+_plans: weakref.WeakKeyDictionary[BlockMask, Plan] = weakref.WeakKeyDictionary()
+"""Kept apart from the masks, which users copy and pickle."""
+
+
+def _version_of(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor._version
+
+
+def _lazy_list(name: str) -> Any:
+    def write(mask: "LazyBlockMask", value: Any) -> None:
+        mask._listed()[name] = value
+        mask._is_assigned = True
+
+    return property(lambda mask: mask._listed()[name], write)
+
+
+class LazyBlockMask(BlockMask):  # type: ignore[misc, unused-ignore]
+    """attnc needs only `mask_mod`, so PyTorch's lists of blocks are made when they are first read.
+
+    They take part in a call only once the user has changed them, or replaced `mask_mod`.
+    """
+
+    def __init__(
+        self,
+        mask_mod: MaskMod,
+        shape: tuple[int, int, int, int],
+        block_size: tuple[int, int],
+        made_on: Any,
+        kept_on: Any,
+    ) -> None:
+        self.mask_mod, self.seq_lengths, self.BLOCK_SIZE = mask_mod, shape[2:], block_size
+        self._first_mod, self._first_shape = mask_mod, shape
+        self._made_on, self._kept_on = made_on, kept_on
+        self._lists: dict[str, Any] | None = None
+        self._versions: list[int | None] = []
+        self._is_assigned = False
+
+    kv_num_blocks, kv_indices = _lazy_list("kv_num_blocks"), _lazy_list("kv_indices")
+    q_num_blocks, q_indices = _lazy_list("q_num_blocks"), _lazy_list("q_indices")
+    full_kv_num_blocks = _lazy_list("full_kv_num_blocks")
+    full_kv_indices = _lazy_list("full_kv_indices")
+    full_q_num_blocks = _lazy_list("full_q_num_blocks")
+    full_q_indices = _lazy_list("full_q_indices")
+    from_kv_blocks = BlockMask.from_kv_blocks
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (
+            *(self.kv_indices.shape if self._lists else self._first_shape)[:-2],
+            *self.seq_lengths,
+        )
+
+    def to(self, device: torch.device | str) -> BlockMask:
+        return super().to(device) if self._is_edited() else self._like(self.seq_lengths, device)
+
+    def _adjust(self, new_q_len: int, new_kv_len: int) -> Any:
+        if self._is_edited():
+            return super()._adjust(new_q_len, new_kv_len)  # type: ignore[no-untyped-call, unused-ignore]
+        return self._like((new_q_len, new_kv_len), self._kept_on)
+
+    def _like(self, lengths: tuple[int, int], device: Any) -> BlockMask:
+        shape = (*self._first_shape[:2], *lengths)
+        return LazyBlockMask(self.mask_mod, shape, self.BLOCK_SIZE, self._made_on, device)
+
+    def _listed(self) -> dict[str, Any]:
+        if self._lists is None:
+            if torch.compiler.is_dynamo_compiling():
+                self._lists = self._make_lists()
+            else:
+                with torch.inference_mode(False):  # so that they have versions
+                    self._lists = self._make_lists()
+                self._versions = [_version_of(x) for x in self._lists.values()]
+        return self._lists
+
+    def _make_lists(self) -> dict[str, Any]:
+        made = pytorch.create_block_mask(
+            self._first_mod, *self._first_shape, self._made_on, self.BLOCK_SIZE
+        )
+        return {name: getattr(made, name).to(self._kept_on) for name in BlockMask._TENSOR_ATTRS}
+
+    def _is_edited(self) -> bool:
+        if self._is_assigned or self.mask_mod is not self._first_mod:
+            return True
+        if self._lists is None:
+            return False
+        # Dynamo cannot see versions, and PyTorch's lists are right whether edited or not.
+        return bool(torch.compiler.is_dynamo_compiling()) or self._versions != [
+            _version_of(x) for x in self._lists.values()
+        ]
+
+
+def plan_of(mask: BlockMask) -> Plan:
+    plan = _plans.get(mask)
+    return _plans.setdefault(mask, Plan()) if plan is None else plan
+
+
+def parts_of(mask: BlockMask, q_len: int, kv_len: int) -> tuple[MaskMod, BlockLists | None]:
+    if not isinstance(mask, BlockMask):
+        raise Error(f"block_mask must be a BlockMask, not {type(mask).__name__}")
+    if mask.mask_mod is pytorch._sliced_mask_mod_error:
+        raise Error("a slice of a BlockMask has no mask_mod; set one that adds the slice's offsets")
+    rows, columns = mask.seq_lengths
+    if rows != q_len or columns != kv_len:
+        raise Error(
+            f"block_mask is for {rows} queries and {columns} keys, but the call has {q_len} and"
+            f" {kv_len}; make another, or crop it with block_mask._adjust(q_len, kv_len)"
+        )
+    if isinstance(mask, LazyBlockMask) and not mask._is_edited():
+        return mask.mask_mod, None
+    return mask.mask_mod, BlockLists(
+        mask.BLOCK_SIZE,
+        _with_rank(mask.kv_num_blocks, 3),
+        _with_rank(mask.kv_indices, 4),
+        _with_rank(mask.full_kv_num_blocks, 3),
+        _with_rank(mask.full_kv_indices, 4),
+    )
+
+
+def _with_rank(tensor: torch.Tensor | None, rank: int) -> torch.Tensor | None:
+    if tensor is None or tensor.ndim >= rank:
+        return tensor
+    return tensor[(None,) * (rank - tensor.ndim)]
