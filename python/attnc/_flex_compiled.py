@@ -41,10 +41,15 @@ class _FlexAttention(torch._ops.HigherOrderOperator):  # type: ignore[misc, unus
         return _ops.attend(source, query, key, value, return_lse=True, bind=bind, **options)
 
 
+class _Variable(higher_order_ops.FlexAttentionHigherOrderVariable):  # type: ignore[misc, unused-ignore]
+    def create_wrapped_node(self, *arguments: Any) -> Any:  # type: ignore[override, unused-ignore]
+        # Otherwise `lambda b, h, q, kv, offset=offset: ...` would keep its first offset for ever.
+        with torch._dynamo.config.patch(skip_guards_on_constant_func_defaults=False):
+            return super().create_wrapped_node(*arguments)
+
+
 _operator = _FlexAttention("attnc_flex_attention")  # type: ignore[no-untyped-call, unused-ignore]
-higher_order_ops._hop_name_to_variable_class[_operator.__name__] = (
-    higher_order_ops.FlexAttentionHigherOrderVariable
-)
+higher_order_ops._hop_name_to_variable_class[_operator.__name__] = _Variable
 
 
 def _unchanged(score: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:

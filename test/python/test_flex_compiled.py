@@ -43,9 +43,16 @@ def learned_functions(place):
     return score_mod, flex.and_masks(causal, same_document), [table, gain]
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_gradients_reach_captured_tensors(device, backend):
-    place = place_of(device)
+    check_gradients(place_of(device), backend)
+
+
+def test_inductor(gpu):
+    check_gradients("cuda", "inductor")
+
+
+def check_gradients(place, backend):
     score_mod, mask_mod, learned = learned_functions(place)
     inputs = [x.requires_grad_() for x in qkv(place)]
     mask = compiled(flex.create_block_mask, backend)(mask_mod, None, None, 40, 40, place)
@@ -86,6 +93,14 @@ def test_a_model_that_makes_its_functions_and_its_mask(device):
         assert_same_gradients(model(*inputs), layer(*inputs, unfused), [*inputs, layer.slopes])
 
 
+def window_at(offset, is_real):
+    return lambda b, h, q, kv: (q + offset - kv < 20) & is_real[b, kv]
+
+
+def capped(cap):
+    return lambda score, b, h, q, kv: cap * torch.tanh(score / cap)
+
+
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_changing_numbers_and_lengths_compile_nothing(device, monkeypatch, dynamic):
     place, attend = place_of(device), compiled(flex.flex_attention, dynamic=dynamic)
@@ -93,37 +108,30 @@ def test_changing_numbers_and_lengths_compile_nothing(device, monkeypatch, dynam
     for step in range(12):
         if step == 3:
             compilations.clear()
-        length, is_real = 30 + step, normal(2, 30 + step, place=place) > -1
-
-        def mask_mod(b, h, q, kv, offset=length - 1, is_real=is_real):
-            return (q + offset - kv < 20) & is_real[b, kv]
-
+        length = 30 + step
+        mask_mod = window_at(length - 1, normal(2, length, place=place) > -1)
         inputs = qkv(place, q_len=1, kv_len=length)
         mask = flex.create_block_mask(mask_mod, 2, None, 1, length, place)
         assert_close(attend(*inputs, block_mask=mask), unfused(*inputs, None, mask_mod)[0])
     assert not compilations
 
 
-def test_a_changing_float(device):
+def test_changing_floats_and_defaults(device):
     inputs, attend = qkv(place_of(device)), compiled(flex.flex_attention)
-    for cap in (1.0, 2.5, 0.3, 4.0):
-
-        def score_mod(score, b, h, q, kv, cap=cap):
-            return cap * torch.tanh(score / cap)
-
-        assert_close(
-            attend(*inputs, score_mod, scale=cap), unfused(*inputs, score_mod, None, cap)[0]
-        )
+    for cap in (1.0, 2.5, 0.3):
+        for score_mod in (capped(cap), lambda score, b, h, q, kv, gain=cap: gain * score):
+            truth = unfused(*inputs, score_mod, scale=cap)[0]
+            assert_close(attend(*inputs, score_mod, scale=cap), truth)
 
 
 def test_block_masks_with_lists(device):
     place, attend = place_of(device), compiled(flex.flex_attention)
-    inputs = qkv(place)
+    inputs = qkv(place, q_len=48, kv_len=48)
     truth = unfused(*inputs, None, causal)[0]
-    theirs = pytorch.create_block_mask(causal, None, None, 40, 40, place, 16)
+    theirs = pytorch.create_block_mask(causal, None, None, 48, 48, place, 16)
     assert_close(attend(*inputs, block_mask=theirs, kernel_options={"BLOCK_N": 32}), truth)
 
-    ours = flex.create_block_mask(causal, None, None, 40, 40, place, 16)
+    ours = flex.create_block_mask(causal, None, None, 48, 48, place, 16)
     assert_close(attend(*inputs, block_mask=ours), truth)
     ours.full_kv_num_blocks.zero_()
     diagonal = unfused(*inputs, None, lambda b, h, q, kv: (q >= kv) & (q // 16 == kv // 16))[0]

@@ -167,7 +167,7 @@ def test_score(device, case):
 
 @pytest.mark.parametrize("case", BLOCK_MASKS)
 def test_block_mask(device, case):
-    """Eager FlexAttention ignores the lists of blocks, so it is given the function they stand for."""
+    """Eager FlexAttention ignores the lists of blocks, so it is given an equal function."""
     place = place_of(device)
     inputs = qkv(place, BATCH, HEADS, LENGTH, LENGTH)
     same = made("generate_vsa_mask_mod padded" if "vsa" in case else "causal_mask", MASKS, place)

@@ -39,7 +39,7 @@ class _Recipe(NamedTuple):
         bindings = self.scalars.copy()
         for name, place, is_changed in self.tensors:
             bindings[name] = bound_form(tensors[place]) if is_changed else tensors[place]
-        return Traced(self.source, bindings)
+        return tuple.__new__(Traced, (self.source, bindings))  # Traced(...) takes twice as long
 
 
 _programs: dict[Structure, Program] = {}
@@ -65,18 +65,23 @@ def trace(
     """
     functions = mask_mod, score_mod, sink_mod
     reach = Reach()
+    key = reach.key
     try:
         for function in functions:
-            reach.visit_callable(function)
+            if function is None:
+                key.append(None)
+            else:
+                reach.visit_callable(function)
     except Exception:  # also from a property, an empty cell, or a function that reaches itself
         return _run(functions, Session((), device), _programs)[0]
-    key, count = (device, torch.is_grad_enabled(), *reach.key), len(reach.tensors)
-    if (recipe := _recipes.get(key)) and (traced := recipe.follow(reach.tensors)):
+    key += device, torch.is_grad_enabled()
+    count = len(reach.tensors)
+    if (recipe := _recipes.get(tuple(key))) and (traced := recipe.follow(reach.tensors)):
         return traced
     session = Session(reach.tensors[:count], device)
     traced, recipe = _run(functions, session, _programs)
     if session.is_repeatable:
-        _remember(_recipes, key, recipe)
+        _remember(_recipes, tuple(key), recipe)
     return traced
 
 

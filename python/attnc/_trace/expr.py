@@ -19,6 +19,7 @@ class Kind(IntEnum):
 OF_QUERY = 1
 OF_KEY = 2
 OF_SCORE = 4
+OF_PAIR = OF_QUERY | OF_KEY | OF_SCORE
 LARGE = 8
 """Made from a product or a shift, so it may pass 32 bits."""
 IRREGULAR = 16
@@ -28,7 +29,7 @@ HAS_GRADIENT = 32
 LEARNED = 64
 DETACHED = 128
 
-_LINEAR = frozenset(("+", "-", "*", "//", "neg", "name", "literal", "number", "scalar"))
+_LINEAR = frozenset(("+", "-", "*", "//", "neg", "name"))
 _GROWING = frozenset(("*", "<<", "**"))
 COMPARISONS = frozenset(("<", "<=", ">", ">=", "==", "!="))
 SYMBOLIC_NUMBERS = (torch.SymBool, torch.SymInt, torch.SymFloat)
@@ -71,7 +72,9 @@ class Expr:
             traits &= HAS_GRADIENT - 1
         if op in _GROWING:
             traits |= LARGE
-        self.traits: int = traits if op in _LINEAR else traits | IRREGULAR
+        if traits & OF_PAIR and op not in _LINEAR:
+            traits |= IRREGULAR
+        self.traits: int = traits
 
     __add__, __radd__ = _operator("+"), _operator("+", True)
     __sub__, __rsub__ = _operator("-"), _operator("-", True)

@@ -1,4 +1,4 @@
-"""attnc differentiates the traced program, so what would give PyTorch other gradients is refused."""
+"""attnc differentiates the traced program, so what changes PyTorch's gradients is refused."""
 
 import inspect
 from typing import Any
@@ -12,7 +12,8 @@ from attnc._trace.array import Array, Index, rule
 from attnc._trace.expr import Expr
 
 _APPLY = inspect.unwrap(torch.autograd.Function.__dict__["apply"].__func__).__code__
-_PROBES = (-2.3, -0.41, 0.37, 1.19, 3.3)
+_PROBES = (-31.7, -2.3, -0.41, 0.37, 1.19, 3.3, 29.3)
+_STEP = 1e-6
 
 
 @rule("detach")
@@ -43,7 +44,8 @@ def without_autograd(result: Array) -> Array:
     if frame is None:
         return detach(result)  # type: ignore[no-any-return]
     function, arguments = frame.f_locals["cls"], frame.f_locals["args"]
-    if not _backward_is_derivative(function, arguments):
+    has_gradient = result.at((0,) * result.rank).traits & expr.HAS_GRADIENT
+    if has_gradient and not _backward_is_derivative(function, arguments):
         raise Error(
             f"cannot trace {function.__name__}: its backward is not the derivative of its forward"
         )
@@ -51,24 +53,31 @@ def without_autograd(result: Array) -> Array:
 
 
 def _backward_is_derivative(function: Any, arguments: tuple[Any, ...]) -> bool:
-    def probe(x: Any, value: float) -> Any:
-        if not isinstance(x, torch.Tensor):
-            return x
-        if not x.dtype.is_floating_point:
-            return torch.zeros(x.shape, dtype=x.dtype)
-        return torch.full(x.shape, value, dtype=torch.float64, requires_grad=True)
+    """Compares them at a few points, in one direction."""
+    rates = {
+        place: 1 + place / 3
+        for place, x in enumerate(arguments)
+        if isinstance(x, torch.Tensor) and x.dtype.is_floating_point
+    }
 
-    def agrees(value: float) -> bool:
-        inputs = tuple(probe(x, value + n / 16) for n, x in enumerate(arguments))
+    def total(value: torch.Tensor) -> Any:
+        inputs = list(arguments)
+        for place, x in enumerate(arguments):
+            if place in rates:
+                inputs[place] = (value * rates[place]).expand(x.shape)
+            elif isinstance(x, torch.Tensor):
+                inputs[place] = torch.zeros(x.shape, dtype=x.dtype, device="cpu")
         results = function.apply(*inputs)
-        results = results if isinstance(results, tuple | list) else (results,)
-        if not all(x.isfinite().all() for x in results):
-            return True
-        return bool(
-            torch.autograd.gradcheck(
-                function.apply, inputs, raise_exception=False, check_undefined_grad=False
-            )
-        )
+        results = results if isinstance(results, tuple | list) else [results]
+        # Dynamo's stand-in returns intermediate values too, and ignores their gradients.
+        return sum(x.sum() for x in results[: 1 if function.__name__ == "ApplyTemplate" else None])
+
+    def disagrees(point: float) -> bool:
+        value = torch.tensor(point, dtype=torch.float64, device="cpu", requires_grad=True)
+        slope = (total(value + _STEP) - total(value - _STEP)) / (2 * _STEP)
+        result = total(value)
+        claimed = torch.autograd.grad(result, value)[0] if result.requires_grad else 0
+        return bool(abs(claimed - slope) > 1e-4 * (1 + abs(slope)))
 
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.enable_grad():
-        return all(map(agrees, _PROBES))
+        return not any(map(disagrees, _PROBES))

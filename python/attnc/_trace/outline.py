@@ -112,7 +112,6 @@ class Outline:
                 (self._place_of(x.value), dim): x.value.shape[dim]
                 for dim, index in enumerate(x.operands)
                 if index.traits & expr.IRREGULAR and x.traits & (expr.OF_KEY | expr.OF_SCORE)
-                if index.traits & (expr.OF_QUERY | expr.OF_KEY | expr.OF_SCORE)
             }
             is_known = all(isinstance(size, int) for size in sizes.values())
             if is_known and math.prod(sizes.values()) <= _MOST_TABLE_ELEMENTS:

@@ -67,8 +67,8 @@ def _chains(code: types.CodeType) -> Iterator[tuple[bool, list[str]]]:
             yield from _chains(inner)
 
 
-_READS: dict[tuple[int, bool], tuple[types.CodeType, tuple[_Read, ...] | None]] = {}
-"""By the code's id, which is quicker than its hash. The entry keeps that id from being reused."""
+_READS: dict[int, tuple[types.CodeType, tuple[_Read, ...] | None]] = {}
+"""By the code's id, negated for a method. The entry keeps that id from being reused."""
 
 
 def _reads_of(code: types.CodeType, is_method: bool) -> tuple[_Read, ...] | None:
@@ -119,7 +119,7 @@ class Reach:
             key += kind, value
         elif kind is float:
             key += kind, value or str(value)  # 0.0 equals -0.0
-        elif isinstance(value, torch.Tensor):
+        elif kind is torch.Tensor or kind is torch.nn.Parameter:
             self._visit_tensor(value)
         elif kind is types.BuiltinFunctionType and _is_pure_builtin(value):
             key.append(value)
@@ -138,16 +138,16 @@ class Reach:
                 self.key += torch.Tensor, place
                 return
         self.tensors.append(tensor)
-        self.key += tensor.dtype, tensor.shape, tensor.device, tensor.requires_grad
+        self.key += tensor.dtype, tensor.shape, tensor.get_device(), tensor.requires_grad
         if tensor.__dict__:
             self.visit(tensor.__dict__)
 
     def _visit_function(self, function: Any, owner: Any) -> None:
         code = function.__code__
-        identity = id(code), owner is not None
+        identity = id(code) if owner is None else -id(code)
         entry = _READS.get(identity)
         if entry is None:
-            if function.__module__ in _PURE_MODULES and _is_pure(function):
+            if function.__globals__.get("__name__") in _PURE_MODULES and _is_pure(function):
                 self.key.append(function)
                 return
             entry = _READS[identity] = code, _reads_of(code, owner is not None)
@@ -195,8 +195,6 @@ class Reach:
         """For a function that is only called, so that an object can stand for its `__call__`."""
         if type(function) is types.FunctionType:
             self._visit_function(function, None)
-        elif function is None:
-            self.key.append(None)
         else:
             call = getattr(function, "__call__", None)  # noqa: B004
             self.visit(call if type(call) is types.MethodType else function)

@@ -218,7 +218,8 @@ def _decomposed(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for key in (keys.CompositeExplicitAutograd, keys.CPU):
             if op.has_kernel_for_dispatch_key(key) and _is_written_in_python(op):
                 return op._op_dk(key, *args, **kwargs)
-    elif torch.Tag.nondeterministic_seeded not in op.tags:
+    # Dropout and its kin fill an empty tensor with random numbers, which would become a constant.
+    elif torch.Tag.nondeterministic_seeded not in op.tags and "empty" not in op.name():
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if op in decomposition_table and not op._schema.is_mutable:
