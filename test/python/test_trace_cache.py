@@ -110,7 +110,7 @@ def ways_to_read_a_window(monkeypatch):
     partial = functools.partial(by_keyword, window=0)
     return {
         "cell": (reading(lambda: window), rebind),
-        "inner function": (reading(lambda: (lambda: window)()), rebind),
+        "inner function": (reading(lambda: functools.reduce(lambda *_: window, [0, 0])), rebind),
         "generator": (reading(lambda: sum(window for _ in range(1))), rebind),
         "disguise": (reading(disguised), rebind),
         "branch": (lambda b, h, q, kv: q - kv < [0, 1, 2, 3, 4, 5][window], rebind),
@@ -123,13 +123,19 @@ def ways_to_read_a_window(monkeypatch):
         "keyword": (by_keyword, lambda value: by_keyword.__kwdefaults__.update(window=value)),
         "partial": (partial, lambda value: partial.keywords.update(window=value)),
         "attribute": (reading(lambda: settings.window), setter(settings)),
-        "either attribute": (reading(lambda: (settings if box else module).window), setter(settings)),
+        "either attribute": (
+            reading(lambda: (settings if box else module).window),
+            setter(settings),
+        ),
         "alias": (by_alias, setter(settings)),
         "own attribute": (by_own_attribute, setter(by_own_attribute)),
         "method": (settings.method, setter(settings)),
         "object": (settings, setter(settings)),
         "module": (module, setter(module)),
-        "class": (reading(lambda: Module.window), functools.partial(monkeypatch.setattr, Module, "window")),
+        "class": (
+            reading(lambda: Module.window),
+            functools.partial(monkeypatch.setattr, Module, "window"),
+        ),
         "array": (reading(lambda: array[0]), array.fill),
         "element": (reading(lambda: tensor[0]), tensor.fill_),
         "item": (reading(lambda: tensor.item()), tensor.fill_),
