@@ -38,12 +38,17 @@ def make_model(options: argparse.Namespace) -> Any:
         eos_token_id=None,
     )
     torch.manual_seed(0)
+    models: Any = transformers.AutoModelForCausalLM
     with torch.device(options.device):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        return models.from_config(config, dtype=torch.bfloat16)
+
+
+def wait() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
 
 
 def seconds(work: Callable[[], Any]) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     wait()
     start = time.perf_counter()
     work()

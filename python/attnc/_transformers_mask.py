@@ -111,7 +111,7 @@ def make_mask(
     if attention_mask is not None:
         if attention_mask.ndim != 2:
             raise Error(f"attention_mask must have 2 or 4 dimensions, not {attention_mask.ndim}")
-        whole = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        whole: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         in_call = whole[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
         # A copy, whose strides are the same at each step of a static cache.
         padding = in_call.clone(memory_format=torch.contiguous_format)

@@ -74,6 +74,13 @@ def test_a_mask_keeps_the_offset_that_a_static_cache_advances():
     assert_attends(inputs(), mask.to("cpu"), BEHIND >= 0)
 
 
+def test_a_mask_may_leave_a_compiled_region():
+    real = (torch.arange(24) > 2).expand(2, -1)
+    compiled = torch.compile(make_mask, backend="eager", fullgraph=True)
+    mask = compiled(2, 20, 24, q_offset=4, attention_mask=real)
+    assert_attends(inputs(), mask, (BEHIND >= 0) & real[0])
+
+
 def test_a_mask_acts_as_eager_attentions_tensor():
     mask = make_mask(2, 20, 24, q_offset=4)
     eager = transformers.AttentionMaskInterface()["eager"](2, 20, 24, q_offset=4)
