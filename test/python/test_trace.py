@@ -36,11 +36,11 @@ def scores_of(score_mod):
 def in_place(s, q, kv):
     total = torch.zeros(())
     total += s
-    alias = total
+    alias, copy = total.float(), total.clone()
     total.mul_(2).clamp_(min=-1)
     near = q > kv
     near |= kv == 6
-    return alias + near
+    return alias + near + copy
 
 
 def unpacked(s, q, kv):
@@ -132,6 +132,7 @@ CASES = {
     "selection": lambda s, q, kv: [
         torch.where(q > kv, 1, 0.5),
         s.where(q > kv, -s),
+        ZERO_D[2].where(q > kv, other=kv > 2),
         s.masked_fill(q == kv, 3),
         q.clamp(1, 3),
         kv.clamp(max=2.5),
@@ -305,6 +306,9 @@ def through_numpy(x: torch.Tensor) -> torch.Tensor:
         (lambda s, b, h, q, kv: MATRIX[kv, 4], "index 4 is out of range"),
         (lambda s, b, h, q, kv: (torch.ones(2000) * s).sum(), "2000 elements"),
         (lambda s, b, h, q, kv: FLOATS.clone().add_(s)[0], "in place"),
+        (lambda s, b, h, q, kv: s.view(1).add_(1) + s, "in place through a view"),
+        (lambda s, b, h, q, kv: s.expand(q), "cannot trace expand"),
+        (lambda s, b, h, q, kv: torch.tensor([q, kv]).sum(), "cannot (trace|branch)"),
         (lambda s, b, h, q, kv: s + 1j, "cannot trace add"),
         (lambda s, b, h, q, kv: q + 2**70, "64-bit"),
         (lambda s, b, h, q, kv: MATRIX[kv], r"one element, not the shape \[4\]"),
@@ -321,6 +325,12 @@ def test_refusals_name_the_cause(score_mod, message):
 def test_a_mask_must_be_boolean():
     with pytest.raises(attnc.Error, match="must return a bool"):
         flex.trace(mask_mod=lambda b, h, q, kv: q - kv)
+
+
+def test_a_mask_of_float64_values_warns():
+    times = FLOATS.double()
+    with pytest.warns(UserWarning, match="rounds to float32"):
+        flex.trace(mask_mod=lambda b, h, q, kv: times[q] >= times[kv])
 
 
 def test_detach_is_fine_where_no_gradient_flows():

@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -44,8 +44,8 @@ class Array:
         return self.at(tuple(0 if size == 1 else i for size, i in own))
 
 
-Rule = Callable[..., Any]
-RULES: dict[str, Rule] = {}
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+RULES: dict[str, Callable[..., Any]] = {}
 """By PyTorch's name for the op. Each takes its arguments, with arrays in place of tensors."""
 
 
@@ -138,10 +138,10 @@ def wrapped(x: Expr, dtype: torch.dtype) -> Expr:
 
 
 def converted(x: Array, dtype: torch.dtype) -> Array:
-    if dtype.is_complex:
-        raise Error("complex numbers cannot be traced")
     if dtype == x.dtype:
         return x
+    if dtype.is_complex or (dtype.is_floating_point and dtype.itemsize == 1):
+        raise Error(f"cannot trace a conversion to {dtype}")
     kind = kind_of(dtype)
     if kind != Kind.INT or x.dtype == torch.bool:
         return Array(x.shape, dtype, lambda index: x.at(index).to(kind))
@@ -156,8 +156,8 @@ def promoted_type(operands: Sequence[Any]) -> torch.dtype:
             tier, dtype = 0 if x.shape else 1, x.dtype
         else:
             tier, dtype = 2, _DEFAULT_TYPES[expr.kind_of_number(x)]
-        known = tiers[tier]
-        tiers[tier] = dtype if known in (None, dtype) else torch.promote_types(known, dtype)
+        known = tiers[tier] or dtype
+        tiers[tier] = dtype if known == dtype else torch.promote_types(known, dtype)
     return max((dtype for dtype in tiers if dtype is not None), key=kind_of)
 
 
@@ -166,7 +166,7 @@ def broadcast_shape(operands: Sequence[Any]) -> tuple[Any, ...]:
     if len(shapes) < 2:
         return shapes[0] if shapes else ()
     try:
-        return tuple(torch.broadcast_shapes(*shapes))
+        return tuple(torch.broadcast_shapes(*shapes))  # type: ignore[no-untyped-call, unused-ignore]
     except RuntimeError:
         raise Error(f"the shapes {', '.join(map(str, shapes))} do not broadcast") from None
 

@@ -24,10 +24,11 @@ LARGE = 8
 """Made from a product or a shift, so it may pass 32 bits."""
 IRREGULAR = 16
 """Not a linear function of the positions."""
+FROM_DOUBLE = 32
 # Only floats have these.
-HAS_GRADIENT = 32
-LEARNED = 64
-DETACHED = 128
+HAS_GRADIENT = 64
+LEARNED = 128
+DETACHED = 256
 
 _LINEAR = frozenset(("+", "-", "*", "//", "neg", "name"))
 _GROWING = frozenset(("*", "<<", "**"))
@@ -138,5 +139,6 @@ def read(tensor: torch.Tensor, *indices: Any) -> Expr:
         kind_of(tensor.dtype),
         *map(as_expr, indices),
         value=tensor,
-        traits=HAS_GRADIENT | LEARNED if tensor.requires_grad else 0,
+        traits=(HAS_GRADIENT | LEARNED) * tensor.requires_grad
+        | FROM_DOUBLE * (tensor.dtype == torch.float64),
     )

@@ -42,7 +42,7 @@ def without_autograd(result: Array) -> Array:
     while frame is not None and frame.f_code is not _APPLY:
         frame = frame.f_back
     if frame is None:
-        return detach(result)  # type: ignore[no-any-return]
+        return detach(result)
     function, arguments = frame.f_locals["cls"], frame.f_locals["args"]
     has_gradient = result.at((0,) * result.rank).traits & expr.HAS_GRADIENT
     if has_gradient and not _backward_is_derivative(function, arguments):

@@ -1,6 +1,6 @@
 """Decides which of a program's numbers are constants: those that have never changed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +53,7 @@ def program_for(
     outline: Outline, earlier: Program | None, name_of: Callable[[Any], str]
 ) -> Program:
     """`earlier` is the last program of the same structure, which serves again if it can."""
-    known = earlier.forms if earlier else [None] * len(outline.numbers)
+    known: Sequence[str | int | None] = earlier.forms if earlier else [None] * len(outline.numbers)
     forms = [_form(value, form) for value, form in zip(outline.numbers, known, strict=True)]
     if sum(form for form in forms if isinstance(form, int)) > _MOST_SCALARS:
         forms = [_form(value, None) for value in outline.numbers]
@@ -66,7 +66,8 @@ def program_for(
     names = source.Names()
     tensors = [names.fresh(name_of(tensor)) for tensor in outline.tensors]
     scalars: dict[int, tuple[str, ...]] = {}
-    texts, types = [], {}
+    texts: list[str] = []
+    types: dict[str, str] = {}
     for place, (value, form) in enumerate(zip(outline.numbers, forms, strict=True)):
         if isinstance(form, str):
             texts.append(form)

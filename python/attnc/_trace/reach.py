@@ -74,13 +74,13 @@ _READS: dict[int, tuple[types.CodeType, tuple[_Read, ...] | None]] = {}
 def _reads_of(code: types.CodeType, is_method: bool) -> tuple[_Read, ...] | None:
     try:
         # The chains are complete only once the generator has ended.
-        chains = dict.fromkeys((is_global, *chain) for is_global, chain in list(_chains(code)))
+        chains = [(is_global, tuple(chain)) for is_global, chain in list(_chains(code))]
     except Unknown:
         return None
     if is_method and not code.co_argcount:
         return None
     reads = []
-    for is_global, name, *attributes in chains:
+    for is_global, (name, *attributes) in dict.fromkeys(chains):
         last = attributes[-1] if attributes else name
         follow = attrgetter(".".join(attributes)) if attributes else None
         if is_global:

@@ -71,8 +71,8 @@ def _place_of_extreme(name: str, input: Array, dim: Any = None, keepdim: bool = 
     dim, best = axis(dim or 0, input.rank), _extreme(name, input, dim, True)
 
     def place_if_best(index: Index) -> Expr:
-        is_best = input.at(index).equals(best.broadcast_at(index))
-        return expr.where(is_best, index[dim], MOST_TERMS)
+        is_worse = input.at(index).differs(best.broadcast_at(index))
+        return expr.where(is_worse, input.shape[dim] - 1, index[dim])
 
     return _extreme("min", Array(input.shape, torch.int64, place_if_best), dim, keepdim)
 

@@ -13,6 +13,10 @@ from attnc._trace.expr import kind_of
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()
 _OTHER_OPERATORS = "lt le gt ge eq ne neg pos abs invert getitem".split()
+_VIEWS = frozenset(
+    "alias broadcast_to detach expand getitem permute reshape select slice squeeze t transpose"
+    " unbind unsqueeze view".split()
+)
 METADATA = frozenset(
     "shape dtype device ndim layout requires_grad is_cuda is_sparse is_nested size dim ndimension"
     " numel __len__ is_floating_point is_complex element_size result_type".split()
@@ -52,18 +56,25 @@ class Symbolic(torch.Tensor):  # type: ignore[misc, unused-ignore]
 
     array: Array
     place: Place
+    writes: list[int]
+    """Counts changes in place. Views of one tensor share it."""
+    writes_seen: int
 
     @staticmethod
     def __new__(cls: Any, array: Array, place: Place) -> Any:
         self: Any = torch.Tensor._make_wrapper_subclass(cls, array.shape, dtype=array.dtype)
-        self.array, self.place = array, place
+        self.array, self.place, self.writes, self.writes_seen = array, place, [0], 0
         return self
 
     @property
     def device(self) -> torch.device:  # type: ignore[override, unused-ignore]
         return self.place.device
 
-    def __repr__(self, **_: Any) -> str:
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override, unused-ignore]
+        return self.place.device.type == "cuda"
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<traced {self.array.dtype} of shape {list(self.array.shape)}>"
 
     def __format__(self, _: str) -> str:
@@ -91,9 +102,6 @@ class Symbolic(torch.Tensor):  # type: ignore[misc, unused-ignore]
         return float(self.item())
 
     __index__ = tolist = item
-
-    def where(self, condition: Any, other: Any) -> Any:  # type: ignore[override, unused-ignore]
-        return torch.where(condition, self, other)
 
     def new_tensor(self, *args: Any, **kwargs: Any) -> Any:
         return _by_rule("new_tensor", (self, *args), kwargs, self.place)
@@ -126,6 +134,8 @@ for _name in _OTHER_OPERATORS:
 
 def array_of(tensor: torch.Tensor) -> Array:
     if isinstance(tensor, Symbolic):
+        if tensor.writes_seen != tensor.writes[0]:
+            raise Error("cannot trace a tensor that was changed in place through a view of it")
         return tensor.array
     with torch._C.DisableTorchFunction():
         return captured(tensor)
@@ -137,6 +147,22 @@ def symbolic_among(args: Any) -> Symbolic | None:
     return found[0] if found else None
 
 
+def _as_tensors(result: Any, name: str, args: Any, place: Place) -> Any:
+    """Keeps track of which of them PyTorch would make share memory with the first argument."""
+    base = args[0] if args and isinstance(args[0], Symbolic) else None
+    if base is not None and result is base.array and name not in ("clone", "_to_copy"):
+        return base
+    is_view = name in _VIEWS and symbolic_among(args[1:]) is None
+
+    def as_tensor(array: Array) -> Symbolic:
+        tensor = Symbolic(array, place)
+        if base is not None and is_view:
+            tensor.writes, tensor.writes_seen = base.writes, base.writes_seen
+        return tensor
+
+    return mapped(result, Array, as_tensor)
+
+
 def _by_rule(name: str, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
     in_place = kwargs.pop("inplace", False) or name not in RULES
     name = name.rstrip("_")
@@ -144,18 +170,19 @@ def _by_rule(name: str, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
         operands, options = mapped((args, kwargs), torch.Tensor, array_of)
         try:
             result = RULES[name](*operands, **options)
+            if place.has_autograd and not torch.is_grad_enabled():
+                result = mapped(result, Array, gradients.without_autograd)
+            if not in_place:
+                return _as_tensors(result, name, args, place)
         except TypeError as error:
             raise Error(f"cannot trace {name} with these arguments: {error}") from error
-        if place.has_autograd and not torch.is_grad_enabled():
-            result = mapped(result, Array, gradients.without_autograd)
-        if not in_place:
-            return mapped(result, Array, lambda array: Symbolic(array, place))
     target = args[0]
     if not isinstance(target, Symbolic):
         raise Error(f"cannot trace {name} in place on a captured tensor")
     if result.shape != target.array.shape or kind_of(result.dtype) > kind_of(target.array.dtype):
         raise Error(f"the result of {name} does not fit in place in {target!r}")
     target.array = converted(result, target.array.dtype)
+    target.writes_seen = target.writes[0] = target.writes_seen + 1
     return target
 
 
@@ -184,6 +211,12 @@ def apply(function: Any, args: Any, kwargs: dict[str, Any], is_lowered: bool = F
     assert first is not None
     if is_lowered:
         args, kwargs = mapped((args, kwargs), torch.Tensor, lambda x: _own(x, first.place))
+    if function is torch.Tensor.where:
+        kwargs = {
+            "input": args[0],
+            **dict(zip(("condition", "other"), args[1:], strict=False)),
+        } | kwargs
+        args = ()
     if known := _rule_name(function, name):
         return _by_rule(known, args, kwargs, first.place)
     if is_lowered:
@@ -197,7 +230,7 @@ def apply(function: Any, args: Any, kwargs: dict[str, Any], is_lowered: bool = F
     try:
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             result = function(*args, **kwargs)
-    except (Error, RuntimeError, NotImplementedError) as error:
+    except Exception as error:
         raise Error(f"cannot trace {name}: {error}") from error
     return result
 

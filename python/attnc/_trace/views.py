@@ -65,7 +65,7 @@ def _as_index(item: Any, size: Any) -> Array:
         item = constant(item)
     if kind_of(item.dtype) != Kind.INT or item.dtype == torch.uint8:
         raise Error(f"an index must be int32 or int64, not {item.dtype}")
-    return item  # type: ignore[no-any-return]
+    return item  # type: ignore[no-any-return, unused-ignore]
 
 
 @rule("getitem")
@@ -225,5 +225,5 @@ def _concatenate(tensors: Sequence[Array], dim: int = 0) -> Array:
 
 
 @rule("stack")
-def stack(tensors: Sequence[Array], dim: int = 0) -> Any:
+def stack(tensors: Sequence[Array], dim: int = 0) -> Array:
     return _concatenate([unsqueeze(x, dim) for x in tensors], dim)
