@@ -1,6 +1,7 @@
 """Tensors whose elements are expressions, made only when they are asked for."""
 
 import functools
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -165,10 +166,13 @@ def broadcast_shape(operands: Sequence[Any]) -> tuple[Any, ...]:
     shapes = [x.shape for x in operands if isinstance(x, Array) and x.shape]
     if len(shapes) < 2:
         return shapes[0] if shapes else ()
-    try:
-        return tuple(torch.broadcast_shapes(*shapes))  # type: ignore[no-untyped-call, unused-ignore]
-    except RuntimeError:
-        raise Error(f"the shapes {', '.join(map(str, shapes))} do not broadcast") from None
+    result = []
+    for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        size = next((size for size in sizes if size != 1), 1)
+        if any(other not in (1, size) for other in sizes):
+            raise Error(f"the shapes {', '.join(map(str, shapes))} do not broadcast")
+        result.append(size)
+    return tuple(reversed(result))
 
 
 def elementwise(
