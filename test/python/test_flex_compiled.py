@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from attn_gym import masks, mods
 from flex_support import (
     assert_close,
     assert_same_gradients,
@@ -136,6 +137,15 @@ def test_block_masks_with_lists(device):
     ours.full_kv_num_blocks.zero_()
     diagonal = unfused(*inputs, None, lambda b, h, q, kv: (q >= kv) & (q // 16 == kv // 16))[0]
     assert_close(attend(*inputs, block_mask=ours), diagonal)
+
+
+def test_attn_gyms_custom_op_and_reduction(device):
+    place = place_of(device)
+    inputs, chosen = qkv(place), normal(2, 2, 5, 5, place=place).topk(2).indices
+    mask_mod = masks.generate_vsa_mask_mod(chosen, 8)
+    mask = flex.create_block_mask(mask_mod, 2, 2, 40, 40, place)
+    out = compiled(flex.flex_attention)(*inputs, mods.generate_tanh_softcap(2, approx=True), mask)
+    assert_close(out, unfused(*inputs, capped(2), mask_mod)[0])
 
 
 def test_activation_checkpointing(device):

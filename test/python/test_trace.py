@@ -310,6 +310,7 @@ def through_numpy(x: torch.Tensor) -> torch.Tensor:
         (lambda s, b, h, q, kv: s.expand(q), "cannot trace expand"),
         (lambda s, b, h, q, kv: torch.tensor([q, kv]).sum(), "cannot (trace|branch)"),
         (lambda s, b, h, q, kv: (MATRIX[q] * FLOATS).sum(), "do not broadcast"),
+        (lambda s, b, h, q, kv: torch.no_grad()(F.elu)(s), "no_grad"),
         (lambda s, b, h, q, kv: s + 1j, "cannot trace add"),
         (lambda s, b, h, q, kv: q + 2**70, "64-bit"),
         (lambda s, b, h, q, kv: MATRIX[kv], r"one element, not the shape \[4\]"),

@@ -73,6 +73,8 @@ def trace(
             else:
                 reach.visit_callable(function)
     except Exception:  # also from a property, an empty cell, or a function that reaches itself
+        key.clear()
+    if not key:
         return _run(functions, Session((), device), _programs)[0]
     key += device, torch.is_grad_enabled()
     count = len(reach.tensors)

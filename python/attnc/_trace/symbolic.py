@@ -112,7 +112,9 @@ class Symbolic(torch.Tensor):  # type: ignore[misc, unused-ignore]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override, unused-ignore]
-        return apply(func, args, kwargs or {}, is_lowered=True)
+        # Autograd cannot run this far down, so the op that was lowered answers for no_grad.
+        with torch.enable_grad():
+            return apply(func, args, kwargs or {}, is_lowered=True)
 
 
 def _define_operator(method: str, name: str, reflected: bool = False) -> None:
@@ -232,6 +234,10 @@ def apply(function: Any, args: Any, kwargs: dict[str, Any], is_lowered: bool = F
             result = function(*args, **kwargs)
     except Exception as error:
         raise Error(f"cannot trace {name}: {error}") from error
+    if first.place.has_autograd and not torch.is_grad_enabled():
+        return mapped(
+            result, Symbolic, lambda x: Symbolic(gradients.without_autograd(x.array), first.place)
+        )
     return result
 
 
