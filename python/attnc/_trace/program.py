@@ -1,6 +1,6 @@
 """Decides which of a program's numbers are constants: those that have never changed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,8 +53,10 @@ def program_for(
     outline: Outline, earlier: Program | None, name_of: Callable[[Any], str]
 ) -> Program:
     """`earlier` is the last program of the same structure, which serves again if it can."""
-    known: Sequence[str | int | None] = earlier.forms if earlier else [None] * len(outline.numbers)
-    forms = [_form(value, form) for value, form in zip(outline.numbers, known, strict=True)]
+    forms = [
+        _form(value, earlier.forms[place] if earlier else None)
+        for place, value in enumerate(outline.numbers)
+    ]
     if sum(form for form in forms if isinstance(form, int)) > _MOST_SCALARS:
         forms = [_form(value, None) for value in outline.numbers]
     sizes = outline.table_sizes

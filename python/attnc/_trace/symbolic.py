@@ -74,7 +74,7 @@ class Symbolic(torch.Tensor):  # type: ignore[misc, unused-ignore]
     def is_cuda(self) -> bool:  # type: ignore[override, unused-ignore]
         return self.place.device.type == "cuda"
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override, unused-ignore]
         return f"<traced {self.array.dtype} of shape {list(self.array.shape)}>"
 
     def __format__(self, _: str) -> str:

@@ -112,8 +112,6 @@ def _along(x: Array, dim: int, item: Any) -> Array:
 rule("index")(lambda x, items: subscript(x, tuple(slice(None) if i is None else i for i in items)))
 rule("select")(lambda input, dim, index: _along(input, dim, index))
 rule("slice")(lambda x, dim=0, a=None, b=None, step=1: _along(x, dim, slice(a, b, step)))
-rule("index_select")(lambda input, dim, index: _along(input, dim, reshape(index, -1)))
-rule("take")(lambda input, index: subscript(reshape(input, -1), index))
 rule("unbind")(lambda input, dim=0: tuple(_along(input, dim, i) for i in range(input.shape[dim])))
 
 
@@ -169,6 +167,10 @@ def reshape(x: Array, *sizes: Any) -> Array:
         return x.at((place, *reversed(digits)))
 
     return Array(shape, x.dtype, at)
+
+
+rule("index_select")(lambda input, dim, index: _along(input, dim, reshape(index, -1)))
+rule("take")(lambda input, index: subscript(reshape(input, -1), index))
 
 
 @rule("expand", "broadcast_to")
