@@ -51,7 +51,8 @@ class SplitCall:
         """If one rank's call is refused, all raise, so that none is left waiting."""
         refusal = None
         try:
-            nothing = (x[:, :, :0] for x in (q, k, v))
+            # A call without rows finds faults now, while no message is in flight.
+            nothing = q[:, :, :0], k[:, :, :0], v[:, :, :0]
             self.program(*nothing, **self._keywords(0, 0, bind) | self._without_sink)
             own = self._remembered_rows(q, k, v, bind)
         except Error as error:
@@ -96,8 +97,9 @@ class SplitCall:
 
         def gradients(i: int, j: int, pair: _Pair) -> tuple[Any, list[Tensor]]:
             # With the whole row's output and LSE, a part's gradients are terms of the whole's.
+            out, lse, dout, dlse = (x.get(i) for x in by_chunk)
             found = self.program.backward(
-                qs[i], *pair, *(x.get(i) for x in by_chunk), learned, **self._keywords(i, j, bind)
+                qs[i], *pair, out, lse, dout, dlse, learned, **self._keywords(i, j, bind)
             )
             terms = zip(learned, totals, strict=True)
             return found, [found.learned[name].reshape(x.shape).to(x.device) for name, x in terms]
@@ -186,8 +188,8 @@ class SplitCall:
         unread = [x.new_empty((*x.shape[:2], longest, x.shape[3])) for x in (k, v)]
         for i, queries in self.queries.split(q, self.ranks.rank).items():
             for j in range(self.keys.count):
-                pair = (x[:, :, : self.keys.size(j)] for x in unread)
-                tiles = self.program.tiles(queries, *pair, **self._keywords(i, j, bind))
+                keys, values = (x[:, :, : self.keys.size(j)] for x in unread)
+                tiles = self.program.tiles(queries, keys, values, **self._keywords(i, j, bind))
                 rows.append(int(tiles.full + tiles.partial > 0))
         return rows
 

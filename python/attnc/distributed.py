@@ -94,10 +94,7 @@ def _digest(*values: Any) -> int:
 
 def _computed_as(x: Tensor, options: Options) -> Tensor:
     """As [batch, heads, length, dim], in the dtype of the kernels."""
-    if options.dtype:
-        x = x.to(TYPES[options.dtype.replace("fp", "f")])
-    else:
-        x = _ops._autocast(x)
+    x = x.to(TYPES[options.dtype.replace("fp", "f")]) if options.dtype else _ops._autocast(x)
     return x.transpose(1, 2) if options.layout == "bshd" else x
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnc import _flash_cache, _flash_probs, _ops
+from attnc import _flash_cache, _flash_probs, _ops, _stacked
 from attnc._capi import Error
 from attnc._flash_program import program, sides_of
 from attnc._torch import TorchArrays
@@ -256,16 +256,12 @@ def _sequences(
     return {**options, "page_table": block_table, "kv_lens": starts_k.diff()}
 
 
-def _matrices(inputs: dict[str, Tensor], sequences: dict[str, Any]) -> list[Tensor]:
-    """Q, K and V. An input's name lists those that it holds."""
-    matrices: list[Tensor] = []
+def _checked(inputs: dict[str, Tensor], sequences: dict[str, Any]) -> list[Any]:
+    """Q, K and V as `_ops.attend` takes them. An input's name lists those that it holds."""
     for name, x in inputs.items():
         rank = 4 if not sequences or (name != "q" and "page_table" in sequences) else 3
         _check_rank(name, x, rank if len(name) == 1 else rank + 1)
-        if len(name) > 1 and x.shape[-3] != len(name):
-            raise Error(f"{name} must be [..., {len(name)}, heads, dim], not {list(x.shape)}")
-        matrices += [x] if len(name) == 1 else x.unbind(-3)
-    return matrices
+    return [*inputs.values(), None, None][:3]
 
 
 def _attend(
@@ -280,7 +276,7 @@ def _attend(
     deterministic: bool,
     return_attn_probs: bool,
 ) -> Any:
-    q, k, v = _matrices(inputs, sequences)
+    q, k, v = _checked(inputs, sequences)
     batch = sequences["cu_seqlens_q"].shape[0] - 1 if sequences else q.shape[0]
     source, bind = program(batch, q.shape[-2], sides_of(causal, window_size), softcap, alibi_slopes)
     options = {"bind": bind, "layout": "bshd", "align": "end", "scale": softmax_scale, **sequences}
@@ -298,6 +294,8 @@ def _attend(
         return results
     if not has_weights:
         return *results, q.new_empty(0)
+
+    q, k, v = _stacked.matrices_of(q, k, v)
 
     def attend_to(values: Tensor, drops: bool) -> Any:
         return _ops.attend(source, q, k, values, **options, **(dropout if drops else {}))

@@ -115,6 +115,38 @@ def test_packed_forms(device, form, dim):
     check(device, *packed_forms(device, dim)[form])
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_packed_forms_copy_nothing(device, form):
+    function, _, inputs = packed_forms(device)[form]
+    inputs = [x.requires_grad_() for x in inputs]
+    dout = torch.ones_like(function(*inputs))
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        function(*inputs).backward(dout)
+    names = {event.name for event in profile.function_events}
+    on_matrices = {
+        event.name.removeprefix("aten::")
+        for event in profile.function_events
+        if any(len(shape) >= 3 for shape in event.input_shapes)
+    }
+    assert "unbind" in on_matrices
+    assert not on_matrices & {"copy_", "clone", "add", "add_", "zero_", "fill_"}
+    assert not names & {"aten::cat", "aten::stack"}
+    assert inputs[-1].grad.is_contiguous()
+
+
+def test_packed_forms_give_the_weights_of_separate_tensors(device):
+    (qkv,) = normal(device, (2, 70, 3, 2, 64))
+    results = []
+    for function, inputs in (
+        (flash.flash_attn_func, qkv.unbind(2)),
+        (flash.flash_attn_kvpacked_func, (qkv[:, :, 0], qkv[:, :, 1:])),
+        (flash.flash_attn_qkvpacked_func, (qkv,)),
+    ):
+        torch.manual_seed(2)
+        results.append(function(*inputs, 0.25, causal=True, return_attn_probs=True))
+    torch.testing.assert_close(results[1:], results[:1] * 2, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
 @pytest.mark.parametrize(
