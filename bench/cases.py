@@ -149,9 +149,10 @@ def compare_ms(runs: dict[str, Function]) -> dict[str, float]:
     also evicts the L2 cache and hides the host's launch time.
     """
     load = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    event: Function = torch.cuda.Event
 
-    def timed(run: Function) -> list[torch.cuda.Event]:
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+    def timed(run: Function) -> list[Any]:
+        events = [event(enable_timing=True) for _ in range(2)]
         load @ load
         events[0].record()
         run()

@@ -86,6 +86,9 @@ def later_calls() -> None:
         "attnc.load, a new length at each call": generate,
         "PyTorch's SDPA": lambda: sdpa(q, k, v, is_causal=True),
         "PyTorch's SDPA, recorded by autograd": lambda: sdpa(*leaves, is_causal=True),
+        "PyTorch's SDPA, forward and backward": lambda: torch.autograd.grad(
+            sdpa(*leaves, is_causal=True), leaves, q
+        ),
     }
     for name, call in calls.items():
         later_call(name, call)

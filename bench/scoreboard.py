@@ -13,7 +13,7 @@ from functools import partial
 import torch
 import torch._functorch.config
 from cases import CASES, Case, Function, compare_ms, forward_flops, inputs, kv_bytes
-from peers import PEERS
+from peers import FORWARD_ONLY, PEERS
 
 Ratios = dict[tuple[str, str], dict[str, float]]
 
@@ -21,11 +21,12 @@ Ratios = dict[tuple[str, str], dict[str, float]]
 def check_agreement(case: Case, outputs: dict[str, torch.Tensor]) -> None:
     """A fast wrong result must not get a figure."""
     others = [out for name, out in outputs.items() if not name.startswith(("attnc", "fa3"))]
+    most = defaultdict(lambda: 1e-2, attnc_int8=0.015, attnc_fp8=0.045)
     for name, out in outputs.items():
         if not (name.startswith("attnc") and others):
             continue
         ours, theirs = out.detach().float(), others[0].detach().float()
-        if not (difference := float((ours - theirs).norm() / theirs.norm())) < 1e-2:
+        if not (difference := float((ours - theirs).norm() / theirs.norm())) < most[name]:
             sys.exit(f"{case.name}: {name} differs from its peer by {difference:.2e}")
 
 
@@ -70,8 +71,8 @@ def main() -> None:
     known = {*PEERS, *(case.group for case in CASES), *(case.name for case in CASES)}
     if unknown := {*arguments.peers, *arguments.cases} - known:
         parser.error(f"no such peer or case: {', '.join(sorted(unknown))}")
-    if "attnc_paged" in arguments.peers and not arguments.forward:
-        parser.error("attnc_paged needs --forward")
+    if not arguments.forward and (names := FORWARD_ONLY & {*arguments.peers}):
+        parser.error(f"{min(names)} needs --forward")
 
     torch._functorch.config.donated_buffer = False  # lets one graph run backward repeatedly
     ratios: Ratios = defaultdict(dict)

@@ -5,6 +5,7 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from cases import Function, compare_ms, document_lengths
@@ -15,7 +16,7 @@ import attnc
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
 
-def example(name: str) -> attnc.Attention:
+def example(name: str) -> Any:
     return attnc.load(EXAMPLES / f"{name}.attn")
 
 

@@ -3,6 +3,7 @@ attnc_tablegen(attnc_passes_generated passes/Passes.td Passes.h.inc -gen-pass-de
 add_library(attnc_lowering STATIC
   Compile.cpp
   KernelCache.cpp
+  Request.cpp
   Schedule.cpp
   Tuning.cpp
   UserFiles.cpp
@@ -23,6 +24,7 @@ add_library(attnc_lowering STATIC
   planner/WgmmaForward.cpp
   ptx/Assemble.cpp
   ptx/Backend.cpp
+  ptx/E4m3.cpp
   ptx/InlinePtx.cpp
   ptx/Maps.cpp
   ptx/MmaSync.cpp
@@ -33,37 +35,41 @@ add_library(attnc_lowering STATIC
   ptx/Sums.cpp
   ptx/Transfers.cpp
   ptx/Wgmma.cpp
-  schedule/Backward.cpp
-  schedule/Diagonals.cpp
-  schedule/Dropout.cpp
-  schedule/Forward.cpp
-  schedule/GradientSums.cpp
-  schedule/HopperBackward.cpp
-  schedule/HopperForward.cpp
-  schedule/KernelBuilder.cpp
-  schedule/LearnedSums.cpp
-  schedule/LearnedTerms.cpp
-  schedule/Logits.cpp
-  schedule/Matrices.cpp
-  schedule/Merge.cpp
-  schedule/MmaBackward.cpp
-  schedule/MmaForward.cpp
-  schedule/MmaOperands.cpp
-  schedule/Pages.cpp
-  schedule/Pairs.cpp
-  schedule/Plan.cpp
-  schedule/PlanKernels.cpp
-  schedule/Program.cpp
-  schedule/Results.cpp
-  schedule/ScoreGradients.cpp
-  schedule/ScoreTables.cpp
-  schedule/SeenKeys.cpp
-  schedule/Sequence.cpp
-  schedule/Softmax.cpp
-  schedule/StoredBackward.cpp
-  schedule/Totals.cpp
-  schedule/Work.cpp
-  schedule/WorkList.cpp)
+  schedule/backward/Backward.cpp
+  schedule/backward/GradientSums.cpp
+  schedule/backward/HopperBackward.cpp
+  schedule/backward/LearnedSums.cpp
+  schedule/backward/LearnedTerms.cpp
+  schedule/backward/MmaBackward.cpp
+  schedule/backward/ScoreGradients.cpp
+  schedule/backward/StoredBackward.cpp
+  schedule/backward/Totals.cpp
+  schedule/builder/KernelBuilder.cpp
+  schedule/builder/Ring.cpp
+  schedule/forward/Forward.cpp
+  schedule/forward/HopperForward.cpp
+  schedule/forward/Merge.cpp
+  schedule/forward/MmaForward.cpp
+  schedule/forward/Results.cpp
+  schedule/forward/Scales.cpp
+  schedule/operands/MmaOperands.cpp
+  schedule/operands/Pages.cpp
+  schedule/operands/Quantised.cpp
+  schedule/operands/Quantisers.cpp
+  schedule/program/Diagonals.cpp
+  schedule/program/Dropout.cpp
+  schedule/program/Logits.cpp
+  schedule/program/Matrices.cpp
+  schedule/program/Pairs.cpp
+  schedule/program/Program.cpp
+  schedule/program/ScoreTables.cpp
+  schedule/program/Sequence.cpp
+  schedule/program/Softmax.cpp
+  schedule/work/Plan.cpp
+  schedule/work/PlanKernels.cpp
+  schedule/work/SeenKeys.cpp
+  schedule/work/Work.cpp
+  schedule/work/WorkList.cpp)
 add_dependencies(attnc_lowering attnc_passes_generated)
 target_link_libraries(attnc_lowering PUBLIC attnc_dialect attnc_format MLIRArithToLLVM
   MLIRBuiltinToLLVMIRTranslation MLIRControlFlowToLLVM MLIRLLVMToLLVMIRTranslation MLIRMathToLLVM

@@ -2,13 +2,10 @@
 #ifndef ATTNC_LOWERING_COMPILE_H
 #define ATTNC_LOWERING_COMPILE_H
 
-#include "attnc/compiler.h"
+#include "lowering/Request.h"
 #include "lowering/Schedule.h"
 
 namespace attnc {
-
-/// The program with its `attn.problem`, before any pass.
-OwningOpRef<ModuleOp> parse(MLIRContext &context, const Bundle &bundle);
 
 /// Runs only `attn-differentiate`.
 void differentiate(ModuleOp program);

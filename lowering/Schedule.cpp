@@ -2,7 +2,7 @@
 
 #include "lowering/passes/Passes.h"
 #include "lowering/planner/Planner.h"
-#include "lowering/schedule/Merge.h"
+#include "lowering/schedule/forward/Merge.h"
 #include "runtime/Error.h"
 
 namespace attnc {

@@ -25,6 +25,10 @@ std::string keyOf(const Bundle &bundle, const Variant &variant) {
              problem.packed ? " packed" : "", problem.dropout ? " dropout" : "");
   if (problem.listBlockQ)
     key += concat(" lists=", problem.listBlockQ, ",", problem.listBlockKv);
+  if (problem.quantize)
+    key += concat(" quantize=", problem.quantize);
+  if (problem.qDtype != problem.dtype || problem.kvDtype != problem.dtype)
+    key += concat(" from=", dtypeName(problem.qDtype), ",", dtypeName(problem.kvDtype));
   if (variant.direction == Direction::Forward)
     return concat(key, problem.paged ? " paged" : "", problem.decode ? " decode" : "");
   key += problem.deterministic ? " backward deterministic" : " backward";

@@ -18,6 +18,9 @@ constexpr int32_t kBundleVersion = 1;
 /// A decode bundle splits the keys of sequences that have at most this many queries.
 constexpr int64_t kMostDecodeQueries = 16;
 
+/// Whose tensor cores take E4M3.
+constexpr int32_t kFirstE4m3Arch = 89;
+
 /// What is fixed when a program is compiled, besides the architecture and the tiles.
 struct Problem {
   int32_t dtype = ATTNC_BF16;
@@ -27,6 +30,11 @@ struct Problem {
   int32_t listBlockQ = 0, listBlockKv = 0;
   bool dropout = false, backward = false, deterministic = false;
   bool paged = false, decode = false;
+  int32_t quantize = ATTNC_QUANTIZE_NONE;
+  /// `dtype`, or E4M3.
+  int32_t qDtype = ATTNC_BF16, kvDtype = ATTNC_BF16;
+
+  int32_t firstArch() const { return quantize == ATTNC_QUANTIZE_FP8 ? kFirstE4m3Arch : 80; }
 };
 
 struct Tiles {
@@ -59,7 +67,8 @@ inline std::string noSuchParameter(const std::vector<Parameter> &parameters,
   return message;
 }
 
-/// A TMA descriptor's contents, innermost dimension first. Elements have 16 bits. A map of four
+/// A TMA descriptor's contents, innermost dimension first. Elements have 16 bits, so bytes
+/// count in pairs. A map of four
 /// dimensions has a fifth size of 0.
 template <typename Number>
 struct TensorMapOf {
@@ -118,7 +127,7 @@ struct Variant {
   int32_t arch = 0;
   Direction direction = Direction::Forward;
   Tiles tiles;
-  /// Its PTX runs on every architecture from sm_80 on that has the shared memory.
+  /// Its PTX runs on every architecture from the problem's first on that has the shared memory.
   bool isPortable = false;
   FormulaId rounds = 0;
   std::vector<Formula> formulas;

@@ -25,7 +25,7 @@ void check(bool holds, const char *what) {
 // clang-format off
 void fields(auto &io, Problem &x) {
   io(x.dtype, x.headDim, x.vHeadDim, x.packed, x.listBlockQ, x.listBlockKv, x.dropout, x.backward,
-     x.deterministic, x.paged, x.decode);
+     x.deterministic, x.paged, x.decode, x.quantize, x.qDtype, x.kvDtype);
 }
 void fields(auto &io, Tiles &x) { io(x.blockM, x.blockN, x.stages, x.warps); }
 void fields(auto &io, Parameter::Size &x) { io(x.name, x.constant); }
@@ -168,8 +168,11 @@ void validate(const Variant &variant) {
 
 void validate(const Bundle &bundle) {
   const Problem &problem = bundle.problem;
+  auto isInput = [&](int32_t dtype) { return dtype == problem.dtype || dtype == ATTNC_E4M3; };
   check(isDtype(problem.dtype) && problem.headDim > 0 && problem.vHeadDim > 0 &&
-            (problem.listBlockQ == 0) == (problem.listBlockKv == 0),
+            (problem.listBlockQ == 0) == (problem.listBlockKv == 0) &&
+            problem.quantize <= ATTNC_QUANTIZE_FP8 && isInput(problem.qDtype) &&
+            isInput(problem.kvDtype),
         "its options are impossible");
   check(!bundle.variants.empty() && bundle.variants[0].direction == Direction::Forward,
         "it has no forward variant");

@@ -27,7 +27,10 @@ attnc_bundle_info Bundle::describe(int32_t arch) const {
                          .deterministic = problem.deterministic,
                          .arch_count = static_cast<int32_t>(archs().size()),
                          .paged = problem.paged,
-                         .decode = problem.decode};
+                         .decode = problem.decode,
+                         .quantize = problem.quantize,
+                         .q_dtype = problem.qDtype,
+                         .kv_dtype = problem.kvDtype};
   for (const Variant &variant : variants) {
     if (variant.arch != arch || variant.direction == Direction::Merge)
       continue;

@@ -1,9 +1,9 @@
 #include "runtime/Call.h"
 
+#include "runtime/Bindings.h"
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
 
-#include <functional>
 #include <span>
 
 namespace attnc {
@@ -26,8 +26,11 @@ public:
     readPages();
     readPositions();
     readBlockLists();
-    readBindings();
+    readBindings(call, declared, raw, {purpose, isBackward, wholeQ, wholeKv});
     readScale();
+    readMatrixScale(Role::QScale, raw.q_scale, "q_scale", Role::Q);
+    readMatrixScale(Role::KScale, raw.k_scale, "k_scale", Role::K);
+    readMatrixScale(Role::VScale, raw.v_scale, "v_scale", Role::K);
     readDropout();
     readSplitting();
     call.gradients.resize(declared.size());
@@ -49,7 +52,6 @@ private:
   bool isBackward;
   /// The largest whole lengths that the host can see.
   int64_t wholeQ = 0, wholeKv = 0;
-  std::vector<std::pair<std::string_view, int64_t>> namedSizes;
 
   bool computes() const { return purpose >= Purpose::Reference; }
 
@@ -62,8 +64,11 @@ private:
   Operand matrix(const attnc_tensor *from, const char *name, int32_t dtype, int64_t dim,
                  bool ofKeys) const {
     require(from != nullptr, name, " is NULL");
-    int32_t rank = readStruct(from, name).rank;
-    if (rank == 3 && !problem.packed && raw.cu_seqlens_q)
+    attnc_tensor view = readStruct(from, name);
+    if (view.dtype == ATTNC_E4M3 && dtype != ATTNC_E4M3 && (ofKeys || from == raw.q))
+      fail(ATTNC_UNSUPPORTED, name, " in e4m3 needs a bundle compiled with --", ofKeys ? "kv" : "q",
+           "-dtype e4m3");
+    if (view.rank == 3 && !problem.packed && raw.cu_seqlens_q)
       fail(ATTNC_UNSUPPORTED, "a packed batch needs a bundle compiled with --packed");
     bool isPaged = ofKeys && problem.paged, isPacked = problem.packed && !isPaged;
     Operand x = Operand::read(from, name, dtype, isPacked ? 3 : 4, computes());
@@ -80,13 +85,15 @@ private:
     if (purpose != Purpose::Launch || x.isEmpty())
       return x;
 
-    constexpr int64_t kAlignment = 16, kStrideLimit = int64_t{1} << 40;
+    constexpr int64_t kStrideLimit = int64_t{1} << 40;
+    int64_t alignment = dtype == ATTNC_E4M3 ? 8 : 16;
     require(x.strides[3] == dtypeBytes(dtype), name, "'s last stride must be 1");
-    require(x.address % kAlignment == 0, name, "'s address must be a multiple of 16 bytes");
+    require(x.address % alignment == 0, name, "'s address must be a multiple of ", alignment,
+            " bytes");
     for (int64_t stride : std::span(x.strides).first<3>())
-      require(stride % kAlignment == 0 && stride >= 0 && stride < kStrideLimit, name,
-              "'s strides must be multiples of 16 bytes, from 0 to below 2^40, but one is ",
-              stride);
+      require(stride % alignment == 0 && stride >= 0 && stride < kStrideLimit, name,
+              "'s strides must be multiples of ", alignment,
+              " bytes, from 0 to below 2^40, but one is ", stride);
     return x;
   }
 
@@ -126,8 +133,8 @@ private:
       fail(ATTNC_UNSUPPORTED, "page_table and kv_lens need a bundle compiled with --paged");
     require(!problem.paged || (raw.page_table && raw.kv_lens),
             "this bundle was compiled with --paged, so the call needs page_table and kv_lens");
-    const Operand &q = call[Role::Q] = matrix(raw.q, "q", problem.dtype, problem.headDim, false);
-    const Operand &k = call[Role::K] = matrix(raw.k, "k", problem.dtype, problem.headDim, true);
+    const Operand &q = call[Role::Q] = matrix(raw.q, "q", problem.qDtype, problem.headDim, false);
+    const Operand &k = call[Role::K] = matrix(raw.k, "k", problem.kvDtype, problem.headDim, true);
     require(problem.paged || k.sizes[0] == q.sizes[0], "k's batch size is ", k.sizes[0],
             ", but q's is ", q.sizes[0]);
     int64_t heads = call[Quantity::Heads] = q.sizes[1];
@@ -135,7 +142,7 @@ private:
     require(kvHeads == 0 ? heads == 0 : heads % kvHeads == 0, "q's ", heads,
             " heads are not a multiple of k's ", kvHeads);
     if (raw.v || computes())
-      call[Role::V] = matrixLike(Role::K, raw.v, "v", problem.dtype, problem.vHeadDim);
+      call[Role::V] = matrixLike(Role::K, raw.v, "v", problem.kvDtype, problem.vHeadDim);
     require(!isBackward || heads > 0 || kvHeads == 0, "k has heads, but q has none");
     if (!computes() || (isBackward && purpose == Purpose::Reference))
       return;
@@ -271,88 +278,7 @@ private:
             "this bundle was compiled with --block-lists, but the call has none");
   }
 
-  //===-- The program's parameters ------------------------------------------------------------===//
-
-  static Operand number(const Parameter &parameter, double value) {
-    const char *name = parameter.name.c_str();
-    if (parameter.dtype == ATTNC_F32)
-      return {name, true, ATTNC_F32, std::bit_cast<int32_t>(static_cast<float>(value))};
-    if (parameter.dtype == ATTNC_BOOL)
-      require(value == 0 || value == 1, "'", name, "' is a bool, and cannot be ", value);
-    require(value >= INT32_MIN && value <= INT32_MAX && value == std::floor(value), "'", name,
-            "' is an i32, and cannot be ", value);
-    return {name, true, parameter.dtype, static_cast<int64_t>(value)};
-  }
-
-  void checkSize(const Parameter &parameter, size_t dimension, int64_t size) {
-    const auto &[name, constant] = parameter.sizes[dimension];
-    bool atLeast = name == "batch" || name == "q_len" || name == "kv_len";
-    int64_t wanted = constant;
-    if (atLeast) {
-      wanted = name == "batch" ? call[Quantity::Batch] : name == "q_len" ? wholeQ : wholeKv;
-    } else if (name == "heads" || name == "kv_heads") {
-      wanted = call[name == "heads" ? Quantity::Heads : Quantity::KvHeads];
-    } else if (!name.empty()) {
-      auto known =
-          std::ranges::find_if(namedSizes, [&](auto &entry) { return entry.first == name; });
-      wanted =
-          known == namedSizes.end() ? namedSizes.emplace_back(name, size).second : known->second;
-    }
-    require(atLeast ? size >= wanted : size == wanted, "dimension ", dimension, " of '",
-            parameter.name, "' has size ", size, ", but must be ", atLeast ? "at least " : "", name,
-            name.empty() ? "" : " = ", wanted);
-  }
-
-  Operand bound(const Parameter &parameter, const attnc_value &value) {
-    const char *name = parameter.name.c_str();
-    bool isScalar = parameter.sizes.empty();
-    if (!value.tensor) {
-      require(isScalar, "'", name, "' is a tensor, but was given a number");
-      return number(parameter, value.number);
-    }
-    auto rank = static_cast<int32_t>(parameter.sizes.size());
-    Operand x = Operand::read(value.tensor, name, parameter.dtype, isScalar ? -1 : rank,
-                              purpose > Purpose::Sizes);
-    require(!isScalar || std::ranges::count(x.sizes, 1) == 4, "'", name,
-            "' is a scalar, but was given a tensor that does not have one element");
-    for (size_t i = 0; i < parameter.sizes.size(); ++i)
-      checkSize(parameter, i, x.sizes[i]);
-    return x;
-  }
-
-  /// Fills the slot of the parameter that each of a list of values names.
-  void readNamed(const attnc_value *next, size_t count, const char *what,
-                 std::vector<Operand> &slots,
-                 const std::function<Operand(size_t, const attnc_value &)> &read) const {
-    for (size_t i = 0; i < count; ++i) {
-      attnc_value value = readStruct(next, what);
-      next = reinterpret_cast<const attnc_value *>(pointerTo(addressOf(next)) + value.struct_size);
-      require(value.name != nullptr, what, "'s name is NULL");
-      auto found = std::ranges::find(declared, value.name, &Parameter::name);
-      if (found == declared.end())
-        fail(ATTNC_INVALID_ARGUMENT, noSuchParameter(declared, value.name));
-      size_t index = found - declared.begin();
-      require(!slots[index].given, "'", value.name, "' is bound twice");
-      slots[index] = read(index, value);
-    }
-  }
-
-  void readBindings() {
-    call.parameters.resize(declared.size());
-    readNamed(
-        raw.bindings, raw.binding_count, "a binding", call.parameters,
-        [&](size_t index, const attnc_value &value) { return bound(declared[index], value); });
-    for (size_t i = 0; i < declared.size(); ++i) {
-      const Parameter &parameter = declared[i];
-      if (!call.parameters[i].given && parameter.hasDefault)
-        call.parameters[i] = number(parameter, parameter.fallback);
-      bool sizesWorkspace = isBackward && parameter.learned && !parameter.sizes.empty();
-      bool needed = computes() || (purpose == Purpose::Plan && parameter.inMask) ||
-                    (purpose == Purpose::Sizes && sizesWorkspace);
-      require(call.parameters[i].given || !needed,
-              parameter.sizes.empty() ? "scalar '" : "tensor '", parameter.name, "' is not bound");
-    }
-  }
+  //===-- Scales ------------------------------------------------------------------------------===//
 
   void readScale() {
     call.scale = 1 / std::sqrt(problem.headDim);
@@ -364,6 +290,31 @@ private:
     auto rounded = static_cast<float>(call.scale);
     require(std::isfinite(rounded), "scale must be finite in fp32, not ", call.scale);
     call[Quantity::ScaleBits] = std::bit_cast<int32_t>(rounded);
+  }
+
+  void readMatrixScale(Role role, const attnc_value *from, const char *name, Role matrix) {
+    if (call[matrix].dtype != ATTNC_E4M3) {
+      require(!from, name, " is only for a matrix in e4m3");
+      return;
+    }
+    attnc_value value = from ? readStruct(from, name) : attnc_value{.number = 1};
+    Operand &x = call[role];
+    if (!value.tensor) {
+      auto rounded = static_cast<float>(value.number);
+      require(std::isfinite(rounded), name, " must be finite in fp32, not ", value.number);
+      x = {name, true, ATTNC_F32, std::bit_cast<int32_t>(rounded)};
+      return;
+    }
+    x = Operand::read(value.tensor, name, ATTNC_F32, -1, computes());
+    int32_t rank = readStruct(value.tensor, name).rank;
+    if (rank == 1) {
+      std::swap(x.sizes[0], x.sizes[1]);
+      std::swap(x.strides[0], x.strides[1]);
+    }
+    std::array wanted = {call[Quantity::Batch], call[matrix].sizes[1]};
+    require(rank <= 2 && (x.sizes[0] == 1 || x.sizes[0] == wanted[0]) &&
+                (x.sizes[1] == 1 || x.sizes[1] == wanted[1]),
+            name, " must be a number, or a tensor that broadcasts to ", ShapeText{wanted});
   }
 
   //===-- Training ----------------------------------------------------------------------------===//
@@ -404,26 +355,6 @@ private:
     call[Quantity::StoredTileCap] = raw.stored_tile_cap ? raw.stored_tile_cap : int64_t{1} << 30;
   }
 
-  Operand gradientOf(size_t index, const attnc_value &value) const {
-    const Parameter &parameter = declared[index];
-    const char *name = parameter.name.c_str();
-    if (!parameter.learned)
-      fail(ATTNC_UNSUPPORTED, "the gradient of '", name, "' needs a bundle compiled with --grad ",
-           name);
-    try {
-      Operand x = Operand::read(value.tensor, "it", resultType(ATTNC_F32), -1, true);
-      std::array<int64_t, 4> wanted = {1, 1, 1, 1};
-      std::copy_n(call.parameters[index].sizes.begin(), parameter.sizes.size(), wanted.begin());
-      require(x.sizes == wanted, "it must have the shape ",
-              ShapeText{{wanted.data(), parameter.sizes.size()}});
-      x = x.written();
-      x.name = name;
-      return x;
-    } catch (const Error &error) {
-      fail(error.status, "the gradient of '", name, "': ", error.what());
-    }
-  }
-
   void readGradients() {
     int32_t dtype = resultType(problem.dtype);
     call[Role::DOut] = matrixLike(Role::Q, raw.dout, "dout", problem.dtype, problem.vHeadDim);
@@ -432,11 +363,7 @@ private:
     call[Role::DQ] = matrixLike(Role::Q, raw.dq, "dq", dtype, problem.headDim).written();
     call[Role::DK] = matrixLike(Role::K, raw.dk, "dk", dtype, problem.headDim).written();
     call[Role::DV] = matrixLike(Role::K, raw.dv, "dv", dtype, problem.vHeadDim).written();
-    readNamed(raw.gradients, raw.gradient_count, "a gradient", call.gradients,
-              [&](size_t index, const attnc_value &value) { return gradientOf(index, value); });
-    for (size_t i = 0; i < declared.size(); ++i)
-      require(call.gradients[i].given || !declared[i].learned, "'", declared[i].name,
-              "' is learned, but the call has no tensor for its gradient");
+    readLearnedGradients(call, declared, raw, resultType(ATTNC_F32));
   }
 };
 

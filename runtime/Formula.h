@@ -62,6 +62,9 @@ enum class Role : uint8_t {
   KvLens,
   PartOuts, // in a merge, these two, Out and Lse have the caller's dimensions
   PartLses,
+  QScale, // these three are [batch, heads]
+  KScale,
+  VScale,
   Count
 };
 

@@ -65,7 +65,7 @@ int32_t chooseArch(const Bundle &bundle, const Device &device) {
   auto serves = [&](int32_t arch, bool mustFit) {
     return arch == device.arch || std::ranges::all_of(bundle.variants, [&](const Variant &variant) {
              return variant.arch != arch ||
-                    (variant.isPortable && device.arch >= 80 &&
+                    (variant.isPortable && device.arch >= bundle.problem.firstArch() &&
                      (!mustFit || variant.sharedBytes() <= device.sharedLimit));
            });
   };

@@ -3,4 +3,4 @@
 set -euo pipefail
 cd "$(dirname "$0")"
 build/bin/runtime_tests --gtest_brief=1
-exec "${PYTHON:-python3}" -m pytest -q "$@"
+exec "${PYTHON:-python3}" -m pytest -q -p no:benchmark "$@"

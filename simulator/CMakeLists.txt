@@ -1,7 +1,10 @@
 add_library(attnc_simulator STATIC
   Block.cpp
   Bytecode.cpp
+  Findings.cpp
   GlobalMemory.cpp
+  Judge.cpp
+  Operands.cpp
   Products.cpp
   Reference.cpp
   RowFunction.cpp

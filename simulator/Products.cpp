@@ -41,8 +41,36 @@ std::vector<float> transposed(const float *matrix, int64_t rows, int64_t columns
   return flipped;
 }
 
+/// A left operand in registers, with its columns as the other operand's stage has them.
+std::vector<float> operandOf(const Array &tile, int64_t rows, int64_t depth, bool hasBytes) {
+  std::vector<float> floats = floatsOf(tile, rows, depth);
+  for (int64_t i = 0; i < std::ssize(floats) && hasBytes; ++i)
+    floats[i] = static_cast<float>(real(tile.at(i / depth, tile::meetingColumn(i % depth))));
+  return floats;
+}
+
+/// Sums of i8 products stay below 2^24, so floats hold them exactly.
+std::vector<float> sumsOf(const Array &tile, tile::RegType type) {
+  if (type.getElement().isF32())
+    return floatsOf(tile, type.getRows(), type.getColumns());
+  std::vector<float> sums(type.getRows() * type.getColumns());
+  for (int64_t i = 0; i < std::ssize(sums); ++i)
+    sums[i] = static_cast<float>(tile.at(i / type.getColumns(), i % type.getColumns()));
+  return sums;
+}
+
+void setSums(Array &result, ArrayRef<float> sums, tile::RegType type) {
+  result.reshape(type.getRows(), type.getColumns());
+  llvm::transform(sums, result.cells.begin(), [isF32 = type.getElement().isF32()](double x) {
+    // A stage that nothing has filled holds NaN.
+    return isF32 || std::isnan(x) ? cellOf(x) : static_cast<Cell>(x);
+  });
+}
+
 Action matmul(tile::MatmulOp op) {
-  int64_t rows = op.getType().getTile().getRows(), columns = op.getType().getTile().getColumns();
+  tile::RegType sumsType = op.getType().getTile();
+  int64_t rows = sumsType.getRows(), columns = sumsType.getColumns();
+  bool hasBytes = op.getRhs().getType().getElementBytes() == 1;
   return always([=, depth = op.getDepth(), staged = op.getLhsStage() != nullptr,
                  lhsPanel = op.getLhsPanel() != nullptr, rhsPanel = op.getRhsPanel() != nullptr,
                  flipsRhs = op.getTransposeRhs()](Team &team, Array &result, Operands v) {
@@ -61,23 +89,24 @@ Action matmul(tile::MatmulOp op) {
                       : std::vector(stage, stage + type.getRows() * type.getColumns());
     };
     std::vector<float> lhs =
-        staged ? takeStage(lhsPanel) : floatsOf(*v.consume_front(), rows, depth);
+        staged ? takeStage(lhsPanel) : operandOf(*v.consume_front(), rows, depth, hasBytes);
     std::vector<float> rhs = takeStage(rhsPanel);
     if (lhsPanel)
       lhs = transposed(lhs.data(), depth, rows);
     if (flipsRhs)
       rhs = transposed(rhs.data(), columns, depth);
-    std::vector<float> sums = floatsOf(v.empty() ? Array() : *v[0], rows, columns);
+    std::vector<float> sums = sumsOf(v.empty() ? Array() : *v[0], sumsType);
     multiply(lhs.data(), rhs.data(), sums.data(), rows, depth, columns);
-    result.reshape(rows, columns);
-    llvm::transform(sums, result.cells.begin(), [](double x) { return cellOf(x); });
+    setSums(result, sums, sumsType);
     result.product = product.number;
     team.inFlight.push_back(product);
   });
 }
 
 Action mma(tile::MmaOp op) {
-  int64_t rows = op.getType().getRows(), columns = op.getType().getColumns();
+  tile::RegType sumsType = op.getType();
+  int64_t rows = sumsType.getRows(), columns = sumsType.getColumns();
+  bool hasBytes = op.getRhs().getType().getElementBytes() == 1;
   return always([=, depth = static_cast<int64_t>(op.getDepth()),
                  staged = op.getLhsStage() != nullptr, flipsLhs = op.transposesLhs(),
                  flipsRhs = op.getTransposeRhs()](Team &team, Array &result, Operands v) {
@@ -90,16 +119,15 @@ Action mma(tile::MmaOp op) {
           columnsOf(stageOf(buffer, operand[1]->scalar()), type, operand[2]->at(row, 0), width);
       return flips ? transposed(part.data(), type.getRows(), width) : part;
     };
-    std::vector<float> sums = floatsOf(*v.consume_front(), rows, columns);
+    std::vector<float> sums = sumsOf(*v.consume_front(), sumsType);
     int64_t together = flipsLhs ? tile::kWarpRows : rows;
     for (int64_t row = 0; row < rows; row += together) {
       std::vector<float> lhs = staged ? take(v, row, flipsLhs ? together : depth, flipsLhs)
-                                      : floatsOf(*v[0], rows, depth);
+                                      : operandOf(*v[0], rows, depth, hasBytes);
       std::vector<float> rhs = take(v.take_back(3), row, flipsRhs ? depth : columns, flipsRhs);
       multiply(lhs.data(), rhs.data(), &sums[row * columns], together, depth, columns);
     }
-    result.reshape(rows, columns);
-    llvm::transform(sums, result.cells.begin(), [](double x) { return cellOf(x); });
+    setSums(result, sums, sumsType);
   });
 }
 

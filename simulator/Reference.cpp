@@ -2,7 +2,7 @@
 
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
-#include "simulator/RowFunction.h"
+#include "simulator/Operands.h"
 
 #include <future>
 #include <mutex>
@@ -11,46 +11,6 @@
 
 namespace attnc::sim {
 namespace {
-
-double dot(const float *x, const float *y, int64_t size) {
-  // Head sizes are multiples of 8, and separate sums can be computed side by side.
-  std::array<double, 8> sums{};
-  for (int64_t i = 0; i < size; i += 8)
-    for (int64_t lane = 0; lane < 8; ++lane)
-      sums[lane] += double{x[i + lane]} * y[i + lane];
-  return std::accumulate(sums.begin(), sums.end(), 0.0);
-}
-
-/// A copy of Q, K or V as floats, which hold its elements exactly.
-class Matrix {
-public:
-  /// `pageTable` is null unless the tensor is a paged cache.
-  explicit Matrix(const Operand &tensor, const Operand *pageTable = nullptr)
-      : sizes(tensor.sizes), pageTable(pageTable), zeros(sizes[3]) {
-    elements.reserve(sizes[0] * sizes[1] * sizes[2] * sizes[3]);
-    for (int64_t b = 0; b < sizes[0]; ++b)
-      for (int64_t h = 0; h < sizes[1]; ++h)
-        for (int64_t row = 0; row < sizes[2]; ++row)
-          for (int64_t i = 0; i < sizes[3]; ++i)
-            elements.push_back(
-                static_cast<float>(loadFloat(tensor.dtype, pointerTo(tensor.at(b, h, row, i)))));
-  }
-
-  const float *row(int64_t b, int64_t h, int64_t row) const {
-    if (pageTable) {
-      b = loadAs<int32_t>(pointerTo(pageTable->at(b, row / sizes[2])));
-      row %= sizes[2];
-      if (b < 0 || b >= sizes[0])
-        return zeros.data();
-    }
-    return &elements[((std::min(b, sizes[0] - 1) * sizes[1] + h) * sizes[2] + row) * sizes[3]];
-  }
-
-private:
-  std::array<int64_t, 4> sizes;
-  const Operand *pageTable;
-  std::vector<float> elements, zeros;
-};
 
 void addScaled(double *sums, double factor, const float *row, int64_t size) {
   for (int64_t i = 0; i < size; ++i)
@@ -134,15 +94,16 @@ struct Logit {
   std::unique_ptr<RowFunction> function;
 };
 
-class Attention {
+class Attention : Matrices {
 public:
-  Attention(ModuleOp program, const Bundle &bundle, const Call &call, bool plain)
-      : problem(bundle.problem), call(call), dtype(plain ? problem.dtype : ATTNC_F64),
-        group(call[Quantity::Heads] / std::max<int64_t>(call[Quantity::KvHeads], 1)),
-        queries(call[Role::Q]),
-        keys(call[Role::K], problem.paged ? &call[Role::PageTable] : nullptr),
-        values(call[Role::V], problem.paged ? &call[Role::PageTable] : nullptr),
+  Attention(ModuleOp program, const Bundle &bundle, const Call &call, int32_t kind)
+      : Matrices(bundle.problem, call, (kind & ATTNC_REFERENCE_QUANTIZED) != 0),
+        problem(bundle.problem), call(call),
+        dtype(kind & ATTNC_REFERENCE_PLAIN ? problem.dtype : ATTNC_F64),
+        hasE4m3Weights(kind == ATTNC_REFERENCE_QUANTIZED_PLAIN &&
+                       problem.quantize == ATTNC_QUANTIZE_FP8),
         visibility(program, bundle, call) {
+    bool plain = dtype != ATTNC_F64;
     if (auto op = findOp<attn::ScoreOp>(program))
       score.emplace(*op.getBody(), bundle, call, plain);
     if (auto op = findOp<attn::SinkOp>(program); op && !call[Quantity::OmitSink])
@@ -162,6 +123,24 @@ public:
           doubleAt(call[Role::Lse].at(sequence.index, row.head, at)) = softmax.lse;
       });
     });
+  }
+
+  std::vector<RowResult> forward(ArrayRef<RowPlace> places) const {
+    std::vector<RowResult> results(places.size(), {std::vector<double>(problem.vHeadDim)});
+    inParallel([&](int64_t part, int64_t parts) {
+      for (int64_t i = part; i < std::ssize(places); i += parts) {
+        auto [index, head, row] = places[i];
+        if (index == call[Quantity::Batch])
+          continue;
+        Sequence sequence(call, index);
+        Softmax softmax = softmaxOf(
+            visibility.rowOf(sequence, head, row - sequence.q.start, 0, sequence.kv.length));
+        softmax.probabilities.push_back(0);
+        results[i] = {std::move(softmax.output), softmax.lse, softmax.largestScore,
+                      std::ranges::max(softmax.probabilities)};
+      }
+    });
+    return results;
   }
 
   void backward() const {
@@ -192,15 +171,14 @@ private:
   const Call &call;
   /// To which plain attention rounds.
   int32_t dtype;
-  int64_t group;
-  Matrix queries, keys, values;
+  bool hasE4m3Weights;
   Visibility visibility;
   std::optional<Logit> score, sink;
 
   struct Softmax {
     std::vector<Array> ofScore, ofSink;
     std::vector<double> probabilities, dropout, output;
-    double sinkProbability = 0, lse = 0;
+    double sinkProbability = 0, lse = 0, largestScore = 0;
   };
 
   static void update(const Operand &tensor, function_ref<double(double)> change) {
@@ -239,12 +217,6 @@ private:
     double rounded = roundTo(dtype, x);
     return std::isinf(rounded) ? roundTo(ATTNC_F32, x) : rounded;
   }
-  const float *ofQuery(const Matrix &matrix, const Row &row) const {
-    return matrix.row(row.sequence.index, row.head, row.sequence.q.start + row.query);
-  }
-  const float *ofKey(const Matrix &matrix, const Row &row, int64_t i) const {
-    return matrix.row(row.sequence.index, row.head / group, row.sequence.kv.start + row.keys[i]);
-  }
 
   Softmax softmaxOf(const Row &row) const {
     int64_t count = std::ssize(row.keys);
@@ -255,9 +227,9 @@ private:
                    std::vector<double>(problem.vHeadDim)};
     Array logits;
     logits.reshape(1, count);
-    logits.fill([&](int64_t, int64_t i) {
-      return cellOf(roundOrKeep(dot(ofQuery(queries, row), ofKey(keys, row, i), problem.headDim) *
-                                call.scale));
+    logits.fill([&, all = products(row)](int64_t, int64_t i) {
+      result.largestScore = std::max(result.largestScore, std::abs(all[i] * call.scale));
+      return cellOf(roundOrKeep(all[i] * call.scale));
     });
     if (score && count > 0)
       logits = (result.ofScore = (*score->function)(row, logits))[attn::kLogit];
@@ -272,12 +244,15 @@ private:
     for (int64_t i = 0; i < count; ++i)
       total += result.probabilities[i] = std::exp(real(logits.at(0, i)) - top);
     for (int64_t i = 0; i < count && total != 0; ++i) {
-      result.probabilities[i] = roundTo(dtype, result.probabilities[i] / total);
+      constexpr double kTop = 1 << kE4m3WeightBits;
+      double &weight = result.probabilities[i];
+      weight = hasE4m3Weights ? roundTo(ATTNC_E4M3, weight * kTop) / kTop / total
+                              : roundTo(dtype, weight / total);
       addScaled(result.output.data(), result.probabilities[i] * result.dropout[i],
                 ofKey(values, row, i), problem.vHeadDim);
     }
     for (double &x : result.output)
-      x = roundTo(dtype, x);
+      x = roundTo(dtype, x * valueScale(row));
     result.sinkProbability = total != 0 ? std::exp(extra - top) / total : 0;
     result.lse =
         dtype == ATTNC_F64 ? top + std::log(total) : roundTo(ATTNC_F32, top + std::log(total));
@@ -320,12 +295,17 @@ private:
 } // namespace
 
 void computeReference(ModuleOp program, const Bundle &bundle, const Call &call, Direction direction,
-                      bool plain) {
-  Attention attention(program, bundle, call, plain);
+                      int32_t kind) {
+  Attention attention(program, bundle, call, kind);
   if (direction == Direction::Forward)
     attention.forward();
   else
     attention.backward();
+}
+
+std::vector<RowResult> referenceRows(ModuleOp program, const Bundle &bundle, const Call &call,
+                                     int32_t kind, ArrayRef<RowPlace> places) {
+  return Attention(program, bundle, call, kind).forward(places);
 }
 
 void evaluateMask(ModuleOp program, const Bundle &bundle, const Call &call,

@@ -7,13 +7,6 @@
 namespace attnc::sim {
 namespace {
 
-int32_t floatDtype(Type type) {
-  return type.isF32()    ? ATTNC_F32
-         : type.isBF16() ? ATTNC_BF16
-         : type.isF16()  ? ATTNC_F16
-                         : ATTNC_F64;
-}
-
 /// `element` takes up to three cells.
 template <typename Element>
 ArrayFunction onCells(Element element) {
@@ -245,6 +238,14 @@ ArrayFunction constant(Attribute attribute) {
 }
 
 } // namespace
+
+int32_t floatDtype(Type type) {
+  return type.isF32()                  ? ATTNC_F32
+         : type.isBF16()               ? ATTNC_BF16
+         : type.isF16()                ? ATTNC_F16
+         : isa<Float8E4M3FNType>(type) ? ATTNC_E4M3
+                                       : ATTNC_F64;
+}
 
 int64_t bytesOf(Type type) { return llvm::divideCeil(type.getIntOrFloatBitWidth(), 8); }
 

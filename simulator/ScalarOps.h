@@ -13,6 +13,7 @@ using ArrayFunction = std::function<void(Array &result, Operands operands)>;
 /// With `keepsDoubles`, a float result is not rounded to its type. Throws for an unknown op.
 ArrayFunction scalarOp(Operation *op, bool keepsDoubles = false);
 
+int32_t floatDtype(Type type);
 /// Of a value in memory. A bool takes a byte.
 int64_t bytesOf(Type type);
 Cell loadCell(Type type, const void *address);

@@ -6,11 +6,21 @@ namespace {
 
 size_t rankOf(const TensorMap &map) { return map.sizes[4] ? 5 : 4; }
 
+/// Into a stage, which holds any element as a float.
+void decode(Type element, const char *source, int64_t count, float *stage) {
+  if (element.isInteger()) {
+    std::copy_n(reinterpret_cast<const int8_t *>(source), count, stage);
+    return;
+  }
+  int32_t dtype = floatDtype(element);
+  for (int64_t i = 0, bytes = dtypeBytes(dtype); i < count; ++i)
+    stage[i] = static_cast<float>(loadFloat(dtype, source + i * bytes));
+}
+
 void landCopy(GlobalMemory &memory, const TensorMap &map, const std::array<int64_t, 5> &origin,
               tile::BufferType type, float *stage) {
-  int64_t rows = map.box[1] * map.box[2];
-  auto decode = type.getElement().isBF16() ? bf16ToFloat : f16ToFloat;
-  int64_t columns = std::min(type.getColumns(), map.sizes[0] - origin[0]);
+  int64_t rows = map.box[1] * map.box[2], bytes = type.getElementBytes();
+  int64_t columns = std::min(type.getColumns(), (map.sizes[0] - origin[0]) * 2 / bytes);
   std::fill_n(stage, rows * type.getColumns(), 0);
   for (int64_t row = 0; row < rows; ++row) {
     std::array<int64_t, 5> at = {0, origin[1] + row % map.box[1], origin[2] + row / map.box[1],
@@ -21,19 +31,17 @@ void landCopy(GlobalMemory &memory, const TensorMap &map, const std::array<int64
       inside &= at[i] >= 0 && at[i] < map.sizes[i];
       address += static_cast<uint64_t>(at[i]) * map.strides[i - 1];
     }
-    if (!inside)
-      continue;
-    const char *source = memory.read(static_cast<int64_t>(address), 2 * columns, 16);
-    for (int64_t column = 0; column < columns; ++column)
-      stage[row * type.getColumns() + column] = decode(loadAs<uint16_t>(source + 2 * column));
+    if (inside)
+      decode(type.getElement(), memory.read(static_cast<int64_t>(address), bytes * columns, 16),
+             columns, stage + row * type.getColumns());
   }
 }
 
 /// The rules of cuTensorMapEncodeTiled, and that the box is `rows` of one panel of the stage.
 void checkTensorMap(Grid &grid, const TensorMap &map, tile::BufferType type, int64_t rows) {
-  bool valid = map.address > 0 && map.address % 16 == 0 && map.box[0] == type.getPanelColumns() &&
-               map.box[1] * map.box[2] == rows && map.box[3] == 1 && rows > 0 && rows % 8 == 0 &&
-               type.getRows() % rows == 0;
+  bool valid = map.address > 0 && map.address % 16 == 0 &&
+               map.box[0] == tile::kMapColumnsPerPanel && map.box[1] * map.box[2] == rows &&
+               map.box[3] == 1 && rows > 0 && rows % 8 == 0 && type.getRows() % rows == 0;
   for (int64_t size : ArrayRef(map.sizes).take_front(rankOf(map)))
     valid &= size > 0 && size <= int64_t{1} << 32;
   for (int64_t stride : map.strides)
@@ -62,19 +70,15 @@ void landOnAwait(Team &team, History &history, const std::function<void()> &land
 }
 
 /// A row whose address is 0 gives zeros.
-void landRows(Team &team, tile::BufferType type, float *stage, int64_t columns,
+void landRows(Team &team, tile::BufferType type, float *stage, int64_t columns, bool widens,
               function_ref<int64_t(int64_t row)> addressOf) {
-  int64_t bytes = bytesOf(type.getElement()), width = std::min(columns, type.getColumns());
+  Type stored = widens ? Float8E4M3FNType::get(type.getContext()) : type.getElement();
+  int64_t width = std::min(columns, type.getColumns());
   std::fill_n(stage, type.getRows() * type.getColumns(), 0);
-  for (int64_t row = 0; row < type.getRows() && width > 0; ++row) {
-    int64_t address = addressOf(row);
-    if (address == 0)
-      continue;
-    const char *source = memoryOf(team, false).read(address, width * bytes, 16);
-    for (int64_t column = 0; column < width; ++column)
-      stage[row * type.getColumns() + column] =
-          static_cast<float>(real(loadCell(type.getElement(), source + column * bytes)));
-  }
+  for (int64_t row = 0; row < type.getRows() && width > 0; ++row)
+    if (int64_t address = addressOf(row))
+      decode(stored, memoryOf(team, false).read(address, width * bytesOf(stored), widens ? 8 : 16),
+             width, stage + row * type.getColumns());
 }
 
 Action copy(tile::CopyOp op) {
@@ -123,7 +127,7 @@ Action copyRows(tile::CopyRowsOp op) {
     Allocation &buffer = allocationOf(team, cells[7]);
     History &history = team.writeTogether(buffer, cells[8]);
     landOnAwait(team, history, [cells, type, &team, stage = stageOf(buffer, cells[8])] {
-      landRows(team, type, stage, cells[3], [&](int64_t row) {
+      landRows(team, type, stage, cells[3], false, [&](int64_t row) {
         auto [address, rowBytes, rows, columns, bits, matrixBytes, matrices, allocation, index] =
             cells;
         int64_t matrix = row >> bits, within = row - (matrix << bits);
@@ -136,21 +140,22 @@ Action copyRows(tile::CopyRowsOp op) {
 }
 
 Action gatherRows(tile::GatherRowsOp op) {
-  return always([type = op.getBuffer().getType()](Team &team, Array &, Operands v) {
-    Allocation &buffer = allocationOf(team, v[2]->scalar());
-    History &history = team.writeTogether(buffer, v[3]->scalar());
-    auto land = [&team, type, addresses = *v[0], columns = v[1]->scalar(),
-                 stage = stageOf(buffer, v[3]->scalar())] {
-      tile::GatherLayout layout(type.getRows(), team.warps);
-      landRows(team, type, stage, columns,
-               [&](int64_t row) { return addresses.at(0, layout.entryOf(row)); });
-    };
-    history.needsFence = true;
-    if (v.size() > 4)
-      landOnBarrier(team, history, allocationOf(team, v[4]->scalar()), v[5]->scalar(), land);
-    else
-      landOnAwait(team, history, land);
-  });
+  return always(
+      [type = op.getBuffer().getType(), widens = op.getWidens()](Team &team, Array &, Operands v) {
+        Allocation &buffer = allocationOf(team, v[2]->scalar());
+        History &history = team.writeTogether(buffer, v[3]->scalar());
+        auto land = [&team, type, widens, addresses = *v[0], columns = v[1]->scalar(),
+                     stage = stageOf(buffer, v[3]->scalar())] {
+          tile::GatherLayout layout(type.getRows(), team.warps);
+          landRows(team, type, stage, columns, widens,
+                   [&](int64_t row) { return addresses.at(0, layout.entryOf(row)); });
+        };
+        history.needsFence = true;
+        if (v.size() > 4)
+          landOnBarrier(team, history, allocationOf(team, v[4]->scalar()), v[5]->scalar(), land);
+        else
+          landOnAwait(team, history, land);
+      });
 }
 
 Action awaitCopies(tile::AwaitCopiesOp op) {

@@ -3,8 +3,8 @@ find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
 # These use only the shared libraries, so they also run on machines without LLVM.
 add_executable(runtime_tests
-  unit/BackwardTest.cpp unit/BundleTest.cpp unit/CallTest.cpp unit/DriverTest.cpp
-  unit/InferenceTest.cpp unit/PlanTest.cpp unit/TuningTest.cpp unit/headers.c)
+  unit/AccuracyTest.cpp unit/BackwardTest.cpp unit/BundleTest.cpp unit/CallTest.cpp
+  unit/InferenceTest.cpp unit/NpyTest.cpp unit/PlanTest.cpp unit/TuningTest.cpp unit/headers.c)
 target_link_libraries(runtime_tests PRIVATE attnc_compiler attnc_format attnc_npy GTest::gmock_main
   ${CMAKE_DL_LIBS})
 set_source_files_properties(unit/headers.c PROPERTIES COMPILE_OPTIONS "-pedantic-errors")
@@ -41,6 +41,8 @@ add_test(NAME python COMMAND Python3::Interpreter -m pytest -q -n auto --maxproc
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 set_tests_properties(python PROPERTIES TIMEOUT 3000 ENVIRONMENT
   "${binaries};CC=${CMAKE_C_COMPILER}")
+add_test(NAME layers COMMAND Python3::Interpreter -m pytest -q test/test_layers.py
+  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 add_test(NAME install COMMAND Python3::Interpreter -m pytest -q test/install
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 set_tests_properties(install PROPERTIES ENVIRONMENT

@@ -127,13 +127,15 @@ LogicalResult GatherRowsOp::verify() {
   GatherLayout layout(getBuffer().getType().getRows(), std::max<int64_t>(teamWarps(*this), 1));
   if (!isRowOfLanes(getAddresses().getType(), layout.entries, 64))
     return emitOpError("needs one row of ") << layout.entries << " i64 addresses across lanes";
+  if (getWidens() && getBuffer().getType().getElementBytes() != 2)
+    return emitOpError("can widen only to 16 bits");
   return success();
 }
 
 static LogicalResult verifyOperand(Operation *op, RegType tile, BufferType buffer) {
   if (tile.getLayout() != Layout::Mma || tile.getRows() != buffer.getRows() ||
       tile.getColumns() != buffer.getColumns() || tile.getElement() != buffer.getElement() ||
-      tile.getColumns() % 16 != 0 || tile.getElement().isF32())
+      tile.getColumns() % 16 != 0 || buffer.getElementBytes() != 2)
     return op->emitOpError(
         "must move a whole stage of 16-bit floats as an mma tile with a multiple of 16 columns");
   return success();
@@ -158,7 +160,7 @@ static LogicalResult verifyRows(Operation *op, RegType tile, RegType addresses, 
 
 LogicalResult LoadRowsOp::verify() {
   Type element = getType().getElement();
-  if (!isa<FloatType>(element) || element.getIntOrFloatBitWidth() > 32)
+  if (!isa<Float16Type, BFloat16Type, Float32Type>(element))
     return emitOpError("must give floats of 16 or 32 bits");
   return verifyRows(*this, getType(), getAddresses().getType(), getValid().getType());
 }
@@ -210,6 +212,17 @@ int64_t MatmulOp::getDepth() {
   return getTransposeRhs() ? rhs.getColumns() : rhs.getRows();
 }
 
+static LogicalResult verifySumsOfProducts(Operation *op, Type lhs, BufferType rhs, RegType result,
+                                          bool isRowByRow) {
+  bool ofIntegers = rhs.getElement().isInteger();
+  if (rhs.getElementBytes() == 1 && (!isRowByRow || (ofIntegers && isa<RegType>(lhs))))
+    return op->emitOpError("must sum along the rows of 8-bit operands, and take i8 from stages");
+  if (result.getLayout() != Layout::Mma ||
+      !(ofIntegers ? result.getElement().isInteger(32) : result.getElement().isF32()))
+    return op->emitOpError("accumulates in an mma tile of f32, or of i32 for i8");
+  return success();
+}
+
 LogicalResult MatmulOp::verify() {
   BufferType rhs = getRhs().getType();
   RegType result = getType().getTile();
@@ -232,14 +245,15 @@ LogicalResult MatmulOp::verify() {
       columns != result.getColumns())
     return emitOpError("has operands whose shapes or elements do not match");
   if (teamWarps(*this) != kWarpgroupWarps || rhs.getElement().isF32())
-    return emitOpError("needs a team of four warps, and 16-bit elements");
-  if (getDepth() % 16 != 0 || columns > 256)
-    return emitOpError("needs a depth that is a multiple of 16, and at most 256 columns");
-  if (result.getLayout() != Layout::Mma || !result.getElement().isF32() ||
-      (getAccumulator() && getAccumulator().getType() != result &&
-       getAccumulator().getType() != getType()))
-    return emitOpError("accumulates in an mma tile of f32");
-  return success();
+    return emitOpError("needs a team of four warps, and elements of 16 or 8 bits");
+  if (getDepth() % rhs.getDepthUnit() != 0 || columns > 256)
+    return emitOpError("needs a depth that is a multiple of ")
+           << rhs.getDepthUnit() << ", and at most 256 columns";
+  if (getAccumulator() && getAccumulator().getType() != result &&
+      getAccumulator().getType() != getType())
+    return emitOpError("accumulates in an mma tile of its result's type");
+  return verifySumsOfProducts(*this, getLhs().getType(), rhs, result,
+                              getTransposeRhs() && !getLhsPanel());
 }
 
 LogicalResult MmaOp::verify() {
@@ -262,11 +276,12 @@ LogicalResult MmaOp::verify() {
         staged.getElement() == rhs.getElement() &&
         (transposesLhs() ? staged.getRows() == depth && !rhs.getElement().isF32()
                          : staged.getRows() == result.getRows() && staged.getColumns() >= depth);
-  if (!matches || depth % 16 != 0 || result.getColumns() % 16 != 0 ||
-      result.getLayout() != Layout::Mma || !result.getElement().isF32())
+  if (!matches || depth % rhs.getDepthUnit() != 0 || result.getColumns() % 16 != 0)
     return emitOpError(
-        "has operands whose shapes or elements do not match, or are no multiples of 16");
-  return success();
+               "has operands whose shapes or elements do not match, or are no multiples of ")
+           << rhs.getDepthUnit();
+  return verifySumsOfProducts(*this, getLhs().getType(), rhs, result,
+                              getTransposeRhs() && !transposesLhs());
 }
 
 //===-- Register tiles ------------------------------------------------------------------------===//

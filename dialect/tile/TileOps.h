@@ -25,10 +25,19 @@ constexpr int64_t kWarpThreads = 32;
 constexpr int64_t kWarpgroupWarps = 4;
 /// The rows of one `mma.sync`, and of one `wgmma`.
 constexpr int64_t kWarpRows = 16, kMmaRows = kWarpgroupWarps * kWarpRows;
+/// A tensor map counts in units of 16 bits, whatever the elements.
+constexpr int64_t kMapColumnsPerPanel = BufferType::kPanelRowBytes / 2;
 /// `tile.store_sums` keeps blocks of this many rows and columns together.
 constexpr int64_t kSumsBlock = 64, kSumsBlockBytes = kSumsBlock * kSumsBlock * 4;
 /// Within a block, each warp's rows take this much.
 constexpr int64_t kSumsRunBytes = kSumsBlockBytes / kWarpgroupWarps;
+
+/// The column of an 8-bit register tile that a column of the other operand's stage meets. A thread
+/// holds 2 of every 8 columns, but the instructions take 4 in a row from it.
+template <typename Index>
+Index meetingColumn(const Index &column) {
+  return (column & ~14) | (column & 12) >> 1 | (column & 2) << 2;
+}
 
 /// How a team holds the addresses of `tile.gather_rows`.
 struct GatherLayout {

@@ -100,7 +100,7 @@ def Tile_CopyOp : Tile_Op<"copy", [Orders]> {
   let description = [{
     Rows and columns past the tensor map's sizes give zeros. That is also how a copy stops at the
     end of a packed sequence: its map has a row dimension that ends where the sequence does. Such a
-    map has a `fifth` coordinate, which is constant.
+    map has a `fifth` coordinate, which is constant. `column` counts the map's 16-bit elements.
   }];
   let arguments = (ins Tile_TensorMapType:$map, I32:$row, I32:$head, I32:$batch,
                        Tile_BufferType:$buffer, I32:$stage, Tile_BarriersType:$barriers,
@@ -161,11 +161,14 @@ def Tile_GatherRowsOp : Tile_Op<"gather_rows", [Orders, SameVariadicOperandSize]
 
     Without a barrier, it is awaited like `tile.copy_rows`. With one, each warp arrives once its
     rows have landed, and a `tile.fence_products` must follow the wait.
+
+    If it `widens`, memory holds E4M3, which `ld.global` and `st.shared` take through registers.
   }];
   let arguments = (ins Tile_RegType:$addresses, I32:$columns, Tile_BufferType:$buffer, I32:$stage,
-                       Optional<Tile_BarriersType>:$barriers, Optional<I32>:$index);
+                       Optional<Tile_BarriersType>:$barriers, Optional<I32>:$index,
+                       UnitAttr:$widens);
   let assemblyFormat = [{
-    $columns `from` $addresses `to` $buffer `[` $stage `]`
+    (`widens` $widens^)? $columns `from` $addresses `to` $buffer `[` $stage `]`
     (`signals` $barriers^ `[` $index `]` `:` qualified(type($barriers)))? attr-dict `with`
     qualified(type($addresses)) `,` qualified(type($buffer))
   }];
@@ -266,6 +269,9 @@ def Tile_MatmulOp : Tile_Op<"matmul", [Orders, AttrSizedOperandSegments]> {
     The left operand is a register tile or a stage. The stages are read until `tile.wait`. With a
     `panel`, an operand is just those 64 columns of its stage; a left one is then also transposed.
     The accumulator may be the previous product, still in flight.
+
+    8-bit operands need `transpose_rhs`, and i8 sums in i32. Against a register tile, the stage has
+    each 16 columns in the order of `tile::meetingColumn`.
   }];
   let arguments = (ins AnyTypeOf<[Tile_RegType, Tile_BufferType]>:$lhs, Optional<I32>:$lhs_stage,
                        Optional<I32>:$lhs_panel, Tile_BufferType:$rhs, I32:$rhs_stage,
@@ -294,7 +300,7 @@ def Tile_MmaOp : Tile_Op<"mma", [MemoryEffects<[MemRead]>, AttrSizedOperandSegme
 
     If those two are tiles, the left stage is transposed: a row of the result is made from the one
     column of it that `lhs_column` names. Each warp's rows must name consecutive columns from a
-    multiple of 16 on, and one `rhs_column`.
+    multiple of 16 on, and one `rhs_column`. 8-bit operands are as in `tile.matmul`.
   }];
   let arguments = (ins Tile_RegType:$accumulator,
                        AnyTypeOf<[Tile_RegType, Tile_BufferType]>:$lhs, Optional<I32>:$lhs_stage,

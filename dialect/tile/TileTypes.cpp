@@ -41,8 +41,9 @@ LogicalResult RegType::verify(function_ref<InFlightDiagnostic()> emitError, int6
 
 LogicalResult BufferType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t stages,
                                  int64_t rows, int64_t columns, Type element) {
-  if (!element.isF16() && !element.isBF16() && !element.isF32())
-    return emitError() << "a buffer holds f16, bf16 or f32";
+  if (!isa<Float16Type, BFloat16Type, Float32Type, Float8E4M3FNType>(element) &&
+      !element.isInteger(8))
+    return emitError() << "a buffer holds f16, bf16, f32, f8E4M3FN or i8";
   // The swizzle repeats every 8 rows, and one copy moves at most 256.
   if (stages < 1 || rows < 8 || rows > 256 || rows % 8 != 0 || columns < 8 || columns % 8 != 0)
     return emitError() << "a buffer has stages of 8 to 256 rows, and sizes that are multiples of 8";

@@ -48,6 +48,8 @@ def Tile_RegType : Tile_Type<"Reg", "reg"> {
 
     In `lanes`, thread `t` of a team of `n` holds columns `t`, `t + n`, ... of every row.
 
+    An `mma` tile of E4M3 can only be made by a map that rounds f32, and serve as a left operand.
+
     A size of 1 is replicated over the threads, and broadcasts in a `tile.map`.
   }];
   let parameters = (ins "int64_t":$rows, "int64_t":$columns, "::mlir::Type":$element,
@@ -82,9 +84,10 @@ def Tile_BufferType : Tile_Type<"Buffer", "buffer"> {
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{
     static constexpr int64_t kPanelRowBytes = 128;
-    int64_t getPanelColumns() const {
-      return kPanelRowBytes * 8 / getElement().getIntOrFloatBitWidth();
-    }
+    int64_t getElementBytes() const { return getElement().getIntOrFloatBitWidth() / 8; }
+    int64_t getPanelColumns() const { return kPanelRowBytes / getElementBytes(); }
+    /// What a product's depth must be a multiple of.
+    int64_t getDepthUnit() const { return getElementBytes() == 1 ? 32 : 16; }
     int64_t getPanels() const { return llvm::divideCeilSigned(getColumns(), getPanelColumns()); }
     int64_t getPanelBytes() const { return getRows() * kPanelRowBytes; }
     int64_t getStageBytes() const { return getPanels() * getPanelBytes(); }

@@ -1,6 +1,6 @@
 // Limits differ too much among these architectures for favourites, so each choice gets an estimate.
 #include "lowering/planner/Search.h"
-#include "lowering/schedule/MmaOperands.h"
+#include "lowering/schedule/operands/MmaOperands.h"
 #include "runtime/Error.h"
 
 namespace attnc {
@@ -42,7 +42,8 @@ public:
   ForwardConfig forward(const Tiles &wanted) const {
     if (Choice<ForwardConfig> best = searchForward(wanted); best.exists())
       return best.config;
-    ForwardConfig least = forwardWith(leastOf(wanted), false, kNarrowest);
+    ForwardConfig least = forwardWith(leastOf(wanted), program.isInt8(), kNarrowest);
+    least.tiles.blockN = std::max(least.tiles.blockN, keyUnit(program));
     std::string message =
         needsOf(least.tiles, workOf(least), measureMmaForward(program, least)).explain(arch);
     for (const Tiles &kept : concessions(wanted))
@@ -106,6 +107,7 @@ private:
   int64_t comfortableReserve() const {
     bool isPlain = !program.score && program.hasShortMask() && !program.hasDropout();
     return (isPlain ? 56 : 62) + (isF32 ? 40 : 0) +
+           (program.isInt8() || program.widens(Role::V) ? 40 : 0) +
            (learnedReadsOf(program.score).empty() ? 0 : 16);
   }
 
@@ -197,7 +199,7 @@ private:
             config.queryStages > 0,
             slices.count,
             depthOf(program.headDim()),
-            slices.width,
+            slices.width * (program.isFp8() ? 2 : 1),
             1 + std::ssize(program.scoreLoads(attn::Access::Rows))};
   }
 
@@ -205,6 +207,8 @@ private:
     Choice<ForwardConfig> best;
     forEachTiles(Axis::Q, wanted, false, [&](const Tiles &tiles) {
       for (bool holdsInShared : {true, false}) {
+        if ((program.isInt8() && !holdsInShared) || tiles.blockN % keyUnit(program) != 0)
+          continue;
         for (int32_t widest : {256, 128, kNarrowest}) {
           ForwardConfig config = forwardWith(tiles, holdsInShared, widest);
           double cost = estimate(Axis::Q, workOf(config), config.residents,

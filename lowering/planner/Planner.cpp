@@ -59,6 +59,12 @@ ForwardConfig planForward(const Program &program, int32_t arch, const Tiles &wan
   const Architecture &architecture = Architecture::numbered(arch);
   checkHeadSizes(program);
   checkRanges(wanted, "", "--", false);
+  if (program.isFp8() && arch < kFirstE4m3Arch)
+    fail(ATTNC_UNSUPPORTED, "--quantize fp8 needs sm_", kFirstE4m3Arch, " or later, not sm_", arch,
+         "\nnote: --quantize int8 runs on it");
+  if (wanted.blockN % keyUnit(program) != 0)
+    fail(ATTNC_UNSUPPORTED, "BLOCK_N=", wanted.blockN,
+         " is not possible: with --quantize fp8 it must be a multiple of ", keyUnit(program));
   return (suitsWgmma(program, arch, wanted.blockM, wanted.warps)
               ? planWgmmaForward
               : planMmaForward)(program, architecture, wanted);

@@ -2,8 +2,8 @@
 #ifndef ATTNC_LOWERING_PLANNER_PLANNER_H
 #define ATTNC_LOWERING_PLANNER_PLANNER_H
 
-#include "lowering/schedule/Backward.h"
-#include "lowering/schedule/Forward.h"
+#include "lowering/schedule/backward/Backward.h"
+#include "lowering/schedule/forward/Forward.h"
 
 namespace attnc {
 

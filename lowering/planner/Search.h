@@ -12,6 +12,9 @@ constexpr int32_t kRowsPerWarp = tile::kWarpRows;
 /// Registers for everything but tiles. With so few, a user's choice runs but may spill.
 constexpr int64_t kLeastReserve = 16;
 
+/// What the forward pass's BLOCK_N must be a multiple of.
+inline int32_t keyUnit(const Program &program) { return program.isFp8() ? 32 : kColumnUnit; }
+
 // Each takes tiles whose values are possible for its schedule.
 ForwardConfig planWgmmaForward(const Program &program, const Architecture &arch,
                                const Tiles &wanted);

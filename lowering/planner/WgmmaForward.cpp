@@ -47,6 +47,8 @@ private:
   /// The output, one tile's scores and the previous tile's weights.
   int64_t tileRegisters(const ForwardConfig &config) const {
     int64_t columns = config.tiles.blockN, perRow = vHeadDim + columns + columns / 2;
+    if (program.isFp8())
+      perRow += vHeadDim - columns / 4;
     if (!program.scoreLoads(attn::Access::Rows).empty())
       perRow += columns;
     if (config.queriesInRegisters)
@@ -71,7 +73,7 @@ private:
                                    {tiles, residents, 1, false, 512},
                                    {tiles, residents, 1, false, 256}}) {
         // Beyond small tiles, that is slower than reading them from shared memory.
-        if (config.queriesInRegisters && (headDim > 64 || tiles.blockN > 128))
+        if (config.queriesInRegisters && (headDim > 64 || tiles.blockN > 128 || program.isInt8()))
           continue;
         int64_t spare = config.queriesInRegisters ? comfortableReserve() : reserve;
         if (tileRegisters(config) + spare <= budgetOf(config).computing() &&
@@ -87,8 +89,8 @@ private:
     bool isSmall = std::max(headDim, vHeadDim) <= 64;
     // Larger tiles are faster, but waste more along a mask's edges and a sequence's end.
     bool hasEdges = program.mask || program.isPacked() || program.isPaged() || program.decodes();
-    Tiles tiles{128, 128, isSmall ? 3 : 2};
-    if (!program.score && !hasEdges)
+    Tiles tiles{128, 128, program.isInt8() ? 4 : isSmall ? 3 : 2};
+    if (!program.score && !hasEdges && !program.isInt8() && !program.gathers())
       tiles = isSmall ? Tiles{192, 128, 3} : Tiles{128, 176, 2};
     if (int64_t block = maskBlock(program, attn::Axis::Q); block % tiles.blockM != 0)
       tiles.blockM = block % 128 == 0 ? 128 : 64;
@@ -104,7 +106,7 @@ private:
          {std::pair(2, headDim > 256 ? 32 : 48), {2, 0}, {1, 0}}) {
       for (int32_t blockM :
            candidates(wanted.blockM, wanted.warps ? rowUnit : best.blockM, rowUnit)) {
-        for (int32_t blockN : candidates(wanted.blockN, best.blockN, kColumnUnit)) {
+        for (int32_t blockN : candidates(wanted.blockN, best.blockN, keyUnit(program))) {
           if (!wanted.blockN && (blockN < fewestColumns || keyBlock % blockN != 0))
             continue;
           for (int32_t stages : candidates(wanted.stages, best.stages, 1)) {
@@ -131,7 +133,7 @@ private:
     tiles.blockM = wanted.blockM ? wanted.blockM
                                  : std::max<int32_t>(wanted.warps, kWarpgroupWarps) * kRowsPerWarp;
     tiles.warps = wanted.warps ? wanted.warps : tiles.blockM / kRowsPerWarp;
-    tiles.blockN = std::max(wanted.blockN, kColumnUnit);
+    tiles.blockN = std::max(wanted.blockN, keyUnit(program));
     tiles.stages = std::max(wanted.stages, 1);
     std::string message = Needs::of(tiles, measureHopperForward(program, least), budgetOf(least),
                                     tileRegisters(least) + kLeastReserve, productRegisters(least))

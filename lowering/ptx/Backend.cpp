@@ -18,7 +18,7 @@
 
 namespace attnc {
 
-static std::unique_ptr<llvm::TargetMachine> makeMachine(bool portable) {
+static std::unique_ptr<llvm::TargetMachine> makeMachine(const std::string &arch) {
   static std::once_flag registered;
   std::call_once(registered, [] {
     LLVMInitializeNVPTXTargetInfo();
@@ -31,9 +31,8 @@ static std::unique_ptr<llvm::TargetMachine> makeMachine(bool portable) {
   const llvm::Target *target = llvm::TargetRegistry::lookupTarget(triple, error);
   if (!target)
     fail(ATTNC_INTERNAL_ERROR, error);
-  return std::unique_ptr<llvm::TargetMachine>(
-      target->createTargetMachine(triple, portable ? "sm_80" : "sm_90a", "+ptx84", {}, std::nullopt,
-                                  std::nullopt, llvm::CodeGenOptLevel::Less));
+  return std::unique_ptr<llvm::TargetMachine>(target->createTargetMachine(
+      triple, arch, "+ptx84", {}, std::nullopt, std::nullopt, llvm::CodeGenOptLevel::Less));
 }
 
 /// MLIR's inline assembly has no attributes to say these things with.
@@ -54,8 +53,9 @@ static void describeInlinePtx(llvm::Module &module) {
   }
 }
 
-Backend::Backend(mlir::ModuleOp lowered, bool portable)
-    : context(std::make_unique<llvm::LLVMContext>()), machine(makeMachine(portable)) {
+Backend::Backend(mlir::ModuleOp lowered, bool portable, int32_t firstArch)
+    : context(std::make_unique<llvm::LLVMContext>()),
+      machine(makeMachine(portable ? concat("sm_", firstArch) : "sm_90a")) {
   mlir::registerBuiltinDialectTranslation(*lowered.getContext());
   mlir::registerLLVMDialectTranslation(*lowered.getContext());
   mlir::registerNVVMDialectTranslation(*lowered.getContext());

@@ -16,8 +16,8 @@ namespace attnc {
 
 class Backend {
 public:
-  /// Translates and optimises, for sm_90a or for sm_80 and all that follow.
-  Backend(mlir::ModuleOp lowered, bool portable);
+  /// Translates and optimises, for sm_90a, or if `portable` for `firstArch` and all that follow.
+  Backend(mlir::ModuleOp lowered, bool portable, int32_t firstArch);
   ~Backend();
 
   std::string llvmText() const;

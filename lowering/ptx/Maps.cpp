@@ -32,6 +32,14 @@ Index placeIn(const Fragment &fragment, const Index &row, const Index &column) {
 
 } // namespace
 
+Expr roundToPair(const Expr &low, const Expr &high, Type target) {
+  return (Ptx(low.builder()) << "cvt.rn" << suffixOf(target) << "x2.f32 "
+                             << Ptx::Out{low.builder().getI32Type()} << ", " << high << ", " << low
+                             << ";")
+      .pure()
+      .front();
+}
+
 Exprs ThreadEmitter::emitIota(tile::IotaOp iota) {
   Fragment fragment = fragmentOf(iota.getType());
   bool isMma = iota.getType().getLayout() == tile::Layout::Mma;
@@ -50,7 +58,7 @@ Exprs ThreadEmitter::emitIota(tile::IotaOp iota) {
 }
 
 Exprs ThreadEmitter::elementsOf(Value tile) {
-  if (!fragmentOf(tile.getType()).isPacked)
+  if (!fragmentOf(tile.getType()).isPacked())
     return lowered.at(tile);
   Type element = cast<tile::RegType>(tile.getType()).getElement();
   Exprs elements;
@@ -61,8 +69,14 @@ Exprs ThreadEmitter::elementsOf(Value tile) {
 }
 
 Exprs ThreadEmitter::registersOf(Type type, ArrayRef<Expr> elements) {
-  if (!fragmentOf(type).isPacked)
+  if (!fragmentOf(type).isPacked())
     return Exprs(elements);
+  if (fragmentOf(type).perRegister == 4) {
+    Exprs words;
+    for (size_t i = 0; i < elements.size(); i += 4)
+      words.push_back(roundToE4m3(elements.slice(i, 4)));
+    return words;
+  }
   auto unrounded = [&](const Expr &x) {
     auto rounding = Value(x).getDefiningOp<arith::TruncFOp>();
     return rounding && rounding.getIn().getType().isF32() ? Expr(b, rounding.getIn()) : Expr();
@@ -74,10 +88,7 @@ Exprs ThreadEmitter::registersOf(Type type, ArrayRef<Expr> elements) {
     if (low.isNull() || high.isNull())
       pairs.push_back((bits(elements[i]) & 0xFFFF) | (bits(elements[i + 1]) << 16));
     else
-      pairs.append((Ptx(b) << "cvt.rn." << (elements[i].type().isBF16() ? "bf16" : "f16")
-                           << "x2.f32 " << Ptx::Out{b.getI32Type()} << ", " << high << ", " << low
-                           << ";")
-                       .pure());
+      pairs.push_back(roundToPair(low, high, elements[i].type()));
   }
   return pairs;
 }

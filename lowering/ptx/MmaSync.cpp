@@ -1,6 +1,8 @@
 // Copies and products that every architecture from sm_80 on has: cp.async, ldmatrix and mma.sync.
 #include "lowering/ptx/ThreadEmitter.h"
 
+#include <deque>
+
 namespace attnc {
 namespace {
 
@@ -38,6 +40,11 @@ struct View {
         .ordered();
   }
 
+  void store(Ptx &ptx, int64_t row, int64_t panel, ArrayRef<Expr> words) const {
+    ptx << "st.shared.v4.b32 ";
+    (address(ptx, row, panel * kChunks) << ", " << Ptx::Vector{words} << ";").ordered();
+  }
+
   Exprs loadFloats(int64_t row, int64_t chunk, int64_t count) const {
     Ptx ptx(first.builder());
     ptx << (count > 1 ? "ld.shared.v2.f32 " : "ld.shared.f32 ")
@@ -48,9 +55,9 @@ struct View {
 
 Exprs multiply(StringRef kind, ArrayRef<Expr> lhs, ArrayRef<Expr> rhs, ArrayRef<Expr> sums) {
   ImplicitLocOpBuilder &b = sums[0].builder();
-  return (Ptx(b) << "mma.sync.aligned." << kind << ".f32 " << Ptx::Out{b.getF32Type(), 4} << ", "
-                 << Ptx::Vector{lhs} << ", " << Ptx::Vector{rhs} << ", " << Ptx::Vector{sums}
-                 << ";")
+  return (Ptx(b) << "mma.sync.aligned." << kind << suffixOf(sums[0].type()) << " "
+                 << Ptx::Out{sums[0].type(), 4} << ", " << Ptx::Vector{lhs} << ", "
+                 << Ptx::Vector{rhs} << ", " << Ptx::Vector{sums} << ";")
       .pinned();
 }
 
@@ -88,20 +95,23 @@ struct Product {
       sums[index] = sum;
   }
 
-  void multiplyHalves() {
-    StringRef kind = op.getRhs().getType().getElement().isBF16() ? "m16n8k16.row.col.f32.bf16.bf16"
-                                                                 : "m16n8k16.row.col.f32.f16.f16";
-    for (int64_t k = 0; k < depth(); k += 16) {
+  /// Of 16 or 8 bits. An instruction takes two chunks of each row.
+  void multiplyNarrow() {
+    int64_t step = op.getRhs().getType().getDepthUnit(), unit = step / 2;
+    StringRef element = suffixOf(op.getRhs().getType().getElement());
+    std::string kind =
+        ("m16n8k" + Twine(step) + ".row.col" + suffixOf(sums[0].type()) + element + element).str();
+    for (int64_t k = 0; k < depth(); k += step) {
       SmallVector<Exprs, 2> left;
-      for (int64_t block = 0, perRow = depth() / 8; block < result.rows / 2; ++block) {
-        int64_t first = 2 * block * perRow + k / 8;
+      for (int64_t block = 0, perRow = depth() / unit; block < result.rows / 2; ++block) {
+        int64_t first = 2 * block * perRow + k / unit;
         left.push_back(lhsViews.empty()
                            ? pick(lhs, {first, first + perRow, first + 1, first + perRow + 1})
                        : op.transposesLhs() ? lhsViews[block].loadMatrices(k, 0, true)
-                                            : lhsViews[block].loadMatrices(0, k / 8, false));
+                                            : lhsViews[block].loadMatrices(0, k / unit, false));
       }
       for (int64_t n = 0; n < result.columns * 4; n += 16) {
-        Exprs right = op.getTransposeRhs() ? rhsViews[0].loadMatrices(n, k / 8, false)
+        Exprs right = op.getTransposeRhs() ? rhsViews[0].loadMatrices(n, k / unit, false)
                                            : rhsViews[0].loadMatrices(k, n / 8, true);
         for (int64_t block = 0; block < std::ssize(left); ++block)
           for (int64_t half : {0, 1})
@@ -191,7 +201,7 @@ Exprs ThreadEmitter::emitMma(tile::MmaOp mma) {
   if (isF32)
     product.multiplyFloats();
   else
-    product.multiplyHalves();
+    product.multiplyNarrow();
   return product.sums;
 }
 
@@ -235,20 +245,56 @@ void ThreadEmitter::emitGatherRows(tile::GatherRowsOp gather) {
   Expr chunk = lane % kChunks, stage = stageAddress(gather.getBuffer(), gather.getStage());
   Expr firstRow = warpInTeam() * layout.run + lane / kChunks;
   Expr firstColumn = chunk * (type.getPanelColumns() / kChunks);
+  auto guarded = [&](int64_t step) {
+    Ptx ptx(b);
+    if ((teamWarps - 1) * layout.run + step >= type.getRows())
+      ptx.onlyIf(firstRow + step < type.getRows());
+    return ptx;
+  };
+
+  // To be widened, as many chunks are in flight as the role has registers for.
+  struct Loaded {
+    View target;
+    int64_t step, panel;
+    Exprs bytes;
+  };
+  std::deque<Loaded> inFlight;
+  bool isRoomy = !kernel.getPortable() && !gather->getParentOfType<tile::RoleOp>().getRegisters();
+  auto widenAllBut = [&](size_t later) {
+    for (; inFlight.size() > later; inFlight.pop_front()) {
+      auto &[target, step, panel, bytes] = inFlight.front();
+      Exprs words;
+      for (const Expr &four : bytes)
+        words.append(widenE4m3(four, type.getElement(), kernel.getPortable()));
+      Ptx ptx = guarded(step);
+      target.store(ptx, step / 8 * 8, panel, words);
+    }
+  };
+
+  int64_t sourceChunkBytes = gather.getWidens() ? kChunkBytes / 2 : kChunkBytes;
   for (int64_t step = 0; step < layout.run; step += kRowsAtOnce) {
     Expr address = shuffle("idx", lowered.at(gather.getAddresses())[step / tile::kWarpThreads],
                            lane / kChunks + step % tile::kWarpThreads);
-    Expr source = address + (chunk * kChunkBytes).i64();
+    Expr source = address + (chunk * sourceChunkBytes).i64();
     View target(type, stage, firstRow + step % 8, chunk * kChunkBytes);
     for (int64_t panel = 0; panel < type.getPanels(); ++panel) {
       Expr reads = unequal(address, 0) &
                    (firstColumn + panel * type.getPanelColumns() < scalar(gather.getColumns()));
-      Ptx ptx(b);
-      if ((teamWarps - 1) * layout.run + step >= type.getRows())
-        ptx.onlyIf(firstRow + step < type.getRows());
-      target.fill(ptx, step / 8 * 8, panel, source, reads);
+      if (!gather.getWidens()) {
+        Ptx ptx = guarded(step);
+        target.fill(ptx, step / 8 * 8, panel, source, reads);
+        continue;
+      }
+      Exprs zeros(2, i32(0));
+      inFlight.push_back(
+          {target, step, panel,
+           (Ptx(b).onlyIf(reads) << "ld.global.nc.v2.b32 " << Ptx::InOut{zeros} << ", [" << source
+                                 << "+" << panel * kChunks * sourceChunkBytes << "];")
+               .pinned()});
+      widenAllBut(isRoomy ? 63 : 7);
     }
   }
+  widenAllBut(0);
   (Ptx(b) << "cp.async.commit_group;").ordered();
   if (!gather.getBarriers())
     return;

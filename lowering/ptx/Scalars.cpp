@@ -35,6 +35,16 @@ Expr toRegister(const Expr &value) {
 
 int64_t bitsOf(const Expr &value) { return value.type().getIntOrFloatBitWidth(); }
 
+/// An index as the sum of a value and a small constant.
+std::pair<Expr, int32_t> splitConstant(const Expr &index) {
+  constexpr int64_t kMostWords = 1 << 16;
+  auto sum = Value(index).getDefiningOp<arith::AddIOp>();
+  int64_t step = sum ? Expr(index.builder(), sum.getRhs()).asConstantInt().value_or(0) : 0;
+  if (step <= 0 || step >= kMostWords)
+    return {index, 0};
+  return {{index.builder(), sum.getLhs()}, static_cast<int32_t>(step)};
+}
+
 /// Up to its number of bits.
 std::string atomicInstruction(tile::Combiner combiner) {
   StringRef kind = combiner == tile::Combiner::Add  ? ".u"
@@ -79,8 +89,14 @@ Expr ThreadEmitter::emitTicket(const Expr &address) {
 Expr ThreadEmitter::emitScalar(Operation *op, ArrayRef<Expr> v, bool inMap) {
   if (auto load = dyn_cast<tile::LoadOp>(op))
     return emitLoad(load, v);
-  if (isa<tile::ReadOp>(op))
-    return {b, LLVM::LoadOp::create(b, b.getI32Type(), sharedPointer(v[0] + v[1] * 4))};
+  if (isa<tile::ReadOp>(op)) {
+    // Kept apart, a constant step becomes the instruction's offset, and ptxas can join loads.
+    auto [index, step] = splitConstant(v[1]);
+    Value first = sharedPointer(v[0] + index * 4);
+    return {b, LLVM::LoadOp::create(b, b.getI32Type(),
+                                    LLVM::GEPOp::create(b, first.getType(), b.getI32Type(), first,
+                                                        ArrayRef<LLVM::GEPArg>{step}))};
+  }
   if (isa<tile::BlockIdOp>(op))
     return emitOp(op).front();
   if (isa<tile::AddToWordOp>(op))
@@ -96,6 +112,10 @@ Expr ThreadEmitter::emitScalar(Operation *op, ArrayRef<Expr> v, bool inMap) {
   if (isa<tile::TileDialect>(op->getDialect()))
     return {};
 
+  if (isa<Float8E4M3FNType>(op->getResult(0).getType()))
+    return v[0];
+  if (isa<arith::BitcastOp>(op) && isa<Float8E4M3FNType>(op->getOperand(0).getType()))
+    return roundToE4m3(v[0]).to(b.getI8Type());
   if (StringRef instruction = approximation(op); !instruction.empty()) {
     Ptx ptx(b);
     ptx << instruction << Ptx::Out{b.getF32Type()};

@@ -19,7 +19,8 @@ Fragment::Fragment(tile::RegType type, int64_t teamThreads)
     return;
   rows = std::max<int64_t>(4 * type.getRows() / teamThreads, 1);
   columns = std::max<int64_t>(type.getColumns() / 4, 1);
-  isPacked = columns > 1 && (type.getElement().isF16() || type.getElement().isBF16());
+  if (columns > 1 && isa<FloatType>(type.getElement()))
+    perRegister = std::max(32 / type.getElement().getIntOrFloatBitWidth(), 1U);
 }
 
 ThreadEmitter::ThreadEmitter(tile::KernelOp kernel)
@@ -165,7 +166,7 @@ SmallVector<Type> ThreadEmitter::registerTypes(Type type) {
     return {type};
   Fragment fragment = fragmentOf(tile);
   return SmallVector<Type>(fragment.registers(),
-                           fragment.isPacked ? b.getI32Type() : tile.getElement());
+                           fragment.isPacked() ? b.getI32Type() : tile.getElement());
 }
 
 void ThreadEmitter::distribute(ValueRange from, ValueRange registers) {

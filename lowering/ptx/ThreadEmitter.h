@@ -11,16 +11,36 @@ struct Fragment {
   Fragment(tile::RegType type, int64_t teamThreads);
 
   int64_t rows, columns;
-  /// Wide `mma` tiles of 16-bit floats keep two neighbouring columns in each i32.
-  bool isPacked = false;
+  /// Wide `mma` tiles of narrow floats keep this many of a row's columns in each i32.
+  int64_t perRegister = 1;
 
-  int64_t registersPerRow() const { return isPacked ? columns / 2 : columns; }
+  bool isPacked() const { return perRegister > 1; }
+  int64_t registersPerRow() const { return columns / perRegister; }
   int64_t registers() const { return rows * registersPerRow(); }
 };
 
 inline Exprs pick(ArrayRef<Expr> registers, ArrayRef<int64_t> order) {
   return llvm::map_to_vector<4>(order, [&](int64_t index) { return registers[index]; });
 }
+
+/// As products name it.
+inline StringRef suffixOf(Type element) {
+  return element.isBF16()       ? ".bf16"
+         : element.isF16()      ? ".f16"
+         : element.isF32()      ? ".f32"
+         : element.isInteger(8) ? ".s8"
+         : element.isInteger()  ? ".s32"
+                                : ".e4m3";
+}
+
+/// Two f32 as an i32 of 16-bit floats.
+Expr roundToPair(const Expr &low, const Expr &high, Type target);
+
+// E4m3.cpp. A scalar of that type is held as the f32 that is yet to be rounded.
+/// An i16, or for four floats an i32.
+Expr roundToE4m3(ArrayRef<Expr> floats);
+/// The four bytes of an i32, as two i32 of 16-bit floats. sm_80 has no instruction for it.
+Exprs widenE4m3(const Expr &bytes, Type target, bool isPortable);
 
 class ThreadEmitter {
 public:

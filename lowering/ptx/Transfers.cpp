@@ -3,6 +3,8 @@
 
 namespace attnc {
 
+using tile::kMapColumnsPerPanel;
+
 Expr ThreadEmitter::stageAddress(Value buffer, Value stage) const {
   return scalar(buffer) + scalar(stage) * cast<tile::BufferType>(buffer.getType()).getStageBytes();
 }
@@ -32,8 +34,8 @@ void ThreadEmitter::emitAwait(tile::AwaitOp await) {
 /// One box for each panel.
 template <typename Op>
 Exprs ThreadEmitter::coordinatesOf(Op op, int64_t panel) {
-  Exprs coordinates = {i32(panel * op.getBuffer().getType().getPanelColumns()), scalar(op.getRow()),
-                       scalar(op.getHead()), scalar(op.getBatch())};
+  Exprs coordinates = {i32(panel * kMapColumnsPerPanel), scalar(op.getRow()), scalar(op.getHead()),
+                       scalar(op.getBatch())};
   if (std::optional<uint32_t> fifth = op.getFifth())
     coordinates.push_back(i32(*fifth));
   return coordinates;
@@ -85,7 +87,7 @@ void ThreadEmitter::emitCopyRuns(tile::CopyRunsOp copy) {
   ptx.electOne();
   for (int64_t panel = 0; panel < type.getPanels(); ++panel)
     copyBox(ptx << "\n\t@one ", target + panel * type.getPanelBytes(), scalar(copy.getMap()),
-            {scalar(copy.getColumn()) + panel * type.getPanelColumns(), row, scalar(copy.getHead()),
+            {scalar(copy.getColumn()) + panel * kMapColumnsPerPanel, row, scalar(copy.getHead()),
              batch},
             barrier);
   (ptx << " }").ordered();
@@ -165,8 +167,8 @@ void ThreadEmitter::emitStoreOperand(tile::StoreOperandOp store) {
 
 Exprs ThreadEmitter::emitLoadRows(tile::LoadRowsOp load) {
   Fragment fragment = fragmentOf(load.getType());
-  int64_t pairBytes = fragment.isPacked ? 4 : 8;
-  Exprs zeros(pairBytes / 4, fragment.isPacked ? i32(0) : i32(0).f32()), registers;
+  int64_t pairBytes = fragment.isPacked() ? 4 : 8;
+  Exprs zeros(pairBytes / 4, fragment.isPacked() ? i32(0) : i32(0).f32()), registers;
   for (auto [address, valid] :
        llvm::zip(lowered.at(load.getAddresses()), lowered.at(load.getValid()))) {
     Expr first = address + (lane % 4 * pairBytes).i64();
@@ -177,9 +179,9 @@ Exprs ThreadEmitter::emitLoadRows(tile::LoadRowsOp load) {
     for (int64_t pair = 0; pair < fragment.columns / 2; ++pair)
       registers.append(
           (Ptx(b).onlyIf(load.getColumns() ? valid & (8 * pair < scalar(load.getColumns())) : valid)
-           << (fragment.isPacked ? "ld.global.nc.b32 " : "ld.global.nc.v2.f32 ")
-           << Ptx::InOut{zeros, !fragment.isPacked} << ", [" << first << "+" << pair * 4 * pairBytes
-           << "];")
+           << (fragment.isPacked() ? "ld.global.nc.b32 " : "ld.global.nc.v2.f32 ")
+           << Ptx::InOut{zeros, !fragment.isPacked()} << ", [" << first << "+"
+           << pair * 4 * pairBytes << "];")
               .pinned());
   }
   return registers;
@@ -193,7 +195,7 @@ void ThreadEmitter::emitStoreRows(tile::StoreRowsOp store) {
   int64_t perRow = fragment.registersPerRow(), most = store.getStagingBytesPerWarp() / kMatrixBytes;
   Expr staging = scalar(store.getStaging()) + warpInRole * store.getStagingBytesPerWarp();
   auto units = static_cast<int64_t>(store.getColumns() / 8);
-  if (!fragment.isPacked) {
+  if (!fragment.isPacked()) {
     // A quad's floats fill a sector as they are.
     for (int64_t row = 0; row < fragment.rows; ++row)
       for (int64_t unit = 0; unit < units; ++unit)

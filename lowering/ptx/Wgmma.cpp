@@ -5,9 +5,6 @@
 namespace attnc {
 namespace {
 
-/// One instruction's depth.
-constexpr int64_t kStep = 16;
-
 /// A matrix descriptor's upper word: 1,024 bytes between groups of 8 rows, and the 128-byte
 /// swizzle.
 constexpr int64_t kDescriptorHigh = 1024 / 16 | 1 << 30;
@@ -51,9 +48,12 @@ SmallVector<int64_t> instructionOrder(int64_t block, int64_t perRow, int64_t fir
 Exprs ThreadEmitter::emitMatmul(tile::MatmulOp matmul) {
   tile::RegType type = matmul.getType().getTile();
   Fragment result = fragmentOf(type);
-  StringRef element = matmul.getRhs().getType().getElement().isBF16() ? ".bf16" : ".f16";
-  auto addressOf = [&](Value buffer, Value stage, Value panel) {
-    Expr address = stageAddress(buffer, stage);
+  tile::BufferType stage = matmul.getRhs().getType();
+  StringRef element = suffixOf(stage.getElement());
+  // One instruction's depth, which is two of a left operand's registers for each row.
+  int64_t step = stage.getDepthUnit();
+  auto addressOf = [&](Value buffer, Value index, Value panel) {
+    Expr address = stageAddress(buffer, index);
     int64_t panelBytes = cast<tile::BufferType>(buffer.getType()).getPanelBytes();
     return panel ? address + scalar(panel) * panelBytes : address;
   };
@@ -75,7 +75,7 @@ Exprs ThreadEmitter::emitMatmul(tile::MatmulOp matmul) {
   for (int64_t block = 0; block < result.rows / 2; ++block) {
     SmallVector<int64_t> order = instructionOrder(block, result.columns, 0, result.columns, 2);
     Exprs accumulator = pick(sums, order);
-    for (int64_t depth = 0; depth < matmul.getDepth(); depth += kStep) {
+    for (int64_t depth = 0; depth < matmul.getDepth(); depth += step) {
       // Starting with a scale of 0 saves zeroing the accumulator.
       bool adds = depth > 0 || matmul.getAccumulator();
       Ptx ptx(b);
@@ -83,24 +83,27 @@ Exprs ThreadEmitter::emitMatmul(tile::MatmulOp matmul) {
       if (lhs)
         ptx << " mov.b64 a, {" << lhs->at(depth, block * tile::kMmaRows) << ", " << kDescriptorHigh
             << "};";
-      ptx << "\n\twgmma.mma_async.sync.aligned.m64n" << type.getColumns() << "k16.f32" << element
-          << element << " ";
+      ptx << "\n\twgmma.mma_async.sync.aligned.m64n" << type.getColumns() << "k" << step
+          << suffixOf(type.getElement()) << element << element << " ";
       if (adds)
         ptx << Ptx::InOut{accumulator};
       else
-        ptx << Ptx::Out{b.getF32Type(), std::ssize(order)};
+        ptx << Ptx::Out{type.getElement(), std::ssize(order)};
       if (lhs)
         ptx << ", a";
       else
         ptx << ", "
-            << Ptx::Vector{pick(
-                   lowered.at(matmul.getLhs()),
-                   instructionOrder(block, matmul.getDepth() / 8, depth / 8, depth / 8 + 2, 1))};
-      ptx << ", b, " << (adds ? "1" : "0") << ", 1, 1"
-          << (!lhs                  ? ""
-              : lhs->depthInColumns ? ", 0"
-                                    : ", 1")
-          << (rhs.depthInColumns ? ", 0; }" : ", 1; }");
+            << Ptx::Vector{pick(lowered.at(matmul.getLhs()),
+                                instructionOrder(block, 2 * matmul.getDepth() / step,
+                                                 2 * depth / step, 2 * depth / step + 2, 1))};
+      ptx << ", b, " << (adds ? "1" : "0") << (type.getElement().isF32() ? ", 1, 1" : "");
+      // Only 16-bit operands can be transposed.
+      if (stage.getElementBytes() == 2)
+        ptx << (!lhs                  ? ""
+                : lhs->depthInColumns ? ", 0"
+                                      : ", 1")
+            << (rhs.depthInColumns ? ", 0" : ", 1");
+      ptx << "; }";
       accumulator = ptx.pinned();
     }
     for (auto [index, sum] : llvm::zip(order, accumulator))

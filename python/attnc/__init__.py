@@ -5,6 +5,7 @@ from typing import Any
 
 from attnc._call import Gradients
 from attnc._capi import Error
+from attnc._check import Report, check
 from attnc._kernel import Parameter, Tiles
 from attnc._merge import merge
 from attnc._options import BlockLists
@@ -20,7 +21,9 @@ __all__ = [
     "IndexWarning",
     "Parameter",
     "Plan",
+    "Report",
     "Tiles",
+    "check",
     "compile",
     "load",
     "merge",
@@ -31,7 +34,7 @@ def __getattr__(name: str) -> Any:
     """What needs PyTorch is imported on first use."""
     if name in ("distributed", "flash", "flex"):
         return importlib.import_module(f"attnc.{name}")
-    if name == "scaled_dot_product_attention":
-        globals()[name] = getattr(importlib.import_module("attnc._sdpa"), name)
+    if module := {"scaled_dot_product_attention": "_sdpa", "sageattn": "_sage"}.get(name):
+        globals()[name] = getattr(importlib.import_module(f"attnc.{module}"), name)
         return globals()[name]
     raise AttributeError(f"module 'attnc' has no attribute '{name}'")

@@ -67,18 +67,18 @@ def describe(address: int, dtype: str, shape: Any, strides: Any) -> _capi.Tensor
 
 def is_aligned(address: int, shape: Any, strides: Any, itemsize: int) -> bool:
     """Strides count elements."""
-    outer = zip(shape[:-1], strides[:-1], strict=True)
+    outer, unit = zip(shape[:-1], strides[:-1], strict=True), min(8 * itemsize, 16)
     return (
-        address % 16 == 0
+        address % unit == 0
         and strides[-1] == 1
         and all(
-            size <= 1 or (stride >= 0 and stride * itemsize % 16 == 0) for size, stride in outer
+            size <= 1 or (stride >= 0 and stride * itemsize % unit == 0) for size, stride in outer
         )
     )
 
 
 def check_kind(name: str, source: str, is_float: bool, is_bool: bool, dtype: str) -> None:
-    if (is_float and "f" not in dtype) or (dtype == "bool" and not is_bool):
+    if (is_float and dtype in ("i32", "i64")) or (dtype == "bool" and not is_bool):
         raise Error(f"'{name}' must be {dtype}, not {source}")
 
 
@@ -91,12 +91,26 @@ def round_to_bf16(array: Any) -> Any:
     return (np.asarray(rounded).view(np.uint32) >> 16).astype(np.uint16)
 
 
+def round_to_e4m3(array: Any) -> Any:
+    """The bits of the nearest E4M3, ties to even. It saturates at 448."""
+    magnitude = np.fmin(np.abs(array.astype(np.float64)), 448)
+    exponent = np.frexp(np.fmax(magnitude, 2.0**-6))[1] - 1
+    bits = (exponent + 6) * 8 + np.rint(np.ldexp(magnitude, 3 - exponent))
+    return (np.where(np.isnan(array), 0x7F, bits) + 0x80 * np.signbit(array)).astype(np.uint8)
+
+
+def is_e4m3(array: Any) -> bool:
+    """In PyTorch, or in NumPy through ml_dtypes."""
+    return str(array.dtype).endswith("float8_e4m3fn")
+
+
 class NumpyArrays:
-    """NumPy has no bf16, so those are held as their bits."""
+    """NumPy has neither bf16 nor E4M3, so those are held as their bits."""
 
     gpu: int | None = None
     _TYPES: dict[str, Any] = {  # noqa: RUF012
         "bf16": np.uint16,
+        "e4m3": np.uint8,
         "f16": np.float16,
         "f32": np.float32,
         "f64": np.float64,
@@ -120,6 +134,8 @@ class NumpyArrays:
             value = value.detach().cpu()
             value = value.double() if value.is_floating_point() else value
         array = np.asarray(value)
+        if is_e4m3(array):
+            array = array.astype(np.float32)
         is_bf16 = array.dtype.name == "bfloat16"
         if array.dtype.kind not in "biuf" and not is_bf16:
             raise Error(f"'{name}' must be {dtype}, not {array.dtype}")
@@ -127,6 +143,8 @@ class NumpyArrays:
         check_kind(name, array.dtype.name, is_float, array.dtype.kind == "b", dtype)
         if dtype == "bf16":
             return array.view(np.uint16) if is_bf16 else round_to_bf16(array)
+        if dtype == "e4m3":
+            return round_to_e4m3(array)
         target = self._TYPES[dtype]
         if dtype[0] == "i" and array.size and not np.can_cast(array.dtype, target):
             limits = np.iinfo(target)
@@ -187,13 +205,18 @@ def arrays_for(q: Any) -> Arrays:
 
 
 def common_dtype(matrices: dict[str, Any], chosen: str | None) -> str:
-    """What to compute in: the `dtype` option, else that of all the matrices."""
+    """What to compute in: the `dtype` option, else that of all the matrices but those in E4M3."""
     title, first = next(iter(matrices.items()))
     for name, array in matrices.items():
         if not (is_torch(array) or isinstance(array, np.ndarray)):
             raise Error(f"{name} must be a NumPy array or a PyTorch tensor, not {type(array)}")
         if is_torch(array) != is_torch(first) or (is_torch(first) and array.device != first.device):
             raise Error(f"{name} and {title} must be of one library and on one device")
+    wide = {name: array for name, array in matrices.items() if not is_e4m3(array)}
+    if not (wide or chosen):
+        return "bf16"
+    title, first = next(iter((wide or matrices).items()))
+    for name, array in wide.items():
         if not chosen and array.dtype != first.dtype:
             raise Error(f"{name} is {array.dtype}, but {title} is {first.dtype}")
     dtype = chosen.replace("fp", "f") if chosen else arrays_for(first).dtype_of(first)

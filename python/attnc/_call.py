@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnc import _capi, _results
-from attnc._arrays import INT32_MAX, Arrays, allocate, is_torch
+from attnc._arrays import INT32_MAX, Arrays, allocate, is_e4m3, is_torch
 from attnc._capi import Error
 from attnc._kernel import Parameter, Variant
 from attnc._options import BOUND, INTO, LISTS, Arguments, Options
 from attnc._results import LEARNED, padded
 
 POSITIONS = ("q_offset", "kv_offset", "q_whole_len", "kv_whole_len")
+SCALES = ("q_scale", "k_scale", "v_scale")
 MOST_DECODE_QUERIES = 16
 
 
@@ -91,6 +92,13 @@ class Call:
         self.read_tables = False
         """Whether the host looked into a table of lengths."""
 
+        self._dtypes = {
+            name: (options.q_dtype if name == "q" else options.kv_dtype)
+            or ("e4m3" if is_e4m3(matrix) else dtype)
+            for name, matrix in matrices.items()
+        }
+        if self._dtypes.get("v", self._dtypes["k"]) != self._dtypes["k"]:
+            raise Error("k and v must both be in e4m3, or neither")
         self.q, self.k = self._matrix("q", matrices["q"]), self._matrix("k", matrices["k"])
         self.v = self._matrix("v", matrices["v"]) if "v" in matrices else None
         self.head_dim = matrices["q"].shape[-1]
@@ -99,10 +107,11 @@ class Call:
         self.v_head_dim = matrices.get("v", matrices["k"]).shape[-1]
         scale = max(self.head_dim, 1) ** -0.5 if options.scale is None else float(options.scale)
         self.raw.scale = ctypes.pointer(self._fill(_capi.Value(), "scale", scale, "f32", False))
-        for name in POSITIONS:
-            if (value := getattr(options, name)) is not None:
-                position = self._fill(_capi.Value(), name, value, "i32", True)
-                setattr(self.raw, name, ctypes.pointer(position))
+        for names, kind in ((POSITIONS, "i32"), (SCALES, "f32")):
+            for name in names:
+                if (value := getattr(options, name)) is not None:
+                    filled = self._fill(_capi.Value(), name, value, kind, names is POSITIONS)
+                    setattr(self.raw, name, ctypes.pointer(filled))
         self._set_dropout()
         self.raw.splits = options.splits or 0
         self.raw.split_size = options.split_size or 0
@@ -127,6 +136,8 @@ class Call:
             learned=tuple(sorted(set(learned or ()))),
             paged=self.paged,
             decode=self._decodes(learned is not None),
+            quantize=_capi.QUANTIZE[options.quantize],
+            **{f"{side}_dtype": self._narrow_dtype(side[0]) for side in ("q", "kv")},
             **fixed,
         )
 
@@ -197,6 +208,10 @@ class Call:
         _held, self.raw.workspace = allocate(self.arrays, size) if size else (None, None)
         _capi.call(direction, module, self.raw)
 
+    def _narrow_dtype(self, matrix: str) -> int:
+        """As a compile option."""
+        return 0 if self._dtypes[matrix] == self.dtype else _capi.DTYPES[self._dtypes[matrix]]
+
     def _decodes(self, has_gradients: bool) -> bool:
         """Whether to add the kernels that split the keys of short queries."""
         options = self.options
@@ -212,7 +227,7 @@ class Call:
             return False
         # The tile options would not apply to the kernel for short queries.
         has_tiles = options.block_m or options.block_n or options.stages or options.warps
-        return options.splits is not None or (has_cache and not has_tiles)
+        return options.splits is not None or (has_cache and not has_tiles and not options.quantize)
 
     def _tensor(self, name: str, array: Any, dtype: str, swapped: bool = False) -> Any:
         self._kept.append(array)
@@ -249,10 +264,11 @@ class Call:
         if array.ndim != (3 if packed else 4):
             wanted = "[total, heads, dim]" if packed else f"4 dimensions ({layout})"
             raise Error(f"{name} must have {wanted}, but its shape is {list(array.shape)}")
-        array = self.arrays.convert(array, self.dtype, name)
+        dtype = self._dtypes.get(name, self.dtype)
+        array = self.arrays.convert(array, dtype, name)
         array = self.arrays.aligned(array, padded(array.shape[-1]))
         swapped = not packed and layout in ("bshd", "hnd")
-        self._set(name, array, self.dtype, swapped)
+        self._set(name, array, dtype, swapped)
         return array.swapaxes(1, 2) if swapped else array
 
     def _fill(

@@ -8,8 +8,9 @@ from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_ui
 from pathlib import Path
 from typing import Any
 
-DTYPES = {"bf16": 1, "f16": 2, "f32": 3, "bool": 4, "i32": 5, "i64": 6, "f64": 7}
+DTYPES = {"bf16": 1, "f16": 2, "f32": 3, "bool": 4, "i32": 5, "i64": 6, "f64": 7, "e4m3": 8}
 DTYPE_NAMES = {number: name for name, number in DTYPES.items()}
+QUANTIZE = {None: 0, "int8": 1, "fp8": 2}
 EMIT_BUNDLE, EMIT_SIMULATOR_BUNDLE = 0, 1
 
 
@@ -68,6 +69,7 @@ class Call(Struct):
         **_all(POINTER(Tensor), "page_table kv_lens"),
         split_size=c_int64,
         omit_sink=c_int32,
+        **_all(POINTER(Value), "q_scale k_scale v_scale"),
     )
 
 
@@ -91,7 +93,7 @@ class CompileOptions(Struct):
         **_all(c_int32, _BWD_TILES),
         more_archs=POINTER(c_int32),
         more_arch_count=c_size_t,
-        **_all(c_int32, "ignore_tuning paged decode use_cache"),
+        **_all(c_int32, "ignore_tuning paged decode use_cache quantize q_dtype kv_dtype"),
     )
 
 
@@ -102,6 +104,7 @@ class BundleInfo(Struct):
         **_all(c_int32, f"{_TRAINING} {_BWD_TILES} bwd_shared_bytes"),
         **_all(c_int32, "portable bwd_portable arch_count paged decode"),
         **_all(c_int32, "decode_block_m decode_stages decode_warps decode_shared_bytes"),
+        **_all(c_int32, "quantize q_dtype kv_dtype"),
     )
 
 
@@ -142,6 +145,14 @@ class TileReport(Struct):
         class_capacity=c_size_t,
         **_all(c_int32, "sequence head"),
     )
+
+
+class JudgeOptions(Struct):
+    _fields_ = _fields(**_all(c_int32, "head_dim v_head_dim"), rows=c_int64, foreign=c_int32)
+
+
+class Verdict(Struct):
+    _fields_ = _fields(passed=c_int32, **_all(c_char_p, "text json"))
 
 
 @functools.cache

@@ -58,6 +58,9 @@ class Variant:
     deterministic: bool = False
     paged: bool = False
     decode: bool = False
+    quantize: int = 0
+    q_dtype: int = 0
+    kv_dtype: int = 0
     learned: tuple[str, ...] = ()
     arch: int = 90
     emit: int = _capi.EMIT_SIMULATOR_BUNDLE

@@ -80,13 +80,13 @@ def _needs(q: Any, k: Any, v: Any, arguments: Arguments) -> tuple[bool, bool]:
 
 
 def _autocast(matrix: Any) -> Any:
-    """The rule of PyTorch's own attention: all floats but float64 take the lower precision."""
+    """The rule of PyTorch's own attention: floats of 16 and 32 bits take the lower precision."""
     device = matrix.device.type if isinstance(matrix, torch.Tensor) else None
     if (
         device in ("cpu", "cuda")
         and torch.is_autocast_enabled(device)
         and matrix.is_floating_point()
-        and matrix.dtype != torch.float64
+        and matrix.dtype not in (torch.float64, torch.float8_e4m3fn)
     ):
         return matrix.to(torch.get_autocast_dtype(device))
     return matrix

@@ -47,6 +47,12 @@ class Options:
     scale: float | None = None
     layout: str = "bhsd"
     dtype: str | None = None
+    quantize: str | None = None
+    q_dtype: str | None = None
+    kv_dtype: str | None = None
+    q_scale: Any = None
+    k_scale: Any = None
+    v_scale: Any = None
     align: str = "start"
     q_offset: Any = None
     kv_offset: Any = None
@@ -86,6 +92,9 @@ class Options:
             ("align", ("start", "end")),
             ("page_layout", ("nhd", "hnd")),
             ("dtype", (None, "bf16", "fp16", "f16", "fp32", "f32")),
+            ("quantize", (None, "int8", "fp8")),
+            ("q_dtype", (None, "e4m3")),
+            ("kv_dtype", (None, "e4m3")),
         ):
             if getattr(self, name) not in choices:
                 raise Error(f"{name} must be one of {choices}, not {getattr(self, name)!r}")

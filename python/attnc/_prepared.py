@@ -15,7 +15,7 @@ import torch
 
 from attnc import _capi, _simulator
 from attnc._arrays import swap
-from attnc._call import POSITIONS, Call, Slot, length_class, workspace_size
+from attnc._call import POSITIONS, SCALES, Call, Slot, length_class, workspace_size
 from attnc._capi import Error
 from attnc._options import BOUND, OPTION_NAMES, Arguments, parameter_of
 from attnc._plan import Plan
@@ -24,7 +24,15 @@ from attnc._results import LEARNED, layout_of
 from attnc._torch import PLAIN_TENSORS, TYPES, allocator, dense_strides
 
 MOST_KEYS = 512
-_VARYING = {*POSITIONS, "scale", "max_q_len", "max_kv_len", "dropout_seed", "dropout_offset"}
+_VARYING = {
+    *POSITIONS,
+    *SCALES,
+    "scale",
+    "max_q_len",
+    "max_kv_len",
+    "dropout_seed",
+    "dropout_offset",
+}
 _FIXED = frozenset({*OPTION_NAMES - _VARYING, "lists.block_q", "lists.block_kv"})
 """Numbers that belong to the form."""
 _NUMBERS = frozenset({int, float, bool})

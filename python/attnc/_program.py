@@ -141,14 +141,24 @@ class Attention:
         counts = report.full, report.partial, report.empty
         return Tiles(info.block_m, info.block_n, *counts, bytes(classes.rstrip(b"\xff")))
 
-    def reference(self, q: Any, k: Any, v: Any, /, plain: bool = False, **keywords: Any) -> Any:
+    def reference(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        /,
+        plain: bool = False,
+        quantized: bool = False,
+        **keywords: Any,
+    ) -> Any:
         """(output, LSE) as float64 NumPy arrays, computed on the CPU in fp64.
 
         With `plain`, S, P and O are rounded to the dtype: the yardstick of the accuracy rule.
+        With `quantized`, the inputs are first rounded as `quantize` says.
         """
         call, kernel = self._prepare(NumpyArrays(), self._arguments(keywords), q=q, k=k, v=v)
         results = call.add_results("f64", "f64")
-        _capi.call("reference", kernel.bundle, call.raw, int(plain))
+        _capi.call("reference", kernel.bundle, call.raw, bool(plain) + 2 * bool(quantized))
         return results["out"], results["lse"]
 
     def reference_backward(
@@ -236,6 +246,8 @@ class Attention:
     @staticmethod
     def _matching_bundle(bundle: Kernel, variant: Variant) -> Kernel:
         """Checks what the runtime cannot see in a call."""
+        if variant.quantize not in (0, bundle.info.quantize):
+            raise Error("the bundle was not compiled with that --quantize")
         for name in ("list_block_q", "list_block_kv", *_capi.TILE_OPTIONS):
             value, fixed = getattr(variant, name), getattr(bundle.info, name)
             if value and fixed and fixed != value:

@@ -11,6 +11,7 @@ from attnc._capi import Error
 
 TYPES = {
     "bf16": torch.bfloat16,
+    "e4m3": torch.float8_e4m3fn,
     "f16": torch.float16,
     "f32": torch.float32,
     "f64": torch.float64,
@@ -82,6 +83,8 @@ class TorchArrays:
             if not saturate and not torch.equal(bounded, value):
                 raise Error(f"'{name}' has values that do not fit i32")
             value = bounded
+        if dtype == "e4m3":
+            value = value.float().clamp(-448, 448)  # PyTorch would give NaN beyond
         return value.detach().to(self.device, target)
 
     def aligned(self, array: Any, width: int) -> Any:

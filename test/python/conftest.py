@@ -24,7 +24,9 @@ def gpu():
 
 @pytest.fixture(autouse=True)
 def _own_user_files(tmp_path, tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("ATTNC_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "kernels"))
+    folder = tmp_path_factory.getbasetemp()
+    shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    monkeypatch.setenv("ATTNC_CACHE_DIR", str(shared / "kernels"))
     monkeypatch.setenv("ATTNC_TUNING_DIR", str(tmp_path / "tuning"))
 
 

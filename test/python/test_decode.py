@@ -241,8 +241,9 @@ def test_the_driver_splits_short_queries_over_a_cache(device, driver, tmp_path):
     assert "decode" in json.loads(driver("run", *flags, "--json").stdout)
     assert "decode" not in json.loads(driver("run", *flags, "--json", "--block-m=64").stdout)
 
-    driver("run", *flags, "--split-size=256", "--omit-sink")
-    expected, _ = device.run(example("causal"), *inputs, align="end", split_size=256)
+    driver("run", *flags, "--split-size=256", "--omit-sink", "--bind=window=600")
+    options = {"align": "end", "split_size": 256, "window": 600}
+    expected, _ = device.run(example("sliding_window"), *inputs, **options)
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), expected)
 
 

@@ -18,7 +18,8 @@ from support import ROOT
 from torch.nn.attention import flex_attention as pytorch
 
 import attnc
-from attnc import _flex_masks, flex
+from attnc import flex
+from attnc.flex import _masks
 
 
 def causal(b, h, q, kv):
@@ -122,7 +123,7 @@ def test_layers_share_a_plan_that_follows_changes(device):
     mask = flex.create_block_mask(mask_mod, None, None, 40, 40, place, 16)
     for _ in range(3):
         flex.flex_attention(*inputs, block_mask=mask)
-    assert _flex_masks.plan_of(mask).fills == 1
+    assert _masks.plan_of(mask).fills == 1
     assert mask._lists is None
     assert mask.sparsity() < 100
     for shift, window in ((-50, 20), (3, 20), (3, 0), (3, 50), (3, -9), (3, 4)):  # noqa: B007

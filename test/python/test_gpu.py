@@ -233,24 +233,35 @@ def test_a_graph_replays_a_mixed_batch_with_new_pages_and_tensors(gpu):
     assert not gpu.torch.equal(out, before)
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "sm_86"])
-def test_memcheck_of_a_mixed_batch_with_bad_pages(gpu, driver, tmp_path, arch):
+@pytest.fixture
+def memcheck(gpu, driver):
+    """Runs `attnc check` on an example under NVIDIA's checker."""
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("needs compute-sanitizer")
+
+    def check(name, *flags):
+        prefix = [sanitizer, "--tool", "memcheck", "--error-exitcode", "9"]
+        done = driver("check", example_path(name), "--device=cuda", *flags, prefix=prefix)
+        assert "ERROR SUMMARY: 0 errors" in done.stdout
+
+    return check
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_89"])
+@pytest.mark.parametrize("flag", ["--quantize=fp8", "--q-dtype=e4m3", "--kv-dtype=e4m3"])
+def test_memcheck_of_8_bits(memcheck, arch, flag):
+    memcheck("causal", "--shape=2,2,333,461,72", "--kv-heads=1", f"--arch={arch}", flag)
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_86"])
+def test_memcheck_of_a_mixed_batch_with_bad_pages(memcheck, tmp_path, arch):
     inputs, options = ragged([1, 200, 0, 5], [700, 300, 9, 90], 5, dim=80)
     options["page_table"][:, 1:4] = -1, len(inputs[1]), 2**31 - 1
-    flags = [
-        f"--arch={arch}",
-        f"--align={options.pop('align')}",
-        "--bind=window=400",
-        "--device=cuda",
-    ]
+    flags = [f"--arch={arch}", f"--align={options.pop('align')}", "--bind=window=400"]
     for name, array in (dict(zip("qkv", inputs, strict=True)) | options).items():
         np.save(tmp_path / f"{name}.npy", array)
         flags.append(f"--{name.replace('_', '-')}={name}.npy")
-    prefix = [sanitizer, "--tool", "memcheck", "--error-exitcode", "9"]
-    done = driver("check", example_path("sliding_window"), *flags, prefix=prefix)
-    assert "ERROR SUMMARY: 0 errors" in done.stdout
+    memcheck("sliding_window", *flags)
 
 
 def test_block_lists_stay_on_the_device(gpu):
@@ -293,10 +304,7 @@ def test_bench(gpu, driver):
 
 
 @pytest.mark.parametrize("name", [*EXAMPLES, "packed"])
-def test_memcheck(gpu, driver, tmp_path, name):
-    if not (sanitizer := shutil.which("compute-sanitizer")):
-        pytest.skip("needs compute-sanitizer")
-
+def test_memcheck(memcheck, tmp_path, name):
     def saved(label, value):
         if not isinstance(value, np.ndarray):
             return value
@@ -327,6 +335,4 @@ def test_memcheck(gpu, driver, tmp_path, name):
         flags.append(
             f"--align={value}" if label == "align" else f"--bind={label}={saved(label, value)}"
         )
-    prefix = [sanitizer, "--tool", "memcheck", "--error-exitcode", "9"]
-    done = driver("check", example_path(name), "--device=cuda", "--backward", *flags, prefix=prefix)
-    assert "ERROR SUMMARY: 0 errors" in done.stdout
+    memcheck(name, "--backward", *flags)

@@ -81,11 +81,16 @@ Outcome run(const Sabotage &sabotage, uint64_t seed, int32_t arch = 90, bool pag
                   .binding_count = 1,
                   .workspace = workspace.data(),
                   .workspace_bytes = workspace.size()};
-  // One page holds all the keys.
-  int32_t page = 0, length = kLength;
-  attnc_tensor cache{
-      sizeof cache, x.data, ATTNC_BF16, 4, {1, kLength, kHeads, 64}, {0, 64, kLength * 64, 1}};
-  attnc_tensor table{sizeof table, &page, ATTNC_I32, 2, {1, 1}},
+  // Two pages hold the keys. Their size is no multiple of 8, so every tile is gathered.
+  std::array<int32_t, 2> pages = {0, 1};
+  int32_t length = kLength;
+  attnc_tensor cache{sizeof cache,
+                     x.data,
+                     ATTNC_BF16,
+                     4,
+                     {2, kLength / 2, kHeads, 64},
+                     {kLength * 32, 64, kLength * 64, 1}};
+  attnc_tensor table{sizeof table, pages.data(), ATTNC_I32, 2, {1, 2}, {2, 1}},
       lengths{sizeof lengths, &length, ATTNC_I32, 1, {1}};
   if (paged) {
     call.k = call.v = &cache;

@@ -1,63 +1,61 @@
 #include "tools/attnc/Judge.h"
-
-#include <iomanip>
+#include "tools/attnc/Npy.h"
 
 namespace attnc::driver {
 namespace {
 
-void describe(Report &report, const std::string &name, const Accuracy &accuracy) {
-  report.fields[name] = {{"max_error", accuracy.ours.largest},
-                         {"plain_max_error", accuracy.plain.largest},
-                         {"max_error_allowed", accuracy.largestAllowed()},
-                         {"mean_error", accuracy.mean(accuracy.ours)},
-                         {"plain_mean_error", accuracy.mean(accuracy.plain)},
-                         {"mean_error_allowed", accuracy.meanAllowed()}};
-  auto line = [&](const std::string &label, const char *kind, double ours, double plain,
-                  double allowed) {
-    report.text +=
-        concat(std::left, std::setw(8), label, " ", kind, std::scientific, std::setprecision(2),
-               ours, "   plain attention ", plain, "   allowed ", allowed, "\n");
-  };
-  line(name, "largest error against fp64 ", accuracy.ours.largest, accuracy.plain.largest,
-       accuracy.largestAllowed());
-  if (accuracy.limitsMean)
-    line("", "mean error against fp64    ", accuracy.mean(accuracy.ours),
-         accuracy.mean(accuracy.plain), accuracy.meanAllowed());
+/// A few errors say little about their size, so tiny random problems are drawn again and again.
+/// A learned tensor can be tiny in a large problem, which bounds the draws for its sake.
+int64_t drawsFor(const Results &results) {
+  constexpr int64_t kFewestElements = 4096, kFewestLearned = 64;
+  int64_t draws = 1;
+  for (size_t i = 0; i < results.all.size(); ++i) {
+    int64_t fewest = i >= Results::kLearned ? kFewestLearned : kFewestElements;
+    if (int64_t size = results.all[i].unpadded().size(); size > 0 && i != Results::kLse)
+      draws = std::max(draws, (fewest + size - 1) / size);
+  }
+  return draws;
+}
+
+/// Another kernel's output, without LSE.
+Results resultsFrom(const std::string &path, const Inputs &inputs) {
+  Results results(inputs, true);
+  results.all.resize(1);
+  HostTensor given = readNpy(path, ATTNC_F64);
+  Shape shape = inputs.outputShape();
+  shape.back() = inputs.vHeadDim;
+  require(given.shape == shape, path, " has shape ", textOf(given.shape), ", but the output's is ",
+          textOf(shape));
+  results.all[0].tensor = given.withWidth(padded(inputs.vHeadDim));
+  return results;
 }
 
 } // namespace
 
 int checkCommand(const Settings &settings) {
   Job job(settings, true);
-  Verdict verdict;
-  // A few errors say little about their size, so tiny random problems are drawn again and again.
-  // A learned tensor can be tiny in a large problem, which bounds the draws for its sake.
-  constexpr int64_t kFewestElements = 4096, kFewestLearned = 64;
-  for (bool isEnough = false; !isEnough;) {
-    verdict.add(job.compute(), References(job));
-    isEnough = true;
-    for (size_t i = 0; i < verdict.all.size(); ++i) {
-      const Accuracy &accuracy = verdict.all[i].second;
-      int64_t fewest = i >= Results::kLearned ? kFewestLearned
-                       : i == Results::kLse   ? 0
-                                              : kFewestElements;
-      isEnough &= settings.shape.empty() || accuracy.count == 0 || accuracy.count >= fewest;
-    }
-    if (!isEnough) {
-      job.inputs.redraw();
-      job.upload();
-    }
+  Judge judge(job);
+  Report report{nlohmann::ordered_json::object()};
+  Results results =
+      settings.against.empty() ? job.compute() : resultsFrom(settings.against, job.inputs);
+  for (int64_t draws = settings.shape.empty() ? 1 : drawsFor(results);; results = job.compute()) {
+    judge.expect();
+    judge.add(std::move(results));
+    if (--draws == 0)
+      break;
+    job.inputs.redraw();
+    job.upload();
+  }
+  if (settings.against.empty()) {
+    report = job.report();
+    report.addTiles(job.countTiles());
   }
 
-  Report report = job.report();
-  report.addTiles(job.countTiles());
-  for (const auto &[name, accuracy] : verdict.all)
-    describe(report, name, accuracy);
-  bool passed = verdict.passes();
-  report.fields["passed"] = passed;
-  report.text += concat("verdict  ", passed ? "within" : "OUTSIDE", " the accuracy rule\n");
+  attnc_verdict verdict = judge.finish();
+  report.fields.update(nlohmann::ordered_json::parse(verdict.json));
+  report.text += verdict.text;
   report.print(settings.json);
-  return passed ? 0 : 1;
+  return verdict.passed ? 0 : 1;
 }
 
 } // namespace attnc::driver

@@ -55,6 +55,13 @@ HostTensor HostTensor::random(int32_t dtype, const Shape &shape, std::mt19937_64
   return tensor;
 }
 
+HostTensor HostTensor::as(int32_t target) const {
+  HostTensor result(target, shape);
+  for (int64_t i = 0, count = size(); i < count; ++i)
+    storeFloat(target, result.at(i), floatAt(i));
+  return result;
+}
+
 HostTensor HostTensor::withWidth(int64_t width) const {
   Shape resized = shape;
   resized.back() = width;

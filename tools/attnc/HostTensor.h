@@ -39,6 +39,8 @@ struct HostTensor {
     std::memcpy(at(index), &value, dtypeBytes(dtype));
   }
 
+  /// From one float dtype to another.
+  HostTensor as(int32_t target) const;
   /// With the last dimension cut, or padded with zeros.
   HostTensor withWidth(int64_t width) const;
   /// Describes a copy of the bytes at `data`.

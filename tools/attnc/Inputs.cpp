@@ -1,7 +1,6 @@
 #include "tools/attnc/Inputs.h"
 
 #include "runtime/Bundle.h"
-#include "runtime/File.h"
 #include "tools/attnc/Npy.h"
 
 #include <filesystem>
@@ -10,13 +9,6 @@
 
 namespace attnc::driver {
 namespace {
-
-HostTensor readNpy(const std::string &path, int32_t dtype) {
-  // A device such as /dev/zero has no end.
-  std::error_code error;
-  require(!std::filesystem::is_character_file(path, error), path, " is not a .npy file");
-  return decodeNpy(readFile(path), dtype, path);
-}
 
 std::optional<double> numberIn(const std::string &text) {
   if (text == "true" || text == "True" || text == "false" || text == "False")
@@ -43,12 +35,12 @@ const char *layoutOf(bool inPages, bool isSequenceMajor) {
 
 } // namespace
 
-Inputs::Inputs(const Settings &settings, int32_t dtype, bool needsData)
-    : settings(settings), generator(settings.seed) {
+Inputs::Inputs(const Settings &settings, const Dtypes &dtypes, bool needsData)
+    : settings(settings), dtype(dtypes.results), generator(settings.seed) {
   if (!settings.q.empty()) {
     std::array paths = {settings.q, settings.k, settings.v};
     for (size_t i = 0; i < qkv.size(); ++i) {
-      qkv[i] = readNpy(paths[i], dtype);
+      qkv[i] = readNpy(paths[i], i == 0 ? dtypes.q : dtypes.kv);
       bool inPages = i > 0 && isPaged(), packed = !inPages && !settings.qStarts.empty();
       require(qkv[i].shape.size() == (packed ? 3 : 4), paths[i], " has shape ",
               textOf(qkv[i].shape), ", but must be ",
@@ -71,7 +63,7 @@ Inputs::Inputs(const Settings &settings, int32_t dtype, bool needsData)
                      settings.pageSize, shapes[i][3]};
       if (isSequenceMajor(i))
         std::swap(shapes[i][1], shapes[i][2]);
-      qkv[i].dtype = dtype;
+      qkv[i].dtype = i == 0 ? dtypes.q : dtypes.kv;
       qkv[i].shape = shapes[i];
     }
   } else {
@@ -113,6 +105,9 @@ Inputs::Inputs(const Settings &settings, int32_t dtype, bool needsData)
     if (!settings.lists[i].empty())
       lists[i] = readNpy(settings.lists[i], ATTNC_I32);
   }
+  for (size_t i = 0; i < scales.size(); ++i)
+    if (!settings.matrixScales[i].empty())
+      scales[i] = valueFrom(kMatrixScaleFlags[i], settings.matrixScales[i], ATTNC_F32);
 }
 
 void Inputs::redraw() {
@@ -129,13 +124,13 @@ void Inputs::drawGradient() {
     return;
   Shape shape = outputShape();
   shape.back() = vHeadDim;
-  dOut = HostTensor::random(qkv[0].dtype, shape, generator).withWidth(padded(vHeadDim));
+  dOut = HostTensor::random(dtype, shape, generator).withWidth(padded(vHeadDim));
 }
 
 void Inputs::readGradients() {
   Shape shape = outputShape();
   shape.back() = vHeadDim;
-  dOut = readNpy(settings.dOut, qkv[0].dtype);
+  dOut = readNpy(settings.dOut, dtype);
   require(dOut.shape == shape, settings.dOut, " has shape ", textOf(dOut.shape),
           ", but the output's is ", textOf(shape));
   dOut = dOut.withWidth(padded(vHeadDim));
@@ -186,7 +181,8 @@ Form Inputs::form() const {
   bool isShort = longest(0) <= kMostDecodeQueries;
   // The tile options would not apply to the kernel for short queries.
   bool hasTiles = std::ranges::any_of(settings.tiles, &std::optional<int32_t>::has_value);
-  bool wantsSplits = settings.splits || (longest(1) > longest(0) && !hasTiles);
+  bool wantsSplits =
+      settings.splits || (longest(1) > longest(0) && !hasTiles && settings.quantize.empty());
   bool decodes =
       settings.decode || settings.splitSize || settings.omitsSink ||
       (isPaged() ? isShort || isPacked() : isShort && wantsSplits && !settings.wantsGradients());
@@ -276,7 +272,7 @@ Results::Results(const Inputs &inputs, bool exact) {
   auto add = [&](const std::string &name, int32_t dtype, const Shape &shape, int64_t width = 0) {
     all.push_back({name, {exact ? ATTNC_F64 : dtype, shape}, width});
   };
-  int32_t dtype = inputs.qkv[0].dtype;
+  int32_t dtype = inputs.dtype;
   add("output", dtype, inputs.outputShape(), inputs.vHeadDim);
   add("lse", ATTNC_F32, inputs.lseShape());
   if (!inputs.settings.wantsGradients())
@@ -325,6 +321,10 @@ PlacedCall::PlacedCall(Inputs &inputs, Place placeTensor)
       *positions[i] = &values.emplace_back(value(*position));
     *lists[i] = tensor(inputs.lists[i]);
   }
+  std::array scales = {&call.q_scale, &call.k_scale, &call.v_scale};
+  for (size_t i = 0; i < scales.size(); ++i)
+    if (std::optional<Inputs::Value> &given = inputs.scales[i])
+      *scales[i] = &values.emplace_back(value(*given));
 }
 
 std::vector<const attnc_tensor *> PlacedCall::addResults(Results &results) {

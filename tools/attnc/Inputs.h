@@ -12,7 +12,7 @@ namespace attnc::driver {
 
 struct Inputs {
   /// Without `needsData`, random Q, K and V get shapes only.
-  Inputs(const Settings &settings, int32_t dtype, bool needsData);
+  Inputs(const Settings &settings, const Dtypes &dtypes, bool needsData);
   /// Reads --bind, now that the program's parameters are known.
   void bind(const std::vector<attnc_parameter> &parameters);
   /// New random Q, K and V, and dO if gradients are wanted.
@@ -26,6 +26,8 @@ struct Inputs {
   };
 
   const Settings &settings;
+  /// Of the results.
+  int32_t dtype;
   std::mt19937_64 generator;
   /// Padded, and in the layout of the files.
   std::array<HostTensor, 3> qkv;
@@ -35,6 +37,7 @@ struct Inputs {
   HostTensor pageTable, kvLens;
   std::array<HostTensor, 4> lists;
   std::array<std::optional<Value>, 4> positions;
+  std::array<std::optional<Value>, 3> scales;
   std::vector<Value> bindings;
   /// The parameters that get a gradient, with their shapes.
   std::vector<std::pair<std::string, Shape>> learned;

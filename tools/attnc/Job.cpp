@@ -9,7 +9,7 @@
 namespace attnc::driver {
 
 Job::Job(const Settings &settings, bool attends)
-    : program(settings), inputs(settings, program.dtype(), attends), settings(settings),
+    : program(settings), inputs(settings, program.dtypes(), attends), settings(settings),
       attends(attends) {
   openDevice();
   program.compile(inputs.form(),

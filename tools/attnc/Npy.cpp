@@ -1,8 +1,10 @@
 #include "tools/attnc/Npy.h"
 
 #include "runtime/Error.h"
+#include "runtime/File.h"
 
 #include <charconv>
+#include <filesystem>
 
 namespace attnc::driver {
 namespace {
@@ -136,6 +138,13 @@ private:
 
 HostTensor decodeNpy(std::string_view bytes, int32_t dtype, const std::string &name) {
   return Decoder(bytes, name).as(dtype);
+}
+
+HostTensor readNpy(const std::string &path, int32_t dtype) {
+  // A device such as /dev/zero has no end.
+  std::error_code error;
+  require(!std::filesystem::is_character_file(path, error), path, " is not a .npy file");
+  return decodeNpy(readFile(path), dtype, path);
 }
 
 std::string encodeNpy(const HostTensor &tensor) {

@@ -9,6 +9,7 @@ namespace attnc::driver {
 /// Converts to `dtype`: floats are rounded, and integers must fit. Throws an Error that starts with
 /// `name`.
 HostTensor decodeNpy(std::string_view bytes, int32_t dtype, const std::string &name);
+HostTensor readNpy(const std::string &path, int32_t dtype);
 
 /// A tensor of floats, as float32.
 std::string encodeNpy(const HostTensor &tensor);

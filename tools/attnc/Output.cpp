@@ -75,6 +75,16 @@ void Report::addKernel(const attnc_bundle_info &info) {
                  {"head_dim", info.head_dim},
                  {"v_head_dim", info.v_head_dim},
                  {"schedule", scheduleOf(info.portable)}});
+  if (info.quantize) {
+    fields["quantize"] = info.quantize == ATTNC_QUANTIZE_INT8 ? "int8" : "fp8";
+    dtype += " as " + fields["quantize"].get<std::string>();
+  }
+  for (auto [name, given] : {std::pair("q", info.q_dtype), {"kv", info.kv_dtype}}) {
+    if (given == info.dtype)
+      continue;
+    fields[concat(name, "_dtype")] = dtypeName(given);
+    dtype += concat(", ", name, " in ", dtypeName(given));
+  }
   auto describe = [&](nlohmann::ordered_json &into, int32_t blockM, int32_t blockN, int32_t stages,
                       int32_t warps, int32_t bytes) {
     into.update({{"block_m", blockM},

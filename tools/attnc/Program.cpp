@@ -30,10 +30,21 @@ Program::Program(const Settings &settings)
   loaded.reset(bundle);
 }
 
-int32_t Program::dtype() const {
-  if (settings.dtype.empty())
-    return isBundle() ? info().dtype : ATTNC_BF16;
-  return settings.dtype == "bf16" ? ATTNC_BF16 : settings.dtype == "fp16" ? ATTNC_F16 : ATTNC_F32;
+Dtypes Program::dtypes() const {
+  auto named = [](const std::string &name, int32_t otherwise) {
+    return name.empty()     ? otherwise
+           : name == "bf16" ? ATTNC_BF16
+           : name == "fp16" ? ATTNC_F16
+           : name == "fp32" ? ATTNC_F32
+                            : ATTNC_E4M3;
+  };
+  attnc_bundle_info fixed = isBundle() ? info() : attnc_bundle_info{.dtype = ATTNC_BF16};
+  int32_t dtype = named(settings.dtype, fixed.dtype);
+  auto ofInput = [&](const std::string &name, int32_t ofBundle) {
+    return named(name, ofBundle == ATTNC_E4M3 ? ofBundle : dtype);
+  };
+  return {dtype, ofInput(settings.qDtype, fixed.q_dtype),
+          ofInput(settings.kvDtype, fixed.kv_dtype)};
 }
 
 void Program::compile(const Form &form, int32_t arch, attnc_emit emit) {
@@ -57,7 +68,7 @@ void Program::compile(const Form &form, int32_t arch, attnc_emit emit) {
                                 settings.file.c_str(),
                                 emit,
                                 arch,
-                                dtype(),
+                                dtypes().results,
                                 headSize(form.headDim, 576),
                                 headSize(form.vHeadDim, 512),
                                 form.packed,
@@ -81,7 +92,12 @@ void Program::compile(const Form &form, int32_t arch, attnc_emit emit) {
                                 settings.ignoresTuning,
                                 form.paged,
                                 form.decode,
-                                !settings.ignoresCache};
+                                !settings.ignoresCache,
+                                settings.quantize.empty()     ? ATTNC_QUANTIZE_NONE
+                                : settings.quantize == "int8" ? ATTNC_QUANTIZE_INT8
+                                                              : ATTNC_QUANTIZE_FP8,
+                                dtypes().q,
+                                dtypes().kv};
   if (!isBundle()) {
     attnc_output *result = nullptr;
     check(attnc_compile(contents.data(), contents.size(), &options, &result));
@@ -97,6 +113,7 @@ void Program::compile(const Form &form, int32_t arch, attnc_emit emit) {
     require(holds, settings.file, " was compiled without ", flag...);
   };
   has(fixed.backward || !options.backward, "--backward");
+  has(fixed.quantize == options.quantize || !options.quantize, "--quantize ", settings.quantize);
   has(fixed.decode || !settings.decode, "--decode");
   has(fixed.deterministic || !options.deterministic || !options.backward, "--deterministic");
   std::vector<attnc_parameter> all = parameters();

@@ -31,12 +31,16 @@ struct Form {
   bool packed, paged, decode;
 };
 
+struct Dtypes {
+  int32_t results, q, kv;
+};
+
 class Program {
 public:
   explicit Program(const Settings &settings);
 
   bool isBundle() const { return loaded != nullptr; }
-  int32_t dtype() const;
+  Dtypes dtypes() const;
   /// For a bundle, only checks that it agrees with the flags.
   void compile(const Form &form, int32_t arch, attnc_emit emit);
 

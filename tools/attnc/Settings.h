@@ -19,6 +19,8 @@ struct UsageError : std::runtime_error {
 constexpr std::array kTileFlags = {"--block-m",     "--block-n",     "--stages",     "--warps",
                                    "--bwd-block-m", "--bwd-block-n", "--bwd-stages", "--bwd-warps"};
 
+constexpr std::array kMatrixScaleFlags = {"--q-scale", "--k-scale", "--v-scale"};
+
 /// Empty strings and absent values were not given.
 struct Settings {
   std::string file, output;
@@ -26,7 +28,7 @@ struct Settings {
 
   // What is compiled.
   std::vector<std::string> archs;
-  std::string dtype, emit = "bundle";
+  std::string dtype, qDtype, kvDtype, quantize, emit = "bundle";
   std::optional<int32_t> headDim, vHeadDim;
   /// In the order of kTileFlags.
   std::array<std::optional<int32_t>, 8> tiles;
@@ -47,8 +49,12 @@ struct Settings {
   std::array<std::string, 4> positions;
   /// Partial, then full; counts before indices.
   std::array<std::string, 4> lists;
+  std::array<std::string, 3> matrixScales;
 
+  // For show, and for check.
   int32_t sequence = 0, head = 0;
+  std::string against;
+  int64_t checkedRows = 0;
 
   // Inference.
   std::string pageTable, kvLens, pageLayout = "nhd";

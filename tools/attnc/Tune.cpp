@@ -1,3 +1,4 @@
+#include "simulator/Accuracy.h"
 #include "tools/attnc/Judge.h"
 
 #include <future>
@@ -54,19 +55,18 @@ public:
     const Inputs &inputs = job.inputs;
     double work =
         static_cast<double>(inputs.qkv[0].size()) * static_cast<double>(inputs.longest(1));
-    if (work <= 0x1p31)
-      references.emplace(job);
+    if (work <= 0x1p31 || job.info().quantize)
+      judge.emplace(job).expect();
     else
       planned.emplace(job.compute());
   }
 
-  const char *yardstick() const { return references ? "fp64" : "the planner's choice"; }
+  const char *yardstick() const { return judge ? "fp64" : "the planner's choice"; }
 
-  bool accepts(const Results &results) const {
-    if (references) {
-      Verdict verdict;
-      verdict.add(results, *references);
-      return verdict.passes();
+  bool accepts(const Results &results) {
+    if (judge) {
+      judge->add(results);
+      return judge->finish().passed != 0;
     }
     return planned &&
            std::ranges::equal(results.all, planned->all, [&](const auto &ours, const auto &theirs) {
@@ -75,17 +75,17 @@ public:
   }
 
 private:
-  std::optional<References> references;
+  std::optional<Judge> judge;
   std::optional<Results> planned;
 
   /// Other tiles round at other places, by a few units of the dtype.
   static bool agree(const HostTensor &ours, const HostTensor &theirs, int32_t dtype) {
-    Accuracy accuracy;
+    sim::Accuracy accuracy;
     for (int64_t i = 0; i < ours.size(); ++i)
       accuracy.add(ours.floatAt(i), 0, theirs.floatAt(i));
     double unit = dtype == ATTNC_BF16 ? 0x1p-7 : dtype == ATTNC_F16 ? 0x1p-10 : 1e-5;
-    return accuracy.ours.largest <= 4 * unit * accuracy.magnitude &&
-           accuracy.mean(accuracy.ours) <= unit * (accuracy.mean(accuracy.plain) + 1e-3);
+    return accuracy.ours.largest <= 4 * unit * accuracy.ours.magnitude &&
+           accuracy.ours.mean() <= unit * (accuracy.plain.mean() + 1e-3);
   }
 };
 
@@ -131,7 +131,7 @@ std::unique_ptr<Candidate> compile(const Job &job, const attnc_bundle_info &plan
   return candidate;
 }
 
-void tune(Job &job, const Checker &checker, bool backward, Report &report) {
+void tune(Job &job, Checker &checker, bool backward, Report &report) {
   const char *pass = backward ? "backward" : "forward";
   attnc_bundle_info planned = job.program.info();
   std::vector<Tiles> all = candidatesFor(job.inputs.settings, planned, backward);

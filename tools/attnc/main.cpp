@@ -22,6 +22,11 @@ CLI::App &addCommand(CLI::App &app, const char *name, const char *summary, Setti
                    "Split the keys of up to 16 queries among multiprocessors");
   command.add_option("--dtype", s.dtype, "Default: bf16")
       ->check(CLI::IsMember({"bf16", "fp16", "fp32"}));
+  command.add_option("--quantize", s.quantize, "Q and K in INT8; with fp8, also P and V in E4M3")
+      ->check(CLI::IsMember({"int8", "fp8"}));
+  CLI::IsMember ofInputs({"e4m3", "bf16", "fp16", "fp32"});
+  command.add_option("--q-dtype", s.qDtype, "e4m3, if Q is given so")->check(ofInputs);
+  command.add_option("--kv-dtype", s.kvDtype, "Likewise K and V")->check(ofInputs);
   constexpr std::array kTileHelp = {"Queries in a tile", "Keys in a tile",
                                     "Streamed tiles in flight", "Computing warps"};
   for (size_t i = 0; i < kTileFlags.size(); ++i)
@@ -75,6 +80,9 @@ void addCallOptions(CLI::App &command, Settings &s, bool needsFiles) {
   command.add_option("--device", s.device, "Default: the GPU if there is one, else the simulator")
       ->check(CLI::IsMember({"auto", "cuda", "sim"}));
   command.add_option("--scale", s.scale, "Default: 1 / sqrt(head size)");
+  for (size_t i = 0; i < kMatrixScaleFlags.size(); ++i)
+    command.add_option(kMatrixScaleFlags[i], s.matrixScales[i],
+                       "Of that matrix in e4m3: X or FILE.npy");
   command.add_option("--align", s.align, "With end, the queries are the sequence's last")
       ->check(CLI::IsMember({"start", "end"}));
   command.add_option("--q-offset", s.positions[0], "The first query's position: N or FILE.npy");
@@ -144,6 +152,13 @@ int run(int argc, char **argv) {
   CLI::App &check = addCommand(app, "check", "Measure the error against fp64", s);
   addCallOptions(check, s, false);
   addTrainingOptions(check, s);
+  check.add_option("--against", s.against, "Judge this output, as .npy, in place of attnc's")
+      ->needs("--q")
+      ->excludes("--backward", "--grad", "--dout");
+  check
+      .add_option("--rows", s.checkedRows,
+                  "About how many to check; default: all, or seconds' worth")
+      ->check(CLI::PositiveNumber);
   CLI::App &bench = addCommand(app, "bench", "Measure the time on the GPU", s);
   addCallOptions(bench, s, false);
   addTrainingOptions(bench, s);

@@ -1,7 +1,7 @@
 // attnc/simulator.h
 #include "lowering/Compile.h"
 #include "runtime/Error.h"
-#include "simulator/Reference.h"
+#include "simulator/Judge.h"
 #include "simulator/SimulatedDevice.h"
 
 using namespace attnc;
@@ -24,15 +24,15 @@ attnc_status attnc_device_open_simulator(const attnc_simulator_options *options,
 
 static void reference(const attnc_bundle *handle, const attnc_call *call, int32_t kind,
                       Direction direction) {
-  require(kind == ATTNC_REFERENCE_TRUTH || kind == ATTNC_REFERENCE_PLAIN, "kind is ", kind,
-          ", which is no attnc_reference_kind");
+  require(kind >= ATTNC_REFERENCE_TRUTH && kind <= ATTNC_REFERENCE_QUANTIZED_PLAIN, "kind is ",
+          kind, ", which is no attnc_reference_kind");
   const Bundle &bundle = *given(handle, "bundle").contents;
   std::unique_ptr<MLIRContext> context = makeContext();
   OwningOpRef<ModuleOp> program = parse(*context, bundle);
   if (direction == Direction::Backward)
     differentiate(*program);
   sim::computeReference(*program, bundle, {bundle, call, Call::Purpose::Reference, direction},
-                        direction, kind == ATTNC_REFERENCE_PLAIN);
+                        direction, kind);
 }
 
 attnc_status attnc_reference(const attnc_bundle *bundle, const attnc_call *call, int32_t kind) {
@@ -42,6 +42,52 @@ attnc_status attnc_reference(const attnc_bundle *bundle, const attnc_call *call,
 attnc_status attnc_reference_backward(const attnc_bundle *bundle, const attnc_call *call,
                                       int32_t kind) {
   return guarded([&] { reference(bundle, call, kind, Direction::Backward); });
+}
+
+// NOLINTNEXTLINE(readability-identifier-naming): the C interface names it.
+struct attnc_judge {
+  attnc_judge(std::shared_ptr<const Bundle> ofBundle, const attnc_judge_options &options)
+      : bundle(std::move(ofBundle)), program(parse(*context, *bundle)),
+        judge(*program, *bundle, options) {
+    if (bundle->problem.backward)
+      differentiate(*program);
+  }
+
+  std::shared_ptr<const Bundle> bundle;
+  std::unique_ptr<MLIRContext> context = makeContext();
+  OwningOpRef<ModuleOp> program;
+  sim::Judge judge;
+  std::string text, json;
+};
+
+attnc_status attnc_judge_create(const attnc_bundle *bundle, const attnc_judge_options *options,
+                                attnc_judge **judge) {
+  return guarded([&] {
+    attnc_judge *&result = given(judge, "judge") = nullptr;
+    result = new attnc_judge(given(bundle, "bundle").contents,
+                             options ? readStruct(options, "options") : attnc_judge_options{});
+  });
+}
+
+void attnc_judge_free(attnc_judge *judge) { delete judge; }
+
+attnc_status attnc_judge_expect(attnc_judge *judge, const attnc_call *call) {
+  return guarded([&] { given(judge, "judge").judge.expect(call); });
+}
+
+attnc_status attnc_judge_add(attnc_judge *judge, const attnc_call *call) {
+  return guarded([&] { given(judge, "judge").judge.add(call); });
+}
+
+attnc_status attnc_judge_finish(attnc_judge *judge, attnc_verdict *verdict) {
+  return guarded([&] {
+    sim::Findings findings = given(judge, "judge").judge.finish();
+    require(!findings.results.empty(), "no results have been added to the judge");
+    judge->text = findings.text();
+    judge->json = findings.json();
+    writeStruct(verdict, {0, findings.passes(), judge->text.c_str(), judge->json.c_str()},
+                "verdict");
+  });
 }
 
 attnc_status attnc_reference_mask(const attnc_bundle *handle, const attnc_call *call,

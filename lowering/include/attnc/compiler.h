@@ -46,6 +46,10 @@ typedef struct attnc_compile_options {
   int32_t decode;
   /* Looks for the bundle in the kernel cache on disk, and stores it there. */
   int32_t use_cache;
+  /* An attnc_quantize. It excludes `backward`, `paged` and `decode`. */
+  int32_t quantize;
+  /* Each is `dtype`, the default, or ATTNC_E4M3, which excludes `backward`. */
+  int32_t q_dtype, kv_dtype;
 } attnc_compile_options;
 
 typedef struct attnc_output attnc_output;

@@ -46,8 +46,15 @@ typedef enum attnc_dtype {
   ATTNC_BOOL = 4, /* one byte */
   ATTNC_I32 = 5,
   ATTNC_I64 = 6,
-  ATTNC_F64 = 7 /* the reference's results only */
+  ATTNC_F64 = 7, /* the reference's results only */
+  ATTNC_E4M3 = 8 /* one byte: no infinities, 448 at most; for q, k and v only */
 } attnc_dtype;
+
+typedef enum attnc_quantize {
+  ATTNC_QUANTIZE_NONE = 0,
+  ATTNC_QUANTIZE_INT8 = 1, /* Q and K in INT8 */
+  ATTNC_QUANTIZE_FP8 = 2   /* likewise, and P and V in E4M3 */
+} attnc_quantize;
 
 /*--- Bundles ------------------------------------------------------------------------------------*/
 
@@ -78,6 +85,7 @@ typedef struct attnc_bundle_info {
   int32_t paged, decode;
   /* Of the kernel for calls of at most 16 queries a sequence, which shares block_n. */
   int32_t decode_block_m, decode_stages, decode_warps, decode_shared_bytes;
+  int32_t quantize, q_dtype, kv_dtype;
 } attnc_bundle_info;
 
 /* For the bundle's first architecture, and for any of them. */
@@ -166,8 +174,9 @@ typedef struct attnc_call {
   size_t struct_size;
 
   /* [batch, heads, length, dim], or [total, heads, dim] for a packed bundle. The last stride is 1.
-   * The address and the other strides are multiples of 16 bytes, and not negative. For a paged
-   * bundle, k and v are [pages, page size, heads, dim], and strides give any other order. */
+   * The address and the other strides are multiples of 16 bytes (8 for E4M3), and not negative. For
+   * a paged bundle, k and v are [pages, page size, heads, dim], and strides give any other order.
+   */
   const attnc_tensor *q, *k, *v, *out;
   /* Optional. f32 [batch, heads, q_len], or [heads, total]; any strides. */
   const attnc_tensor *lse;
@@ -230,6 +239,10 @@ typedef struct attnc_call {
   int64_t split_size;
   /* For a decode bundle: leaves the sink out. Of results to be merged, all but one must. */
   int32_t omit_sink;
+
+  /* For matrices in E4M3, which stand for their elements times these. Each is optional: a number,
+   * or f32 [heads] or [batch, heads], by that matrix's heads. Either size may be 1. */
+  const attnc_value *q_scale, *k_scale, *v_scale;
 } attnc_call;
 
 /* A bundle's kernels, loaded on a device. */

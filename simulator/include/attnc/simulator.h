@@ -29,7 +29,11 @@ typedef enum attnc_reference_kind {
   /* fp64 throughout, except for floats that the program compares or turns into integers. */
   ATTNC_REFERENCE_TRUTH = 0,
   /* Unfused attention that rounds S, P and O to the bundle's dtype: the yardstick for errors. */
-  ATTNC_REFERENCE_PLAIN = 1
+  ATTNC_REFERENCE_PLAIN = 1,
+  /* The same two on inputs that are quantised as the bundle's kernels do it, if they do. With
+   * ATTNC_QUANTIZE_FP8 the second rounds P to E4M3. */
+  ATTNC_REFERENCE_QUANTIZED = 2,
+  ATTNC_REFERENCE_QUANTIZED_PLAIN = 3
 } attnc_reference_kind;
 
 /* Computes a call from the bundle's source alone. Every tensor is in host memory, with any strides,
@@ -40,6 +44,38 @@ ATTNC_API attnc_status attnc_reference(const attnc_bundle *bundle, const attnc_c
  * and each gradient. */
 ATTNC_API attnc_status attnc_reference_backward(const attnc_bundle *bundle, const attnc_call *call,
                                                 int32_t kind);
+
+/* Holds results to the accuracy rule, as `attnc check` does. One thread at a time may use it. */
+typedef struct attnc_judge attnc_judge;
+
+typedef struct attnc_judge_options {
+  size_t struct_size;
+  /* Before padding; the default is the bundle's. */
+  int32_t head_dim, v_head_dim;
+  /* About how many rows of the output to check. The default is all, up to some seconds of work.
+   * A call with gradients is checked whole. */
+  int64_t rows;
+  /* The results are another kernel's, which need not quantise as the bundle does. */
+  int32_t foreign;
+} attnc_judge_options;
+
+typedef struct attnc_verdict {
+  size_t struct_size;
+  int32_t passed;
+  /* The report in both forms. They live until the judge's next use. */
+  const char *text, *json;
+} attnc_verdict;
+
+ATTNC_API attnc_status attnc_judge_create(const attnc_bundle *bundle,
+                                          const attnc_judge_options *options, attnc_judge **judge);
+ATTNC_API void attnc_judge_free(attnc_judge *judge);
+/* Computes the references for a call like attnc_reference's; with a dout, for its gradients too. */
+ATTNC_API attnc_status attnc_judge_expect(attnc_judge *judge, const attnc_call *call);
+/* Counts the errors of such a call's results, which are ATTNC_F64. The inputs are the last ones
+ * expected. */
+ATTNC_API attnc_status attnc_judge_add(attnc_judge *judge, const attnc_call *call);
+/* Over all that was added since the last verdict. */
+ATTNC_API attnc_status attnc_judge_finish(attnc_judge *judge, attnc_verdict *verdict);
 
 typedef struct attnc_mask_window {
   size_t struct_size;

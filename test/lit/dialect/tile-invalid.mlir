@@ -41,7 +41,7 @@ tile.kernel @k {
 // -----
 
 tile.kernel @k {
-  // expected-error@+1 {{holds f16, bf16 or f32}}
+  // expected-error@+1 {{holds f16, bf16, f32, f8E4M3FN or i8}}
   %a = tile.alloc "a" : !tile.buffer<1, 8, 8, i32>
   tile.role "r" teams 1 warps 4 {
   ^bb0(%i: i32):
@@ -487,5 +487,38 @@ tile.kernel @k {
     %x = tile.iota thread_column : !tile.reg<1, 64, i32, lanes>
     // expected-error@+1 {{needs one i32 for each thread}}
     %y = tile.prefix_sum %x : !tile.reg<1, 64, i32, lanes>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  %a = tile.alloc "a" : !tile.buffer<1, 64, 64, i8>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{must sum along the rows of 8-bit operands}}
+    %0 = tile.matmul %a[%i], %a[%i] from !tile.buffer<1, 64, 64, i8>, !tile.buffer<1, 64, 64, i8> -> !tile.pending<!tile.reg<64, 64, i32, mma>>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  %a = tile.alloc "a" : !tile.buffer<1, 64, 64, i8>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{or of i32 for i8}}
+    %0 = tile.matmul %a[%i], %a[%i] transposed from !tile.buffer<1, 64, 64, i8>, !tile.buffer<1, 64, 64, i8> -> !tile.pending<!tile.reg<64, 64, f32, mma>>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  %a = tile.alloc "a" : !tile.buffer<1, 64, 48, i8>
+  tile.role "r" teams 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{a depth that is a multiple of 32}}
+    %0 = tile.matmul %a[%i], %a[%i] transposed from !tile.buffer<1, 64, 48, i8>, !tile.buffer<1, 64, 48, i8> -> !tile.pending<!tile.reg<64, 64, i32, mma>>
   }
 }

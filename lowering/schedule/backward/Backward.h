@@ -1,0 +1,108 @@
+// The kernels of the backward pass, in order, and the memory that they share.
+#ifndef ATTNC_LOWERING_SCHEDULE_BACKWARD_BACKWARD_H
+#define ATTNC_LOWERING_SCHEDULE_BACKWARD_BACKWARD_H
+
+#include "lowering/schedule/backward/LearnedSums.h"
+#include "lowering/schedule/builder/Budget.h"
+#include "lowering/schedule/work/Work.h"
+
+namespace attnc {
+
+/// A block holds a tile of K and V while Q and dO stream past, or the other way round. Of each
+/// two, the first makes the scores and the second makes dP.
+struct BackwardPass {
+  /// Of what it holds.
+  attn::Axis axis;
+  /// The gradients that it keeps in registers: of K or Q, and of V.
+  bool givesFirst, givesSecond;
+  /// While holding keys, it adds each tile's share of dQ to sums in global memory.
+  bool addsDq = false;
+
+  Tiles tiles;
+  int32_t residents = 1;
+  /// Of what it holds, and of the second stream. Without a stage, mma.sync reads what it holds from
+  /// global memory for each tile.
+  int32_t heldStages = 1, secondStages = 0;
+  /// For each computing warp, to regroup a gradient.
+  int32_t stagingBytes = 512;
+  /// On mma.sync, not wgmma.
+  bool isPortable = false;
+  int32_t widestSlice = 256;
+
+  bool holdsKeys() const { return axis == attn::Axis::Kv; }
+  int64_t teams() const { return isPortable ? 1 : tiles.warps / tile::kWarpgroupWarps; }
+  int64_t rows() const { return holdsKeys() ? tiles.blockN : tiles.blockM; }
+  int64_t columns() const { return holdsKeys() ? tiles.blockM : tiles.blockN; }
+  TeamShape shape() const { return {teams(), tiles.warps / teams(), rows() / teams(), columns()}; }
+
+  std::array<Role, 2> held() const {
+    return holdsKeys() ? std::array{Role::K, Role::V} : std::array{Role::Q, Role::DOut};
+  }
+  std::array<Role, 2> streamed() const {
+    return holdsKeys() ? std::array{Role::Q, Role::DOut} : std::array{Role::K, Role::V};
+  }
+  /// Of the first gradient or of the second. A pass that gives both has one slice.
+  Slices slices(const Program &program, size_t which) const {
+    return {columnsOf(program, held()[which]), widestSlice};
+  }
+  int64_t sliceCount(const Program &program) const {
+    return slices(program, givesFirst ? 0 : 1).count;
+  }
+
+  const char *name() const {
+    return !holdsKeys()  ? "backward_dq"
+           : !givesFirst ? "backward_dv"
+           : addsDq      ? "backward"
+           : givesSecond ? "backward_dk_dv"
+                         : "backward_dk";
+  }
+};
+
+/// The planner's choice.
+struct BackwardConfig {
+  /// Those that hold keys come first, and have the same tiles. Empty where tiles are stored.
+  SmallVector<BackwardPass> passes;
+
+  /// At wide heads on Hopper, P and dS go through the workspace in tiles of this size.
+  static constexpr Tiles kStoredTiles{128, 128, 3, 8};
+  const Tiles &tiles() const { return passes.empty() ? kStoredTiles : passes.front().tiles; }
+  bool isPortable() const { return !passes.empty() && passes.front().isPortable; }
+};
+
+/// Where a pass finds its work, and leaves what is not finished.
+struct BackwardWork {
+  const Program &program;
+  const BackwardPass &pass;
+  const Plan &plan;
+  /// Its columns count heads, then splits, then slices.
+  const WorkOrder &order;
+  /// The parts of each tile's work, and the address of the ticket counter.
+  Host splits, counter;
+  const Deltas &deltas;
+  const LearnedSums &learned;
+  /// For split work, of the gradients that it keeps in registers.
+  ArrayRef<GradientSums> parts;
+  /// With `addsDq`.
+  const GradientSums *dq;
+
+  /// Stores a team's slice of the gradients, or its part of them.
+  void store(KernelBuilder &b, const WorkItem &item, const Expr &firstRow, const Expr &slice,
+             const Expr &first, const Expr &second, Value staging) const;
+};
+
+inline Expr headOf(const WorkItem &item, attn::Axis axis) {
+  return axis == attn::Axis::Q ? item.head : item.kvHead;
+}
+
+SharedUse measureHopperBackward(const Program &program, const BackwardPass &pass);
+Kernel buildHopperBackward(ModuleOp module, const BackwardWork &work, Formulas &host);
+SharedUse measureMmaBackward(const Program &program, const BackwardPass &pass);
+Kernel buildMmaBackward(ModuleOp module, const BackwardWork &work, Formulas &host);
+
+/// Gives the bytes of workspace.
+Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardConfig &config,
+                        Formulas &host, Variant &variant);
+
+} // namespace attnc
+
+#endif

@@ -1,0 +1,464 @@
+// One warp hands out work and loads what the block holds, one loads each stream, and one describes
+// each tile. Each team of four computing warps owns 64 of the held rows. A tile of keys meets all
+// the query heads of its key head in turn, each as a work item, so its gradients are rounded once.
+#include "lowering/schedule/backward/Backward.h"
+#include "lowering/schedule/backward/ScoreGradients.h"
+
+namespace attnc {
+namespace {
+
+using tile::kMmaRows;
+using tile::kWarpgroupWarps;
+
+/// A matrix's stages in shared memory.
+struct Staged {
+  Staged(KernelBuilder &b, const Program &program, Role role, int64_t slots, int64_t parts,
+         int64_t rows, int64_t warps)
+      : role(role), ring(b, titleOf(role), slots, warps, parts),
+        buffer(b.allocate(titleOf(role), b.getType<tile::BufferType>(
+                                             slots * parts, rows, depthOf(columnsOf(program, role)),
+                                             program.dtype()))) {}
+
+  Role role;
+  Ring ring;
+  Value buffer;
+
+  KernelBuilder::Stage at(const Expr &use, const Expr &part = 0) const {
+    return {buffer, ring.stage(use, part)};
+  }
+  int64_t columns() const { return cast<tile::BufferType>(buffer.getType()).getColumns(); }
+};
+
+struct SharedMemory {
+  SharedMemory(KernelBuilder &b, const Program &program, const BackwardPass &pass)
+      : workSlots(program.scoreLoads(attn::Access::Table).empty() ? 4 : 2),
+        headerSize(4 + (pass.holdsKeys() ? ColumnTotals::wordsFor(pass.columns()) : 0)),
+        headerSlots(std::max(pass.tiles.stages, 2)),
+        work(b, "work", workSlots, pass.tiles.warps + 3),
+        headers(b, "tile", headerSlots, pass.tiles.warps),
+        ofProgram(b, program, pass.axis, pass.shape(), workSlots) {
+    int64_t warps = pass.tiles.warps, teams = pass.teams();
+    for (size_t which = 0; which < (pass.givesFirst ? 2U : 1U); ++which)
+      held.emplace_back(b, program, pass.held()[which], pass.heldStages, teams, kMmaRows, warps);
+    for (Role role : pass.streamed())
+      streams.emplace_back(b, program, role,
+                           streams.empty() ? pass.tiles.stages : pass.secondStages, 1,
+                           pass.columns(), warps);
+    if (pass.addsDq) {
+      exchanged = std::make_unique<Ring>(b, "dS", 2, warps, warps);
+      dScores = b.allocate(
+          "dS", b.getType<tile::BufferType>(2 * teams, kMmaRows, pass.columns(), program.dtype()));
+
+      dqStaging = b.words("dQ", teams * tile::kSumsBlockBytes / 4);
+    }
+    staging = b.words("output", warps * pass.stagingBytes / 4);
+    items = b.words("work items", workSlots * WorkItem::kWords);
+    headerWords = b.words("tiles", headerSlots * headerSize);
+    wanted = b.allocate("work wanted", b.getType<tile::BarriersType>(1, 1));
+  }
+
+  /// A header starts with the first column plus the flags. The totals of streamed queries follow.
+  Expr header(const Expr &use) const { return headers.slot(use) * headerSize; }
+
+  int64_t workSlots, headerSize, headerSlots;
+  Ring work, headers;
+  ProgramMemory ofProgram;
+  SmallVector<Staged, 2> held, streams;
+  /// For dQ, each team needs every team's dS.
+  std::unique_ptr<Ring> exchanged;
+
+  Value dScores, dqStaging, staging, items, headerWords, wanted;
+};
+
+class HopperBackward {
+public:
+  HopperBackward(ModuleOp module, const BackwardWork &work, Formulas &host)
+      : b(module, work.pass.name(), host), program(work.program), pass(work.pass), work(work),
+        plan(work.plan), shared(b, program, pass),
+        gradients(b, program, pass.axis, shared.ofProgram, work.learned, pass.givesFirst),
+        blocks(min(work.order.items, host[Quantity::Multiprocessors] * pass.residents)) {}
+
+  Kernel build() {
+    b.kernel.setResidents(pass.residents);
+    RegisterBudget registers{pass.teams(), pass.residents};
+    std::optional loading = registers.request(registers.loading());
+    b.role("compute", pass.teams(), kWarpgroupWarps, registers.request(registers.computing()),
+           [&](const Expr &index) {
+             team = index;
+             compute();
+           });
+    b.role("hand out work", 1, 1, loading, [&](const Expr &) { handOutWork(); });
+    b.role("load first stream", 1, 1, loading,
+           [&](const Expr &) { loadStream(shared.streams[0]); });
+    b.role("load second stream", 1, 1, loading,
+           [&](const Expr &) { loadStream(shared.streams[1]); });
+    b.role("describe tiles", 1, 1, loading, [&](const Expr &) { describeTiles(); });
+    return b.finish(Kernel::Stage::Attention, blocks, true);
+  }
+
+private:
+  /// Above those of Logits. A first column is a multiple of 16, which leaves room for them.
+  static constexpr int kHugeFlag = Logits::kFlagsEnd, kFlagsEnd = 16;
+
+  KernelBuilder b;
+  const Program &program;
+  const BackwardPass &pass;
+  const BackwardWork &work;
+  const Plan &plan;
+  SharedMemory shared;
+  ScoreGradients gradients;
+  Host blocks;
+  Expr team;
+
+  bool holdsKeys() const { return pass.holdsKeys(); }
+  ColumnTotals totalsAt(const Expr &use) {
+    return {b, shared.headerWords, shared.header(use) + 4, pass.columns()};
+  }
+
+  WorkItem itemAt(const Expr &number) {
+    return WorkItem::read(b, shared.items, shared.work.slot(number));
+  }
+  /// Waits for an item. One without rows ends the work.
+  Expr hasItem(const Expr &number) {
+    shared.work.awaitFull(number);
+    return itemAt(number).rows > 0;
+  }
+
+  //===-- Loading -----------------------------------------------------------------------------===//
+
+  /// Going through shared memory saves the few registers that a loading warp has.
+  void split(const Expr &number) {
+    WorkItem item = itemAt(number), changed;
+    item.split(b.arg32(work.splits));
+    changed.skipped = item.skipped;
+    changed.tiles = item.tiles;
+    b.meet(0, 1); // every lane has read it
+    changed.write(b, shared.items, shared.work.slot(number));
+  }
+
+  void loadHeld(ArrayRef<MatrixSource> sources, const WorkItem &item, const Expr &use) {
+    auto forTeams = [&](const MatrixSource &source, function_ref<void(Box, Expr)> body) {
+      b.forRange(0, pass.teams(), {}, [&](const Expr &index) {
+        body(source.originOf(item.sequence, headOf(item, pass.axis))
+                 .below(item.firstRow + index * kMmaRows),
+             index);
+      });
+    };
+    if (pass.heldStages == 1)
+      for (const MatrixSource &source : sources)
+        forTeams(source, [&](const Box &box, const Expr &) { source.prefetch(box); });
+    for (auto [source, staged] : llvm::zip(sources, shared.held)) {
+      staged.ring.awaitFree(use);
+      forTeams(source, [&](const Box &box, const Expr &index) {
+        source.copy(staged.ring, use, box, index);
+      });
+    }
+  }
+
+  void handOutWork() {
+    SmallVector<MatrixSource, 2> sources;
+    for (const Staged &staged : shared.held)
+      sources.emplace_back(b, program, staged.role, staged.buffer);
+    b.joinChain();
+    const WorkOrder &order = work.order;
+    Expr ticket = b.blockId(), number = b.i32(0), opened = b.i32(0);
+    auto publish = [&](const WorkItem &item) {
+      shared.work.awaitFree(number);
+      item.write(b, shared.items, shared.work.slot(number));
+      if (!item.head.isNull()) {
+        b.when(b.arg32(work.splits) > 1, {}, [&] { split(number); });
+        WorkItem written = itemAt(number);
+        shared.ofProgram.tables.fill(shared.work.slot(number),
+                                     plan.siteOf(written.sequence, written.head));
+      }
+      shared.work.publish(number);
+    };
+    auto takeTicket = [&] {
+      Expr index = b.i32(0), isLast = b.boolean(false), rank = b.i32(0);
+      auto takeHead = [&] {
+        WorkOrder::Place place = order.place(b, ticket);
+        Expr splits = b.arg32(work.splits), group = b.arg32(groupSize(b.host)),
+             own = place.column / splits;
+        Expr head = holdsKeys() ? own * group + index : own;
+        place.rank = select(index > 0, rank, place.rank);
+        WorkItem item = order.item(b, place, head);
+        isLast = holdsKeys() ? (index + 1 >= group) | (item.rows <= 0) : b.boolean(true);
+        item.kvHead = holdsKeys() ? own : own / group;
+        item.isLast = isLast.i32();
+        item.part = place.column % splits;
+        item.skipped = b.i32(0);
+        b.when(~isLast, {&rank}, [&] { rank = order.rankFor(b, place, item, head + 1); });
+        b.when(item.rows > 0, {&number, &opened}, [&] {
+          publish(item);
+          b.when(equal(index, 0), {}, [&] { loadHeld(sources, itemAt(number), opened); });
+          b.when(isLast, {},
+                 [&] { tile::AwaitOp::create(b, shared.wanted, b.i32(0), opened & 1); });
+          number = number + 1;
+          opened = opened + isLast.i32();
+        });
+        index = index + 1;
+      };
+      b.whileLoop({&index, &isLast, &rank, &number, &opened}, [&] { return ~isLast; }, takeHead);
+      ticket = order.nextTicket(b, ticket, blocks, work.counter);
+    };
+    b.whileLoop(
+        {&ticket, &number, &opened}, [&] { return ticket < b.arg32(order.items); }, takeTicket);
+    WorkItem end;
+    end.rows = b.i32(0);
+    publish(end);
+  }
+
+  struct StreamedTile {
+    /// Counts through all items, and within this one.
+    Expr use, index;
+    Expr firstColumn, isPartial;
+  };
+
+  /// For a loading warp.
+  void forEachTile(function_ref<void(const WorkItem &, const StreamedTile &)> visit,
+                   function_ref<void(const WorkItem &)> finish = nullptr) {
+    Expr number = b.i32(0), step = b.i32(0);
+    b.whileLoop(
+        {&number, &step}, [&] { return hasItem(number); },
+        [&] {
+          WorkItem item = itemAt(number);
+          TileCursor cursor(b, plan, item);
+          cursor.skip(item.skipped);
+          b.forRange(0, item.tiles, cursor.state(), [&](const Expr &index) {
+            WorkItem again = itemAt(number);
+            auto [tile, isPartial] = cursor.next(again.skipped + index);
+            visit(again,
+                  {step + index, index, plan.firstColumnOf(again.sequence, tile), isPartial});
+          });
+          if (finish)
+            finish(itemAt(number));
+          shared.work.release(number);
+          step = step + item.tiles;
+          number = number + 1;
+        });
+  }
+
+  void loadStream(const Staged &stream) {
+    MatrixSource source(b, program, stream.role, stream.buffer);
+    forEachTile([&](const WorkItem &item, const StreamedTile &tile) {
+      stream.ring.awaitFree(tile.use);
+      source.copy(
+          stream.ring, tile.use,
+          source.originOf(item.sequence, headOf(item, plan.inner.axis)).below(tile.firstColumn));
+    });
+  }
+
+  void describeTiles() {
+    auto wantWork = [&](const WorkItem &item, const Expr &condition) {
+      tile::ArriveOp::create(b, shared.wanted, b.i32(0), condition & (item.isLast > 0));
+    };
+    auto describe = [&](const WorkItem &item, const StreamedTile &tile) {
+      constexpr int kLead = 2;
+
+      Expr isCut =
+          (tile.firstColumn + pass.columns() > item.sequence.along(plan.inner.axis).length) |
+          (item.rows < plan.outer.block);
+      Expr word = tile.firstColumn + gradients.logits.flagsOf(tile.isPartial, isCut);
+      Totals totals;
+      if (holdsKeys())
+        totals = work.deltas.loadTotals(b, {item.sequence, item.head, tile.firstColumn,
+                                            ColumnTotals::steps(b, pass.columns())});
+      shared.headers.awaitFree(tile.use);
+      wantWork(item, equal(tile.index, max(item.tiles - kLead, 0)));
+      if (holdsKeys()) {
+        totalsAt(tile.use).write(totals);
+        word = word + totals.isHuge.i32() * kHugeFlag;
+      }
+      b.write(word, shared.headerWords, shared.header(tile.use));
+      shared.headers.publish(tile.use);
+    };
+    forEachTile(describe, [&](const WorkItem &item) { wantWork(item, equal(item.tiles, 0)); });
+  }
+
+  //===-- Computing ---------------------------------------------------------------------------===//
+
+  struct State {
+    /// The current item, the tiles of rows held so far, and the tiles streamed so far.
+    Expr number, opened, step;
+    /// The gradients of the first and of the second held matrix.
+    Expr first, second;
+    /// Of the current item's rows, if those are queries.
+    Totals totals;
+  };
+
+  Expr firstRowOf(const WorkItem &item) { return item.firstRow + team * kMmaRows; }
+
+  Rows rowsOf(const Expr &number) {
+    WorkItem item = itemAt(number);
+    return Rows::of(b, team, plan.siteOf(item.sequence, item.head), firstRowOf(item), kMmaRows);
+  }
+
+  /// Where teams need nothing of each other, they take turns at the tensor cores.
+  Turns turns() { return {b, team, pass.addsDq ? 1 : pass.teams()}; }
+
+  /// Teams divide dQ = dS x K among them in blocks of 64 x 64.
+  int64_t dqPanels() const { return work.dq->bandBytes() / tile::kSumsBlockBytes; }
+  int64_t dqBlocks() const { return pass.columns() / kMmaRows * dqPanels() / pass.teams(); }
+
+  Value multiplyDq(const State &state, int64_t index) {
+    const Staged &keys = shared.held[0];
+    Expr block = team * dqBlocks() + index,
+         firstStage = shared.exchanged->slot(state.step) * pass.teams();
+    Value sum;
+    for (int64_t other = 0; other < pass.teams(); ++other)
+      sum = b.matmul({shared.dScores, firstStage + other, block / dqPanels()},
+                     {keys.buffer, keys.ring.stage(state.opened, other), block % dqPanels()}, false,
+                     sum);
+    return sum;
+  }
+
+  /// The first block is in flight, and one later product.
+  void addDq(const State &state, const Expr &firstQuery, Value pending) {
+    for (int64_t index = 0; index < dqBlocks(); ++index) {
+      Expr sum = index == 0 ? b.wait(pending, 1) : b.wait(multiplyDq(state, index));
+      if (index + 1 == dqBlocks())
+        shared.exchanged->release(state.step);
+      WorkItem item = itemAt(state.number);
+      Expr offset = (team * dqBlocks() + index) * tile::kSumsBlockBytes;
+      work.dq->store(b, sum,
+                     work.dq->addressOf(b, item.sequence, item.head, firstQuery) + offset.i64(),
+                     true, shared.dqStaging);
+    }
+  }
+
+  void advance(State &state) {
+    const Staged &firstStream = shared.streams[0], &secondStream = shared.streams[1];
+    const Expr step = state.step;
+    auto multiplyHeld = [&](size_t which) {
+      shared.streams[which].ring.awaitFull(step);
+      return b.matmul(shared.held[which].at(state.opened, team), shared.streams[which].at(step),
+                      true);
+    };
+    turns().take();
+    Value scores = multiplyHeld(0), dP = pass.givesFirst ? multiplyHeld(1) : Value();
+    turns().pass();
+
+    shared.headers.awaitFull(step);
+    Expr header = b.read(shared.headerWords, shared.header(step));
+    auto rows = [&] { return rowsOf(state.number); };
+
+    Logits::Tile tile{{&b, rows(), header & -kFlagsEnd, pass.columns()},
+                      gradients.rowTerms,
+                      shared.work.slot(state.number),
+                      header % int{Logits::kFlagsEnd},
+                      rows};
+    gradients.logits.prepare(tile);
+    Dropout dropout(program, tile);
+
+    Expr products = b.wait(scores, dP ? 1 : 0);
+    if (!pass.givesFirst)
+      firstStream.ring.release(step);
+    auto total = [&](Expr Totals::*which) {
+      return holdsKeys() ? totalsAt(step).read(which) : state.totals.*which;
+    };
+    auto waitForDp = [&] {
+      // Waiting here keeps ptxas from moving the wait for dP above the exponentials.
+      if (pass.addsDq)
+        shared.exchanged->awaitFree(step);
+      Expr sums = b.wait(dP);
+      if (!pass.givesSecond)
+        secondStream.ring.release(step);
+      return sums;
+    };
+    Expr isHuge = holdsKeys() ? unequal(header & kHugeFlag, 0) : state.totals.isHuge;
+    auto [weights, dScores] = gradients.apply(tile, dropout, {products, isHuge, total, waitForDp});
+
+    if (pass.givesFirst)
+      dScores = dScores.to(program.dtype());
+    if (pass.addsDq) {
+      tile::StoreOperandOp::create(b, dScores, shared.dScores,
+                                   shared.exchanged->slot(step) * pass.teams() + team);
+      shared.exchanged->publish(step);
+    }
+
+    // dV covers the wait for the other teams' dS, and dK covers the adding of dQ.
+    Value second, dQ, first;
+    if (!pass.givesFirst)
+      secondStream.ring.awaitFull(step);
+    if (pass.givesSecond)
+      second = b.matmul({weights.to(program.dtype())}, secondStream.at(step), false, state.second);
+    if (pass.addsDq) {
+      shared.exchanged->awaitFull(step);
+      dQ = multiplyDq(state, 0);
+    }
+    if (pass.givesFirst)
+      first = b.matmul({dScores}, firstStream.at(step), false, state.first);
+    shared.headers.release(step);
+
+    if (second) {
+      state.second = b.wait(second, (dQ ? pass.teams() : 0) + (first ? 1 : 0));
+      secondStream.ring.release(step);
+    }
+    if (dQ)
+      addDq(state, tile.firstColumn, dQ);
+    if (first) {
+      state.first = b.wait(first);
+      firstStream.ring.release(step);
+    }
+    state.step = step + 1;
+  }
+
+  void takeItem(State &state) {
+    WorkItem item = itemAt(state.number);
+    gradients.open(rowsOf(state.number), b.i32(0));
+    if (!holdsKeys())
+      state.totals =
+          work.deltas.loadTotals(b, {item.sequence, item.head, firstRowOf(item), b.rows(kMmaRows)});
+    for (const Staged &held : shared.held)
+      held.ring.awaitFull(state.opened);
+    Expr end = state.step + item.tiles;
+    SmallVector<Expr *> carried = gradients.state();
+    carried.append({&state.step, &state.first, &state.second});
+    b.whileLoop(carried, [&] { return state.step < end; }, [&] { advance(state); });
+    gradients.close();
+  }
+
+  void compute() {
+    gradients.start(team);
+    turns().start();
+    State state{b.i32(0), b.i32(0), b.i32(0)};
+    auto takeRows = [&] {
+      if (pass.givesFirst)
+        state.first = b.splat(b.f32(0), kMmaRows, shared.streams[0].columns());
+      if (pass.givesSecond)
+        state.second = b.splat(b.f32(0), kMmaRows, shared.streams[1].columns());
+      auto hasMoreHeads = [&] {
+        takeItem(state);
+        return holdsKeys() ? equal(itemAt(state.number).isLast, 0) : b.boolean(false);
+      };
+      b.whileLoop({&state.number, &state.step, &state.first, &state.second}, hasMoreHeads, [&] {
+        shared.work.release(state.number);
+        state.number = state.number + 1;
+        shared.work.awaitFull(state.number);
+      });
+      for (const Staged &held : shared.held)
+        held.ring.release(state.opened);
+      WorkItem item = itemAt(state.number);
+      work.store(b, item, firstRowOf(item), b.i32(0), state.first, state.second, shared.staging);
+      shared.work.release(state.number);
+      state.number = state.number + 1;
+      state.opened = state.opened + 1;
+    };
+    b.whileLoop(
+        {&state.number, &state.opened, &state.step}, [&] { return hasItem(state.number); },
+        takeRows);
+  }
+};
+
+} // namespace
+
+SharedUse measureHopperBackward(const Program &program, const BackwardPass &pass) {
+  return measureShared(program.dtype().getContext(),
+                       [&](KernelBuilder &b) { SharedMemory memory(b, program, pass); });
+}
+
+Kernel buildHopperBackward(ModuleOp module, const BackwardWork &work, Formulas &host) {
+  return HopperBackward(module, work, host).build();
+}
+
+} // namespace attnc

@@ -1,0 +1,62 @@
+// A tile's terms of the gradients of what the score has learned.
+#ifndef ATTNC_LOWERING_SCHEDULE_BACKWARD_LEARNEDTERMS_H
+#define ATTNC_LOWERING_SCHEDULE_BACKWARD_LEARNEDTERMS_H
+
+#include "lowering/schedule/backward/LearnedSums.h"
+#include "lowering/schedule/program/Logits.h"
+
+namespace attnc {
+
+/// Shared memory in which a team adds up the terms that go to one element.
+class Bins {
+public:
+  Bins(KernelBuilder &b, const Program &program, const ScoreTables &tables, const TeamShape &shape);
+
+  /// Before a team's first use.
+  void clear(const Expr &team) const;
+  /// Puts i64 `units` in bins below `count`, then passes each bin's sum on and empties it.
+  void pass(const Expr &team, const Expr &bins, const Expr &units, int64_t count,
+            function_ref<void(Expr bin, Expr sum)> take) const;
+
+private:
+  KernelBuilder &b;
+  int64_t capacity;
+  Value memory;
+};
+
+class LearnedTerms {
+public:
+  LearnedTerms(KernelBuilder &b, const Program &program, const Logits &logits,
+               const ScoreTables &tables, const LearnedSums &sums);
+
+  bool any() const { return !reads.empty(); }
+
+  // In a pass over keys. `gradients` are those of the logits.
+  /// For each parameter, a running sum of magnitudes in each thread.
+  Exprs noMagnitudes(int64_t rows) const;
+  void measure(const Logits::Tile &tile, const Expr &products, const Expr &gradients,
+               Exprs &magnitudes) const;
+  void report(ArrayRef<Expr> magnitudes) const;
+
+  // In a later pass over queries.
+  /// For each parameter.
+  Exprs loadUnits() const;
+  void add(const Logits::Tile &tile, const Expr &products, const Expr &gradients,
+           ArrayRef<Expr> units, const Bins &bins) const;
+
+private:
+  KernelBuilder &b;
+  const Program &program;
+  const Logits &logits;
+  const ScoreTables &tables;
+  const LearnedSums &sums;
+  llvm::MapVector<Attribute, SmallVector<Operation *>> reads;
+
+  double outputFactor() const;
+  void addRead(const Logits::Tile &tile, const Expr &products, Operation *read, const Expr &terms,
+               const Bins &bins) const;
+};
+
+} // namespace attnc
+
+#endif

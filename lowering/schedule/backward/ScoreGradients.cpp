@@ -1,0 +1,69 @@
+#include "lowering/schedule/backward/ScoreGradients.h"
+
+namespace attnc {
+
+ScoreGradients::ScoreGradients(KernelBuilder &b, const Program &program, attn::Axis axis,
+                               const ProgramMemory &memory, const LearnedSums &sums, bool needsDs)
+    : logits(b, program, nullptr, Direction::Backward, axis, memory.tables, memory.diagonals), b(b),
+      program(program), memory(memory), learned(b, program, logits, memory.tables, sums),
+      needsDs(needsDs) {}
+
+void ScoreGradients::start(const Expr &team) const {
+  if (memory.bins)
+    memory.bins->clear(team);
+}
+
+void ScoreGradients::open(const Rows &rows, const Expr &slice) {
+  rowTerms = logits.rowTerms(rows);
+  if (memory.bins)
+    units = llvm::map_to_vector<4>(learned.loadUnits(),
+                                   [&](const Expr &x) { return select(equal(slice, 0), x, 0); });
+  else if (needsDs)
+    magnitudes = learned.noMagnitudes(rows.count());
+}
+
+Expr ScoreGradients::probabilitiesOf(Expr scores, const Inputs &inputs) const {
+  b.when(inputs.isHuge, {&scores},
+         [&] { scores = Totals::rebase(scores, logits.factor(), inputs.total(&Totals::base)); });
+  return Totals::probabilities(scores, logits.factor(), inputs.total(&Totals::shift));
+}
+
+ScoreGradients::Result ScoreGradients::apply(const Logits::Tile &tile, const Dropout &dropout,
+                                             const Inputs &inputs) {
+  const Expr &products = inputs.products;
+  auto centredDp = [&] {
+    Expr dP = inputs.dP(), delta = inputs.total(&Totals::delta);
+    return program.hasDropout() ? fma(dropout.apply(dP), Dropout::factor(b, program), -delta)
+                                : dP - delta;
+  };
+  auto timesSlope = [](Inliner &score, const Expr &x) { return x * score.result(attn::kSlope); };
+  if (needsDs && !program.constantSlope() && !learned.any()) {
+    // The slope goes into dP at once, so that it needs no registers of its own.
+    Exprs both =
+        logits.onScores(tile, products, centredDp(), [&](Inliner &score, ArrayRef<Expr> v) {
+          return Exprs{score.result(), timesSlope(score, v[0])};
+        });
+    Expr probabilities = probabilitiesOf(logits.hide(tile, both[0]), inputs);
+    return {dropout.apply(probabilities),
+            select(equal(probabilities, 0), 0, probabilities * both[1])};
+  }
+
+  Expr probabilities = probabilitiesOf(logits.apply(tile, products), inputs);
+  if (!needsDs)
+    return {dropout.apply(probabilities)};
+  Expr gradients = probabilities * centredDp();
+  if (memory.bins)
+    learned.add(tile, products, gradients, units, *memory.bins);
+  else
+    learned.measure(tile, products, gradients, magnitudes);
+  if (!program.constantSlope())
+    gradients = logits
+                    .onScores(tile, products, gradients,
+                              [&](Inliner &score, ArrayRef<Expr> v) {
+                                return Exprs{select(equal(v[0], 0), 0, timesSlope(score, v[0]))};
+                              })
+                    .front();
+  return {dropout.apply(probabilities), gradients};
+}
+
+} // namespace attnc

@@ -1,0 +1,147 @@
+#include "lowering/schedule/backward/Totals.h"
+
+#include "lowering/schedule/program/Softmax.h"
+
+#include <numbers>
+
+namespace attnc {
+
+using std::numbers::log2e;
+using tile::kMmaRows;
+
+Expr Totals::rebase(const Expr &logits, const Expr &factor, const Expr &base) {
+  return emit<arith::MinimumFOp>(logits * factor - base, 0) * approximateReciprocal(factor);
+}
+
+Expr Totals::probabilities(const Expr &logits, const Expr &factor, const Expr &shift) {
+  return approximate<math::Exp2Op>(fma(logits, factor * log2e, shift));
+}
+
+constexpr std::array kPlanes = {&Totals::shift, &Totals::base, &Totals::delta};
+
+/// Puts four of a thread's columns side by side.
+static Expr placeOf(const Expr &column) {
+  return (column & ~14) + (column & 6) * 2 + (column & 8) / 4;
+}
+
+Expr ColumnTotals::steps(KernelBuilder &b, int64_t columns) {
+  int64_t count = planeWords(columns) / tile::kWarpThreads * b.threads();
+  return b.iota(tile::Index::ThreadColumn, count, tile::Layout::Lanes) % tile::kWarpThreads +
+         b.iota(tile::Index::ColumnStep, count, tile::Layout::Lanes) / b.threads() *
+             tile::kWarpThreads;
+}
+
+void ColumnTotals::write(const Totals &totals) const {
+  for (auto [plane, which] : llvm::enumerate(kPlanes))
+    b.write((totals.*which).bitcast(b.getI32Type()), words,
+            first + placeOf(steps(b, columns)) + plane * planeWords(columns));
+}
+
+Expr ColumnTotals::read(Expr Totals::*which) const {
+  auto place = [&](tile::Index part) { return placeOf(b.iota(part, columns, tile::Layout::Mma)); };
+  Expr plane = first + (llvm::find(kPlanes, which) - kPlanes.begin()) * planeWords(columns);
+  return b.read(words, plane + place(tile::Index::ThreadColumn) + place(tile::Index::ColumnStep))
+      .bitcast(b.getF32Type());
+}
+
+Deltas::Deltas(Formulas &host, Regions &workspace) {
+  HostOperand q = host[Role::Q];
+  address = workspace.reserve(q.size(0) * q.size(1) * q.size(2) * 4);
+}
+
+Expr Deltas::addressOf(KernelBuilder &b, const Sequence &sequence, const Expr &head,
+                       const Expr &row) const {
+  HostOperand q = b.host[Role::Q];
+  // A packed batch counts as one.
+  Expr column = min(sequence.index, b.arg32(q.size(0) - 1)) * b.arg32(q.size(1)) + head;
+  return b.arg64(address) +
+         (column.i64() * b.arg64(q.size(2)) + (sequence.q.start + row).i64()) * 4;
+}
+
+// Addresses are split so that a thread's rows differ only by what is added last.
+Expr Deltas::loadLse(KernelBuilder &b, const Queries &queries) {
+  const auto &[sequence, head, first, steps] = queries;
+  Expr address = rowAddress(b, Role::Lse, sequence, head, first) +
+                 steps.i64() * b.arg64(b.host[Role::Lse].stride(2));
+  return b.loadInput(address, queries.areReal(), b.f32(-HUGE_VAL));
+}
+
+Expr Deltas::loadDelta(KernelBuilder &b, const Queries &queries) const {
+  const auto &[sequence, head, first, steps] = queries;
+  return b.load(addressOf(b, sequence, head, first) + steps.i64() * 4, queries.areReal(), b.f32(0));
+}
+
+Totals Deltas::loadTotals(KernelBuilder &b, const Queries &queries) const {
+  Expr lse = loadLse(b, queries), delta = loadDelta(b, queries);
+  Expr isEmpty = equal(lse, -HUGE_VAL), shift = lse * -log2e;
+  Expr isHuge = b.any((abs(shift) > Softmax::kLargestShift) & ~isEmpty);
+  return {select(isHuge, 0, select(isEmpty, -HUGE_VAL, shift)), select(isEmpty, HUGE_VAL, lse),
+          select(isEmpty, 0, delta), isHuge};
+}
+
+/// Any order of columns will do, so each thread loads 8 bytes and a quad a whole sector.
+static Expr dotWithGradient(KernelBuilder &b, const Program &program, const Sequence &sequence,
+                            const Expr &head, const Expr &row) {
+  int64_t perWord = 8 / program.elementBytes(), bits = 8 * program.elementBytes();
+  int64_t words = program.vHeadDim() / perWord,
+          columns = std::min<int64_t>(llvm::divideCeilSigned(words, 8) * 8, 64);
+  Exprs inputs = {rowAddress(b, Role::Out, sequence, head, row),
+                  rowAddress(b, Role::DOut, sequence, head, row), row < sequence.q.length,
+                  b.iota(tile::Index::ThreadColumn, columns, tile::Layout::Mma),
+                  b.iota(tile::Index::ColumnStep, columns, tile::Layout::Mma)};
+  Expr total = b.splat(b.f32(0), kMmaRows, 4);
+  auto addProducts = [&](const Expr &first) {
+    Exprs products = map(inputs, [&](ArrayRef<Expr> v) {
+      Expr ofThread = first + v[3] / 2, step = v[4] + v[4] % 2 * 3;
+      Expr isReal = words % columns == 0 ? v[2] : v[2] & (ofThread + step < words);
+      auto load = [&](const Expr &start) {
+        return b.loadInput(start + (ofThread * 8).i64() + (step * 8).i64(), isReal, b.i64(0));
+      };
+      Expr x = load(v[0]), y = load(v[1]), sum = b.f32(0);
+      for (int64_t index = 0; index < perWord; ++index) {
+        auto element = [&](const Expr &word) {
+          return (word >> (bits * index)).to(b.getIntegerType(bits)).bitcast(program.dtype()).f32();
+        };
+        sum = fma(element(x), element(y), sum);
+      }
+      return Exprs{sum};
+    });
+    total = total + b.reduceRows(tile::Combiner::Add, products[0], 4);
+  };
+  b.forRange(0, words, {&total}, addProducts, columns);
+  return b.reduceRows(tile::Combiner::Add, total);
+}
+
+Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Host> counters,
+                           const GradientSums *dq, Formulas &host) const {
+  KernelBuilder b(module, "backward_deltas", host);
+  HeadTiles tiles = dq ? dq->tiles : HeadTiles{{attn::Axis::Q, kMmaRows, program.storage()}};
+  b.role("band of rows", tiles.tiling.block / kMmaRows, tile::kWarpgroupWarps, std::nullopt,
+         [&](const Expr &team) {
+           b.joinChain();
+           for (const Host &counter : counters)
+             b.store(b.i32(0), b.arg64(counter), equal(b.blockId() + team, 0));
+           b.when(b.blockId() < b.arg32(tiles.count(host)), {}, [&] {
+             // Backwards, so that what the first tiles need is still in L2.
+             HeadTiles::Tile tile = tiles.locate(b, b.arg32(tiles.count(host) - 1) - b.blockId());
+             const Sequence &sequence = tile.sequence;
+             b.when(tile.rows > 0, {}, [&] {
+               Expr firstRow = tile.firstRow + team * kMmaRows;
+               if (dq)
+                 dq->store(b,
+                           b.splat(b.f32(0), kMmaRows,
+                                   dq->bandBytes() / tile::kSumsBlockBytes * tile::kSumsBlock),
+                           dq->addressOf(b, sequence, tile.head, firstRow));
+               Expr row = firstRow + b.iota(tile::Index::Row, kMmaRows, tile::Layout::Mma),
+                    isReal = row < sequence.q.length;
+               Expr dLse = b.loadInput(rowAddress(b, Role::DLse, sequence, tile.head, row),
+                                       isReal & (b.arg32(host[Role::DLse].given()) > 0), b.f32(0));
+               b.store(dotWithGradient(b, program, sequence, tile.head, row) - dLse,
+                       addressOf(b, sequence, tile.head, row), isReal);
+             });
+           });
+         });
+  return b.finish(Kernel::Stage::Attention, max(tiles.count(host), 1), true);
+}
+
+} // namespace attnc

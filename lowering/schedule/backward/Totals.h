@@ -1,0 +1,72 @@
+// What the backward pass knows of each query before it sees a tile: its LSE, and
+// delta = sum(dO * O) - dLSE. A logit's gradient is P * (dP - delta).
+#ifndef ATTNC_LOWERING_SCHEDULE_BACKWARD_TOTALS_H
+#define ATTNC_LOWERING_SCHEDULE_BACKWARD_TOTALS_H
+
+#include "lowering/schedule/backward/GradientSums.h"
+
+namespace attnc {
+
+/// Each is a tile with one row or one column.
+struct Totals {
+  /// P = exp2(logit * log2(e) + shift). Where some LSE is so huge that the shift's rounding error
+  /// would show, all shifts are 0 and logits must first go through `rebase`.
+  Expr shift, base, delta;
+  /// For each warp.
+  Expr isHuge;
+
+  /// Logits come and go unscaled, as in Softmax.
+  static Expr rebase(const Expr &logits, const Expr &factor, const Expr &base);
+  static Expr probabilities(const Expr &logits, const Expr &factor, const Expr &shift);
+};
+
+/// The totals of a tile's columns, in shared memory from word `first` on.
+struct ColumnTotals {
+  KernelBuilder &b;
+  Value words;
+  Expr first;
+  int64_t columns;
+
+  static int64_t planeWords(int64_t columns) {
+    return llvm::divideCeilSigned(columns, tile::kWarpThreads) * tile::kWarpThreads;
+  }
+  static int64_t wordsFor(int64_t columns) { return 3 * planeWords(columns); }
+
+  /// The column that each thread is to write. Every warp has all of them, so all agree on `isHuge`.
+  static Expr steps(KernelBuilder &b, int64_t columns);
+  void write(const Totals &totals) const;
+  Expr read(Expr Totals::*which) const;
+};
+
+/// The deltas in the workspace.
+class Deltas {
+public:
+  Deltas(Formulas &host, Regions &workspace);
+
+  /// A tile of steps from the `first` in a sequence.
+  struct Queries {
+    const Sequence &sequence;
+    Expr head, first, steps;
+
+    Expr areReal() const { return steps < sequence.q.length - first; }
+  };
+  /// Those past the sequence's end get a P of 0.
+  static Expr loadLse(KernelBuilder &b, const Queries &queries);
+  Expr loadDelta(KernelBuilder &b, const Queries &queries) const;
+  Totals loadTotals(KernelBuilder &b, const Queries &queries) const;
+
+  /// The kernel that writes them. It also zeroes the ticket `counters`, and `dq` unless that is
+  /// null.
+  Kernel buildKernel(ModuleOp module, const Program &program, ArrayRef<Host> counters,
+                     const GradientSums *dq, Formulas &host) const;
+
+private:
+  Host address;
+
+  Expr addressOf(KernelBuilder &b, const Sequence &sequence, const Expr &head,
+                 const Expr &row) const;
+};
+
+} // namespace attnc
+
+#endif

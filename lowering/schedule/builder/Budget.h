@@ -1,0 +1,52 @@
+// What a block of computing teams and one loading warpgroup can spend.
+#ifndef ATTNC_LOWERING_SCHEDULE_BUILDER_BUDGET_H
+#define ATTNC_LOWERING_SCHEDULE_BUILDER_BUDGET_H
+
+#include "lowering/schedule/builder/KernelBuilder.h"
+
+namespace attnc {
+
+/// For each thread.
+struct RegisterBudget {
+  int64_t teams;
+  /// Blocks on one multiprocessor.
+  int64_t residents = 1;
+  /// Whether the loading warps work out an address for each row.
+  bool gathers = false;
+
+  int64_t starting() const {
+    constexpr int64_t kForOneThreadOfEachWarpgroup = 512;
+    return kForOneThreadOfEachWarpgroup / ((teams + 1) * residents) / 8 * 8;
+  }
+  int64_t loading() const { return gathers ? 56 : teams * residents > 2 ? 32 : 24; }
+  /// A block can only redistribute what it starts with.
+  int64_t computing() const {
+    return std::min<int64_t>((starting() * (teams + 1) - loading()) / teams / 8 * 8, 248);
+  }
+  /// What a role asks for. A lone team has all that a thread can use already.
+  std::optional<int64_t> request(int64_t registers) const {
+    return teams * residents > 1 ? std::optional(registers) : std::nullopt;
+  }
+};
+
+/// The bytes of each allocation that a kernel would make, by title.
+using SharedUse = SmallVector<std::pair<std::string, int64_t>>;
+
+inline SharedUse measureShared(MLIRContext *context, function_ref<void(KernelBuilder &)> allocate) {
+  OwningOpRef<ModuleOp> scratch = ModuleOp::create(UnknownLoc::get(context));
+  Formulas host;
+  KernelBuilder b(*scratch, "measured", host);
+  allocate(b);
+  SharedUse use;
+  for (auto [alloc, span] : tile::SharedLayout(b.kernel).spans)
+    use.emplace_back(alloc.getTitle(), span.bytes);
+  return use;
+}
+
+inline int64_t totalOf(ArrayRef<SharedUse::value_type> use) {
+  return llvm::sum_of(llvm::make_second_range(use), int64_t{0});
+}
+
+} // namespace attnc
+
+#endif

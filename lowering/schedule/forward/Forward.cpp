@@ -1,0 +1,69 @@
+#include "lowering/schedule/forward/Forward.h"
+
+#include "lowering/schedule/forward/Merge.h"
+#include "lowering/schedule/program/Logits.h"
+
+namespace attnc {
+
+/// Each of a call's two possible takers, combined by `choose`.
+static WorkList::Taker takerOf(const Program &program, const ForwardConfig &x,
+                               const ForwardConfig &y,
+                               function_ref<Host(const Host &, const Host &)> choose) {
+  return {choose(x.tiles.blockM, y.tiles.blockM),
+          choose(x.slices(program).count, y.slices(program).count),
+          choose(x.residents, y.residents)};
+}
+
+Host addForwardKernels(ModuleOp module, const Program &program, const Program *audit,
+                       const ForwardConfig &config, const ForwardConfig &forShort, Formulas &host,
+                       Variant &variant) {
+  Regions planMemory{host[Quantity::PlanAddress]}, workspace{host[Quantity::WorkspaceAddress]};
+  Plan plan(program, attn::Axis::Q, config.tiles, host, planMemory);
+  variant.plan = describePlans(program, plan, planMemory, host);
+  HeadPacking packing(plan, host, Logits::allowsSharedTiles(program), config.slices(program).count);
+  WorkOrder order(plan, host, packing.columnsPerSequence);
+  order.require(variant, host);
+  if (plan.isNeeded)
+    addPlanKernels(module, "plan", program, audit, plan, host, variant.kernels);
+
+  // Only a packed batch can mix short sequences with long ones.
+  Host allShort = program.decodes() ? host[Quantity::QLen] < kMostDecodeQueries + 1 : 0;
+  Host isListed = program.isPacked() ? 1 : allShort;
+  // Either way, the workspace starts with the ticket counter in a cache line of its own.
+  std::unique_ptr<WorkList> list;
+  if (program.decodes()) {
+    list = std::make_unique<WorkList>(
+        program, plan,
+        takerOf(program, forShort, config,
+                [&](const Host &x, const Host &y) { return select(allShort, x, y); }),
+        takerOf(program, forShort, program.isPacked() ? config : forShort,
+                [](const Host &x, const Host &y) { return max(x, y); }),
+        host, workspace);
+    list->require(variant, host);
+    variant.decodeTiles = forShort.tiles;
+    variant.kernels.push_back(list->buildKernel(module, isListed, host));
+  } else if (plan.isNeeded) {
+    workspace.reserve(128);
+  }
+
+  Quantised quantised(program, plan, host, workspace);
+  addQuantisers(module, quantised, host, workspace, variant);
+  quantised.replaceInputs(host);
+
+  auto addAttention = [&](StringRef name, const ForwardConfig &with, const WorkList *from,
+                          const Host &isChosen) {
+    if (plan.isNeeded && !with.isPortable && !from)
+      variant.kernels.push_back(buildResetKernel(module, isChosen * order.takesWaves, host));
+    ForwardWork work{name, program, audit, with, plan, packing, order, quantised, from, isChosen};
+    variant.kernels.push_back(
+        (with.isPortable ? buildMmaForward : buildHopperForward)(module, work, host));
+  };
+  addAttention("forward", config, program.isPacked() ? list.get() : nullptr, 1 - allShort);
+  if (list) {
+    addAttention(kDecodeKernel, forShort, list.get(), allShort);
+    variant.kernels.push_back(buildSplitMerge(module, program, audit, *list, isListed, host));
+  }
+  return workspace.bytes;
+}
+
+} // namespace attnc

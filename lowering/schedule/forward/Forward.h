@@ -1,0 +1,75 @@
+// The forward kernel, on either kind of tensor core.
+#ifndef ATTNC_LOWERING_SCHEDULE_FORWARD_FORWARD_H
+#define ATTNC_LOWERING_SCHEDULE_FORWARD_FORWARD_H
+
+#include "lowering/schedule/builder/Budget.h"
+#include "lowering/schedule/operands/Quantised.h"
+#include "lowering/schedule/work/WorkList.h"
+
+namespace attnc {
+
+/// The planner's choice. All but `tiles` follows from the tiles, the program and the architecture.
+struct ForwardConfig {
+  Tiles tiles;
+  /// Blocks on one multiprocessor.
+  int32_t residents = 1;
+  /// Tiles of queries in shared memory. With a second, the next item's load starts early; with
+  /// none, mma.sync reads them from global memory for each tile.
+  int32_t queryStages = 1;
+  bool queriesInRegisters = false;
+  /// For each computing warp, to regroup the output.
+  int32_t stagingBytes = 512;
+  /// On mma.sync, not wgmma.
+  bool isPortable = false;
+  int32_t widestSlice = 256;
+
+  int64_t teams() const { return isPortable ? 1 : tiles.warps / tile::kWarpgroupWarps; }
+  /// Warps that a small tile leaves without rows compute padding.
+  int64_t teamRows() const {
+    return std::max<int64_t>(tiles.blockM, tiles.warps * tile::kWarpRows) / teams();
+  }
+  TeamShape shape() const { return {teams(), tiles.warps / teams(), teamRows(), tiles.blockN}; }
+  /// In E4M3 a tile's product with V takes as many registers again.
+  Slices slices(const Program &program) const {
+    return {program.vHeadDim(), program.isFp8() ? std::min(widestSlice, 128) : widestSlice};
+  }
+  RegisterBudget registers(const Program &program) const {
+    return {teams(), residents, program.gathers() || program.decodes()};
+  }
+};
+
+struct ForwardWork {
+  StringRef name;
+  const Program &program;
+  /// The program with its index checks, or null.
+  const Program *audit;
+  const ForwardConfig &config;
+  const Plan &plan;
+  const HeadPacking &packing;
+  const WorkOrder &order;
+  const Quantised &quantised;
+  /// If not null, it replaces the order.
+  const WorkList *list;
+  /// 1 if a call runs this kernel, else 0.
+  Host isChosen;
+
+  Host mostItems() const { return (list ? list->mostItems : order.items) * isChosen; }
+  WorkItem item(KernelBuilder &b, const Expr &ticket) const {
+    return list ? list->item(b, ticket) : packing.item(b, order, ticket);
+  }
+};
+
+/// Appends the kernels of the plan and of attention, and gives the bytes of workspace. `forShort`
+/// is for a decode program's calls of short queries.
+Host addForwardKernels(ModuleOp module, const Program &program, const Program *audit,
+                       const ForwardConfig &config, const ForwardConfig &forShort, Formulas &host,
+                       Variant &variant);
+
+SharedUse measureHopperForward(const Program &program, const ForwardConfig &config);
+Kernel buildHopperForward(ModuleOp module, const ForwardWork &work, Formulas &host);
+SharedUse measureMmaForward(const Program &program, const ForwardConfig &config);
+Kernel buildMmaForward(ModuleOp module, const ForwardWork &work, Formulas &host);
+
+} // namespace attnc
+
+#endif

@@ -1,0 +1,122 @@
+#include "lowering/schedule/forward/Merge.h"
+
+#include "lowering/schedule/forward/Results.h"
+#include "lowering/schedule/program/Dropout.h"
+#include "lowering/schedule/program/Logits.h"
+
+#include <numbers>
+
+namespace attnc {
+namespace {
+
+/// A warp takes this many columns of one row.
+constexpr int64_t kColumns = 2 * tile::kWarpThreads;
+
+/// Attention over some keys, before it is normalised. If the top is -inf, the rest may be anything.
+struct Part {
+  Expr top, total, sums;
+};
+
+/// In a fixed order, so that the result depends on nothing but the parts. `load` gives a top of
+/// -inf for a part that is not real. True logits are `factor` times the tops.
+Part merge(KernelBuilder &b, const Expr &count, const Expr &factor,
+           function_ref<Part(const Expr &index, const Expr &isReal)> load) {
+  constexpr int64_t kLoadsInFlight = 8;
+  Part all{b.f32(-HUGE_VAL), b.f32(0), (b.lanes(kColumns) * 0).f32()};
+  auto addParts = [&](const Expr &first) {
+    SmallVector<Part> parts = {all};
+    for (int64_t step = 0; step < kLoadsInFlight; ++step) {
+      parts.push_back(load(first + step, first + step < count));
+      all.top = max(all.top, parts.back().top);
+    }
+    all.total = all.sums = b.f32(0);
+    for (const auto &[top, total, sums] : parts) {
+      Expr isEmpty = equal(top, -HUGE_VAL);
+      Expr weight = approximate<math::Exp2Op>((top - all.top) * (factor * std::numbers::log2e));
+      all.total = select(isEmpty, all.total, fma(total, weight, all.total));
+      all.sums = select(isEmpty, all.sums, fma(sums, weight, all.sums));
+    }
+  };
+  b.forRange(0, count, {&all.top, &all.total, &all.sums}, addParts, kLoadsInFlight);
+  return all;
+}
+
+} // namespace
+
+Kernel buildSplitMerge(ModuleOp module, const Program &program, const Program *audit,
+                       const WorkList &list, const Host &isNeeded, Formulas &host) {
+  KernelBuilder b(module, "merge_splits", host);
+  int64_t chunks = llvm::divideCeilSigned(program.vHeadDim(), kColumns);
+  Host heads = host[Quantity::Heads], perQuery = host[Quantity::Batch] * heads * chunks;
+  // Most sequences of a large batch have one query, so there a warp takes all of a sequence's.
+  Host queryWarps =
+      min(min(host[Quantity::QLen], kMostDecodeQueries), ceilDiv(residentWarps(host), perQuery));
+  Host units = perQuery * queryWarps * isNeeded;
+  addWarpRole(b, "columns of a row", units, [&](const Expr &unit, const Expr &) {
+    Expr chunk = unit % chunks, column = chunk * kColumns + b.lanes(kColumns);
+    Expr hasColumn = column < program.vHeadDim(), head = unit / chunks % b.arg32(heads);
+    Expr rest = unit / chunks / b.arg32(heads), query = rest % b.arg32(queryWarps);
+    Sequence sequence = Sequence::load(b, rest / b.arg32(queryWarps), program.storage());
+    WorkList::Splits splits = list.splitsOf(b, sequence.index);
+    Expr factor = Logits::factorOf(b, program);
+
+    auto load = [&](const Expr &split, const Expr &isReal) {
+      Expr row = Partials::rowOf(splits.firstPartial + split * b.arg32(heads) * sequence.q.length,
+                                 sequence, head, query);
+      Expr softmax = list.partials.softmaxAt(b, row);
+      return Part{
+          b.load(softmax, isReal, b.f32(-HUGE_VAL)), b.load(softmax + 4, isReal, b.f32(0)),
+          b.load(list.partials.sumsAt(b, row) + (column * 4).i64(), isReal & hasColumn, b.f32(0))};
+    };
+    b.whileLoop(
+        {&query}, [&] { return isShort(b, sequence) & (query < sequence.q.length); },
+        [&] {
+          Part all = merge(b, splits.count, factor, load);
+          Expr sink = Logits::sink(b, program, audit, {sequence, head}, head, b.boolean(true));
+          auto [normaliser, lse] = Softmax::ofTotals(b, all.total, all.top * factor, sink);
+          b.store((all.sums * (normaliser * Dropout::factor(b, program))).to(program.dtype()),
+                  rowAddress(b, Role::Out, sequence, head, query) +
+                      (column * program.elementBytes()).i64(),
+                  hasColumn);
+          storeLse(b, sequence, head, query, equal(chunk, 0), lse);
+          query = query + b.arg32(queryWarps);
+        });
+  });
+  return b.finish(Kernel::Stage::Attention, ceilDiv(units, kWarpsPerBlock), true);
+}
+
+void addMergeKernel(ModuleOp module, Type dtype, Formulas &host, Variant &variant) {
+  KernelBuilder b(module, "merge", host);
+  HostOperand parts = host[Role::PartOuts];
+  Host chunks = max(ceilDiv(parts.size(3), kColumns), 1),
+       units = parts.size(1) * parts.size(2) * chunks;
+  variant.requirements.push_back(
+      {units.in(host), int64_t{1} << 30, "runs of 64 columns; the limit is 2^30"});
+  addWarpRole(b, "columns of a row", units, [&](const Expr &unit, const Expr &) {
+    Expr chunk = unit % b.arg32(chunks), column = chunk * kColumns + b.lanes(kColumns);
+    Expr row = unit / b.arg32(chunks), hasColumn = column < b.arg32(parts.size(3));
+    Expr outer = row / b.arg32(parts.size(2)), inner = row % b.arg32(parts.size(2));
+    auto at = [&](Role role, ArrayRef<Expr> indices) {
+      Expr address = b.arg64(host[role].address());
+      for (int64_t i = 0; i < std::ssize(indices); ++i)
+        address = address + indices[i].i64() * b.arg64(host[role].stride(i));
+      return address;
+    };
+    Part all =
+        merge(b, b.arg32(parts.size(0)), b.f32(1), [&](const Expr &part, const Expr &isReal) {
+          Expr sums = b.loadInput(at(Role::PartOuts, {part, outer, inner, column}),
+                                  isReal & hasColumn, Expr(0).materialized(b, dtype));
+          return Part{
+              b.loadInput(at(Role::PartLses, {part, outer, inner}), isReal, b.f32(-HUGE_VAL)),
+              b.f32(1), sums.f32()};
+        });
+    auto [normaliser, lse] = Softmax::ofTotals(b, all.total, all.top, {});
+    b.store((all.sums * normaliser).to(dtype), at(Role::Out, {outer, inner, column}), hasColumn);
+    b.store(lse, at(Role::Lse, {outer, inner}),
+            equal(chunk, 0) & (b.arg32(host[Role::Lse].given()) > 0));
+  });
+  variant.kernels.push_back(
+      b.finish(Kernel::Stage::Attention, ceilDiv(units, kWarpsPerBlock), false));
+}
+
+} // namespace attnc

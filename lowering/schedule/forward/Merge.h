@@ -1,0 +1,18 @@
+// Kernels that combine attention over several sets of keys.
+#ifndef ATTNC_LOWERING_SCHEDULE_FORWARD_MERGE_H
+#define ATTNC_LOWERING_SCHEDULE_FORWARD_MERGE_H
+
+#include "lowering/schedule/work/WorkList.h"
+
+namespace attnc {
+
+/// From the list's Partials to the results of its short sequences, if `isNeeded`.
+Kernel buildSplitMerge(ModuleOp module, const Program &program, const Program *audit,
+                       const WorkList &list, const Host &isNeeded, Formulas &host);
+
+/// For attnc_merge. It leaves out all of the program but its dtype.
+void addMergeKernel(ModuleOp module, Type dtype, Formulas &host, Variant &variant);
+
+} // namespace attnc
+
+#endif

@@ -1,0 +1,153 @@
+// A block takes one item. While it works on a tile of K, the next tile of V is on its way, and the
+// other way round; a second block on the multiprocessor covers the rest.
+#include "lowering/schedule/forward/Forward.h"
+#include "lowering/schedule/forward/Results.h"
+#include "lowering/schedule/forward/Scales.h"
+#include "lowering/schedule/operands/MmaOperands.h"
+#include "lowering/schedule/program/Dropout.h"
+#include "lowering/schedule/program/Logits.h"
+
+namespace attnc {
+namespace {
+
+struct SharedMemory {
+  SharedMemory(KernelBuilder &b, const Program &program, const ForwardConfig &config)
+      : q(b, program, Role::Q, config.teamRows(), config.queryStages > 0),
+        k(b, program, Role::K, config.tiles.stages, config.tiles.blockN, q.depth.all),
+        v(b, program, Role::V, config.tiles.stages, config.tiles.blockN,
+          config.slices(program).width),
+        tables(b, program, 1), diagonals(b, program, config.shape()),
+        staging(b.words("output", config.tiles.warps * config.stagingBytes / 4)) {}
+
+  MmaHeld q;
+  MmaStream k, v;
+  ScoreTables tables;
+  Diagonals diagonals;
+  Value staging;
+};
+
+class MmaForward {
+public:
+  MmaForward(ModuleOp module, const ForwardWork &work, Formulas &host)
+      : b(module, work.name, host), work(work), program(work.program), config(work.config),
+        slices(config.slices(program)), shared(b, program, config),
+        logits(b, program, work.audit, Direction::Forward, attn::Axis::Q, shared.tables,
+               shared.diagonals),
+        scales(b, work) {}
+
+  Kernel build() {
+    b.kernel.setResidents(config.residents);
+    b.role("compute", 1, config.tiles.warps, std::nullopt, [&](const Expr &) {
+      item = work.item(b, b.blockId());
+      b.when(item.rows > 0, {}, [&] { attend(); });
+    });
+    return b.finish(Kernel::Stage::Attention, work.mostItems(), false);
+  }
+
+private:
+  KernelBuilder b;
+  const ForwardWork &work;
+  const Program &program;
+  const ForwardConfig &config;
+  Slices slices;
+  SharedMemory shared;
+  Logits logits;
+  Scales scales;
+  WorkItem item;
+
+  Expr row() { return work.packing.splitRow(b, item, b.rows(config.teamRows())).second; }
+
+  Rows rows() {
+    Rows all = work.packing.rowsOf(b, b.i32(0), work.plan.siteOf(item.sequence, item.head), item,
+                                   b.i32(0), config.teamRows());
+    if (config.teamRows() > config.tiles.blockM)
+      all.isReal = all.isReal & (b.rows(config.teamRows()) < config.tiles.blockM);
+    return all;
+  }
+
+  void copy(Role role, const Expr &use, const TileQueue::Tile &next) {
+    const MmaStream &stream = role == Role::K ? shared.k : shared.v;
+    Expr column = role == Role::V && slices.count > 1 ? item.part * slices.width : 0;
+    PagedTile tile{program, work.plan, item, next.firstColumn, next.columns, next.isPartial};
+    if (program.gathers(role))
+      stream.gather(use, tile, column);
+    else if (role == Role::V && program.isFp8())
+      stream.copyTransposed(use, work.quantised, tile, column);
+    else
+      stream.copy(use, item.sequence, item.kvHead, tile.firstKey, tile.keys, column);
+  }
+
+  Expr keyScalesOf(const Expr &firstKey) {
+    if (!program.isInt8())
+      return {};
+    Expr number = work.quantised.tileOf(b, item.sequence, item.kvHead, firstKey);
+    return b.loadInput(work.quantised.keyScalesAt(b, number) +
+                           (b.columns(config.tiles.blockN) * 4).i64(),
+                       true, b.f32(0));
+  }
+
+  /// For the oldest tile in flight. It also tells that every warp has left the other stream's.
+  void awaitTile() {
+    tile::AwaitCopiesOp::create(b, int64_t{2} * (config.tiles.stages - 1));
+    b.meetTeam();
+  }
+
+  void attend() {
+    const int64_t stages = config.tiles.stages;
+    if (shared.q.staged)
+      shared.q.staged->copy(0, item.sequence, item.head, item.firstRow, item.rows, 0,
+                            {item.heads, work.list ? item.rowBits : b.arg32(work.packing.rowBits)});
+    TileQueue queue(b, work.plan, item, stages + 1);
+    for (int64_t ahead = 0; ahead < stages; ++ahead) {
+      copy(Role::K, ahead, queue[ahead]);
+      if (ahead + 1 < stages)
+        copy(Role::V, ahead, queue[ahead]);
+    }
+    shared.tables.fill(b.i32(0), rows().site);
+    Exprs rowTerms = logits.rowTerms(rows()), rowScales = scales.ofRows(item, rows(), row());
+
+    Softmax softmax{b.splat(b.f32(-HUGE_VAL), config.teamRows(), 1),
+                    b.splat(b.f32(0), config.teamRows(), 4)};
+    Expr output = b.splat(b.f32(0), config.teamRows(), slices.width);
+    SmallVector<Expr *> carried = queue.state();
+    carried.append({&softmax.top, &softmax.sum, &output});
+    b.forRange(0, item.tiles, carried, [&](const Expr &step) {
+      awaitTile();
+      copy(Role::V, step + (stages - 1), queue[stages - 1]);
+      auto [firstKey, keys, isPartial] = queue[0];
+      Logits::Tile tile{{&b, rows(), firstKey, config.tiles.blockN},
+                        rowTerms,
+                        b.i32(0),
+                        logits.flagsOf(isPartial, keys < config.tiles.blockN),
+                        [&] { return rows(); }};
+      logits.prepare(tile);
+      Dropout dropout(program, tile);
+      Expr products =
+          shared.q.multiply(item.sequence, tile.rows.head, row(), tile.rows.isReal, shared.k, step);
+      products = scales.restore(products, rowScales, keyScalesOf(firstKey));
+
+      awaitTile();
+      copy(Role::K, step + stages, queue[stages]);
+      auto [weights, correction] = softmax.advance(b, logits.apply(tile, products),
+                                                   scales.factor(rowScales), scales.weightBits());
+      output = shared.v.addWeighted(output * correction, dropout.apply(weights), step);
+      queue.advance(step);
+    });
+    tile::AwaitCopiesOp::create(b, 0);
+    storeResults(b, work, item, rows(), row(), {softmax, scales.factor(rowScales), output, slices},
+                 shared.staging);
+  }
+};
+
+} // namespace
+
+SharedUse measureMmaForward(const Program &program, const ForwardConfig &config) {
+  return measureShared(program.dtype().getContext(),
+                       [&](KernelBuilder &b) { SharedMemory memory(b, program, config); });
+}
+
+Kernel buildMmaForward(ModuleOp module, const ForwardWork &work, Formulas &host) {
+  return MmaForward(module, work, host).build();
+}
+
+} // namespace attnc

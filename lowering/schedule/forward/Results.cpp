@@ -1,0 +1,95 @@
+#include "lowering/schedule/forward/Results.h"
+
+#include "lowering/schedule/forward/Scales.h"
+#include "lowering/schedule/program/Dropout.h"
+#include "lowering/schedule/program/Logits.h"
+
+namespace attnc {
+
+void storeLse(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &row,
+              const Expr &isReal, const Expr &lse) {
+  b.store(lse, rowAddress(b, Role::Lse, sequence, head, row),
+          isReal & (b.arg32(b.host[Role::Lse].given()) > 0));
+}
+
+static void storeFinal(KernelBuilder &b, const Program &program, const Program *audit,
+                       const WorkItem &item, const Rows &rows, const Expr &row,
+                       const Summed &summed, const Expr &leftOut, Value staging) {
+  const Sequence &sequence = item.sequence;
+  // The rows after a packed batch's last sequence have no sink.
+  Expr isSequence =
+      program.isPacked() ? sequence.index < b.arg32(b.host[Quantity::Batch]) : b.boolean(true);
+  Expr sink = Logits::sink(b, program, audit, rows.site, rows.head, rows.isReal & isSequence);
+  auto [normaliser, lse] = summed.softmax.finish(
+      b, summed.factor, leftOut, sink.isNull() ? sink : select(isSequence, sink, -HUGE_VAL));
+  summed.slices.store(b, program.dtype(), item.part,
+                      summed.output * (normaliser * Dropout::factor(b, program)),
+                      rowAddress(b, Role::Out, sequence, rows.head, row), rows.isReal, staging);
+  storeLse(b, sequence, rows.head, row, rows.isReal, lse);
+}
+
+static void storeEmptyFinal(KernelBuilder &b, const Program &program, const Program *audit,
+                            const WorkItem &item) {
+  int64_t stores = program.vHeadDim() * program.elementBytes() / 8;
+  Expr isReal = item.sequence.index < b.arg32(b.host[Quantity::Batch]);
+  b.forRange(item.head, item.head + item.heads, {}, [&](const Expr &head) {
+    Expr sink =
+        Logits::sink(b, program, audit, {item.sequence, head}, head, isReal & (item.rows > 0));
+    Expr lse = sink.isNull() ? b.f32(-HUGE_VAL) : select(isReal, sink, -HUGE_VAL);
+    auto clear = [&](const Expr &first) {
+      Expr index = first + b.lanes(), row = item.firstRow + index / stores, part = index % stores;
+      Expr live = index < item.rows * stores;
+      b.store(b.i64(0), rowAddress(b, Role::Out, item.sequence, head, row) + (part * 8).i64(),
+              live);
+      storeLse(b, item.sequence, head, row, live & equal(part, 0), lse);
+    };
+    b.forRange(0, item.rows * stores, {}, clear, tile::kWarpThreads);
+  });
+}
+
+static void storeEither(KernelBuilder &b, const ForwardWork &work, const WorkItem &item,
+                        function_ref<void()> asFinal,
+                        function_ref<void(const Partials &)> asPartial) {
+  if (!work.list)
+    asFinal();
+  else if (!work.program.isPacked())
+    asPartial(work.list->partials);
+  else
+    b.when(item.firstPartial < 0, {}, asFinal, [&] { asPartial(work.list->partials); });
+}
+
+void storeResults(KernelBuilder &b, const ForwardWork &work, const WorkItem &item, const Rows &rows,
+                  const Expr &row, Summed summed, Value staging) {
+  Scales scales(b, work);
+  summed.output = scales.restoreOutput(summed.output, item, summed.slices);
+  storeEither(
+      b, work, item,
+      [&] {
+        storeFinal(b, work.program, work.audit, item, rows, row, summed,
+                   scales.leftOut(item, rows, row), staging);
+      },
+      [&](const Partials &partials) {
+        Expr at = Partials::rowOf(item.firstPartial, item.sequence, rows.head, row);
+        b.store(summed.softmax.top, partials.softmaxAt(b, at), rows.isReal);
+        b.store(b.reduceRows(tile::Combiner::Add, summed.softmax.sum),
+                partials.softmaxAt(b, at) + 4, rows.isReal);
+        summed.slices.store(b, b.getF32Type(), item.part, summed.output, partials.sumsAt(b, at),
+                            rows.isReal, staging);
+      });
+}
+
+void storeEmptyResults(KernelBuilder &b, const ForwardWork &work, const WorkItem &item) {
+  storeEither(
+      b, work, item, [&] { storeEmptyFinal(b, work.program, work.audit, item); },
+      [&](const Partials &partials) {
+        Expr firstRow = Partials::rowOf(item.firstPartial, item.sequence, item.head, 0);
+        auto clear = [&](const Expr &first) {
+          Expr row = first + b.lanes();
+          b.store(b.f32(-HUGE_VAL), partials.softmaxAt(b, firstRow + row),
+                  row < item.heads * item.rows);
+        };
+        b.forRange(0, item.heads * item.rows, {}, clear, tile::kWarpThreads);
+      });
+}
+
+} // namespace attnc

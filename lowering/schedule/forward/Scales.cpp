@@ -1,0 +1,61 @@
+#include "lowering/schedule/forward/Scales.h"
+
+#include "lowering/schedule/program/Logits.h"
+
+#include <numbers>
+
+namespace attnc {
+
+Expr Scales::queryTerm(int64_t index, const WorkItem &item, const Rows &rows,
+                       const Expr &row) const {
+  Expr terms = quantised.queryTerms.rowAt(b, item.sequence, attn::Axis::Q, rows.head, row);
+  // The rows after a packed batch's last sequence are not quantised.
+  Expr isSequence = item.sequence.index < b.arg32(b.host[Quantity::Batch]);
+  return b.load(terms + 4 * index, rows.isReal & isSequence, b.f32(1));
+}
+
+Exprs Scales::ofRows(const WorkItem &item, const Rows &rows, const Expr &row) const {
+  if (program.isInt8() && program.score)
+    return {queryTerm(0, item, rows, row), queryTerm(1, item, rows, row)};
+  if (program.isInt8())
+    return {queryTerm(0, item, rows, row) * Logits::factorOf(b, program)};
+  if (!program.isE4m3(Role::Q) && !program.isE4m3(Role::K))
+    return {};
+  return {givenScale(b, program, Role::Q, item.sequence.index, rows.head, rows.isReal) *
+          givenScale(b, program, Role::K, item.sequence.index, item.kvHead, true)};
+}
+
+Expr Scales::restore(const Expr &products, ArrayRef<Expr> ofRows, const Expr &ofKeys) const {
+  if (!program.isInt8())
+    return ofRows.empty() ? products : products * ofRows[0];
+  Expr centred = products.f32() * ofKeys;
+  return program.score ? fma(centred, ofRows[0], ofRows[1]) : centred;
+}
+
+Expr Scales::factor(ArrayRef<Expr> ofRows) const {
+  return program.isInt8() && !program.score ? ofRows[0] : Logits::factorOf(b, program);
+}
+
+Expr Scales::leftOut(const WorkItem &item, const Rows &rows, const Expr &row) const {
+  if (!program.isInt8())
+    return {};
+  Expr lowered = b.f32(-weightBits() * std::numbers::ln2);
+  return program.score ? lowered : fma(queryTerm(1, item, rows, row), scaleOf(b), lowered);
+}
+
+Expr Scales::restoreOutput(const Expr &sums, const WorkItem &item, const Slices &slices) const {
+  const Expr &sequence = item.sequence.index;
+  if (program.isE4m3(Role::V))
+    return sums * givenScale(b, program, Role::V, sequence, item.kvHead, true);
+  if (!program.isFp8())
+    return sums;
+  Expr column = b.columns(sums.tileType().getColumns());
+  if (slices.count > 1)
+    column = column + item.part * slices.width;
+  Expr range = b.load(quantised.largest.at(b, sequence, item.kvHead) + (column * 4).i64(),
+                      (column < program.vHeadDim()) & (sequence < b.arg32(b.host[Quantity::Batch])),
+                      b.f32(0));
+  return sums * (range * (1 / kLargestE4m3));
+}
+
+} // namespace attnc

@@ -1,0 +1,40 @@
+// Turns products of 8-bit operands back into those of the numbers that they stand for.
+#ifndef ATTNC_LOWERING_SCHEDULE_FORWARD_SCALES_H
+#define ATTNC_LOWERING_SCHEDULE_FORWARD_SCALES_H
+
+#include "lowering/schedule/forward/Forward.h"
+#include "runtime/Dtype.h"
+
+namespace attnc {
+
+/// Without 8-bit operands it changes nothing. Without a score function, a query's scale joins the
+/// softmax's factor, and its product with the keys' mean is left out until LSE and the sink need
+/// it.
+class Scales {
+public:
+  Scales(KernelBuilder &b, const ForwardWork &work)
+      : b(b), program(work.program), quantised(work.quantised) {}
+
+  /// What a team holds through an item. `row` counts within the sequence, for each of `rows`.
+  Exprs ofRows(const WorkItem &item, const Rows &rows, const Expr &row) const;
+  /// What Logits takes. `ofKeys` are the tile's scales, if its products are integers.
+  Expr restore(const Expr &products, ArrayRef<Expr> ofRows, const Expr &ofKeys) const;
+  /// In place of Logits::factor.
+  Expr factor(ArrayRef<Expr> ofRows) const;
+  /// Weights are 2 to this power too large.
+  int weightBits() const { return program.isFp8() ? kE4m3WeightBits : 0; }
+  /// What the true logits have beyond those that the weights were made of; null for 0.
+  Expr leftOut(const WorkItem &item, const Rows &rows, const Expr &row) const;
+  Expr restoreOutput(const Expr &sums, const WorkItem &item, const Slices &slices) const;
+
+private:
+  KernelBuilder &b;
+  const Program &program;
+  const Quantised &quantised;
+
+  Expr queryTerm(int64_t index, const WorkItem &item, const Rows &rows, const Expr &row) const;
+};
+
+} // namespace attnc
+
+#endif

@@ -1,0 +1,51 @@
+// Keys and values that no single copy can load: those in pages, and those to be widened.
+#ifndef ATTNC_LOWERING_SCHEDULE_OPERANDS_PAGES_H
+#define ATTNC_LOWERING_SCHEDULE_OPERANDS_PAGES_H
+
+#include "lowering/schedule/program/Matrices.h"
+#include "lowering/schedule/work/Work.h"
+
+namespace attnc {
+
+/// A tile of an item's keys, as memory holds them.
+struct PagedTile {
+  const Program &program;
+  const Plan &plan;
+  const WorkItem &item;
+  /// `keys` may exceed the tile's.
+  Expr firstKey, keys, isPartial;
+
+  /// For a `tile.gather_rows` of K or V to `buffer`. An address is 0 for a key past the end, in no
+  /// page of the cache, or seen by no query.
+  Expr addresses(KernelBuilder &b, Role matrix, Value buffer, const Expr &firstColumn) const;
+  /// Whether every row of the tile is a key that some query sees.
+  Expr isWhole(KernelBuilder &b) const;
+  /// The page and the row in it of a key of the tile. The page is -1 unless `isRead`.
+  std::pair<Expr, Expr> locate(KernelBuilder &b, const Expr &row, const Expr &isRead) const;
+
+private:
+  /// The plan's bits for 32 of the keys.
+  Expr seenBits(KernelBuilder &b, const Expr &word, const Expr &isRead) const;
+};
+
+/// Loads tiles of K or V on Hopper. Whole tiles go by TMA if the pages allow it, and others are
+/// gathered.
+class PageSource {
+public:
+  PageSource(KernelBuilder &b, const Program &program, Role matrix, Value buffer);
+
+  /// Reads the page table while the stage is still in use, then calls `acquire`.
+  void load(const Ring &ring, const Expr &use, const PagedTile &tile, const Expr &firstColumn,
+            function_ref<void()> acquire) const;
+
+private:
+  KernelBuilder &b;
+  Role matrix;
+  Value buffer, map;
+  /// The rows of one copy, which divide both a page and a tile; 0 if TMA cannot be used.
+  Host run;
+};
+
+} // namespace attnc
+
+#endif

@@ -1,0 +1,303 @@
+#include "lowering/schedule/program/Logits.h"
+
+namespace attnc {
+namespace {
+
+using attn::Dependence;
+
+unsigned dependenceOn(attn::Axis axis) {
+  return axis == attn::Axis::Q ? Dependence::OnQuery : Dependence::OnKey;
+}
+
+/// A hoisted value holds registers through the whole loop, so only the costliest few are worth it.
+SmallVector<Value> findHoisted(Block *function, Direction direction, attn::Axis rowAxis) {
+  constexpr int kMemoryCost = 8, kWorthwhile = 6, kHighestCost = 1 << 20;
+
+  if (!function)
+    return {};
+  Dependence dependence(*function);
+  DenseMap<Value, int> costs;
+  SmallVector<Value> found;
+  unsigned acrossRow = dependenceOn(across(rowAxis)) | Dependence::OnScore;
+  ValueRange results = resultsOf(function);
+  SmallVector<Operation *> slice =
+      attn::sliceOf(*function, direction == Direction::Forward ? results.take_front() : results);
+  for (Operation &op : llvm::make_pointee_range(slice)) {
+    Value value = op.getResult(0);
+    if (dependence.any(value, acrossRow) || isa<arith::ConstantOp, attn::SizeOp>(op))
+      continue;
+    int cost = isa<attn::FetchOp, attn::ReadOp, arith::DivSIOp, arith::RemSIOp, arith::DivFOp>(op)
+                   ? kMemoryCost
+                   : 1;
+    for (Value operand : op.getOperands())
+      cost = std::min(cost + costs.lookup(operand), kHighestCost);
+    costs[value] = cost;
+    bool isLast = llvm::any_of(value.getUsers(), [&](Operation *user) {
+      return isa<attn::YieldOp>(user) || dependence.any(user->getResult(0), acrossRow);
+    });
+    if (isLast && cost >= kWorthwhile)
+      found.push_back(value);
+  }
+  llvm::sort(found, [&](Value x, Value y) {
+    return costs[x] != costs[y] ? costs[x] > costs[y]
+                                : x.getDefiningOp()->isBeforeInBlock(y.getDefiningOp());
+  });
+  size_t most = direction == Direction::Forward ? 3 : 2;
+  found.truncate(std::min(found.size(), most));
+  return found;
+}
+
+bool hasChecks(Block *function) {
+  return function && !function->getOps<attn::CheckIndexOp>().empty();
+}
+
+/// Whether the call's scale cannot be the factor, so that every tile must apply it.
+Expr hasOddScale(KernelBuilder &b, const Program &program) {
+  return program.score ? b.boolean(false) : ~((scaleOf(b) > 0x1p-60) & (scaleOf(b) < 0x1p60));
+}
+
+} // namespace
+
+Expr scaleOf(KernelBuilder &b) {
+  return b.arg32(b.host[Quantity::ScaleBits]).bitcast(b.getF32Type());
+}
+
+Logits::Logits(KernelBuilder &b, const Program &program, const Program *audit, Direction direction,
+               attn::Axis rowAxis, const ScoreTables &tables, const Diagonals &diagonals)
+    : b(b), program(program), audit(audit), direction(direction), rowAxis(rowAxis), tables(tables),
+      diagonals(diagonals), hoisted(findHoisted(program.mask, direction, rowAxis)) {
+  hoisted.append(findHoisted(program.score, direction, rowAxis));
+}
+
+bool Logits::allowsSharedTiles(const Program &program) {
+  return !program.maskReads(attn::kHead) && !program.scoreBounds && !program.diagonalLoad() &&
+         program.scoreLoads(attn::Access::Table).empty() && !program.hasDropout();
+}
+
+Expr Logits::flagsOf(const Expr &isPartial, const Expr &isCut) const {
+  return isPartial.i32() * int{kPartial} + (isCut | hasOddScale(b, program)).i32() * int{kEdge};
+}
+
+Expr Logits::factorOf(KernelBuilder &b, const Program &program) {
+  if (!program.score)
+    return select(hasOddScale(b, program), 1, scaleOf(b));
+  return b.f32(
+      cast<attn::ScoreOp>(program.score->getParentOp()).getOutputFactor().convertToDouble());
+}
+
+Exprs Logits::rowTerms(const Rows &rows) const {
+  Exprs terms;
+  for (Value value : hoisted) {
+    Dependence dependence(*value.getParentBlock());
+    // Leaving out what a value ignores keeps it a scalar if it can be one.
+    Expr head = dependence.any(value, Dependence::OnHead) ? rows.head : rows.site.head;
+    Expr row = dependence.any(value, dependenceOn(rowAxis)) ? rows.position : rows.first;
+    terms.append(map({head, row}, [&](ArrayRef<Expr> v) {
+      return Inliner(b, program, value.getParentBlock(), rows.site, rows.site.pair(v[0], v[1], {}))
+          .values(value);
+    }));
+  }
+  return terms;
+}
+
+Exprs Logits::onElements(const Tile &tile, ArrayRef<Expr> extras,
+                         function_ref<Exprs(const Element &)> body) {
+  Exprs inputs(extras);
+  inputs.append(tile.rowTerms);
+  return tile.map(inputs, body);
+}
+
+Inliner Logits::inliner(Block *function, const Element &element, const Expr &score) const {
+  bool loads = !function->getOps<attn::FetchOp>().empty();
+  Exprs arguments = element.site.pair(element.head, element.row,
+                                      loads ? clampPosition(element.column) : element.column);
+  arguments.push_back(score);
+  bool audits = function != program.mask && function != program.score;
+  Inliner result(b, audits ? *audit : program, function, element.site, arguments);
+  for (auto [value, term] : llvm::zip(hoisted, element.extras.take_back(hoisted.size())))
+    result.assume(value, term);
+  return result;
+}
+
+/// Whole vectors where every row lies inside the tensor and is aligned, single elements otherwise.
+Expr Logits::loadRows(const Tile &tile, attn::FetchOp fetch) const {
+  auto gather = [&] {
+    return onElements(tile, {}, [&](const Element &element) {
+      Inliner score = inliner(program.score, element);
+      Expr inside = score.value(fetch.getInside());
+      return Exprs{score.loadStored(fetch, inside, score.values(fetch.getIndices()))};
+    });
+  };
+  if (rowAxis != attn::Axis::Q)
+    return gather().front();
+
+  const Rows &rows = tile.rows;
+  Type stored = declarationOf(fetch).getType();
+  int64_t bytes = stored.getIntOrFloatBitWidth() / 8, columns = tile.columns;
+  Exprs ends = map({rows.head, rows.position, rows.isReal}, [&](ArrayRef<Expr> v) {
+    Expr usable = b.boolean(true);
+    Exprs addresses;
+    for (int64_t column : {int64_t{0}, columns - 1}) {
+      Inliner end(b, program, program.score, rows.site,
+                  rows.site.pair(v[0], v[1], tile.positionOf(column)));
+      usable = usable & end.value(fetch.getInside());
+      addresses.push_back(end.address(fetch, end.values(fetch.getIndices())));
+    }
+    auto last = static_cast<int64_t>(fetch.getIndices().size() - 1);
+    Host stride = b.host.parameter(program.parameterIndex(fetch.getTensor())).stride(last);
+    usable = usable & equal(b.arg64(stride), bytes) &
+             equal(addresses[1] - addresses[0], (columns - 1) * bytes) &
+             equal(addresses[0] & (2 * bytes - 1), 0);
+    return Exprs{addresses[0], v[2] & ~usable};
+  });
+  auto loadVectors = [&] {
+    Type type = b.getType<tile::RegType>(rows.count(), columns, stored, tile::Layout::Mma);
+    return Exprs{{b, tile::LoadRowsOp::create(b, type, ends[0], rows.isReal, nullptr)}};
+  };
+  return b.choose(b.any(ends[1]), gather, loadVectors).front();
+}
+
+Site Logits::withTables(Site site, const Tile &tile) const {
+  site.fetch = [this, slot = tile.slot](attn::FetchOp fetch, ArrayRef<Expr> operands) {
+    return tables.read(slot, fetch, operands);
+  };
+  return site;
+}
+
+void Logits::prepare(Tile &tile) const {
+  for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
+    tile.loadedRows = loadRows(tile, fetch);
+  if (!program.hasShortMask()) {
+    auto findVisible = [&] {
+      Pairs rare = tile;
+      rare.rows = tile.rowsAgain();
+      return rare.findBits(tile.rowTerms, [&](const Element &element) {
+        return inliner(program.mask, element).result();
+      });
+    };
+    tile.visibleBits = b.choose(unequal(tile.flags & int{kPartial}, 0), findVisible,
+                                [&] { return tile.sameBits(false); });
+  }
+
+  const Rows &rows = tile.rows;
+  if (program.scoreBounds) {
+    Exprs box = rows.site.pair(rows.head, rows.first, tile.positionOf(0));
+    box.append(rows.site.ordered(rows.last, tile.positionOf(tile.columns - 1)));
+    tile.isFlat = Inliner(b, program, program.scoreBounds, rows.site, box).result();
+  }
+  if (attn::FetchOp fetch = program.diagonalLoad())
+    b.when(fetch.getSaturates() ? ~tile.isFlat : b.boolean(true), {},
+           [&] { diagonals.fill(tile, withTables(rows.site, tile)); });
+}
+
+Exprs Logits::inlineScore(const Tile &tile, const Expr &products, ArrayRef<Expr> extras,
+                          OnScore body, bool flat) const {
+  const Rows &rows = tile.rows;
+  SmallVector<Value> saturated;
+  Exprs atCorner;
+  if (flat) {
+    for (attn::FetchOp fetch : program.score->getOps<attn::FetchOp>())
+      if (fetch.getSaturates())
+        saturated.push_back(fetch);
+    atCorner = Inliner(b, program, program.score, withTables(rows.site, tile),
+                       rows.site.pair(rows.head, rows.first, tile.positionOf(0)))
+                   .values(saturated);
+  }
+
+  auto function = cast<attn::ScoreOp>(program.score->getParentOp());
+  Expr scale = scaleOf(b) * function.getInputFactor().convertToDouble();
+  Exprs inputs = {products, tile.loadedRows.isNull() ? products : tile.loadedRows};
+  inputs.append(extras.begin(), extras.end());
+  return onElements(tile, inputs, [&](Element element) {
+    element.site = withTables(element.site, tile);
+    Expr s(b, arith::MulFOp::create(b, element.extras[0], scale, arith::FastMathFlags::contract));
+    Inliner score = inliner(program.score, element, s);
+    if (attn::FetchOp fetch = program.diagonalLoad(); fetch && !(flat && fetch.getSaturates()))
+      score.assume(fetch, diagonals.read(tile, element));
+    for (auto [value, known] : llvm::zip(saturated, atCorner))
+      score.assume(value, known);
+    for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
+      score.assume(fetch, element.extras[1].f32());
+    return body(score, element.extras.slice(2, extras.size()));
+  });
+}
+
+Exprs Logits::onScores(const Tile &tile, const Expr &products, ArrayRef<Expr> extras,
+                       OnScore body) const {
+  auto inGeneral = [&] { return inlineScore(tile, products, extras, body, false); };
+  if (tile.isFlat.isNull())
+    return inGeneral();
+  return b.choose(
+      tile.isFlat, [&] { return inlineScore(tile, products, extras, body, true); }, inGeneral);
+}
+
+Expr Logits::hideEdge(const Tile &tile, const Expr &logits) const {
+  return tile
+      .map(logits,
+           [&](const Element &element) {
+             Expr logit = element.extras[0], isReal = element.isRealColumn;
+             if (!program.score)
+               logit = logit * select(hasOddScale(b, program), scaleOf(b), 1);
+             // In the forward pass a row affects only its own results.
+             if (direction == Direction::Backward)
+               isReal = isReal & element.isRealRow;
+             return Exprs{select(isReal, logit, -HUGE_VAL)};
+           })
+      .front();
+}
+
+Expr Logits::hideMasked(const Tile &tile, const Expr &logits) const {
+  if (!tile.visibleBits.empty())
+    return tile.keep(tile.visibleBits, logits, -HUGE_VAL);
+  return onElements(tile, logits,
+                    [&](const Element &element) {
+                      return Exprs{select(inliner(program.mask, element).result(),
+                                          element.extras[0], -HUGE_VAL)};
+                    })
+      .front();
+}
+
+Expr Logits::hide(const Tile &tile, Expr logits) const {
+  b.when(unequal(tile.flags, 0), {&logits}, [&] {
+    Tile rare = tile;
+    rare.rows = tile.rowsAgain();
+    b.when(tile.flags >= int{kEdge}, {&logits}, [&] { logits = hideEdge(rare, logits); });
+    if (program.mask)
+      b.when(unequal(tile.flags & int{kPartial}, 0), {&logits},
+             [&] { logits = hideMasked(rare, logits); });
+  });
+  return logits;
+}
+
+Expr Logits::apply(const Tile &tile, const Expr &products) const {
+  if (audit && hasChecks(audit->score)) {
+    onElements(tile, products, [&](const Element &element) {
+      Expr real = element.isRealRow & element.isRealColumn;
+      if (audit->mask)
+        real = real & inliner(audit->mask, element).result();
+      inliner(audit->score, element, element.extras[0] * scaleOf(b)).audit(real);
+      return Exprs();
+    });
+  }
+  auto logit = [](Inliner &score, ArrayRef<Expr>) { return Exprs{score.result()}; };
+  return hide(tile, program.score ? onScores(tile, products, {}, logit).front() : products);
+}
+
+Expr Logits::sink(KernelBuilder &b, const Program &program, const Program *audit, const Site &site,
+                  const Expr &head, const Expr &isReal) {
+  if (!program.sink)
+    return {};
+  if (audit && hasChecks(audit->sink)) {
+    map({head, isReal}, [&](ArrayRef<Expr> v) {
+      Inliner(b, *audit, audit->sink, site, {site.sequence.index, v[0]}).audit(v[1]);
+      return Exprs();
+    });
+  }
+  Exprs logit = map({head}, [&](ArrayRef<Expr> v) {
+    return Exprs{Inliner(b, program, program.sink, site, {site.sequence.index, v[0]}).result()};
+  });
+  return program.decodes() ? select(b.arg32(b.host[Quantity::OmitSink]) > 0, -HUGE_VAL, logit[0])
+                           : logit[0];
+}
+
+} // namespace attnc

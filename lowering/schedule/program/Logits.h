@@ -1,0 +1,87 @@
+// Applies a program's score and mask to a team's tile of dot products.
+#ifndef ATTNC_LOWERING_SCHEDULE_PROGRAM_LOGITS_H
+#define ATTNC_LOWERING_SCHEDULE_PROGRAM_LOGITS_H
+
+#include "lowering/schedule/program/Diagonals.h"
+#include "lowering/schedule/program/ScoreTables.h"
+
+namespace attnc {
+
+/// The call's scale.
+Expr scaleOf(KernelBuilder &b);
+
+class Logits {
+public:
+  /// `audit` is the program with its index checks, or null.
+  Logits(KernelBuilder &b, const Program &program, const Program *audit, Direction direction,
+         attn::Axis rowAxis, const ScoreTables &tables, const Diagonals &diagonals);
+
+  /// Whether rows of different heads can share a tile.
+  static bool allowsSharedTiles(const Program &program);
+  /// The positive number by which the results of `apply` are yet to be multiplied.
+  Expr factor() const { return factorOf(b, program); }
+  static Expr factorOf(KernelBuilder &b, const Program &program);
+
+  /// The costly values that depend on no column, to be computed once for a work item.
+  Exprs rowTerms(const Rows &rows) const;
+
+  /// What a tile needs besides its score function.
+  enum Flags : uint8_t { kPartial = 1, kEdge = 2, kFlagsEnd = 4 };
+  /// For the warp that loads a tile. `isCut` says that it has padding to hide: columns, and in the
+  /// backward pass rows too.
+  Expr flagsOf(const Expr &isPartial, const Expr &isCut) const;
+
+  struct Tile : Pairs {
+    Exprs rowTerms;
+    /// The work item's slot.
+    Expr slot, flags;
+    /// Gives `rows` anew, inside a branch that most tiles skip.
+    std::function<Rows()> rowsAgain;
+
+    // From `prepare`.
+    Expr loadedRows, isFlat;
+    Bits visibleBits;
+  };
+  /// Does what needs no scores, and is best issued before waiting for them.
+  void prepare(Tile &tile) const;
+  Expr apply(const Tile &tile, const Expr &products) const;
+
+  // The two steps of `apply`, for callers that want more than the logit.
+  using OnScore = function_ref<Exprs(Inliner &score, ArrayRef<Expr> extras)>;
+  /// For a program with a score.
+  Exprs onScores(const Tile &tile, const Expr &products, ArrayRef<Expr> extras, OnScore body) const;
+  Expr hide(const Tile &tile, Expr logits) const;
+
+  /// The site, reading the tile's tables from shared memory.
+  Site withTables(Site site, const Tile &tile) const;
+
+  /// Null without a sink, and -inf if the call omits it.
+  static Expr sink(KernelBuilder &b, const Program &program, const Program *audit, const Site &site,
+                   const Expr &head, const Expr &isReal);
+
+private:
+  KernelBuilder &b;
+  const Program &program;
+  const Program *audit;
+  Direction direction;
+  attn::Axis rowAxis;
+  const ScoreTables &tables;
+  const Diagonals &diagonals;
+  /// Those of the mask come first.
+  SmallVector<Value> hoisted;
+
+  using Element = Pairs::Element;
+  /// The tile's row terms follow `extras` in each element.
+  static Exprs onElements(const Tile &tile, ArrayRef<Expr> extras,
+                          function_ref<Exprs(const Element &)> body);
+  Inliner inliner(Block *function, const Element &element, const Expr &score = {}) const;
+  Expr loadRows(const Tile &tile, attn::FetchOp fetch) const;
+  Exprs inlineScore(const Tile &tile, const Expr &products, ArrayRef<Expr> extras, OnScore body,
+                    bool flat) const;
+  Expr hideEdge(const Tile &tile, const Expr &logits) const;
+  Expr hideMasked(const Tile &tile, const Expr &logits) const;
+};
+
+} // namespace attnc
+
+#endif

@@ -1,0 +1,97 @@
+#include "lowering/schedule/program/Matrices.h"
+
+namespace attnc {
+
+attn::Axis axisOf(Role matrix) {
+  return llvm::is_contained({Role::K, Role::V, Role::DK, Role::DV}, matrix) ? attn::Axis::Kv
+                                                                            : attn::Axis::Q;
+}
+
+int64_t columnsOf(const Program &program, Role matrix) {
+  if (program.isInt8() && (matrix == Role::Q || matrix == Role::K))
+    return depthOf(program);
+  return llvm::is_contained({Role::Q, Role::K, Role::DQ, Role::DK}, matrix) ? program.headDim()
+                                                                            : program.vHeadDim();
+}
+
+StringRef titleOf(Role matrix) {
+  return matrix == Role::Q ? "Q" : matrix == Role::K ? "K" : matrix == Role::V ? "V" : "dO";
+}
+
+Expr bytesAlong(KernelBuilder &b, const HostOperand &tensor, int64_t dimension, const Expr &index) {
+  return emit<arith::MulIOp>(index.i64() & UINT32_MAX, b.arg64(tensor.stride(dimension)));
+}
+
+Expr rowAddress(KernelBuilder &b, Role matrix, const Sequence &sequence, const Expr &head,
+                const Expr &row) {
+  HostOperand tensor = b.host[matrix];
+  return b.arg64(tensor.address()) + bytesAlong(b, tensor, 0, sequence.index) +
+         bytesAlong(b, tensor, 1, head) +
+         bytesAlong(b, tensor, 2, sequence.along(axisOf(matrix)).start + row);
+}
+
+void Slices::store(KernelBuilder &b, Type element, const Expr &slice, const Expr &sums,
+                   const Expr &addresses, const Expr &valid, Value staging) const {
+  Expr rounded = sums.to(element);
+  Expr first = count == 1
+                   ? addresses
+                   : addresses + (slice * (width * element.getIntOrFloatBitWidth() / 8)).i64();
+  auto storeColumns = [&](int64_t stored) {
+    tile::StoreRowsOp::create(b, rounded, first, valid, staging, stored);
+  };
+  int64_t last = columns - (count - 1) * width;
+  if (count == 1 || last == width)
+    storeColumns(last);
+  else
+    b.when(slice < count - 1, {}, [&] { storeColumns(width); }, [&] { storeColumns(last); });
+}
+
+Value allocateTiles(KernelBuilder &b, const Program &program, Role matrix, int64_t stages,
+                    int64_t rows, int64_t columns) {
+  if (matrix == Role::V && program.isFp8())
+    std::swap(rows, columns);
+  return b.allocate(titleOf(matrix),
+                    b.getType<tile::BufferType>(stages, rows, columns, program.elementOf(matrix)));
+}
+
+TensorMapOf<Host> describeMatrix(Formulas &host, Role matrix, Value buffer) {
+  auto type = cast<tile::BufferType>(buffer.getType());
+  HostOperand tensor = host[matrix], q = host[Role::Q];
+  // An empty tensor is never read, but its map must be valid.
+  Host hasRows = 0 < min(tensor.size(0), tensor.size(2));
+  Host anyAddress = select(0 < q.size(2), q.address(), host[Quantity::WorkspaceAddress]);
+  return {select(hasRows, tensor.address(), anyAddress),
+          {tensor.size(3) / (2 / type.getElementBytes()), max(tensor.size(2), 1), tensor.size(1),
+           max(tensor.size(0), 1)},
+          {tile::kMapColumnsPerPanel, type.getRows(), 1, 1, 1},
+          {hasRows * tensor.stride(2), hasRows * tensor.stride(1), hasRows * tensor.stride(0)}};
+}
+
+// TMA zeroes only what lies past the end of a dimension. A packed sequence is therefore given the
+// last rows of a window of 2^30, and the fourth dimension slides that window to where the sequence
+// ends. The window's length must be taken off again, but not from the map's address: the GPU faults
+// if that is unmapped. So 2^30 steps along a fifth dimension add 2^64 less that length.
+constexpr int64_t kWindow = attn::kPositionLimit, kWrappingStride = int64_t{1} << 34;
+
+MatrixSource::MatrixSource(KernelBuilder &b, const Program &program, Role matrix, Value buffer)
+    : b(b), axis(axisOf(matrix)), isPacked(program.isPacked()), buffer(buffer) {
+  TensorMapOf<Host> layout = describeMatrix(b.host, matrix, buffer);
+  if (isPacked) {
+    Host rowBytes = layout.strides[0];
+    layout.sizes[3] = layout.sizes[1] + 1;
+    layout.strides[2] = rowBytes;
+    layout.sizes[1] = kWindow;
+    layout.sizes[4] = kWindow + 1;
+    layout.strides[3] = roundUp(rowBytes, kWrappingStride) - rowBytes;
+  }
+  map = b.tensorMap(layout);
+}
+
+Box MatrixSource::originOf(const Sequence &sequence, const Expr &head) const {
+  if (!isPacked)
+    return {b.i32(0), head, sequence.index};
+  const Extent &rows = sequence.along(axis);
+  return {kWindow - rows.length, head, rows.start + rows.length, b.getI32IntegerAttr(kWindow)};
+}
+
+} // namespace attnc

@@ -1,0 +1,65 @@
+#include "lowering/schedule/program/Pairs.h"
+
+#include <numeric>
+
+namespace attnc {
+
+/// A thread has 2 of every 8 columns.
+constexpr int64_t kColumnsPerWord = 128;
+static Expr bitOf(const Expr &columnStep) { return 1 << (columnStep / 4 + columnStep % 2); }
+
+Exprs Pairs::map(ArrayRef<Expr> extras, function_ref<Exprs(const Element &)> body) const {
+  Exprs inputs = {rows.head, rows.position, rows.isReal,
+                  builder->iota(tile::Index::ThreadColumn, columns, tile::Layout::Mma),
+                  builder->iota(tile::Index::ColumnStep, columns, tile::Layout::Mma)};
+  inputs.append(extras.begin(), extras.end());
+  return attnc::map(inputs, [&](ArrayRef<Expr> v) {
+    Site site = rows.site;
+    Expr ofThread = firstColumn + v[3];
+    site.columnOrigin = site.columns().offset + ofThread;
+    site.columnStep = v[4];
+    return body({site, v[0], v[1], site.columnOrigin + site.columnStep, v[2],
+                 site.columnStep < site.columns().length - ofThread, v[3],
+                 v.take_back(extras.size())});
+  });
+}
+
+Pairs::Bits Pairs::sameBits(bool value) const {
+  return Bits(llvm::divideCeilSigned(columns, kColumnsPerWord),
+              builder->splat(builder->i32(value ? -1 : 0), rows.count(), 4));
+}
+
+Pairs::Bits Pairs::findBits(ArrayRef<Expr> extras, function_ref<Expr(const Element &)> test) const {
+  Bits words = sameBits(false);
+  Pairs part = *this;
+  for (auto [index, word] : llvm::enumerate(words)) {
+    int64_t first = static_cast<int64_t>(index) * kColumnsPerWord;
+    int64_t count = std::min(columns - first, kColumnsPerWord);
+    part.columns = std::gcd<int64_t>(count, columns > 64 ? 32 : 16);
+    auto addPart = [&](const Expr &column) {
+      part.firstColumn = firstColumn + first + column;
+      Exprs bits = part.map(extras, [&](const Element &element) {
+        return Exprs{select(test(element), bitOf(element.site.columnStep), 0)};
+      });
+      word = word | (builder->reduceRows(tile::Combiner::Or, bits[0], 4) << (column / 4));
+    };
+    builder->forRange(0, count, {&word}, addPart, part.columns);
+  }
+  return words;
+}
+
+Expr Pairs::keep(const Bits &bits, const Expr &tile, double otherwise) const {
+  Exprs inputs = {tile, builder->iota(tile::Index::ColumnStep, columns, tile::Layout::Mma)};
+  for (const Expr &word : bits)
+    inputs.emplace_back(
+        *builder, tile::SpreadOp::create(*builder, tile.tileType().with(word.element()), word));
+  return attnc::map(inputs,
+                    [&](ArrayRef<Expr> v) {
+                      Expr word = select(v[1] < kColumnsPerWord, v[2], v.back());
+                      return Exprs{select(unequal(word & bitOf(v[1] % kColumnsPerWord), 0), v[0],
+                                          otherwise)};
+                    })
+      .front();
+}
+
+} // namespace attnc

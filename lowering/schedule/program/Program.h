@@ -1,0 +1,145 @@
+// An expanded program, and the inlining of its functions into kernels.
+#ifndef ATTNC_LOWERING_SCHEDULE_PROGRAM_PROGRAM_H
+#define ATTNC_LOWERING_SCHEDULE_PROGRAM_PROGRAM_H
+
+#include "dialect/attn/Dependence.h"
+#include "lowering/schedule/program/Sequence.h"
+
+namespace attnc {
+
+struct Program {
+  explicit Program(ModuleOp module);
+
+  ModuleOp module;
+  attn::ProblemOp problem;
+  /// Null where the program has none.
+  Block *mask, *score, *sink, *maskBounds, *scoreBounds;
+  /// The scalars and tensors that the caller binds, in the bundle's order.
+  SmallVector<Operation *> parameters;
+
+  Block *summary(attn::Axis axis) const;
+  int64_t parameterIndex(StringRef name) const;
+  /// The score's loads with this access.
+  SmallVector<attn::FetchOp> scoreLoads(attn::Access access) const;
+  /// The score's first load that is the same along each diagonal, or null.
+  attn::FetchOp diagonalLoad() const;
+  bool maskReads(attn::Argument argument) const {
+    return mask && !mask->getArgument(argument).use_empty();
+  }
+  /// A few comparisons, or no mask at all.
+  bool hasShortMask() const { return !mask || mask->getOperations().size() < 16; }
+  bool isPacked() const { return attn::ProblemOp(problem).getPacked(); }
+  bool isPaged() const { return attn::ProblemOp(problem).getPaged(); }
+  Storage storage() const { return {isPacked(), isPaged()}; }
+  bool decodes() const { return attn::ProblemOp(problem).getDecode(); }
+  bool hasDropout() const { return attn::ProblemOp(problem).getDropout(); }
+  Type dtype() const { return attn::ProblemOp(problem).getDtype(); }
+  int64_t elementBytes() const { return dtype().getIntOrFloatBitWidth() / 8; }
+  /// Whether Q and K are multiplied in INT8, and whether P and V are in E4M3 too.
+  bool isInt8() const { return attn::ProblemOp(problem).getInt8(); }
+  bool isFp8() const { return attn::ProblemOp(problem).getFp8(); }
+  /// Whether the caller gives it in E4M3.
+  bool isE4m3(Role matrix) const {
+    return matrix == Role::Q ? attn::ProblemOp(problem).getE4m3Q()
+                             : attn::ProblemOp(problem).getE4m3Kv();
+  }
+  /// As the tensor cores take it.
+  Type elementOf(Role matrix) const {
+    if (matrix == Role::V)
+      return isFp8() ? Float8E4M3FNType::get(dtype().getContext()) : dtype();
+    return isInt8() ? IntegerType::get(dtype().getContext(), 8) : dtype();
+  }
+  /// Whether K or V goes from E4M3 to the dtype on its way to shared memory.
+  bool widens(Role matrix) const {
+    return matrix != Role::Q && isE4m3(matrix) && elementOf(matrix) == dtype();
+  }
+  bool gathers(Role matrix) const { return isPaged() || widens(matrix); }
+  /// If K is gathered, V is too.
+  bool gathers() const { return gathers(Role::V); }
+  int64_t headDim() const { return static_cast<int64_t>(attn::ProblemOp(problem).getHeadDim()); }
+  int64_t vHeadDim() const { return static_cast<int64_t>(attn::ProblemOp(problem).getVHeadDim()); }
+  /// The slope of a differentiated score by `s`, if that is the same everywhere.
+  std::optional<double> constantSlope() const;
+  bool hasBlockLists() const { return attn::ProblemOp(problem).getListBlock().has_value(); }
+};
+
+inline ValueRange resultsOf(Block *function) { return function->getTerminator()->getOperands(); }
+
+/// A differentiated function's reads of learned parameters. `function` may be null.
+SmallVector<Operation *> learnedReadsOf(Block *function);
+
+/// The table that a kernel makes of the caller's block lists: one byte for each block.
+struct BlockTable {
+  Host address, sequences, heads, rows, columns;
+
+  Host rowBytes() const { return roundUp(columns, 4); }
+  Host bytes() const { return sequences * heads * rows * rowBytes(); }
+};
+
+/// Where a function is being evaluated.
+struct Site {
+  Sequence sequence;
+  /// A tile's first query head. Functions that need it uniform are never given several.
+  Expr head;
+  const BlockTable *blockTable = nullptr;
+  /// What the rows of tiles count.
+  attn::Axis rowAxis = attn::Axis::Q;
+  /// Offered each fetch with its inlined operands first. Gives null to leave it alone.
+  std::function<Expr(attn::FetchOp, ArrayRef<Expr> operands)> fetch;
+  /// For `attn.distance`: a position's part that a thread's columns share, and the rest.
+  Expr columnOrigin, columnStep;
+
+  const Extent &rows() const { return sequence.along(rowAxis); }
+  const Extent &columns() const { return sequence.along(across(rowAxis)); }
+  /// As (q, kv).
+  Exprs ordered(const Expr &row, const Expr &column) const {
+    return rowAxis == attn::Axis::Q ? Exprs{row, column} : Exprs{column, row};
+  }
+  /// A function's arguments for a pair of positions.
+  Exprs pair(const Expr &ofHead, const Expr &row, const Expr &column) const {
+    Exprs positions = ordered(row, column);
+    return {sequence.index, ofHead, positions[0], positions[1]};
+  }
+};
+
+/// Copies the ops behind some of a function's values to the builder's position.
+class Inliner {
+public:
+  /// `arguments` are scalars: for tiles, use this inside a `map`. Null ones must not be needed.
+  Inliner(KernelBuilder &b, const Program &program, Block *function, Site site,
+          ArrayRef<Expr> arguments);
+
+  void assume(Value value, const Expr &known) { mapping.map(value, Value(known)); }
+  Exprs values(ValueRange roots);
+  Expr value(Value root) { return values(root).front(); }
+  Exprs results() { return values(resultsOf(function)); }
+  /// A mask's only result, or a logit without its slopes.
+  Expr result(size_t index = 0) { return value(resultsOf(function)[index]); }
+
+  Expr address(attn::FetchOp fetch, ArrayRef<Expr> indices);
+  /// Reads the element as the tensor stores it.
+  Expr loadStored(attn::FetchOp fetch, const Expr &inside, ArrayRef<Expr> indices);
+  Expr load(attn::FetchOp fetch, const Expr &inside, ArrayRef<Expr> indices);
+  /// Warns where `real` holds and one of the function's index checks fails.
+  void audit(const Expr &real);
+
+private:
+  KernelBuilder &b;
+  const Program &program;
+  Block *function;
+  Site site;
+  IRMapping mapping;
+
+  HostOperand operand(StringRef name) { return b.host.parameter(program.parameterIndex(name)); }
+  Expr builtin(attn::Builtin which);
+  Expr scalar(attn::ReadOp read);
+  Expr size(attn::SizeOp size);
+  Expr translate(Operation *op);
+};
+
+/// Keeps a padding lane's position in the range that functions were optimised for.
+inline Expr clampPosition(const Expr &position) { return min(position, attn::kPositionLimit - 1); }
+
+} // namespace attnc
+
+#endif

@@ -1,0 +1,75 @@
+// What a kernel knows of one sequence of the batch.
+#ifndef ATTNC_LOWERING_SCHEDULE_PROGRAM_SEQUENCE_H
+#define ATTNC_LOWERING_SCHEDULE_PROGRAM_SEQUENCE_H
+
+#include "lowering/schedule/builder/KernelBuilder.h"
+
+namespace attnc {
+
+inline attn::Axis across(attn::Axis axis) {
+  return axis == attn::Axis::Q ? attn::Axis::Kv : attn::Axis::Q;
+}
+/// The longest sequence's rows, at most.
+inline Quantity lengthAlong(attn::Axis axis) {
+  return axis == attn::Axis::Q ? Quantity::QLen : Quantity::KvLen;
+}
+
+/// A sequence's queries or keys.
+struct Extent {
+  /// Its first row in a packed tensor, else 0, and its rows in this call.
+  Expr start, length;
+  /// The position that functions see for its first row, and the length that they see.
+  Expr offset, whole;
+};
+
+/// Where a batch's rows are. With both, the queries are packed and the keys paged.
+struct Storage {
+  bool packed, paged;
+
+  bool packs(attn::Axis axis) const { return packed && (axis == attn::Axis::Q || !paged); }
+};
+
+struct Sequence {
+  Expr index;
+  Extent q, kv;
+
+  /// Reads and clamps what the caller keeps in device memory. In a packed batch the index may be
+  /// the batch size: that sequence has the rows along `spare` after the last real one, and no
+  /// others.
+  static Sequence load(KernelBuilder &b, const Expr &index, Storage storage,
+                       attn::Axis spare = attn::Axis::Q);
+
+  const Extent &along(attn::Axis axis) const { return axis == attn::Axis::Q ? q : kv; }
+};
+
+/// Numbers the tiles along one axis, for every sequence that has its own.
+///
+/// In a packed batch, sequence b starts at slot start / block + b. That wastes at most one slot
+/// for each sequence, and needs no prefix sum. Its paged keys have as many slots for each as for
+/// the longest.
+struct Tiling {
+  attn::Axis axis;
+  int64_t block;
+  Storage storage;
+
+  /// Of one sequence, or of the whole packed batch.
+  Host slots(Formulas &host) const;
+  Expr firstSlot(KernelBuilder &b, const Sequence &sequence) const;
+
+  struct Tile {
+    Sequence sequence;
+    /// Counted from the sequence's first row. A spare slot has no rows.
+    Expr firstRow, rows;
+  };
+  /// A packed batch ignores `sequence`, and finds it from the slot.
+  Tile locate(KernelBuilder &b, const Expr &sequence, const Expr &slot) const;
+  /// The tiles of the longest sequence, at most.
+  Host ofLongest(Formulas &host) const { return ceilDiv(host[lengthAlong(axis)], block); }
+};
+
+/// The last index below `end` that passes a test which passes from 0 up to some point.
+Expr findLast(KernelBuilder &b, Expr end, function_ref<Expr(const Expr &indices)> passes);
+
+} // namespace attnc
+
+#endif

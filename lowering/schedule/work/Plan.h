@@ -1,0 +1,73 @@
+// The plan: each tile's class, and the order of work. Small kernels write it before attention runs.
+#ifndef ATTNC_LOWERING_SCHEDULE_WORK_PLAN_H
+#define ATTNC_LOWERING_SCHEDULE_WORK_PLAN_H
+
+#include "lowering/schedule/program/Program.h"
+
+namespace attnc {
+
+/// Where things lie in a plan. A table has a row for each tile along `outer`.
+struct Plan {
+  /// Takes its place in `memory`.
+  Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, Formulas &host,
+       Regions &memory);
+
+  /// Two bits for each tile, as in attnc_tile_class.
+  static constexpr int64_t kTilesPerWord = 16;
+  static constexpr int64_t kVisitedBits = 0x55555555;
+  /// A table's rows, longest first, each as these words. The last is instead the rank of row i.
+  enum OrderField : uint8_t { kRow, kVisitedTiles, kFirstWord, kRank, kOrderFields };
+
+  /// Without a mask, a batch of equal lengths has only full tiles.
+  bool isNeeded;
+  Tiling outer, inner;
+  Host headTables, batchTables, rows, rowWords;
+  /// Addresses. A summary is an i64 minimum and maximum for each value and slot.
+  Host classes, order;
+  std::array<Host, 2> summaries;
+  BlockTable blockTable;
+  /// For a mask over a paged cache: a bit for each key of a tile that is partial in any row, set if
+  /// a query sees the key. Others are not read, since their page may be free and hold NaN.
+  std::optional<Host> seenKeys;
+
+  Host tables() const { return headTables * batchTables; }
+  const Tiling &along(attn::Axis axis) const { return axis == outer.axis ? outer : inner; }
+
+  /// Of a tile that a row lists, and within the sequence even if the plan is stale.
+  Expr firstColumnOf(const Sequence &sequence, const Expr &tile) const {
+    return min(tile, (sequence.along(inner.axis).length - 1) / inner.block) * inner.block;
+  }
+  Expr tableOf(KernelBuilder &b, const Expr &sequence, const Expr &head) const;
+  /// `row` counts through all tables.
+  Expr classWord(KernelBuilder &b, const Expr &row, const Expr &word) const;
+  Expr orderField(KernelBuilder &b, const Expr &row, OrderField field) const;
+  Expr classOf(KernelBuilder &b, const Expr &row, const Expr &tile, const Expr &isReal) const;
+  Host keyTiles(Formulas &host) const { return inner.ofLongest(host); }
+  int64_t seenWordsPerTile() const { return llvm::divideCeilSigned(inner.block, 32); }
+  Expr seenWord(KernelBuilder &b, const Expr &sequence, const Expr &head, const Expr &tile,
+                const Expr &word) const;
+
+  Site siteOf(const Sequence &sequence, const Expr &head) const {
+    return {sequence, head, &blockTable, outer.axis};
+  }
+};
+
+/// What the runtime needs to size and match a variant's plans, and to read the first.
+PlanShape describePlans(const Program &program, ArrayRef<Plan> plans, const Regions &memory,
+                        Formulas &host);
+
+/// Appends the kernels that fill the plan. The last also zeroes the workspace's ticket counter.
+/// `audit` is the program with its index checks, or null. Their names start with `prefix`.
+void addPlanKernels(ModuleOp module, StringRef prefix, const Program &program, const Program *audit,
+                    const Plan &plan, Formulas &host, std::vector<Kernel> &kernels);
+
+/// Sets `seenKeys` from the classes.
+Kernel buildSeenKeysKernel(ModuleOp module, const Program &program, const Plan &plan,
+                           Formulas &host);
+
+/// Zeroes the ticket counter, if `isNeeded`, when the caller brings the plan.
+Kernel buildResetKernel(ModuleOp module, const Host &isNeeded, Formulas &host);
+
+} // namespace attnc
+
+#endif

@@ -1,0 +1,326 @@
+// The kernels that fill a plan: block table, summaries, classes, order.
+#include "lowering/passes/Passes.h"
+#include "lowering/schedule/work/Plan.h"
+
+namespace attnc {
+namespace {
+
+using tile::Combiner;
+using tile::kWarpThreads;
+
+class PlanKernels {
+public:
+  PlanKernels(ModuleOp module, StringRef prefix, const Program &program, const Program *audit,
+              const Plan &plan, Formulas &host, std::vector<Kernel> &kernels)
+      : module(module), prefix(prefix), program(program), audit(audit), plan(plan), host(host),
+        kernels(kernels), firstKernel(kernels.size()) {}
+
+  void addAll() {
+    if (program.hasBlockLists())
+      addBlockTable();
+    if (program.summary(attn::Axis::Q) || program.summary(attn::Axis::Kv))
+      addSummaries();
+    addClasses();
+    if (plan.seenKeys)
+      kernels.push_back(buildSeenKeysKernel(module, program, plan, host));
+    addOrder();
+  }
+
+private:
+  ModuleOp module;
+  std::string prefix;
+  const Program &program;
+  const Program *audit;
+  const Plan &plan;
+  Formulas &host;
+  std::vector<Kernel> &kernels;
+  size_t firstKernel;
+
+  void finish(KernelBuilder &b, const Host &blocks) {
+    // Loads of the block table do not wait, so its readers start only when it is complete.
+    bool followsTable = program.hasBlockLists() && kernels.size() == firstKernel + 1;
+    kernels.push_back(b.finish(Kernel::Stage::Plan, blocks, !followsTable));
+  }
+
+  //===-- Block lists -------------------------------------------------------------------------===//
+
+  void addBlockTable() {
+    KernelBuilder b(module, prefix + "_block_table", host);
+    const BlockTable &table = plan.blockTable;
+    Host units = table.sequences * table.heads * table.rows;
+    addWarpRole(b, "row of blocks", units, [&](const Expr &unit, const Expr &warp) {
+      Expr which = unit / b.arg32(table.rows), rowBytes = b.arg32(table.rowBytes());
+      Exprs indices = {which / b.arg32(table.heads), which % b.arg32(table.heads),
+                       unit % b.arg32(table.rows)};
+      Expr row = b.arg64(table.address) + (unit * rowBytes).i64();
+      auto clear = [&](const Expr &first) {
+        Expr byte = first + b.lanes() * 4;
+        b.store(b.i32(0), row + byte.i64(), byte < rowBytes);
+      };
+      b.forRange(0, rowBytes, {}, clear, 4 * kWarpThreads);
+
+      auto scatter = [&](Role countsRole, Role indicesRole, BlockClass entry) {
+        auto addressIn = [&](const HostOperand &list) {
+          Expr address = b.arg64(list.address());
+          for (int64_t dimension = 0; dimension < 3; ++dimension)
+            address = address + indices[dimension].i64() * b.arg64(list.stride(dimension));
+          return address;
+        };
+        HostOperand counts = host[countsRole], list = host[indicesRole];
+        Expr count = min(b.loadInput(addressIn(counts), b.arg32(counts.given()) > 0, b.i32(0)),
+                         b.arg32(list.size(3)));
+        auto mark = [&](const Expr &first) {
+          Expr place = first + b.lanes();
+          Expr block = b.loadInput(addressIn(list) + place.i64() * b.arg64(list.stride(3)),
+                                   place < count, b.i32(-1));
+          b.store(b.i32(int{entry}).to(b.getI8Type()), row + block.i64(),
+                  within(block, b.arg32(table.columns)));
+        };
+        b.meet(warp + 1, 1); // later writes must win
+        b.forRange(0, count, {}, mark, kWarpThreads);
+      };
+      scatter(Role::PartialCounts, Role::PartialIndices, kPartialBlock);
+      scatter(Role::FullCounts, Role::FullIndices, kFullBlock);
+    });
+    finish(b, ceilDiv(units, kWarpsPerBlock));
+  }
+
+  //===-- Summaries ---------------------------------------------------------------------------===//
+
+  /// One slot of one table.
+  struct Place {
+    Expr table;
+    Tiling::Tile tile;
+    Site site;
+  };
+
+  Place locate(KernelBuilder &b, const Tiling &tiling, const Expr &unit) const {
+    Expr slots = b.arg32(tiling.slots(host)), table = unit / slots;
+    Expr batchTables = b.arg32(plan.batchTables);
+    Tiling::Tile tile = tiling.locate(b, table % batchTables, unit % slots);
+    return {table, tile, plan.siteOf(tile.sequence, table / batchTables)};
+  }
+
+  /// `unit` counts slots through all tables.
+  Expr summaryAddress(KernelBuilder &b, attn::Axis axis, const Expr &unit, size_t word) const {
+    int64_t slotBytes = 16 * std::ssize(resultsOf(program.summary(axis)));
+    return b.arg64(plan.summaries[static_cast<size_t>(axis)]) + (unit * slotBytes).i64() + 8 * word;
+  }
+
+  /// Positions across a tile's rows or columns. Spare lanes repeat the last.
+  static Expr positions(const Expr &first, const Expr &steps, const Expr &count) {
+    return first + min(steps, count - 1);
+  }
+
+  void addSummaries() {
+    KernelBuilder b(module, prefix + "_summaries", host);
+    Host most = 0;
+    for (attn::Axis axis : {attn::Axis::Q, attn::Axis::Kv}) {
+      Block *function = program.summary(axis);
+      if (!function)
+        continue;
+      const Tiling &tiling = plan.along(axis);
+      Host units = plan.tables() * tiling.slots(host);
+      most = max(most, units);
+      addWarpRole(b, stringifyAxis(axis), units, [&](const Expr &unit, const Expr &) {
+        Place place = locate(b, tiling, unit);
+        const Sequence &sequence = place.tile.sequence;
+        b.when(place.tile.rows > 0, {}, [&] {
+          Expr along = positions(sequence.along(axis).offset + place.tile.firstRow,
+                                 b.lanesFor(tiling.block), place.tile.rows);
+          Exprs values = map({along}, [&](ArrayRef<Expr> v) {
+            return Inliner(b, program, function, place.site,
+                           {sequence.index, place.site.head, v[0], v[0]})
+                .results();
+          });
+          for (auto [index, value] : llvm::enumerate(values)) {
+            b.store(b.reduce(Combiner::Min, value), summaryAddress(b, axis, unit, 2 * index), true);
+            b.store(b.reduce(Combiner::Max, value), summaryAddress(b, axis, unit, 2 * index + 1),
+                    true);
+          }
+        });
+      });
+    }
+    finish(b, ceilDiv(most, kWarpsPerBlock));
+  }
+
+  //===-- Classes -----------------------------------------------------------------------------===//
+
+  /// Each step of the exact evaluation looks at this many rows, spread over the tile so that the
+  /// first step usually finds both kinds of pair.
+  static constexpr int64_t kRowsPerStep = 4;
+
+  Expr exactSteps(const Place &place) const {
+    return min(place.tile.rows, plan.outer.block / kRowsPerStep);
+  }
+
+  Exprs onPairs(KernelBuilder &b, const Program &from, const Place &place, const Expr &column,
+                const Expr &step, function_ref<Exprs(Inliner &)> body) const {
+    const Site &site = place.site;
+    Expr steps = b.iota(tile::Index::Row, kRowsPerStep, tile::Layout::Lanes);
+    Expr rows = positions(site.rows().offset + place.tile.firstRow,
+                          steps * (plan.outer.block / kRowsPerStep) + step, place.tile.rows);
+    Expr first = column * plan.inner.block;
+    Expr columns = positions(site.columns().offset + first, b.lanesFor(plan.inner.block),
+                             min(site.columns().length - first, plan.inner.block));
+    return map({rows, columns}, [&](ArrayRef<Expr> v) {
+      Inliner mask(b, from, from.mask, site, site.pair(site.head, v[0], v[1]));
+      return body(mask);
+    });
+  }
+
+  /// Evaluates the mask until the tile has shown a visible and a hidden pair.
+  Expr exactClass(KernelBuilder &b, const Place &place, const Expr &column) const {
+    constexpr int kVisible = 1, kHidden = 2;
+    static_assert(kVisible == ATTNC_TILE_FULL && (kVisible | kHidden) == ATTNC_TILE_PARTIAL);
+    Expr seen = b.i32(0), step = b.i32(0);
+    b.whileLoop(
+        {&seen, &step}, [&] { return (step < exactSteps(place)) & (seen < (kVisible | kHidden)); },
+        [&] {
+          Exprs kinds = onPairs(b, program, place, column, step, [&](Inliner &mask) {
+            return Exprs{select(mask.result(), b.i32(kVisible), kHidden)};
+          });
+          seen = seen | b.reduce(Combiner::Or, kinds[0]);
+          step = step + 1;
+        });
+    return select(equal(seen, kHidden), 0, seen);
+  }
+
+  /// Whether all pairs of each lane's tile are visible, and whether any may be.
+  Exprs boundTiles(KernelBuilder &b, const Place &place, const Expr &row, const Expr &column,
+                   const Expr &live) const {
+    const Site &site = place.site;
+    Expr firstRow = site.rows().offset + place.tile.firstRow;
+    return map({column, live}, [&](ArrayRef<Expr> v) {
+      const Extent &columns = site.columns();
+      Expr first = select(v[1], v[0], 0) * plan.inner.block;
+      Exprs arguments = site.pair(site.head, firstRow, columns.offset + first);
+      arguments.append(
+          site.ordered(firstRow + place.tile.rows - 1,
+                       columns.offset + min(first + plan.inner.block, columns.length) - 1));
+      Exprs units = site.ordered(row, place.table * b.arg32(plan.inner.slots(host)) +
+                                          plan.inner.firstSlot(b, site.sequence) + v[0]);
+      for (auto [axis, unit] : llvm::zip(std::array{attn::Axis::Q, attn::Axis::Kv}, units))
+        if (Block *summary = program.summary(axis))
+          for (size_t word = 0; word < 2 * resultsOf(summary).size(); ++word)
+            arguments.push_back(b.load(summaryAddress(b, axis, unit, word), v[1], b.i64(0)));
+      return Inliner(b, program, program.maskBounds, place.site, arguments).results();
+    });
+  }
+
+  /// The classes of `count` tiles from `firstTile` on, as bits of one word.
+  Expr classify(KernelBuilder &b, const Place &place, const Expr &row, const Expr &firstTile,
+                const Expr &count) const {
+    Expr lane = b.lanes(), live = lane < count;
+    auto gather = [&](const Expr &chosen) {
+      return b.reduce(Combiner::Or, select(chosen, 1 << ((2 * lane) & 31), 0));
+    };
+    if (!program.mask)
+      return gather(live);
+    Exprs bounds = boundTiles(b, place, row, firstTile + lane, live);
+    Expr word = gather(live & bounds[0]), undecided = gather(live & bounds[1] & ~bounds[0]);
+    b.whileLoop(
+        {&word, &undecided}, [&] { return unequal(undecided, 0); },
+        [&] {
+          Expr bit = emit<math::CountTrailingZerosOp>(undecided);
+          word = word | (exactClass(b, place, firstTile + bit / 2) << bit);
+          undecided = undecided & (undecided - 1);
+        });
+
+    if (audit && audit->mask && !audit->mask->getOps<attn::CheckIndexOp>().empty()) {
+      b.forRange(firstTile, firstTile + count, {}, [&](const Expr &column) {
+        b.forRange(0, exactSteps(place), {}, [&](const Expr &step) {
+          onPairs(b, *audit, place, column, step, [&](Inliner &mask) {
+            mask.audit(b.boolean(true));
+            return Exprs();
+          });
+        });
+      });
+    }
+    return word;
+  }
+
+  void addClasses() {
+    KernelBuilder b(module, prefix + "_classes", host);
+    if (program.isPaged())
+      b.kernel.setResidents(kRoomyResidents);
+    // A warp takes a word of tiles, or only a byte if that is needed to fill the GPU.
+    Host words = plan.tables() * plan.rows * plan.rowWords;
+    Host unitBytes = select(words < residentWarps(host), 1, 4);
+    Host units = words * 4 / unitBytes;
+    addWarpRole(b, "tiles of a row", units, [&](const Expr &unit, const Expr &) {
+      Expr bytes = b.arg32(unitBytes), rowBytes = b.arg32(plan.rowWords * 4),
+           firstByte = unit * bytes;
+      Expr row = firstByte / rowBytes, firstTile = firstByte % rowBytes * 4;
+      Place place = locate(b, plan.outer, row);
+      Expr count =
+          min(ceilDiv(place.site.columns().length, plan.inner.block) - firstTile, bytes * 4);
+      Expr word = b.i32(0);
+      b.when((place.tile.rows > 0) & (count > 0), {&word},
+             [&] { word = classify(b, place, row, firstTile, count); });
+      Expr lane = b.lanes();
+      b.store((word >> ((8 * lane) & 31)).to(b.getI8Type()),
+              b.arg64(plan.classes) + (firstByte + lane).i64(), lane < bytes);
+    });
+    finish(b, ceilDiv(units, kWarpsPerBlock));
+  }
+
+  //===-- Order -------------------------------------------------------------------------------===//
+
+  /// Sorts each window of a table's rows by counting, for each row, the rows that go before it.
+  /// Beyond a window's worth of rows, order no longer matters for balance.
+  void addOrder() {
+    constexpr int64_t kWindow = 1024, kWarps = kWindow / kWarpThreads;
+    KernelBuilder b(module, prefix + "_order", host);
+    Value lengths = b.words("lengths", kWindow);
+    Host windows = ceilDiv(plan.rows, kWindow);
+    b.role("window of rows", kWarps, 1, std::nullopt, [&](const Expr &warp) {
+      b.joinChain();
+      Expr rows = b.arg32(plan.rows), table = b.blockId() / b.arg32(windows);
+      Expr first = b.blockId() % b.arg32(windows) * kWindow, count = min(rows - first, kWindow);
+      Expr mine = warp * kWarpThreads + b.lanes(), live = mine < count;
+      Expr hasRows = warp * kWarpThreads < count, base = table * rows + first;
+
+      Expr visited = mine * 0, firstWord = visited;
+      b.forRange(0, select(hasRows, b.arg32(plan.rowWords), 0), {&visited, &firstWord},
+                 [&](const Expr &word) {
+                   Expr bits = b.load(plan.classWord(b, base + mine, word), live, b.i32(0));
+                   firstWord = select(equal(visited, 0), word, firstWord);
+                   visited = visited + emit<math::CtPopOp>(bits & Plan::kVisitedBits);
+                 });
+      b.write(visited, lengths, mine);
+      b.meet(0, kWarps);
+
+      Expr rank = mine * 0;
+      b.forRange(0, select(hasRows, count, 0), {&rank}, [&](const Expr &other) {
+        rank = rank + (b.read(lengths, other) + (other < mine).i32() > visited).i32();
+      });
+      b.store(first + mine, plan.orderField(b, base + rank, Plan::kRow), live);
+      b.store(visited, plan.orderField(b, base + rank, Plan::kVisitedTiles), live);
+      b.store(firstWord, plan.orderField(b, base + rank, Plan::kFirstWord), live);
+      b.store(first + rank, plan.orderField(b, base + mine, Plan::kRank), live);
+
+      Expr counter = b.arg64(host[Quantity::WorkspaceAddress]);
+      b.store(b.i32(0), counter, unequal(counter, 0) & equal(b.blockId() + warp, 0));
+    });
+    finish(b, plan.tables() * windows);
+  }
+};
+
+} // namespace
+
+void addPlanKernels(ModuleOp module, StringRef prefix, const Program &program, const Program *audit,
+                    const Plan &plan, Formulas &host, std::vector<Kernel> &kernels) {
+  PlanKernels(module, prefix, program, audit, plan, host, kernels).addAll();
+}
+
+Kernel buildResetKernel(ModuleOp module, const Host &isNeeded, Formulas &host) {
+  KernelBuilder b(module, "reset_tickets", host);
+  b.role("counter", 1, 1, std::nullopt, [&](const Expr &) {
+    tile::StartNextKernelOp::create(b);
+    b.store(b.i32(0), b.arg64(host[Quantity::WorkspaceAddress]), true);
+  });
+  return b.finish(Kernel::Stage::Attention, host[Quantity::PlanIsGiven] * isNeeded, false);
+}
+
+} // namespace attnc

@@ -1,0 +1,221 @@
+#include "lowering/schedule/work/Work.h"
+
+namespace attnc {
+
+SmallVector<Expr *> WorkItem::fields(bool isListed) {
+  Extent &q = sequence.q, &kv = sequence.kv;
+  SmallVector<Expr *> all = {&tiles,     &firstRow, &rows,      &head,           &heads,
+                             &kvHead,    &planRow,  &firstWord, &sequence.index, &q.start,
+                             &q.length,  &q.offset, &q.whole,   &kv.start,       &kv.length,
+                             &kv.offset, &kv.whole, &part,      &skipped,        &isLast};
+  if (isListed)
+    all.append({&rowBits, &firstPartial});
+  return all;
+}
+
+void WorkItem::write(KernelBuilder &b, Value words, const Expr &slot) const {
+  WorkItem copy = *this;
+  for (auto [index, field] : llvm::enumerate(copy.fields(true)))
+    if (!field->isNull())
+      b.write(*field, words, slot * kWords + index);
+}
+
+WorkItem WorkItem::read(KernelBuilder &b, Value words, const Expr &slot, bool isListed) {
+  WorkItem item;
+  for (auto [index, field] : llvm::enumerate(item.fields(isListed)))
+    *field = b.read(words, slot * kWords + index);
+  return item;
+}
+
+void WorkItem::takeRun(const Expr &run, const Expr &splits) {
+  Expr each = tiles / splits, longer = tiles - each * splits;
+  skipped = each * run + min(run, longer);
+  tiles = each + (run < longer).i32();
+}
+
+WorkOrder::WorkOrder(const Plan &plan, Formulas &host, const Host &columnsPerSequence)
+    : plan(plan), columnsPerSequence(columnsPerSequence),
+      columns(columnsPerSequence * (plan.outer.storage.packed ? 1 : host[Quantity::Batch])) {
+  items = columns * plan.rows;
+  takesWaves = host[Quantity::Multiprocessors] < items;
+
+  // Going column by column keeps what one head streams in L2 while all its rows pass. Only the end
+  // needs balancing, so just enough columns for a few waves go longest first together.
+  constexpr int64_t kTailWaves = 2;
+  tailColumns = plan.isNeeded
+                    ? min(columns, ceilDiv(host[Quantity::Multiprocessors] * kTailWaves, plan.rows))
+                    : 0;
+}
+
+WorkOrder::Place WorkOrder::place(KernelBuilder &b, const Expr &ticket) const {
+  Expr rows = b.arg32(plan.rows), column = ticket / rows, rank = ticket % rows;
+  if (plan.isNeeded) {
+    Expr inTail = ticket - b.arg32((columns - tailColumns) * plan.rows),
+         width = b.arg32(tailColumns);
+    column = select(inTail < 0, column, b.arg32(columns - tailColumns) + inTail % width);
+    rank = select(inTail < 0, rank, inTail / width);
+  }
+  return {column / b.arg32(columnsPerSequence), column % b.arg32(columnsPerSequence), rank};
+}
+
+WorkItem WorkOrder::item(KernelBuilder &b, const Place &place, const Expr &head,
+                         const Expr &known) const {
+  const auto &[sequence, column, rank] = place;
+  Expr rows = b.arg32(plan.rows);
+  WorkItem item;
+  item.head = head;
+  // Everything read from the plan is clamped, since the caller's may be stale.
+  Expr slot = rank, visited = b.i32(INT32_MAX);
+  if (plan.isNeeded) {
+    Expr table = plan.tableOf(b, sequence, item.head) * rows;
+    auto entry = [&](Plan::OrderField field) {
+      return b.load(plan.orderField(b, table + rank, field), true, b.i32(0));
+    };
+    slot = known.isNull() ? clamp(entry(Plan::kRow), 0, rows - 1) : known;
+    visited = entry(Plan::kVisitedTiles);
+    item.firstWord = clamp(entry(Plan::kFirstWord), 0, b.arg32(plan.rowWords - 1));
+    item.planRow = table + slot;
+  }
+  Tiling::Tile tile = plan.outer.locate(b, sequence, slot);
+  item.sequence = tile.sequence;
+  item.firstRow = tile.firstRow;
+  item.rows = tile.rows;
+  Expr most = ceilDiv(tile.sequence.along(plan.inner.axis).length, plan.inner.block);
+  item.tiles = select(tile.rows > 0, clamp(visited, 0, most), 0);
+  return item;
+}
+
+Expr WorkOrder::rankFor(KernelBuilder &b, const Place &place, const WorkItem &item,
+                        const Expr &head) const {
+  if (!plan.isNeeded)
+    return place.rank;
+  Expr rows = b.arg32(plan.rows),
+       row = plan.tableOf(b, place.sequence, head) * rows + item.planRow % rows;
+  return clamp(
+      b.load(plan.orderField(b, row, Plan::kRank), b.arg32(plan.headTables) > 1, place.rank), 0,
+      rows - 1);
+}
+
+WorkItem WorkOrder::forHead(KernelBuilder &b, const Place &place, WorkItem item,
+                            const Expr &head) const {
+  if (plan.isNeeded) {
+    b.when(b.arg32(plan.headTables) > 1, {&item.tiles, &item.planRow, &item.firstWord}, [&] {
+      WorkItem other = itemInSlot(b, place.sequence, head, item.planRow % b.arg32(plan.rows));
+      item.tiles = other.tiles;
+      item.planRow = other.planRow;
+      item.firstWord = other.firstWord;
+    });
+  }
+  item.head = head;
+  return item;
+}
+
+WorkItem WorkOrder::itemInSlot(KernelBuilder &b, const Expr &sequence, const Expr &head,
+                               const Expr &slot) const {
+  Expr rank = slot, rows = b.arg32(plan.rows);
+  if (plan.isNeeded)
+    rank =
+        clamp(b.load(plan.orderField(b, plan.tableOf(b, sequence, head) * rows + slot, Plan::kRank),
+                     true, b.i32(0)),
+              0, rows - 1);
+  return item(b, {sequence, {}, rank}, head, slot);
+}
+
+Expr WorkOrder::nextTicket(KernelBuilder &b, const Expr &ticket, const Host &blocks,
+                           const Host &counter) const {
+  // Items without a plan are all alike, and need no counter.
+  return (plan.isNeeded ? Expr(b, tile::TakeTicketOp::create(b, b.arg64(counter))) : ticket) +
+         b.arg32(blocks);
+}
+
+void WorkOrder::require(Variant &variant, Formulas &host) const {
+  variant.requirements.push_back({items.in(host), int64_t{1} << 30,
+                                  plan.outer.axis == attn::Axis::Q
+                                      ? "tiles of queries; the limit is 2^30"
+                                      : "tiles of keys; the limit is 2^30"});
+}
+
+HeadPacking::HeadPacking(const Plan &plan, Formulas &host, bool isAllowed, int64_t slices)
+    : isAllowed(isAllowed), slices(slices), group(groupSize(host)) {
+  Host qLen = host[Quantity::QLen];
+  // One copy must bring in whole heads for a warpgroup.
+  Host shares =
+      isAllowed
+          ? (1 < group) *
+                (qLen < std::min(tile::kMmaRows, static_cast<int64_t>(
+                                                     llvm::bit_floor<uint64_t>(plan.outer.block))) +
+                            1) *
+                (plan.headTables < 2)
+          : 0;
+  rowBits = select(shares, ceilLog2(qLen), kAllRows);
+  headsPerTile = max(plan.outer.block / (1 << rowBits), 1);
+  tilesPerGroup = ceilDiv(group, headsPerTile);
+  columnsPerSequence = host[Quantity::KvHeads] * tilesPerGroup * slices;
+}
+
+WorkItem HeadPacking::item(KernelBuilder &b, const WorkOrder &order, const Expr &ticket) const {
+  WorkOrder::Place place = order.place(b, ticket);
+  Expr column = place.column / slices;
+  Expr firstInGroup = column % b.arg32(tilesPerGroup) * b.arg32(headsPerTile);
+  Expr kvHead = column / b.arg32(tilesPerGroup);
+  Expr heads = min(b.arg32(headsPerTile), b.arg32(group) - firstInGroup);
+  WorkItem item = order.item(b, place, kvHead * b.arg32(group) + firstInGroup);
+  item.kvHead = kvHead;
+  item.heads = heads;
+  if (slices > 1)
+    item.part = place.column % slices;
+  return item;
+}
+
+std::pair<Expr, Expr> HeadPacking::splitRow(KernelBuilder &b, const WorkItem &item,
+                                            const Expr &tileRow) const {
+  if (!isAllowed)
+    return {item.head, item.firstRow + tileRow};
+  bool isListed = !item.rowBits.isNull();
+  Expr bits = isListed ? item.rowBits : b.arg32(rowBits);
+  Expr lastRow = isListed ? (1 << bits) - 1 : b.arg32((1 << rowBits) - 1);
+  return {item.head + (tileRow >> bits), item.firstRow + (tileRow & lastRow)};
+}
+
+Rows HeadPacking::rowsOf(KernelBuilder &b, const Expr &team, const Site &site, const WorkItem &item,
+                         const Expr &first, int64_t count) const {
+  Rows rows = Rows::of(b, team, site, item.firstRow + first, count);
+  auto [head, row] = splitRow(b, item, first + b.rows(count));
+  rows.head = head;
+  rows.position = clampPosition(item.sequence.q.offset + row);
+  rows.isReal = (row < item.sequence.q.length) & (head < item.head + item.heads);
+  return rows;
+}
+
+TileCursor::TileCursor(KernelBuilder &b, const Plan &plan, const WorkItem &item)
+    : b(b), plan(plan) {
+  if (!plan.isNeeded)
+    return;
+  row = item.planRow;
+  word = item.firstWord - 1;
+  bits = b.i32(0);
+}
+
+TileCursor::Tile TileCursor::next(const Expr &step) {
+  if (!plan.isNeeded)
+    return {step, b.boolean(false)};
+  b.whileLoop(
+      state(),
+      [&] { return equal(bits & Plan::kVisitedBits, 0) & (word < b.arg32(plan.rowWords - 1)); },
+      [&] {
+        word = word + 1;
+        bits = b.load(plan.classWord(b, row, word), true, b.i32(0));
+      });
+  // A plan that runs out early repeats its last tile.
+  Expr bit = emit<math::CountTrailingZerosOp>((bits & Plan::kVisitedBits) | (1 << 30));
+  Tile tile{word * Plan::kTilesPerWord + bit / 2, unequal((bits >> bit) & 2, 0)};
+  bits = bits & ~(3 << bit);
+  return tile;
+}
+
+void TileCursor::skip(const Expr &count) {
+  if (plan.isNeeded)
+    b.forRange(0, count, state(), [&](const Expr &step) { next(step); });
+}
+
+} // namespace attnc

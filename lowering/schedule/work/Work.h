@@ -1,0 +1,129 @@
+// Units of work, and their way from the plan to the warps that do them.
+#ifndef ATTNC_LOWERING_SCHEDULE_WORK_WORK_H
+#define ATTNC_LOWERING_SCHEDULE_WORK_WORK_H
+
+#include "lowering/schedule/program/Pairs.h"
+#include "lowering/schedule/work/Plan.h"
+
+namespace attnc {
+
+/// One tile of rows, against the tiles of columns that it sees. Rows are queries or keys.
+struct WorkItem {
+  Sequence sequence;
+  /// Counted from the sequence's first row.
+  Expr firstRow, rows;
+  /// The query heads in the tile: several only when queries are short.
+  Expr head, heads, kvHead;
+  /// The tiles to visit, the plan's row that lists them, and that row's first useful word.
+  Expr tiles, planRow, firstWord;
+  /// Where work is split or sliced: which part this is, and the listed tiles that come before its
+  /// own.
+  Expr part, skipped;
+  /// 1 unless the next item is another head's on the same rows.
+  Expr isLast;
+  /// From a WorkList only: its own HeadPacking::rowBits, and the first row of its split in the
+  /// Partials, or -1 if its results are final.
+  Expr rowBits, firstPartial;
+
+  /// Narrows it to one of `splits` nearly equal runs of its tiles.
+  void takeRun(const Expr &run, const Expr &splits);
+  /// To the run of its `part`. The parts rotate, for heads with few tiles each.
+  void split(const Expr &splits) { takeRun((part + head) % splits, splits); }
+
+  /// A multiple of 4, for vector loads.
+  static constexpr int64_t kWords = 24;
+  void write(KernelBuilder &b, Value words, const Expr &slot) const;
+  /// Fields that end up unused cost nothing.
+  static WorkItem read(KernelBuilder &b, Value words, const Expr &slot, bool isListed = false);
+
+private:
+  SmallVector<Expr *> fields(bool isListed);
+};
+
+/// Numbers the items of a call in the order in which they are handed out. A column is all the rows
+/// of one sequence, or of the packed batch, for one head or some such share of the work.
+class WorkOrder {
+public:
+  WorkOrder(const Plan &plan, Formulas &host, const Host &columnsPerSequence);
+
+  Host items;
+  /// 1 if some block may take a second item, else 0.
+  Host takesWaves;
+
+  struct Place {
+    /// The column counts within the sequence, and the rank from the longest row.
+    Expr sequence, column, rank;
+  };
+  Place place(KernelBuilder &b, const Expr &ticket) const;
+  /// Leaves `heads`, `kvHead` and the fields of split work null. A `known` slot overrides the
+  /// plan's.
+  WorkItem item(KernelBuilder &b, const Place &place, const Expr &head,
+                const Expr &known = {}) const;
+  /// The rank of an item's rows among those of another head.
+  Expr rankFor(KernelBuilder &b, const Place &place, const WorkItem &item, const Expr &head) const;
+  /// The same rows for another head, whose tiles may differ.
+  WorkItem forHead(KernelBuilder &b, const Place &place, WorkItem item, const Expr &head) const;
+  /// The item of the rows in a slot of the plan's outer tiling.
+  WorkItem itemInSlot(KernelBuilder &b, const Expr &sequence, const Expr &head,
+                      const Expr &slot) const;
+  /// `counter` is the address of an i32 that started as 0.
+  Expr nextTicket(KernelBuilder &b, const Expr &ticket, const Host &blocks,
+                  const Host &counter) const;
+  void require(Variant &variant, Formulas &host) const;
+
+private:
+  const Plan &plan;
+  Host columnsPerSequence, columns, tailColumns;
+};
+
+/// Query heads of one key head share a tile when queries are short.
+class HeadPacking {
+public:
+  /// Each tile is an item for each of `slices`.
+  HeadPacking(const Plan &plan, Formulas &host, bool isAllowed, int64_t slices);
+
+  /// Row r of a tile is query r % 2^rowBits of head r / 2^rowBits.
+  Host rowBits;
+  static constexpr int64_t kAllRows = 30;
+  Host columnsPerSequence;
+
+  WorkItem item(KernelBuilder &b, const WorkOrder &order, const Expr &ticket) const;
+  /// The head of a tile's row, and its row in the sequence.
+  std::pair<Expr, Expr> splitRow(KernelBuilder &b, const WorkItem &item, const Expr &tileRow) const;
+  /// `count` of a tile's rows, from `first` on.
+  Rows rowsOf(KernelBuilder &b, const Expr &team, const Site &site, const WorkItem &item,
+              const Expr &first, int64_t count) const;
+
+private:
+  bool isAllowed;
+  int64_t slices;
+  Host group, headsPerTile, tilesPerGroup;
+};
+
+/// The query heads of one key head.
+inline Host groupSize(Formulas &host) {
+  return max(host[Quantity::Heads] / host[Quantity::KvHeads], 1);
+}
+
+/// Walks the tiles that an item visits.
+class TileCursor {
+public:
+  TileCursor(KernelBuilder &b, const Plan &plan, const WorkItem &item);
+
+  struct Tile {
+    Expr index, isPartial;
+  };
+  /// `step` counts the tiles so far, skipped ones too.
+  Tile next(const Expr &step);
+  void skip(const Expr &count);
+  SmallVector<Expr *> state() { return {&word, &bits}; }
+
+private:
+  KernelBuilder &b;
+  const Plan &plan;
+  Expr row, word, bits;
+};
+
+} // namespace attnc
+
+#endif

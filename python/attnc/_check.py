@@ -1,0 +1,95 @@
+"""The accuracy report."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from attnc import _capi
+from attnc._arrays import NumpyArrays, is_torch
+from attnc._capi import Error
+from attnc._options import lacks_seed
+from attnc._program import Attention
+from attnc._results import LEARNED
+
+
+@dataclass(frozen=True)
+class Report:
+    """Prints as `attnc check` does, and is true if the check passed."""
+
+    text: str
+    fields: dict[str, Any]
+    """Those of `attnc check --json`, which indexing gives too."""
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.fields["passed"])
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __getitem__(self, name: str) -> Any:
+        return self.fields[name]
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def check(
+    attend: Attention,
+    q: Any,
+    k: Any,
+    v: Any,
+    /,
+    *,
+    against: Any = None,
+    rows: int | None = None,
+    dout: Any = None,
+    grad: Iterable[str] = (),
+    **keywords: Any,
+) -> Report:
+    """Runs a call where its inputs are, and measures its errors against fp64 on the CPU.
+
+    `against` is another kernel's output, to be judged instead. `rows` is about how many to check.
+    With `dout` the gradients are checked too, also those of the parameters that `grad` names.
+    """
+    if not isinstance(attend, Attention):
+        raise Error(f"check takes a program from attnc.load or attnc.compile, not {type(attend)}")
+    if rows is not None and not 0 < rows < 2**63:
+        raise Error(f"rows must be positive, not {rows}")
+    if against is not None and dout is not None:
+        raise Error("against judges an output alone, and takes no dout")
+    q, k, v = (x.detach() if is_torch(x) else x for x in (q, k, v))
+    if lacks_seed(attend._arguments(keywords)):
+        keywords["dropout_seed"] = 0
+    learned = None if dout is None else (grad,) if isinstance(grad, str) else tuple(grad)
+
+    host = NumpyArrays()
+    arguments = attend._arguments(keywords)
+    call, kernel = attend._prepare(host, arguments, learned, q=q, k=k, v=v)
+    places = call.add_results("f64", "f64" if against is None else None)
+    results = {"out": against}
+    if against is None:
+        results = attend._run((q, k, v), arguments, True, learned, None)[0]
+    if learned is not None:
+        call.add_backward_inputs(dout=dout)
+        places |= call.add_gradients("f64", kernel.learned_with(learned), "f64", {})
+        inputs = q, k, v, results["out"], results["lse"], dout
+        results |= attend._run(inputs, arguments, True, learned, None)[0]
+    for name, place in places.items():
+        result = host.convert(results[name], "f64", name.removeprefix(LEARNED))
+        if result.shape != place.shape:
+            raise Error(f"against has shape {list(result.shape)}, not {list(place.shape)}")
+        place[...] = result
+
+    options = _capi.JudgeOptions(
+        head_dim=call.head_dim,
+        v_head_dim=call.v_head_dim,
+        rows=rows or 0,
+        foreign=against is not None,
+    )
+    judge, verdict = _capi.Handle("judge", "judge_create", kernel.bundle, options), _capi.Verdict()
+    _capi.call("judge_expect", judge, call.raw)
+    _capi.call("judge_add", judge, call.raw)
+    _capi.call("judge_finish", judge, verdict)
+    return Report(verdict.text.decode(), json.loads(verdict.json))

@@ -1,0 +1,11 @@
+"""Importing this lets transformers' models take `attn_implementation="attnc"`."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from attnc.transformers._layer import attention
+from attnc.transformers._mask import make_mask
+
+__all__: list[str] = []
+
+AttentionInterface.register("attnc", attention)
+AttentionMaskInterface.register("attnc", make_mask)

@@ -1,0 +1,40 @@
+"""A layer whose mask was made under torch.compile, where the tracer cannot run.
+
+As for attnc.flex, Dynamo turns the mask function into a graph, and an operator traces that.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.variables import higher_order_ops
+
+from attnc import _ops
+from attnc.transformers._mask import trace_mask
+
+
+class _Layer(torch._ops.HigherOrderOperator):  # type: ignore[misc, unused-ignore]
+    def __call__(self, *operands: Any) -> Any:  # type: ignore[override, unused-ignore]
+        """Takes the operands of PyTorch's FlexAttention operator, with attnc's call as options."""
+        q, k, v, _, (graph,), _, (source, bindings, options), _, captured = operands
+        mask, of_mask = trace_mask(lambda *positions: graph(*positions, *captured), q.device)
+        bind = {**of_mask, **bindings}
+        return _ops.attend(mask + source, q, k, v, return_lse=True, bind=bind, **options)
+
+
+_operator = _Layer("attnc_transformers_layer")  # type: ignore[no-untyped-call, unused-ignore]
+higher_order_ops._hop_name_to_variable_class[_operator.__name__] = (
+    higher_order_ops.FlexAttentionHigherOrderVariable
+)
+
+
+def attend(
+    visible: Callable[..., Any],
+    source: str,
+    qkv: tuple[torch.Tensor, ...],
+    bindings: dict[str, Any],
+    options: dict[str, Any],
+) -> Any:
+    """`source` lacks only the model's mask, which is `visible`."""
+    call = source, bindings, options
+    return _operator(*qkv, lambda s, b, h, q, kv: s, (visible,), None, call)[0]

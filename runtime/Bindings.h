@@ -1,0 +1,25 @@
+// The part of a call that names the program's own parameters.
+#ifndef ATTNC_RUNTIME_BINDINGS_H
+#define ATTNC_RUNTIME_BINDINGS_H
+
+#include "runtime/Call.h"
+
+namespace attnc {
+
+struct BindingRules {
+  Call::Purpose purpose;
+  bool isBackward;
+  /// The least sizes of `q_len` and `kv_len`.
+  int64_t wholeQ, wholeKv;
+};
+
+/// Fills `call.parameters`, after the matrices and lengths have been read.
+void readBindings(Call &call, const std::vector<Parameter> &declared, const attnc_call &raw,
+                  const BindingRules &rules);
+/// Then `call.gradients`, which must be in `dtype`.
+void readLearnedGradients(Call &call, const std::vector<Parameter> &declared, const attnc_call &raw,
+                          int32_t dtype);
+
+} // namespace attnc
+
+#endif

@@ -1,0 +1,225 @@
+#include "simulator/Judge.h"
+
+#include "runtime/Dtype.h"
+#include "runtime/Error.h"
+#include "simulator/RowFunction.h"
+
+#include <random>
+
+namespace attnc::sim {
+namespace {
+
+double doubleAt(int64_t address) { return loadAs<double>(pointerTo(address)); }
+
+/// Visits them in order.
+void forEachRow(const Call &call, function_ref<void(const RowPlace &, bool isAtEnd)> visit) {
+  int64_t batch = call[Quantity::Batch], next = 0;
+  for (int64_t b = 0; b <= batch; ++b) {
+    Extent rows = b < batch ? Sequence(call, b).q : Extent{next};
+    if (b == batch && call[Role::QStarts].given)
+      rows.length = call[Role::Q].sizes[2] - next;
+    next = rows.start + rows.length;
+    for (int64_t head = 0; head < call[Quantity::Heads]; ++head)
+      for (int64_t row = rows.start; row < next; ++row)
+        visit({b, head, row}, row == rows.start || row == next - 1);
+  }
+}
+
+int64_t rowsOf(const Operand &matrix) {
+  return matrix.sizes[0] * matrix.sizes[1] * matrix.sizes[2];
+}
+
+/// Random rows, with an eighth as many again from the ends of sequences, where kernels go wrong.
+std::vector<RowPlace> sampleOf(const Call &call, int64_t wanted) {
+  auto share = [&](int64_t count) {
+    return static_cast<double>(wanted) / static_cast<double>(count);
+  };
+  double ofAll = share(rowsOf(call[Role::Q])),
+         ofEnds = ofAll + share(16 * call[Quantity::Batch] * call[Quantity::Heads]);
+  std::mt19937_64 generator(1); // NOLINT(bugprone-random-generator-seed): a check must repeat.
+  std::vector<RowPlace> places;
+  forEachRow(call, [&](const RowPlace &place, bool isAtEnd) {
+    if (std::uniform_real_distribution()(generator) < (isAtEnd ? ofEnds : ofAll) || places.empty())
+      places.push_back(place);
+  });
+  return places;
+}
+
+std::vector<Operand *> gradientsOf(Call &call) {
+  std::vector<Operand *> all = {&call[Role::DQ], &call[Role::DK], &call[Role::DV]};
+  for (Operand &gradient : call.gradients)
+    if (gradient.given)
+      all.push_back(&gradient);
+  return all;
+}
+
+/// The passes that a call asks for.
+struct Passes {
+  Passes(const Bundle &bundle, const attnc_call *raw)
+      : forward(bundle, raw, Call::Purpose::Reference) {
+    if (readStruct(raw, "call").dout)
+      backward = std::make_unique<Call>(bundle, raw, Call::Purpose::Reference, Direction::Backward);
+  }
+  std::vector<std::array<int64_t, 4>> shapes() const {
+    std::vector all = {forward[Role::Out].sizes};
+    for (const Operand *gradient : backward ? gradientsOf(*backward) : std::vector<Operand *>())
+      all.push_back(gradient->sizes);
+    return all;
+  }
+
+  Call forward;
+  std::unique_ptr<Call> backward;
+};
+
+} // namespace
+
+Judge::Judge(ModuleOp program, const Bundle &bundle, const attnc_judge_options &given)
+    : program(program), bundle(bundle), options(given) {
+  require(options.rows >= 0, "rows cannot be negative");
+  for (auto [size, padded] : {std::pair(&options.head_dim, bundle.problem.headDim),
+                              {&options.v_head_dim, bundle.problem.vHeadDim}}) {
+    require(*size >= 0 && *size <= padded, "a head size of ", *size, " is not within the bundle's ",
+            padded);
+    *size = *size ? *size : padded;
+  }
+}
+
+Judge::Rows Judge::compute(const Call &call, std::vector<RowPlace> places) const {
+  Rows rows{std::move(places)};
+  int32_t last = bundle.problem.quantize ? ATTNC_REFERENCE_QUANTIZED_PLAIN : ATTNC_REFERENCE_PLAIN;
+  for (int32_t kind = 0; kind <= last; ++kind)
+    rows.results.push_back(referenceRows(program, bundle, call, kind, rows.places));
+  return rows;
+}
+
+void Judge::expect(const attnc_call *raw) {
+  constexpr int64_t kMostProducts = int64_t{1} << 33, kFewestRows = 64;
+  shapes.clear();
+  Passes passes(bundle, raw);
+  const Call &call = passes.forward;
+  int64_t perRow = std::max<int64_t>(call[Quantity::KvLen], 1) *
+                   (bundle.problem.headDim + bundle.problem.vHeadDim);
+  int64_t wanted = options.rows ? options.rows : std::max(kMostProducts / perRow, kFewestRows);
+  sample = compute(call, sampleOf(call, passes.backward ? INT64_MAX : wanted));
+
+  gradients.assign(passes.backward ? ATTNC_REFERENCE_PLAIN + 1 : 0, {});
+  for (auto [kind, tensors] : llvm::enumerate(gradients)) {
+    for (Operand *tensor : gradientsOf(*passes.backward)) {
+      auto [n0, n1, n2, n3] = tensor->sizes;
+      tensor->address = addressOf(tensors.emplace_back(n0 * n1 * n2 * n3).data());
+      tensor->strides = {8 * n1 * n2 * n3, 8 * n2 * n3, 8 * n3, 8};
+      // A packed batch has one entry for all its sequences.
+      tensor->strides[0] *= n0 > 1 ? 1 : 0;
+    }
+    computeReference(program, bundle, *passes.backward, Direction::Backward,
+                     static_cast<int32_t>(kind));
+  }
+  shapes = passes.shapes();
+}
+
+Findings::Result &Judge::resultNamed(const std::string &name,
+                                     const std::array<const char *, 4> &dimensions, double factor) {
+  auto found = std::ranges::find(findings.results, name, &Findings::Result::name);
+  if (found != findings.results.end())
+    return *found;
+  bool isLse = name == "lse";
+  Accuracy rule{!isLse, bundle.problem.dtype == ATTNC_F32 && !isLse ? 0 : factor};
+  return findings.results.emplace_back(name, dimensions, rule, rule);
+}
+
+void Judge::record(Findings::Result &result, double value, const Errors::Index &index,
+                   function_ref<double(int32_t)> reference) const {
+  double truth = reference(ATTNC_REFERENCE_TRUTH), plain = reference(ATTNC_REFERENCE_PLAIN);
+  result.total.add(value, plain, truth, index);
+  if (bundle.problem.quantize) {
+    double quantised = reference(ATTNC_REFERENCE_QUANTIZED);
+    result.quantising.add(quantised, truth);
+    plain = reference(ATTNC_REFERENCE_QUANTIZED_PLAIN);
+    truth = options.foreign ? truth : quantised;
+  }
+  result.judged.add(value, plain, truth, index);
+}
+
+void Judge::addRows(const Call &call, const Rows &rows) {
+  const char *batch = bundle.problem.packed ? nullptr : "batch";
+  Findings::Result &output = resultNamed("output", {batch, "head", "row", "column"}, 2);
+  for (auto [i, place] : llvm::enumerate(rows.places)) {
+    auto [b, head, row] = place;
+    for (int64_t j = 0; j < options.v_head_dim; ++j)
+      record(output, doubleAt(call[Role::Out].at(b, head, row, j)), {b, head, row, j},
+             [&](int32_t kind) { return rows.results[kind][i].output[j]; });
+    const RowResult &truth = rows.results[ATTNC_REFERENCE_TRUTH][i];
+    findings.hasNan |= llvm::any_of(truth.output, [](double x) { return std::isnan(x); });
+    if (truth.largestWeight > 0) {
+      findings.largestScores += truth.largestScore;
+      findings.largestWeights += truth.largestWeight;
+      ++findings.liveRows;
+    }
+  }
+  findings.checkedRows += std::ssize(rows.places);
+  if (!call[Role::Lse].given)
+    return;
+  Findings::Result &lse = resultNamed("lse", {batch, "head", "row"}, 2);
+  for (auto [i, place] : llvm::enumerate(rows.places))
+    record(lse, doubleAt(call[Role::Lse].at(place.sequence, place.head, place.row)),
+           {place.sequence, place.head, place.row},
+           [&](int32_t kind) { return rows.results[kind][i].lse; });
+}
+
+void Judge::addGradients(Call &call) {
+  constexpr size_t kMatrices = 3;
+  for (auto [which, tensor] : llvm::enumerate(gradientsOf(call))) {
+    std::array<const char *, 4> dimensions = {bundle.problem.packed ? nullptr : "batch", "head",
+                                              "row", "column"};
+    auto [n0, n1, n2, n3] = tensor->sizes;
+    int64_t width = which < kMatrices
+                        ? (tensor == &call[Role::DV] ? options.v_head_dim : options.head_dim)
+                        : n3;
+    if (which >= kMatrices) {
+      dimensions = {"i", "j", "k", "l"};
+      std::fill(dimensions.begin() +
+                    std::ssize(bundle.parameters[tensor - call.gradients.data()].sizes),
+                dimensions.end(), nullptr);
+    }
+    Findings::Result &result =
+        resultNamed(concat(which < kMatrices ? "" : "d", tensor->name), dimensions, 3);
+    for (int64_t i = 0; i < n0 * n1 * n2; ++i) {
+      for (int64_t j = 0; j < width; ++j) {
+        Errors::Index at = {i / (n1 * n2), i / n2 % n1, i % n2, j};
+        record(result, doubleAt(tensor->at(at[0], at[1], at[2], j)), at,
+               [&](int32_t kind) { return gradients[kind][which][i * n3 + j]; });
+      }
+    }
+  }
+}
+
+void Judge::add(const attnc_call *raw) {
+  Passes passes(bundle, raw);
+  const Call &call = passes.forward;
+  require(passes.shapes() == shapes, "the results are not those of the call that was expected");
+  findings.isQuantised = bundle.problem.quantize != ATTNC_QUANTIZE_NONE;
+  findings.isForeign = options.foreign != 0;
+  findings.scale = call.scale;
+  findings.headDim = options.head_dim;
+  findings.rows += rowsOf(call[Role::Q]);
+  addRows(call, sample);
+
+  // Outside the sample, rows that are not finite are worth a reference of their own.
+  constexpr size_t kMostSuspects = 64;
+  std::vector<RowPlace> suspects;
+  forEachRow(call, [&](const RowPlace &place, bool) {
+    bool isFinite = true;
+    for (int64_t j = 0; j < options.v_head_dim; ++j)
+      isFinite &=
+          std::isfinite(doubleAt(call[Role::Out].at(place.sequence, place.head, place.row, j)));
+    if (!isFinite && suspects.size() < kMostSuspects &&
+        !std::ranges::binary_search(sample.places, place))
+      suspects.push_back(place);
+  });
+  if (!suspects.empty())
+    addRows(call, compute(call, suspects));
+  if (passes.backward)
+    addGradients(*passes.backward);
+}
+
+} // namespace attnc::sim

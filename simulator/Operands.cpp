@@ -1,0 +1,130 @@
+#include "simulator/Operands.h"
+
+#include "runtime/Dtype.h"
+
+#include <numeric>
+
+namespace attnc::sim {
+
+double dot(const float *x, const float *y, int64_t size) {
+  // Head sizes are multiples of 8, and separate sums can be computed side by side.
+  std::array<double, 8> sums{};
+  for (int64_t i = 0; i < size; i += 8)
+    for (int64_t lane = 0; lane < 8; ++lane)
+      sums[lane] += double{x[i + lane]} * y[i + lane];
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+Matrix::Matrix(const Operand &tensor, const Operand *pageTable)
+    : sizes(tensor.sizes), pageTable(pageTable), zeros(sizes[3]) {
+  elements.reserve(rows() * sizes[3]);
+  for (int64_t b = 0; b < sizes[0]; ++b)
+    for (int64_t h = 0; h < sizes[1]; ++h)
+      for (int64_t row = 0; row < sizes[2]; ++row)
+        for (int64_t i = 0; i < sizes[3]; ++i)
+          elements.push_back(
+              static_cast<float>(loadFloat(tensor.dtype, pointerTo(tensor.at(b, h, row, i)))));
+}
+
+const float *Matrix::row(int64_t b, int64_t h, int64_t row) const {
+  if (pageTable) {
+    b = loadAs<int32_t>(pointerTo(pageTable->at(b, row / sizes[2])));
+    row %= sizes[2];
+    if (b < 0 || b >= sizes[0])
+      return zeros.data();
+  }
+  return &elements[indexOf(b, h, row) * sizes[3]];
+}
+
+Matrices::Matrices(const Problem &problem, const Call &call, bool quantises)
+    : queries(call[Role::Q]), keys(call[Role::K], problem.paged ? &call[Role::PageTable] : nullptr),
+      values(call[Role::V], problem.paged ? &call[Role::PageTable] : nullptr),
+      group(call[Quantity::Heads] / std::max<int64_t>(call[Quantity::KvHeads], 1)), call(call) {
+  if (!quantises || !problem.quantize)
+    return;
+  meanTerms.resize(queries.rows());
+  for (int64_t b = 0; b < call[Quantity::Batch]; ++b) {
+    for (int64_t kvHead = 0; kvHead < call[Quantity::KvHeads]; ++kvHead) {
+      quantiseProducts({call, b}, kvHead);
+      if (problem.quantize == ATTNC_QUANTIZE_FP8 && problem.kvDtype != ATTNC_E4M3)
+        quantiseValues({call, b}, kvHead);
+    }
+  }
+}
+
+float Matrices::scaleOf(Role role, const Sequence &sequence, int64_t head) const {
+  const Operand &scale = call[role];
+  if (scale.address)
+    return loadAs<float>(pointerTo(scale.at(sequence.index, head)));
+  return scale.given ? std::bit_cast<float>(static_cast<int32_t>(scale.number)) : 1;
+}
+
+std::vector<double> Matrices::products(const Row &row) const {
+  const Sequence &sequence = row.sequence;
+  double factor = 1, term = 0;
+  if (meanTerms.empty())
+    factor = double{scaleOf(Role::QScale, sequence, row.head)} *
+             scaleOf(Role::KScale, sequence, row.head / group);
+  else
+    term = meanTerms[queries.indexOf(sequence.index, row.head, sequence.q.start + row.query)];
+  std::vector<double> all(row.keys.size());
+  for (int64_t i = 0; i < std::ssize(all); ++i)
+    all[i] =
+        dot(ofQuery(queries, row), ofKey(keys, row, i), call[Role::Q].sizes[3]) * factor + term;
+  return all;
+}
+
+// The arithmetic before each rounding is in f32, as in the kernels, so that ties go the same way.
+static void roundToInt8(MutableArrayRef<float> row) {
+  constexpr float kLargest = kLargestInt8;
+  float range = kLeastRange;
+  for (float x : row)
+    range = std::fmax(range, std::abs(x));
+  for (float &x : row)
+    x = static_cast<float>(std::nearbyint(double{x} * (kLargest / range))) * (range / kLargest);
+}
+
+void Matrices::quantiseProducts(const Sequence &sequence, int64_t kvHead) {
+  auto key = [&](int64_t i) {
+    return keys.changeRow(sequence.index, kvHead, sequence.kv.start + i);
+  };
+  int64_t width = call[Role::K].sizes[3], length = sequence.kv.length;
+  std::vector<double> sums(width);
+  for (int64_t i = 0; i < length; ++i)
+    std::ranges::transform(sums, key(i), sums.begin(), std::plus());
+  std::vector<float> mean(width);
+  llvm::transform(sums, mean.begin(), [&](double sum) {
+    return static_cast<float>(sum / static_cast<double>(std::max<int64_t>(length, 1)));
+  });
+  for (int64_t i = 0; i < length; ++i) {
+    std::ranges::transform(key(i), mean, key(i).begin(), std::minus());
+    roundToInt8(key(i));
+  }
+
+  for (int64_t head = kvHead * group; head < (kvHead + 1) * group; ++head) {
+    float given = scaleOf(Role::QScale, sequence, head) * scaleOf(Role::KScale, sequence, kvHead);
+    for (int64_t i = sequence.q.start; i < sequence.q.start + sequence.q.length; ++i) {
+      MutableArrayRef<float> query = queries.changeRow(sequence.index, head, i);
+      for (float &x : query)
+        x *= given;
+      meanTerms[queries.indexOf(sequence.index, head, i)] = dot(query.data(), mean.data(), width);
+      roundToInt8(query);
+    }
+  }
+}
+
+void Matrices::quantiseValues(const Sequence &sequence, int64_t kvHead) {
+  constexpr float kLargest = kLargestE4m3;
+  std::vector<float> ranges(call[Role::V].sizes[3], kLeastRange);
+  auto forElements = [&](auto visit) {
+    for (int64_t i = sequence.kv.start; i < sequence.kv.start + sequence.kv.length; ++i)
+      for (auto [x, range] : llvm::zip(values.changeRow(sequence.index, kvHead, i), ranges))
+        visit(x, range);
+  };
+  forElements([](float x, float &range) { range = std::fmax(range, std::abs(x)); });
+  forElements([](float &x, float range) {
+    x = static_cast<float>(roundTo(ATTNC_E4M3, x * (kLargest / range)) * range / kLargest);
+  });
+}
+
+} // namespace attnc::sim

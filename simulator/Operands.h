@@ -1,0 +1,66 @@
+// Q, K and V as the reference sees them.
+#ifndef ATTNC_SIMULATOR_OPERANDS_H
+#define ATTNC_SIMULATOR_OPERANDS_H
+
+#include "simulator/RowFunction.h"
+
+namespace attnc::sim {
+
+double dot(const float *x, const float *y, int64_t size);
+
+/// A copy of a matrix as floats, which hold its elements exactly.
+class Matrix {
+public:
+  /// `pageTable` is null unless the tensor is a paged cache.
+  explicit Matrix(const Operand &tensor, const Operand *pageTable = nullptr);
+
+  const float *row(int64_t b, int64_t h, int64_t row) const;
+  MutableArrayRef<float> changeRow(int64_t b, int64_t h, int64_t row) {
+    return {&elements[indexOf(b, h, row) * sizes[3]], static_cast<size_t>(sizes[3])};
+  }
+  int64_t indexOf(int64_t b, int64_t h, int64_t row) const {
+    return (std::min(b, sizes[0] - 1) * sizes[1] + h) * sizes[2] + row;
+  }
+  int64_t rows() const { return sizes[0] * sizes[1] * sizes[2]; }
+
+private:
+  std::array<int64_t, 4> sizes;
+  const Operand *pageTable;
+  std::vector<float> elements, zeros;
+};
+
+class Matrices {
+public:
+  /// With `quantises`, they are rounded as the problem's kernels round them.
+  Matrices(const Problem &problem, const Call &call, bool quantises);
+
+  Matrix queries, keys, values;
+
+  const float *ofQuery(const Matrix &matrix, const Row &row) const {
+    return matrix.row(row.sequence.index, row.head, row.sequence.q.start + row.query);
+  }
+  const float *ofKey(const Matrix &matrix, const Row &row, int64_t i) const {
+    return matrix.row(row.sequence.index, row.head / group, row.sequence.kv.start + row.keys[i]);
+  }
+  /// Of the query with each of its keys.
+  std::vector<double> products(const Row &row) const;
+  /// What the row's values are yet to be multiplied by.
+  double valueScale(const Row &row) const {
+    return scaleOf(Role::VScale, row.sequence, row.head / group);
+  }
+
+  int64_t group;
+
+private:
+  const Call &call;
+  /// If quantised: each query's product with the mean that its keys have lost.
+  std::vector<double> meanTerms;
+
+  float scaleOf(Role role, const Sequence &sequence, int64_t head) const;
+  void quantiseProducts(const Sequence &sequence, int64_t kvHead);
+  void quantiseValues(const Sequence &sequence, int64_t kvHead);
+};
+
+} // namespace attnc::sim
+
+#endif
