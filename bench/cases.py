@@ -1,6 +1,6 @@
 """The scoreboard: the problems on which speed is judged, and how each is timed.
 
-Inputs are bf16, unit normal, stored [batch, length, heads, dim]. A mask or score
+Inputs are unit normal, stored [batch, length, heads, dim]. A mask or score
 function takes FlexAttention's arguments, so every contender gets the same one.
 """
 
@@ -27,6 +27,7 @@ class Case:
     mask: str | None = None
     score: str | None = None
     backward: bool = True
+    dtype: torch.dtype = torch.bfloat16
 
 
 CASES = (
@@ -66,6 +67,17 @@ CASES = (
     + [
         Case("decode", f"b{batch}_{length // 1024}k", batch, 32, 8, 1, length, 128, backward=False)
         for batch, length in ((1, 131072), (8, 8192), (64, 4096))
+    ]
+    # Sizes that nothing was tuned on.
+    + [
+        Case("other", "d64_1500_full_fp16", 16, 20, 20, 1500, 1500, 64, dtype=torch.float16),
+        Case("other", "d64_5000_causal_gqa8", 3, 64, 8, 5000, 5000, 64, "causal"),
+        Case("other", "d96_2049_full", 8, 16, 16, 2049, 2049, 96),
+        Case("other", "d96_8k_causal", 2, 32, 32, 8192, 8192, 96, "causal"),
+        Case("other", "d128_3001_causal_gqa4", 5, 32, 8, 3001, 3001, 128, "causal"),
+        Case("other", "d128_9000_by_777_fp16", 2, 24, 24, 9000, 777, 128, dtype=torch.float16),
+        Case("other", "d192_4k_causal", 4, 16, 16, 4096, 4096, 192, "causal"),
+        Case("other", "d256_6143_full_gqa2", 2, 8, 4, 6143, 6143, 256),
     ]
 )
 
@@ -121,7 +133,7 @@ def inputs(case: Case) -> list[torch.Tensor]:
     """Q, K and V as [batch, heads, length, dim] views."""
     shapes = [(case.q_len, case.heads)] + [(case.kv_len, case.kv_heads)] * 2
     return [
-        torch.randn(case.batch, length, heads, case.dim, device="cuda", dtype=torch.bfloat16)
+        torch.randn(case.batch, length, heads, case.dim, device="cuda", dtype=case.dtype)
         .transpose(1, 2)
         .requires_grad_(case.backward)
         for length, heads in shapes

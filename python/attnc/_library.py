@@ -6,6 +6,8 @@ Their arguments say all there is to say about a call, in a way that holds in eve
 - `k` and `v` are None where they come stacked in the tensor before;
 - `tensors`, `integers` and `floats` are the values of the keywords that have those types;
 - `settings` is a Python literal with their names, the other keywords, and the learned parameters.
+
+Both strings are `escaped`.
 """
 
 import ast
@@ -38,6 +40,16 @@ for _schema in (
     _library.define(_schema, tags=_TAGS)  # type: ignore[no-untyped-call, unused-ignore]
 
 
+def escaped(text: str) -> str:
+    """Inductor pastes an operator's strings into the comments and docstrings of Python code."""
+    return text.encode("unicode_escape").decode().replace('"', r"\x22")
+
+
+@functools.lru_cache(maxsize=1024)
+def _unescaped(text: str) -> str:
+    return text.encode().decode("unicode_escape")
+
+
 def encode(arguments: Arguments, learned: tuple[str, ...] | None) -> tuple[Any, ...]:
     """The operators' last four arguments. Dynamo traces this."""
     tensors, integers, floats = {}, {}, {}
@@ -56,7 +68,7 @@ def encode(arguments: Arguments, learned: tuple[str, ...] | None) -> tuple[Any, 
         else:
             tensors[name] = torch.as_tensor(value)
     names = [*tensors, *integers, *floats]
-    settings = repr((names, list(constants.items()), learned))
+    settings = escaped(repr((names, list(constants.items()), learned)))
     return list(tensors.values()), list(integers.values()), list(floats.values()), settings
 
 
@@ -64,7 +76,7 @@ _parse = functools.lru_cache(maxsize=1024)(ast.literal_eval)
 
 
 def _decode(tensors: Any, integers: Any, floats: Any, settings: str) -> tuple[Arguments, Any]:
-    names, constants, learned = _parse(settings)
+    names, constants, learned = _parse(_unescaped(settings))
     arguments = dict(zip(names, (*tensors, *integers, *floats), strict=True))
     arguments.update(constants)
     return arguments, learned
@@ -77,14 +89,14 @@ def _gradient_names(k: Any, v: Any, learned: tuple[str, ...]) -> list[str]:
 
 def _forward(program: str, q: Any, k: Any, v: Any, *keywords: Any) -> tuple[Any, Any]:
     arguments, learned = _decode(*keywords)
-    results = _stacked.run(by_key(program), (q, k, v), arguments, True, learned, None)
+    results = _stacked.run(by_key(_unescaped(program)), (q, k, v), arguments, True, learned, None)
     return results["out"], results["lse"]
 
 
 def _backward(program: str, *rest: Any) -> list[Any]:
     arguments, learned = _decode(*rest[7:])
     inputs = rest[: 6 if rest[6] is None else 7]
-    results = _stacked.run(by_key(program), inputs, arguments, True, learned, None)
+    results = _stacked.run(by_key(_unescaped(program)), inputs, arguments, True, learned, None)
     return [results[name] for name in _gradient_names(rest[1], rest[2], learned)]
 
 

@@ -52,7 +52,8 @@ def call(
 
     run = _stacked.run if v is None else _prepared.run
     if needs_operator:
-        out, lse = torch.ops.attnc.forward.default(key, q, k, v, *_library.encode(arguments, None))
+        keywords = _library.encode(arguments, None)
+        out, lse = torch.ops.attnc.forward.default(_library.escaped(key), q, k, v, *keywords)
     elif needs_gradients:
         out, lse = _autograd.attend(run, program or _program(key), (q, k, v), arguments, plan)
     else:

@@ -18,9 +18,10 @@ def test_scalars_compile_nothing_and_lengths_only_the_kernels_for_decoding(devic
     device.check(attend, *qkv(1, 2, 7, 7, 64), window=3)
     assert set(attend._kernels) == before
     device.check(attend, *qkv(3, 4, 16, 333, 64, kv_heads=1), window=70, align="end")
+    added = set(attend._kernels) - before
+    assert {variant.decode for variant in added} == {True}
     device.check(attend, *qkv(1, 2, 1, 90, 64), window=20, align="end")
-    (added,) = set(attend._kernels) - before
-    assert added.decode
+    assert set(attend._kernels) == before | added
 
 
 def test_parameters_are_listed():

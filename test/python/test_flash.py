@@ -203,7 +203,7 @@ def test_dropout_follows_the_weights_that_it_returns(device):
     out, _, signed = call(*qkv, return_attn_probs=True)
     logits = like_flash(torch.float64, *(x.double() for x in qkv), causal=True, with_logits=True)
     torch.testing.assert_close(signed.abs().double(), logits.softmax(-1), atol=1e-4, rtol=2e-3)
-    assert (signed < 0).sum() / logits.isfinite().sum() == pytest.approx(0.25, abs=0.02)
+    assert ((signed < 0).sum() / logits.isfinite().sum()).item() == pytest.approx(0.25, abs=0.02)
     factors = ~signed.signbit() / 0.75
     results, _ = check(device, call, lambda *xs: like_flash(*xs, factors, causal=True), qkv)
     assert torch.equal(results[0], out)

@@ -75,12 +75,13 @@ def test_opcheck(where):
     q, k, v, table, scale = learning_inputs(where)
     arguments = {"table": table, "bind.scale": scale, "window": 30, "scale": 0.2}
     forward, backward = torch.ops.attnc.forward.default, torch.ops.attnc.backward.default
-    torch.library.opcheck(forward, (LEARNING, q, k, v, *_library.encode(arguments, None)))
+    text = _library.escaped(LEARNING)
+    torch.library.opcheck(forward, (text, q, k, v, *_library.encode(arguments, None)))
 
     arguments |= {"table": table.detach(), "bind.scale": scale.detach()}
     qkv, keywords = [x.detach() for x in (q, k, v)], _library.encode(arguments, ("table", "scale"))
-    out, lse = forward(LEARNING, *qkv, *keywords)
-    torch.library.opcheck(backward, (LEARNING, *qkv, out, lse, out.clone(), lse + 1, *keywords))
+    out, lse = forward(text, *qkv, *keywords)
+    torch.library.opcheck(backward, (text, *qkv, out, lse, out.clone(), lse + 1, *keywords))
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
@@ -100,6 +101,21 @@ def test_new_shapes_and_integers_reuse_a_dynamic_graph(where, backend):
         inputs = leaf(where, batch, q_len, 4, 32), leaf(where, batch, kv_len, 4, 32), 9 + step
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             assert_same(with_gradients(compiled, *inputs), with_gradients(function, *inputs))
+
+
+def test_a_programs_text_cannot_leave_a_comment_in_generated_code(where):
+    source, x, lines = WINDOW + '# """ \\x22 é\u2028\r\n', leaf(where, 1, 2, 30, 32).detach(), []
+
+    def backend(graph, _):
+        lines.extend(node.format_node() for node in graph.graph.nodes)
+        return graph
+
+    assert_compiles(lambda x: _ops.attend(source, x * 2, x, x) + 1, x, backend=backend)
+    (line,) = (line for line in lines if "def mask" in line)
+    assert line.isprintable()
+    assert '"' not in line
+    assert _library._unescaped(_library.escaped(source)) == source
+    assert_compiles(lambda x: _ops.attend(source, x * 2, x, x) + 1, x, backend="inductor")
 
 
 def test_a_float_that_changes_changes_the_result(where):
