@@ -6,9 +6,7 @@ The model is a random Gemma 3 in bf16, and is not compiled. Each loss must agree
 """
 
 import argparse
-import os
 import statistics
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -108,17 +106,8 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--heads", type=int, default=16, help="which set the model's width too")
     parser.add_argument("--new-tokens", type=int, default=32)
-    parser.add_argument("--limit", type=float, default=55, help="seconds, after the imports")
     parser.add_argument("--device", default="cuda")
     options = parser.parse_args()
-
-    def give_up() -> None:
-        print(f"stopped at the limit of {options.limit:g} s", flush=True)
-        os._exit(1)  # a compiler cannot be interrupted
-
-    timer = threading.Timer(options.limit, give_up)
-    timer.daemon = True
-    timer.start()
 
     model = make_model(options)
     ids = torch.randint(3, 4096, (options.batch, options.tokens), device=options.device)

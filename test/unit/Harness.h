@@ -52,6 +52,9 @@ protected:
       ASSERT_THAT(attnc_device_open_simulator(nullptr, &device), IsOk());
     else if (attnc_device_open_cuda(0, &device) != ATTNC_OK)
       GTEST_SKIP() << attnc_last_error();
+    // One more that stays open keeps CUDA's context, which takes seconds to make.
+    if (static attnc_device *kept = nullptr; GetParam() && !kept)
+      ASSERT_THAT(attnc_device_open_cuda(0, &kept), IsOk());
   }
 
   void TearDown() override {
