@@ -42,7 +42,8 @@ def panel(title: str, bars: Bars, left: int, top: int) -> Iterator[str]:
 
 def chart(page: str) -> str:
     """Two columns of panels, on one logarithmic scale. Each starts with its worst case."""
-    shapes, tops = [], [24, 24]
+    shapes: list[str] = []
+    tops = [24, 24]
     for section in page.split("\n## ")[1:]:
         if bars := list(ratios_in(section)):
             column = tops.index(min(tops))

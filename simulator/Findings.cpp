@@ -39,7 +39,33 @@ std::string rounded(double x) { return concat(std::setprecision(3), x); }
 } // namespace
 
 bool Findings::passes() const {
-  return std::ranges::all_of(results, [](const Result &result) { return result.judged.passes(); });
+  // Quantising must not turn a finite result into NaN either, however faithful the kernel.
+  return std::ranges::all_of(results, [](const Result &result) {
+    return result.judged.passes() && std::isfinite(result.total.ours.largest);
+  });
+}
+
+/// Of what the verdict alone would not tell.
+static void addOutputNotes(const Findings &found, std::vector<std::string> &notes) {
+  constexpr double kLargeError = 0.06, kSmallOutput = 1e-2;
+  const auto &[name, dimensions, total, judged, quantising] = found.results.front();
+  if (!std::isfinite(quantising.largest))
+    notes.emplace_back(
+        "quantising spreads a hidden key's or value's NaN or infinity over its head");
+  else if (!std::isfinite(total.ours.largest))
+    notes.push_back(concat("the output and fp64 differ in what is finite; fp64 reaches ",
+                           rounded(found.largestOutput)));
+  else if (found.isQuantised && !found.isForeign && total.ours.relativeL1() > kLargeError)
+    notes.push_back(
+        concat("8 bits do not suit these inputs: the error is ",
+               rounded(100 * total.ours.relativeL1()), "%, mostly from ",
+               quantising.relativeL1() > judged.ours.relativeL1()
+                   ? "quantising the inputs, whose scales and mean also follow hidden keys"
+                   : "rounding the weights; in E4M3 those far below a row's largest become 0"));
+  if (found.largestOutput > 0 && found.largestOutput < kSmallOutput)
+    notes.push_back(
+        concat("the output is at most ", rounded(found.largestOutput),
+               ", so the rule's allowance of 2e-5 could hide an error; read the relative L1"));
 }
 
 std::vector<std::string> Findings::notes() const {
@@ -64,6 +90,8 @@ std::vector<std::string> Findings::notes() const {
   }
   if (hasNan)
     all.emplace_back("fp64 gives NaN too: a visible input or a score is not finite");
+  if (!results.empty())
+    addOutputNotes(*this, all);
   return all;
 }
 
@@ -94,7 +122,10 @@ std::string Findings::text() const {
                    " rows; the others were only searched for NaN and infinity\n");
   for (const std::string &note : notes())
     text += "note     " + note + "\n";
-  return concat(text, "verdict  ", isQuantised && !isForeign ? "the kernel's own error is " : "",
+  bool isOwn = isQuantised && !isForeign && llvm::all_of(results, [](const Result &result) {
+                 return std::isfinite(result.quantising.largest);
+               });
+  return concat(text, "verdict  ", isOwn ? "the kernel's own error is " : "",
                 passes() ? "within" : "OUTSIDE", " the accuracy rule\n");
 }
 

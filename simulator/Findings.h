@@ -32,6 +32,7 @@ struct Findings {
   int64_t headDim = 1;
   /// Summed over the checked rows that see a key.
   double largestScores = 0, largestWeights = 0, liveRows = 0;
+  double largestOutput = 0;
   bool hasNan = false;
 
   bool passes() const;

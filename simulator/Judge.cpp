@@ -149,7 +149,10 @@ void Judge::addRows(const Call &call, const Rows &rows) {
       record(output, doubleAt(call[Role::Out].at(b, head, row, j)), {b, head, row, j},
              [&](int32_t kind) { return rows.results[kind][i].output[j]; });
     const RowResult &truth = rows.results[ATTNC_REFERENCE_TRUTH][i];
-    findings.hasNan |= llvm::any_of(truth.output, [](double x) { return std::isnan(x); });
+    for (double x : truth.output) {
+      findings.hasNan |= std::isnan(x);
+      findings.largestOutput = std::fmax(findings.largestOutput, std::abs(x));
+    }
     if (truth.largestWeight > 0) {
       findings.largestScores += truth.largestScore;
       findings.largestWeights += truth.largestWeight;
@@ -205,19 +208,22 @@ void Judge::add(const attnc_call *raw) {
   addRows(call, sample);
 
   // Outside the sample, rows that are not finite are worth a reference of their own.
-  constexpr size_t kMostSuspects = 64;
   std::vector<RowPlace> suspects;
   forEachRow(call, [&](const RowPlace &place, bool) {
     bool isFinite = true;
     for (int64_t j = 0; j < options.v_head_dim; ++j)
       isFinite &=
           std::isfinite(doubleAt(call[Role::Out].at(place.sequence, place.head, place.row, j)));
-    if (!isFinite && suspects.size() < kMostSuspects &&
-        !std::ranges::binary_search(sample.places, place))
+    if (!isFinite && !std::ranges::binary_search(sample.places, place))
       suspects.push_back(place);
   });
-  if (!suspects.empty())
-    addRows(call, compute(call, suspects));
+  // Where there are too many, they are thinned evenly.
+  size_t stride = suspects.size() / std::max<size_t>(sample.places.size(), 1024) + 1;
+  std::vector<RowPlace> chosen;
+  for (size_t i = 0; i < suspects.size(); i += stride)
+    chosen.push_back(suspects[i]);
+  if (!chosen.empty())
+    addRows(call, compute(call, chosen));
   if (passes.backward)
     addGradients(*passes.backward);
 }

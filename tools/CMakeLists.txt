@@ -19,6 +19,7 @@ add_executable(attnc
   attnc/Inputs.cpp
   attnc/Job.cpp
   attnc/Output.cpp
+  attnc/PlacedCall.cpp
   attnc/Program.cpp
   attnc/Show.cpp
   attnc/Tune.cpp

@@ -78,6 +78,8 @@ def is_aligned(address: int, shape: Any, strides: Any, itemsize: int) -> bool:
 
 
 def check_kind(name: str, source: str, is_float: bool, is_bool: bool, dtype: str) -> None:
+    if dtype == "e4m3" and "int" in source:
+        raise Error(f"'{name}' is {source}; view raw bytes as float8_e4m3fn, or give floats")
     if (is_float and dtype in ("i32", "i64")) or (dtype == "bool" and not is_bool):
         raise Error(f"'{name}' must be {dtype}, not {source}")
 

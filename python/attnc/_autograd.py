@@ -13,6 +13,34 @@ Run = Callable[..., dict[str, Any]]
 """Makes either pass. It has the signature of `_prepared.run`, with a program of its own kind."""
 
 
+class _Refusal(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
+    @staticmethod
+    def forward(ctx: Any, gradients: tuple[Any, ...], *_sources: Any) -> Any:
+        return tuple(x if x is None else x.detach() for x in gradients)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise RuntimeError("attnc cannot differentiate twice")
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives `backward` the saved tensors too, and makes a derivative of its results an error.
+
+    With `once_differentiable`, one that does not pass through dO would silently be left out.
+    """
+
+    def checked(ctx: Any, *douts: Any) -> Any:
+        saved = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return backward(ctx, saved, *douts)
+        with torch.no_grad():
+            gradients = backward(ctx, saved, *douts)
+        refusal: Any = _Refusal
+        return refusal.apply(gradients, *saved, *douts)
+
+    return checked
+
+
 class _Attention(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: torch.Tensor) -> Any:
@@ -27,10 +55,10 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
         return out, lse
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[misc, unused-ignore]
-    def backward(ctx: Any, dout: torch.Tensor | None, dlse: torch.Tensor | None) -> Any:
+    @first_order
+    def backward(ctx: Any, saved: Any, dout: torch.Tensor | None, dlse: torch.Tensor | None) -> Any:
         run, program, others, names, learned, plan = ctx.call
-        out, lse, q, k, v, *values = ctx.saved_tensors
+        out, lse, q, k, v, *values = saved
         given = dict(zip(names, values, strict=True))
         if dout is None:
             dout = torch.zeros_like(out)

@@ -215,6 +215,8 @@ class Call:
     def _decodes(self, has_gradients: bool) -> bool:
         """Whether to add the kernels that split the keys of short queries."""
         options = self.options
+        if options.quantize and (options.split_size or options.omit_sink):
+            raise Error("quantize excludes split_size and omit_sink")
         if options.decode is not None:
             return bool(options.decode)
         if options.split_size or options.omit_sink or (self.paged and self.packed):

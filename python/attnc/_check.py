@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from attnc import _capi
@@ -55,11 +56,22 @@ def check(
     """
     if not isinstance(attend, Attention):
         raise Error(f"check takes a program from attnc.load or attnc.compile, not {type(attend)}")
-    if rows is not None and not 0 < rows < 2**63:
-        raise Error(f"rows must be positive, not {rows}")
+    if rows is not None and not (isinstance(rows, Integral) and 0 < rows < 2**63):
+        raise Error(f"rows must be positive and an integer, not {rows!r}")
     if against is not None and dout is not None:
         raise Error("against judges an output alone, and takes no dout")
-    q, k, v = (x.detach() if is_torch(x) else x for x in (q, k, v))
+    if isinstance(against, tuple):
+        raise Error("against takes the output alone, not a tuple")
+    if grad and dout is None:
+        raise Error("grad needs dout")
+    for unused in ("return_lse", "plan"):
+        keywords.pop(unused, None)
+    if is_torch(q):
+        from attnc._dispatch import autocast  # noqa: PLC0415 - PyTorch is optional
+
+        q, k, v = (x.detach() if is_torch(x) else x for x in (q, k, v))
+        if attend._arguments(keywords).get("dtype") is None:
+            q, k, v = autocast(q), autocast(k), autocast(v)
     if lacks_seed(attend._arguments(keywords)):
         keywords["dropout_seed"] = 0
     learned = None if dout is None else (grad,) if isinstance(grad, str) else tuple(grad)

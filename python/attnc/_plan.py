@@ -15,7 +15,8 @@ def _state_of(value: Any) -> Any:
     if not is_torch(value):
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()
-    if value.is_inference():  # these have no version to go by
+    # These have no version, or may change without it: in a fused optimiser, or through NumPy.
+    if value.is_inference() or value.requires_grad or not value.untyped_storage().resizable():
         return None
     return value.data_ptr(), value.dtype, value.shape, value.stride(), value._version
 

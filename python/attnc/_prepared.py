@@ -203,7 +203,7 @@ def run(
             form += name, kind, value
     geometry: list[Any] = []
     for tensor in tensors:
-        if type(tensor) not in PLAIN_TENSORS:
+        if type(tensor) not in PLAIN_TENSORS or tensor.is_neg():
             return program._run(inputs, arguments, with_lse, learned, plan)[0]
         form += tensor.dtype, tensor.device
         geometry.append((tensor.shape, tensor.stride()))

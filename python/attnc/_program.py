@@ -72,9 +72,9 @@ class Attention:
         """The output, or (output, LSE). CUDA tensors run on the GPU, others on the simulator."""
         arguments = self._arguments(keywords)
         if is_torch(q) and v is not None:
-            from attnc import _ops  # noqa: PLC0415 - PyTorch is optional
+            from attnc import _dispatch  # noqa: PLC0415 - PyTorch is optional
 
-            return _ops.call(self._key, q, k, v, arguments, return_lse, plan, self)
+            return _dispatch.call(self._key, q, k, v, arguments, return_lse, plan, self)
         if lacks_seed(arguments):
             arguments["dropout_state"] = NumpyArrays().random_state()
         results = self._run((q, k, v), arguments, return_lse, None, plan)[0]

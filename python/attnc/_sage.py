@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from attnc import _ops
+from attnc import _dispatch
 from attnc._capi import Error
 
 # These choose among SageAttention's kernels, and do not change what is computed.
@@ -34,7 +34,7 @@ def sageattn(
         is_absent = value is None or (name == "dropout_p" and value == 0)
         if not is_absent and name not in _KERNEL_CHOICES:
             raise Error(f"sageattn takes no {name}, and will not ignore it")
-    return _ops.attend(
+    return _dispatch.attend(
         "def mask(b, h, q, kv):\n    return kv <= q\n" if is_causal else "",
         q,
         k,

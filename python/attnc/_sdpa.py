@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnc import _ops
+from attnc import _dispatch
 from attnc._capi import Error
 
 _TYPES = {torch.bool: "bool", torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
@@ -52,7 +52,7 @@ def scaled_dot_product_attention(
         source += f"\ndef mask(b, h, q, kv):\n    return {' and '.join(conditions)}\n"
 
     dropout = dropout_p if dropout_p < 1 else 0.0
-    out: Tensor = _ops.attend(source + score, q, k, v, bind=bind, scale=scale, dropout=dropout)
+    out: Tensor = _dispatch.attend(source + score, q, k, v, bind=bind, scale=scale, dropout=dropout)
     if rank != 4:
         out = out.reshape((*leading, *out.shape[1:])[-rank:])
     return out if dropout_p < 1 else out * 0

@@ -67,7 +67,7 @@ class TorchArrays:
     def convert(self, value: Any, dtype: str, name: str, saturate: bool = False) -> Any:
         target = TYPES[dtype]
         if isinstance(value, torch.Tensor) and value.dtype == target:
-            return value.detach().to(self.device)
+            return value.detach().resolve_neg().to(self.device)
         if not (isinstance(value, torch.Tensor) and value.is_cuda):
             host = NumpyArrays().convert(value, dtype, name, saturate).copy()
             tensor = torch.from_numpy(host.view("int16") if dtype == "bf16" else host)

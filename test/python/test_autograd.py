@@ -121,6 +121,22 @@ def test_a_second_derivative_is_refused(leaf):
         gradient.sum().backward()
 
 
+def test_a_gradient_penalty_is_refused_even_beside_another_path(leaf):
+    x, gain = leaf(1, 1, 20, 64), leaf(64)
+    h = x * gain
+    (gradient,) = torch.autograd.grad((h + example("full")(h, h, h)).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        torch.autograd.grad(gradient.square().sum(), gain)
+
+
+def test_transforms_and_tangents_are_refused(leaf):
+    x, dual = leaf(1, 1, 20, 64).detach(), torch.autograd.forward_ad
+    with dual.dual_level(), pytest.raises(attnc.Error, match="forward-mode"):
+        example("full")(dual.make_dual(x, x), x, x)
+    with pytest.raises(attnc.Error, match="transforms"):
+        torch.vmap(example("full"))(x[None], x[None], x[None])
+
+
 @pytest.mark.parametrize(
     ("flags", "message"), [([], "--backward"), (["--backward"], "--deterministic")]
 )

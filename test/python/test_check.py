@@ -129,6 +129,45 @@ def test_another_kernels_output_fails_by_one_wrong_row(driver, tmp_path, flags):
     )
 
 
+def test_8_bits_that_do_not_suit_the_inputs_are_explained():
+    q, k, v = qkv(1, 1, 16, 4096, 64)
+    hidden = k.copy()
+    hidden[:, :, 100:] = 1000
+    report = attnc.check(example("causal"), q, hidden, v, quantize="int8")
+    assert "mostly from quantising the inputs" in report["notes"][-1]
+
+    hidden[0, 0, 200, 3] = np.nan
+    report = attnc.check(example("causal"), q, hidden, v, quantize="int8")
+    assert not report
+    assert "spreads a hidden key's" in report["notes"][-1]
+
+    q[..., 0], k[..., 0], k[:, :, 0], v[:, :, 0] = 8, 0, 0, -10
+    k[:, :, 0, 0] = 14
+    report = attnc.check(example("full"), q, k, v + 10, quantize="fp8")
+    assert "mostly from rounding the weights" in report["notes"][-1]
+
+
+def test_an_output_too_small_for_the_rule_is_explained():
+    q, k, v = qkv(1, 1, 16, 64, 64)
+    assert "could hide an error" in str(attnc.check(example("full"), q, k, v / 1000))
+
+
+def test_true_nan_does_not_hide_a_wrong_one():
+    q, k, v = qkv(1, 2, 400, 20, 16)
+    q[0, 0, :200] = np.nan
+    out = example("full")(q, k, v)
+    assert attnc.check(example("full"), q, k, v, against=out, rows=10)
+    out[0, 1, 301, 2] = np.nan
+    assert not attnc.check(example("full"), q, k, v, against=out, rows=10)
+
+
+def test_autocast_applies_as_in_a_call():
+    torch = pytest.importorskip("torch")
+    inputs = [torch.from_numpy(x).float() for x in qkv(1, 2, 40, 90, 64)]
+    with torch.autocast("cpu", torch.bfloat16):
+        assert attnc.check(example("full"), *inputs, against=example("full")(*inputs))
+
+
 def test_an_8_bit_output_fails_as_a_16_bit_one():
     inputs = qkv(1, 2, 100, 200, 64)
     out = example("full")(*inputs, quantize="int8")
@@ -163,6 +202,8 @@ def test_a_large_problem_is_sampled(gpu, driver):
     ("keywords", "message"),
     [
         ({"rows": 0}, "rows must be positive"),
+        ({"rows": 1.5}, "an integer, not 1.5"),
+        ({"grad": ["bias"]}, "grad needs dout"),
         ({"against": np.ones(3)}, r"against has shape \[3\], not \[1, 1, 4, 8\]"),
         ({"against": "out.npy"}, "must be f64"),
         ({"against": 1, "dout": 1}, "takes no dout"),

@@ -132,6 +132,30 @@ def test_layers_share_a_plan_that_follows_changes(device):
         assert_close(out, unfused(*inputs, None, mask_mod)[0])
 
 
+@pytest.mark.parametrize("through", ["optimiser", "data", "numpy"])
+def test_a_plan_follows_changes_that_leave_no_version(device, through):
+    place = place_of(device)
+    inputs, host = qkv(place, q_len=300, kv_len=300), torch.full((2,), 5.0).numpy()
+    reach = torch.full((2,), 5.0, device=place, requires_grad=through == "optimiser")
+
+    def mask_mod(b, h, q, kv):
+        if through == "numpy":
+            return q - kv < torch.as_tensor(host).to(place)[h]
+        return q - kv < (reach.data if through == "data" else reach)[h]
+
+    mask = flex.create_block_mask(mask_mod, None, 2, 300, 300, place)
+    for _ in range(2):
+        with torch.no_grad():
+            out = flex.flex_attention(*inputs, block_mask=mask)
+            assert_close(out, unfused(*inputs, None, mask_mod)[0])
+            host += 200
+            if through == "optimiser":
+                reach.grad = -torch.ones_like(reach)
+                torch.optim.SGD([reach], 200, fused=True).step()
+            else:
+                reach += 200
+
+
 def test_a_graph_reads_a_0d_tensor_at_each_replay(gpu):
     inputs, offset = qkv("cuda"), torch.tensor(-50, device="cuda")
     mask = flex.create_block_mask(window_at(offset), None, None, 40, 40)

@@ -1,5 +1,7 @@
 """attnc.flex under torch.compile, which is how FlexAttention's users call it."""
 
+import functools
+
 import pytest
 import torch
 from attn_gym import masks, mods
@@ -137,6 +139,21 @@ def test_block_masks_with_lists(device):
     ours.full_kv_num_blocks.zero_()
     diagonal = unfused(*inputs, None, lambda b, h, q, kv: (q >= kv) & (q // 16 == kv // 16))[0]
     assert_close(attend(*inputs, block_mask=ours), diagonal)
+
+
+def test_reading_a_masks_lists_changes_no_result(device):
+    place, attend = place_of(device), compiled(flex.flex_attention)
+    inputs = qkv(place, q_len=24, kv_len=24)
+
+    def by_head(b, h, q, kv, step):
+        return q + h * step >= kv
+
+    for step in (12, -9):
+        mask_mod = functools.partial(by_head, step=step)
+        mask = flex.create_block_mask(mask_mod, None, None, 24, 24, place, 8)
+        for _ in range(2):
+            assert_close(attend(*inputs, block_mask=mask), unfused(*inputs, None, mask_mod)[0])
+            assert mask.sparsity() > 0
 
 
 def test_attn_gyms_custom_op_and_reduction(device):

@@ -14,7 +14,7 @@ torch = pytest.importorskip("torch", reason="needs PyTorch")
 
 from torch.utils import checkpoint  # noqa: E402
 
-from attnc import _library, _ops  # noqa: E402
+from attnc import _dispatch, _operators  # noqa: E402
 
 LEARNING = """
 '''Quotes, a "backslash" \\\\ and lines: all travel in the graph.'''
@@ -51,7 +51,7 @@ def learning_inputs(where):
 
 def learn(q, k, v, table, scale):
     bind = {"table": table, "scale": scale}
-    return _ops.attend(LEARNING, q, k, v, return_lse=True, bind=bind, scale=0.2, window=30)
+    return _dispatch.attend(LEARNING, q, k, v, return_lse=True, bind=bind, scale=0.2, window=30)
 
 
 def with_gradients(function, *inputs):
@@ -75,11 +75,14 @@ def test_opcheck(where):
     q, k, v, table, scale = learning_inputs(where)
     arguments = {"table": table, "bind.scale": scale, "window": 30, "scale": 0.2}
     forward, backward = torch.ops.attnc.forward.default, torch.ops.attnc.backward.default
-    text = _library.escaped(LEARNING)
-    torch.library.opcheck(forward, (text, q, k, v, *_library.encode(arguments, None)))
+    text = _operators.escaped(LEARNING)
+    torch.library.opcheck(forward, (text, q, k, v, *_operators.encode(arguments, None)))
 
     arguments |= {"table": table.detach(), "bind.scale": scale.detach()}
-    qkv, keywords = [x.detach() for x in (q, k, v)], _library.encode(arguments, ("table", "scale"))
+    qkv, keywords = (
+        [x.detach() for x in (q, k, v)],
+        _operators.encode(arguments, ("table", "scale")),
+    )
     out, lse = forward(text, *qkv, *keywords)
     torch.library.opcheck(backward, (text, *qkv, out, lse, out.clone(), lse + 1, *keywords))
 
@@ -110,19 +113,19 @@ def test_a_programs_text_cannot_leave_a_comment_in_generated_code(where):
         lines.extend(node.format_node() for node in graph.graph.nodes)
         return graph
 
-    assert_compiles(lambda x: _ops.attend(source, x * 2, x, x) + 1, x, backend=backend)
+    assert_compiles(lambda x: _dispatch.attend(source, x * 2, x, x) + 1, x, backend=backend)
     (line,) = (line for line in lines if "def mask" in line)
     assert line.isprintable()
     assert '"' not in line
-    assert _library._unescaped(_library.escaped(source)) == source
-    assert_compiles(lambda x: _ops.attend(source, x * 2, x, x) + 1, x, backend="inductor")
+    assert _operators._unescaped(_operators.escaped(source)) == source
+    assert_compiles(lambda x: _dispatch.attend(source, x * 2, x, x) + 1, x, backend="inductor")
 
 
 def test_a_float_that_changes_changes_the_result(where):
     x = leaf(where, 1, 2, 30, 32).detach()
 
     def function(x, scale):
-        return _ops.attend(WINDOW, x, x, x, scale=scale)
+        return _dispatch.attend(WINDOW, x, x, x, scale=scale)
 
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager", dynamic=True)
     for scale in (0.1, 0.2, 0.3):
@@ -151,7 +154,7 @@ def test_pages_compile(where):
     inputs, options = ragged([1, 20], [50, 33], dim=32)
     options = {n: x if n == "align" else integers(where, x) for n, x in options.items()}
     inputs = [torch.from_numpy(x).to(where) for x in inputs]
-    assert_compiles(lambda *qkv: _ops.attend(WINDOW, *qkv, window=25, **options), *inputs)
+    assert_compiles(lambda *qkv: _dispatch.attend(WINDOW, *qkv, window=25, **options), *inputs)
 
 
 def test_block_lists_offsets_and_seeds_compile(where):
@@ -177,13 +180,15 @@ def test_a_bundle_compiles(where, driver, tmp_path):
 def test_a_programs_defaults_do_not_reach_its_text(where):
     source, x = WINDOW + "# another key", leaf(where, 1, 2, 30, 32).detach()
     narrow = attnc.compile(source, window=3)
-    assert_same(_ops.attend(source, x, x, x), _ops.attend(WINDOW, x, x, x))
+    assert_same(_dispatch.attend(source, x, x, x), _dispatch.attend(WINDOW, x, x, x))
     assert_compiles(lambda x: narrow(x, x, x), x, backend="eager")
 
 
 def test_a_compiled_call_names_its_fault(where):
     x = leaf(where, 1, 2, 30, 32).detach()
-    compiled = torch.compile(lambda: _ops.attend(WINDOW, x, x, x, widow=3), backend="aot_eager")
+    compiled = torch.compile(
+        lambda: _dispatch.attend(WINDOW, x, x, x, widow=3), backend="aot_eager"
+    )
     with pytest.raises(attnc.Error, match="no parameter 'widow'"):
         compiled()
 
@@ -197,7 +202,7 @@ def test_an_exported_graph_runs_in_another_process(tmp_path):
     torch.export.save(torch.export.export(Layer(), (x,)), tmp_path / "layer.pt2")
     torch.save((x, Layer()(x)), tmp_path / "case.pt")
     script = (
-        "import sys, attnc; assert 'torch' not in sys.modules; import torch, attnc._ops;"
+        "import sys, attnc; assert 'torch' not in sys.modules; import torch, attnc._dispatch;"
         "x, out = torch.load('case.pt');"
         "assert torch.equal(torch.export.load('layer.pt2').module()(x), out)"
     )
@@ -212,11 +217,11 @@ def test_autocast_follows_the_rule_of_pytorchs_attention(where, compiles):
 
     def function(q, k, **options):
         with torch.autocast(where, torch.bfloat16):
-            return _ops.attend(WINDOW, q, k, k, **options)
+            return _dispatch.attend(WINDOW, q, k, k, **options)
 
     def by_hand(q, k):
         k = k.bfloat16(), k.bfloat16()
-        return _ops.attend(WINDOW, q.bfloat16(), *k)
+        return _dispatch.attend(WINDOW, q.bfloat16(), *k)
 
     if compiles:
         function = torch.compile(function, fullgraph=True, backend="aot_eager")
@@ -229,7 +234,7 @@ def test_autocast_follows_the_rule_of_pytorchs_attention(where, compiles):
 
 def drop(x, identity):
     """With that V, the output is the weights."""
-    return _ops.attend(WINDOW, x, x, identity, dropout=0.5, scale=0.01, deterministic=True)
+    return _dispatch.attend(WINDOW, x, x, identity, dropout=0.5, scale=0.01, deterministic=True)
 
 
 def saves_attention(_context, operator, *_arguments, **_keywords):
@@ -288,10 +293,10 @@ def test_stacked_matrices_get_one_gradient(where, count, dim, compiles):
     rows, options = ((40,), packed) if count == 3 else ((2, 40), {"layout": "bshd"})
 
     def stacked(*inputs):
-        return _ops.attend(WINDOW, *(*inputs, None, None)[:3], **options)
+        return _dispatch.attend(WINDOW, *(*inputs, None, None)[:3], **options)
 
     def apart(*inputs):
-        return _ops.attend(WINDOW, *inputs[:-1], *inputs[-1].unbind(-3), **options)
+        return _dispatch.attend(WINDOW, *inputs[:-1], *inputs[-1].unbind(-3), **options)
 
     if compiles:
         stacked = torch.compile(stacked, fullgraph=True, backend="inductor")
@@ -311,7 +316,7 @@ def test_stacked_matrices_get_one_gradient(where, count, dim, compiles):
 
 def test_an_output_can_be_changed_in_place(where):
     x = leaf(where, 1, 30, 2, 32)
-    out = _ops.attend(WINDOW, x, x, x, layout="bshd")
+    out = _dispatch.attend(WINDOW, x, x, x, layout="bshd")
     assert out.is_contiguous()
     assert out.mul_(2).requires_grad
 
@@ -319,7 +324,7 @@ def test_an_output_can_be_changed_in_place(where):
 def test_an_option_has_no_gradient(where):
     x = leaf(where, 1, 2, 30, 32)
     with pytest.raises(attnc.Error, match="scale has no gradient"):
-        _ops.attend(WINDOW, x, x, x, scale=leaf(where))
+        _dispatch.attend(WINDOW, x, x, x, scale=leaf(where))
 
 
 def test_a_graph_replays_autograd_with_new_inputs_and_dropout(gpu):

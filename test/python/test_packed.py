@@ -63,12 +63,16 @@ def test_many_short_sequences(device):
     device.check(example("causal"), *inputs, align="end", max_q_len=3, **tables)
 
 
-def test_rows_after_the_last_sequence_are_zero(device):
-    inputs, tables = packed([5, 20, 300], [9, 30, 10])
-    tables = {name: table[:-1] for name, table in tables.items()}
-    out, lse = device.check(example("sinks"), *inputs, sinks=np.ones(4), max_q_len=20, **tables)
-    assert (out[25:] == 0).all()
-    assert (lse[:, 25:] == -np.inf).all()
+@pytest.mark.parametrize("arch", [90, 86])
+@pytest.mark.parametrize("decode", [False, True])
+@pytest.mark.parametrize("longest", [5, 20])
+def test_rows_after_the_last_sequence_are_zero(device, arch, decode, longest):
+    inputs, tables = packed([5, longest, 300], [9, 30, 10])
+    options = {name: table[:-1] for name, table in tables.items()}
+    options |= {"sinks": np.ones(4), "max_q_len": longest, "arch": arch, "decode": decode}
+    out, lse = device.check(example("sinks"), *inputs, **options)
+    assert (out[5 + longest :] == 0).all()
+    assert (lse[:, 5 + longest :] == -np.inf).all()
 
 
 def test_block_lists_count_within_each_sequence(device):

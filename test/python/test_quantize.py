@@ -312,6 +312,7 @@ def test_pytorchs_e4m3_is_read_in_place(device):
         ({"quantize": "int8", "decode": True}, "excludes --paged and --decode"),
         ({"quantize": "fp8", "arch": 86}, "fp8 needs sm_89 or later, not sm_86"),
         ({"quantize": "fp8", "block_n": 48}, "BLOCK_N=48 .* multiple of 32"),
+        ({"quantize": "int8", "omit_sink": True}, "excludes split_size and omit_sink"),
         ({"k_scale": 2}, "k_scale is only for a matrix in e4m3"),
         ({"kv_dtype": "e4m3", "v_scale": 1e99}, "v_scale must be finite"),
         ({"kv_dtype": "e4m3", "k_scale": np.ones(3)}, r"k_scale must .* broadcasts to \[1, 2\]"),
@@ -320,6 +321,16 @@ def test_pytorchs_e4m3_is_read_in_place(device):
 def test_refusals(options, message):
     with pytest.raises(attnc.Error, match=message):
         example("full")(*qkv(1, 2, 5, 9, 64), **options)
+
+
+def test_raw_bytes_are_not_taken_for_numbers(driver, tmp_path):
+    q, raw = np.ones((1, 1, 4, 8), np.float16), np.full((1, 1, 4, 8), 0x38, np.uint8)
+    with pytest.raises(attnc.Error, match="view raw bytes as float8_e4m3fn"):
+        example("full")(q, raw, raw, kv_dtype="e4m3", dtype="fp16")
+    np.save(tmp_path / "raw.npy", raw)
+    flags = [f"--{name}=raw.npy" for name in "qkv"]
+    done = driver("check", example_path("full"), *flags, "--kv-dtype=e4m3", status=1)
+    assert "must hold floats" in done.stderr
 
 
 @pytest.mark.parametrize("options", [{"quantize": "int8"}, {"kv_dtype": "e4m3"}], ids=str)

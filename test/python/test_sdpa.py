@@ -104,7 +104,7 @@ def test_masks_are_not_expanded_in_memory(monkeypatch):
         bound.append(bind["attn_mask"])
         return q
 
-    monkeypatch.setattr("attnc._ops.attend", attend)
+    monkeypatch.setattr("attnc._dispatch.attend", attend)
     q, mask = torch.zeros(2, 3, 4, 8, 64), torch.ones(3, 1, 1, 8, dtype=torch.bool)
     ours(q, q, q, mask)
     ours(q, q, q, mask.expand(2, 3, 4, 8, 8))

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from flex_support import normal
+from flex_support import assert_close, assert_same_gradients, normal, qkv, unfused
 
 import attnc
 from attnc import _trace, flex
@@ -119,6 +119,21 @@ CASES = {
         (q * 100).to(torch.int8),
         (INTEGERS.int()[kv] * 1103515245 + 12345) >> 24,
         (INTEGERS[kv] * 1103515245 + 12345) % 101,
+        (INTEGERS * 3**30)[kv].int() % 7,
+        BYTES[kv] > -1,
+        BYTES[kv] < 300,
+        BYTES[kv] | -16,
+        INTEGERS.char()[kv].abs(),
+        INTEGERS.char()[kv] // -1,
+    ],
+    "small arguments": lambda s, q, kv: [
+        F.softplus(s - 20).log(),
+        F.logsigmoid(s + 20) * 1e8,
+        *(
+            f(s * 1e-9) * 1e9
+            for f in (torch.expm1, torch.log1p, torch.sinh, torch.asinh, torch.atanh)
+        ),
+        *(f(s / 20) * 20 for f in (torch.expm1, torch.log1p)),
     ],
     "other floats": lambda s, q, kv: [
         s + HALVES[kv],
@@ -322,6 +337,38 @@ def through_numpy(x: torch.Tensor) -> torch.Tensor:
 def test_refusals_name_the_cause(score_mod, message):
     with pytest.raises(attnc.Error, match=message):
         flex.trace(score_mod=score_mod)
+
+
+def test_a_write_after_a_read_is_refused():
+    def score_mod(s, b, h, q, kv):
+        table = FLOATS.clone()
+        term = table[kv]
+        table.neg_()
+        return s + term
+
+    with pytest.raises(attnc.Error, match="in place after reading it"):
+        flex.trace(score_mod=score_mod)
+
+
+@pytest.mark.parametrize("function", [F.relu6, F.hardtanh, F.softplus, torch.asinh])
+def test_gradients_at_bounds_are_pytorchs(function):
+    table, (q, k, v) = torch.tensor([0.0, 6, -1, 1, 0.5], requires_grad=True), qkv("cpu")
+
+    def score_mod(s, b, h, q, kv):
+        return s + function(table[kv % 5])
+
+    out = flex.flex_attention(q, k, v, score_mod)
+    assert_same_gradients(out, unfused(q, k, v, score_mod)[0], [table])
+
+
+def test_a_lazily_negated_tensor_is_read_with_its_sign():
+    inputs, pairs = qkv("cpu"), torch.complex(normal(40), normal(40, seed=1))
+    for table in (pairs.imag, pairs.conj().imag):
+
+        def score_mod(s, b, h, q, kv, table=table):
+            return s + table[kv]
+
+        assert_close(flex.flex_attention(*inputs, score_mod), unfused(*inputs, score_mod)[0])
 
 
 def test_a_mask_must_be_boolean():

@@ -117,13 +117,13 @@ def assert_same(ours, truths):
 @pytest.fixture
 def calls(monkeypatch):
     """The plan of each call of attnc."""
-    plans, attend = [], attnc._ops.attend
+    plans, attend = [], attnc._dispatch.attend
 
     def recording(*arguments, **options):
         plans.append(options.get("plan"))
         return attend(*arguments, **options)
 
-    monkeypatch.setattr(attnc._ops, "attend", recording)
+    monkeypatch.setattr(attnc._dispatch, "attend", recording)
     return plans
 
 

@@ -2,8 +2,8 @@
 #ifndef ATTNC_TOOLS_ATTNC_JOB_H
 #define ATTNC_TOOLS_ATTNC_JOB_H
 
-#include "tools/attnc/Inputs.h"
 #include "tools/attnc/Output.h"
+#include "tools/attnc/PlacedCall.h"
 
 #include <set>
 

@@ -40,6 +40,8 @@ public:
     bool wantsFloats = dtype != ATTNC_BOOL && dtype != ATTNC_I32 && dtype != ATTNC_I64;
     require(wantsFloats || kind != 'f' || elementsOf(shape) == 0, name,
             " holds floats, but must be ", dtypeName(dtype));
+    require(dtype != ATTNC_E4M3 || kind == 'f', name,
+            " holds integers, but must hold floats to be rounded to e4m3");
     long double low = dtype == ATTNC_BOOL ? 0 : dtype == ATTNC_I32 ? INT32_MIN : INT64_MIN;
     long double high = dtype == ATTNC_BOOL ? 1 : -(low + 1);
     HostTensor tensor(dtype, shape);

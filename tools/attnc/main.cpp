@@ -62,7 +62,7 @@ void addTrainingOptions(CLI::App &command, Settings &s) {
       .add_option("--stored-tile-cap", s.storedTileCap,
                   "Bytes of P and dS in the workspace at wide heads; default: 1GiB")
       ->transform(CLI::AsSizeValue(false))
-      ->check(CLI::PositiveNumber);
+      ->check(CLI::Range(int64_t{1}, INT64_MAX, "POSITIVE"));
   auto *dropout =
       command.add_option("--dropout", s.dropout, "The probability of dropping a weight");
   command.add_option("--dropout-seed", s.dropoutSeed, "Default: 0")->needs(dropout);
@@ -158,7 +158,7 @@ int run(int argc, char **argv) {
   check
       .add_option("--rows", s.checkedRows,
                   "About how many to check; default: all, or seconds' worth")
-      ->check(CLI::PositiveNumber);
+      ->check(CLI::Range(int64_t{1}, INT64_MAX, "POSITIVE"));
   CLI::App &bench = addCommand(app, "bench", "Measure the time on the GPU", s);
   addCallOptions(bench, s, false);
   addTrainingOptions(bench, s);

@@ -20,7 +20,8 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
   Regions planMemory{host[Quantity::PlanAddress]}, workspace{host[Quantity::WorkspaceAddress]};
   Plan plan(program, attn::Axis::Q, config.tiles, host, planMemory);
   variant.plan = describePlans(program, plan, planMemory, host);
-  HeadPacking packing(plan, host, Logits::allowsSharedTiles(program), config.slices(program).count);
+  HeadPacking packing(plan, host, Logits::allowsSharedTiles(program), config.slices(program).count,
+                      config.isPortable);
   WorkOrder order(plan, host, packing.columnsPerSequence);
   order.require(variant, host);
   if (plan.isNeeded)

@@ -206,7 +206,7 @@ private:
   /// Visits a row's words by chunks. The four threads of a row take four words in a row.
   static void forChunks(KernelBuilder &b, int64_t words, KernelBuilder::Carried carried,
                         function_ref<void(const Expr &word)> body) {
-    int64_t width = std::min<int64_t>(llvm::alignTo(words, 8), kChunkWords);
+    int64_t width = std::min(llvm::divideCeilSigned(words, 8) * 8, kChunkWords);
     Expr step = b.iota(tile::Index::ColumnStep, width, tile::Layout::Mma);
     Expr word =
         b.iota(tile::Index::ThreadColumn, width, tile::Layout::Mma) / 2 + step + step % 2 * 3;

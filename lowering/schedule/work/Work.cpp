@@ -135,12 +135,15 @@ void WorkOrder::require(Variant &variant, Formulas &host) const {
                                       : "tiles of keys; the limit is 2^30"});
 }
 
-HeadPacking::HeadPacking(const Plan &plan, Formulas &host, bool isAllowed, int64_t slices)
+HeadPacking::HeadPacking(const Plan &plan, Formulas &host, bool isAllowed, int64_t slices,
+                         bool isPortable)
     : isAllowed(isAllowed), slices(slices), group(groupSize(host)) {
   Host qLen = host[Quantity::QLen];
   // One copy must bring in whole heads for a warpgroup.
+  // On mma.sync the rows after a packed batch's last sequence are stored as a tile too, and
+  // max_q_len does not bound them.
   Host shares =
-      isAllowed
+      isAllowed && !(isPortable && plan.outer.storage.packed)
           ? (1 < group) *
                 (qLen < std::min(tile::kMmaRows, static_cast<int64_t>(
                                                      llvm::bit_floor<uint64_t>(plan.outer.block))) +

@@ -79,8 +79,9 @@ private:
 /// Query heads of one key head share a tile when queries are short.
 class HeadPacking {
 public:
-  /// Each tile is an item for each of `slices`.
-  HeadPacking(const Plan &plan, Formulas &host, bool isAllowed, int64_t slices);
+  /// Each tile is an item for each of `slices`. `isAllowed` also holds for a WorkList's own
+  /// packing.
+  HeadPacking(const Plan &plan, Formulas &host, bool isAllowed, int64_t slices, bool isPortable);
 
   /// Row r of a tile is query r % 2^rowBits of head r / 2^rowBits.
   Host rowBits;

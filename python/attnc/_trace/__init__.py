@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from attnc._trace.names import Namer
 from attnc._trace.outline import Outline, Structure, bound_form, needs_bound_form
 from attnc._trace.program import Program, program_for
-from attnc._trace.reach import Namer, Reach
+from attnc._trace.reach import Reach
 from attnc._trace.session import SIGNATURES, Session, Step
 
 Function = Callable[..., Any] | None

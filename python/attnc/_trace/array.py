@@ -5,6 +5,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +19,8 @@ Index = tuple[Any, ...]
 """For each dimension an int from 0, or an expression, which counts from the end if negative."""
 
 MOST_RANK = 4
+READS: ContextVar[list[tuple[torch.Tensor, int]]] = ContextVar("reads")
+"""The tensors that the running trace has captured, each with its version then."""
 _DEFAULT_TYPES = (torch.bool, torch.int64, torch.float32)
 _NARROW_TYPES = (torch.uint8, torch.int8, torch.int16, torch.uint16)
 
@@ -101,6 +104,8 @@ def number_as(value: Any, kind: Kind) -> Expr:
 def captured(tensor: torch.Tensor) -> Array:
     if tensor.is_complex() or tensor.layout != torch.strided or tensor.is_nested:
         raise Error("a captured tensor must be dense and real")
+    if not tensor.is_inference():
+        READS.get([]).append((tensor, tensor._version))
     shape = tuple(tensor.shape)
     merged = len(shape) - MOST_RANK + 1
     if merged <= 1:
@@ -194,6 +199,8 @@ def elementwise(
         x if isinstance(x, Array) else number_as(rounded(x, dtype) if rounds else x, kind)
         for x in operands
     ]
+    if dtype in _NARROW_TYPES:
+        inputs = [x if isinstance(x, Array) else wrapped(x, dtype) for x in inputs]
 
     def at(index: Index) -> Expr:
         values = (x.broadcast_at(index).to(kind) if isinstance(x, Array) else x for x in inputs)

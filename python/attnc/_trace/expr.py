@@ -21,7 +21,7 @@ OF_KEY = 2
 OF_SCORE = 4
 OF_PAIR = OF_QUERY | OF_KEY | OF_SCORE
 LARGE = 8
-"""Made from a product or a shift, so it may pass 32 bits."""
+"""Made from a product, a shift or 64-bit data, so it may pass 32 bits."""
 IRREGULAR = 16
 """Not a linear function of the positions."""
 FROM_DOUBLE = 32
@@ -134,7 +134,7 @@ def where(condition: Expr, chosen: Any, otherwise: Any) -> Expr:
 
 
 def read(tensor: torch.Tensor, *indices: Any) -> Expr:
-    return Expr(
+    element = Expr(
         "load" if indices else "scalar",
         kind_of(tensor.dtype),
         *map(as_expr, indices),
@@ -142,3 +142,6 @@ def read(tensor: torch.Tensor, *indices: Any) -> Expr:
         traits=(HAS_GRADIENT | LEARNED) * tensor.requires_grad
         | FROM_DOUBLE * (tensor.dtype == torch.float64),
     )
+    is_wide = tensor.dtype in (torch.int64, torch.uint32, torch.uint64)
+    element.traits = element.traits & ~LARGE | LARGE * is_wide
+    return element

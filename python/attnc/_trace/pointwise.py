@@ -1,4 +1,4 @@
-"""PyTorch's elementwise ops, conversions and constants."""
+"""PyTorch's elementwise ops."""
 
 import math
 import operator
@@ -11,7 +11,6 @@ import torch
 from attnc._capi import Error
 from attnc._trace import expr
 from attnc._trace.array import (
-    RULES,
     Array,
     Index,
     broadcast_shape,
@@ -81,8 +80,23 @@ def _integer_power(base: Expr, exponent: Expr) -> Expr:
     return where((abs(base) > 1) & (exponent < 0) | base.equals(0) & exponent.differs(0), 0, result)
 
 
+def _log1p(x: Expr) -> Expr:
+    z = x / (2 + x)
+    return where(abs(x) < 0.125, z * (2 + z * z * (2 / 3 + z * z * 0.4)), log(1 + x))
+
+
+def _expm1(x: Expr) -> Expr:
+    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120)))))
+    return where(abs(x) < 0.125, series, exp(x) - 1)
+
+
 def _softplus(x: Expr) -> Expr:
-    return where(x > 0, x + log(1 + exp(-x)), log(1 + exp(x)))
+    return where(x > 0, x, 0.0) + _log1p(exp(where(x > 0, -x, x)))
+
+
+def _asinh(x: Expr) -> Expr:
+    sign = where(x < 0, -1.0, 1.0)
+    return sign * _log1p(sign * x + x * x / (1 + sqrt(1 + x * x)))
 
 
 def _atan(x: Expr) -> Expr:
@@ -97,7 +111,7 @@ def _atan(x: Expr) -> Expr:
 
 
 def _logaddexp(x: Expr, y: Expr) -> Expr:
-    sums = where(x > y, x + log(1 + exp(y - x)), y + log(1 + exp(x - y)))
+    sums = where(x > y, x + _log1p(exp(y - x)), y + _log1p(exp(x - y)))
     return where(x.equals(y), 0.5 * x + 0.5 * y + math.log(2), sums)
 
 
@@ -107,18 +121,18 @@ _OF_FLOATS: dict[str, Function] = {
     "erf special_erf": erf,
     "sigmoid special_expit": sigmoid,
     "erfc special_erfc": lambda x: 1 - erf(x),
-    "expm1 special_expm1": lambda x: exp(x) - 1,
-    "log1p special_log1p": lambda x: log(1 + x),
+    "expm1 special_expm1": _expm1,
+    "log1p special_log1p": _log1p,
     "log10": lambda x: log(x) / math.log(10),
     "rsqrt": lambda x: 1 / sqrt(x),
     "reciprocal": lambda x: 1 / x,
     "tan": lambda x: sin(x) / cos(x),
     "atan arctan": _atan,
-    "sinh": lambda x: 0.5 * (exp(x) - exp(-x)),
+    "sinh": lambda x: 0.5 * (_expm1(x) - _expm1(-x)),
     "cosh": lambda x: 0.5 * (exp(x) + exp(-x)),
-    "asinh arcsinh": lambda x: where(x < 0, -log(sqrt(x * x + 1) - x), log(sqrt(x * x + 1) + x)),
+    "asinh arcsinh": _asinh,
     "acosh arccosh": lambda x: log(x + sqrt(x * x - 1)),
-    "atanh arctanh": lambda x: 0.5 * log((1 + x) / (1 - x)),
+    "atanh arctanh": lambda x: 0.5 * _log1p(2 * x / (1 - x)),
     "log_sigmoid": lambda x: -_softplus(-x),
     "silu": lambda x: x * sigmoid(x),
     "mish": lambda x: x * tanh(_softplus(x)),
@@ -127,9 +141,9 @@ _OF_FLOATS: dict[str, Function] = {
 for _names, _function in _OF_FLOATS.items():
     _unary(_names, _function, least=Kind.FLOAT)
 
-_unary("abs absolute", abs)
+_unary("abs absolute", abs, grows=True)
 _unary("neg negative", operator.neg, grows=True)
-_unary("pos positive", lambda x: x)
+rule("pos", "positive")(lambda input: input)
 _unary("square", lambda x: x * x, least=Kind.INT, grows=True)
 _unary("sign sgn", lambda x: (x > 0) - (x < 0))
 _unary("relu", lambda x: where(x <= 0, 0, x))
@@ -146,7 +160,7 @@ _unary("isfinite", lambda x: abs(x) < math.inf, compares=True)
 
 _binary("mul multiply", operator.mul, grows=True)
 _binary("truediv true_divide", operator.truediv, least=Kind.FLOAT)
-_binary("floordiv floor_divide", operator.floordiv)
+_binary("floordiv floor_divide", operator.floordiv, grows=True)
 _binary("mod remainder", operator.mod)
 _binary("fmod", lambda x, y: where(x < 0, -(-x % abs(y)), x % abs(y)))
 _binary("and bitwise_and", operator.and_)
@@ -222,6 +236,20 @@ rule("clamp_min")(lambda input, min: _clamp(input, min))
 rule("clamp_max")(lambda input, max: _clamp(input, None, max))
 
 
+@rule("hardtanh")
+def _hardtanh(input: Array, min_val: Any = -1.0, max_val: Any = 1.0) -> Array:
+    """Unlike `clamp`, it passes no gradient at its bounds."""
+    return elementwise(
+        lambda x, low, high: where(x <= low, low, where(x >= high, high, x)),
+        input,
+        min_val,
+        max_val,
+    )
+
+
+rule("relu6")(lambda input: _hardtanh(input, 0, 6))
+
+
 @rule("where")
 def select(condition: Array, input: Any, other: Any) -> Array:
     if not isinstance(condition, Array) or condition.dtype != torch.bool:
@@ -258,38 +286,3 @@ def _scaled_softplus(input: Array, beta: Any = 1.0, threshold: Any = 20.0) -> Ar
         return where(x * beta > threshold, x, _softplus(x * beta) / beta)
 
     return on_floats(softplus, input, beta, threshold)
-
-
-@rule("to", "_to_copy", "type", "type_as", "convert_element_type")
-def _to(input: Array, *targets: Any, **options: Any) -> Array:
-    """Devices mean nothing here: the function runs where the attention does."""
-    for target in (*targets, *options.values()):
-        if isinstance(target, Array | torch.dtype):
-            return converted(input, target.dtype if isinstance(target, Array) else target)
-        if isinstance(target, type) or (isinstance(target, str) and target.startswith("torch.")):
-            raise TypeError("give a torch.dtype")
-    return input
-
-
-for _name in "bool short int long half bfloat16 float double".split():
-    RULES[_name] = partial(_to, dtype=getattr(torch, _name))
-rule("byte")(partial(_to, dtype=torch.uint8))
-rule("char")(partial(_to, dtype=torch.int8))
-rule("clone", "contiguous", "cpu", "cuda", "alias")(lambda input, *_, **__: input)
-
-
-@rule("new_full")
-def _new_full(like: Array, size: Any, fill_value: Any, dtype: Any = None, **_: Any) -> Array:
-    shape = (size,) if isinstance(size, int) else size
-    if isinstance(fill_value, Array):
-        return Array(shape, dtype or like.dtype, converted(fill_value, dtype or like.dtype).at)
-    return constant(fill_value, dtype or like.dtype, shape)
-
-
-rule("new_zeros")(lambda like, size, **options: _new_full(like, size, 0, **options))
-rule("new_ones")(lambda like, size, **options: _new_full(like, size, 1, **options))
-rule("new_tensor")(lambda like, data, **options: _new_full(like, (), data, **options))
-rule("full_like")(lambda x, fill_value, **options: _new_full(x, x.shape, fill_value, **options))
-rule("zeros_like")(lambda x, **options: _new_full(x, x.shape, 0, **options))
-rule("ones_like")(lambda x, **options: _new_full(x, x.shape, 1, **options))
-rule("as_tensor")(lambda data, dtype=None, device=None: _to(data, dtype))

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from attnc._capi import Error
 from attnc._trace import expr, gradients, symbolic
-from attnc._trace.array import Array, constant, filled
+from attnc._trace.array import READS, Array, constant, filled
 from attnc._trace.expr import Expr, Kind
 from attnc._trace.symbolic import Place, Symbolic, mapped
 
@@ -72,6 +72,8 @@ class Session(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
             dtype = torch.float32 if name == "s" else torch.int64
             value = Expr("name", expr.kind_of(dtype), value=name, traits=_TRAITS.get(name, 0))
             arguments.append(Symbolic(filled(value, dtype), self.place))
+        reads: list[tuple[torch.Tensor, int]] = []
+        outer = READS.set(reads)
         try:
             with self:
                 result = function(*arguments)
@@ -79,6 +81,11 @@ class Session(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
             if error.__traceback__ and not error.__traceback__.tb_next:
                 raise Error(f"{role}_mod must take ({', '.join(SIGNATURES[role])})") from error
             raise
+        finally:
+            READS.reset(outer)
+        # The kernel reads them later, and would see the change.
+        if any(tensor._version != version for tensor, version in reads):
+            raise Error(f"{role}_mod changes a tensor in place after reading it")
         value = _result_of(role, result)
         gradients.check_result(value)
         if role == "mask" and value.traits & expr.FROM_DOUBLE:
@@ -105,6 +112,8 @@ class Session(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
             return Symbolic(array, self.place)
         if name.removesuffix("_like") in ("rand", "randn", "randint"):
             raise Error(f"cannot trace {name}: capture a tensor of random numbers, and index it")
+        if name == "data":  # which has no version counter for a plan to follow
+            func = torch.Tensor.detach
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor):
             slots = mapped((args, kwargs), torch.Tensor, lambda x: _Slot(self.place_of(x)))

@@ -7,7 +7,9 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from attnc._capi import Error
-from attnc._trace import gradients, pointwise, reductions, views  # noqa: F401 - they fill RULES
+
+# Importing these fills RULES.
+from attnc._trace import conversions, gradients, pointwise, reductions, views  # noqa: F401
 from attnc._trace.array import RULES, Array, captured, constant, converted
 from attnc._trace.expr import kind_of
 

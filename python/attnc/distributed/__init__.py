@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnc import _ops
+from attnc import _dispatch
+from attnc._autograd import first_order
 from attnc._capi import Error
 from attnc._options import OPTION_NAMES, Options
 from attnc._program import Attention
@@ -94,7 +95,7 @@ def _digest(*values: Any) -> int:
 
 def _computed_as(x: Tensor, options: Options) -> Tensor:
     """As [batch, heads, length, dim], in the dtype of the kernels."""
-    x = x.to(TYPES[options.dtype.replace("fp", "f")]) if options.dtype else _ops._autocast(x)
+    x = x.to(TYPES[options.dtype.replace("fp", "f")]) if options.dtype else _dispatch.autocast(x)
     return x.transpose(1, 2) if options.layout == "bshd" else x
 
 
@@ -151,9 +152,9 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
         return results
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[misc, unused-ignore]
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Any:
-        out, lse, q, k, v, *values = ctx.saved_tensors
+    @first_order
+    def backward(ctx: Any, saved: Any, dout: Tensor | None, dlse: Tensor | None) -> Any:
+        out, lse, q, k, v, *values = saved
         bound = dict(zip(ctx.names, values, strict=True))
         needs = zip(ctx.names, ctx.needs_input_grad[6:], strict=True)
         learned = tuple(name for name, is_needed in needs if is_needed)

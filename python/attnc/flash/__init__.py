@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnc import _ops, _stacked
+from attnc import _dispatch, _stacked
 from attnc._capi import Error
 from attnc._torch import TorchArrays
 from attnc.flash import _cache, _probs
@@ -225,7 +225,7 @@ def flash_attn_with_kvcache(
             # Whole tiles load faster than the rows of pages.
             k_cache, v_cache, pages = k_cache[:batch, :longest], v_cache[:batch, :longest], {}
         splits = num_splits if num_splits > 0 else None
-        return _ops.attend(
+        return _dispatch.attend(
             source, q, k_cache, v_cache, return_lse=return_softmax_lse, bind=bind, layout="bshd",
             align="end", scale=softmax_scale, splits=splits, **pages,
         )  # fmt: skip
@@ -258,7 +258,7 @@ def _sequences(
 
 
 def _checked(inputs: dict[str, Tensor], sequences: dict[str, Any]) -> list[Any]:
-    """Q, K and V as `_ops.attend` takes them. An input's name lists those that it holds."""
+    """Q, K and V as `_dispatch.attend` takes them. An input's name lists those that it holds."""
     for name, x in inputs.items():
         rank = 4 if not sequences or (name != "q" and "page_table" in sequences) else 3
         _check_rank(name, x, rank if len(name) == 1 else rank + 1)
@@ -293,7 +293,7 @@ def _attend(
             raise Error("return_attn_probs cannot go with both dropout_p and block_table")
         dropout["dropout_state"] = TorchArrays(q.device).random_state()
 
-    results = _ops.attend(source, q, k, v, return_lse=return_attn_probs, **options, **dropout)
+    results = _dispatch.attend(source, q, k, v, return_lse=return_attn_probs, **options, **dropout)
     if not return_attn_probs:
         return results
     if not has_weights:
@@ -302,7 +302,7 @@ def _attend(
     q, k, v = _stacked.matrices_of(q, k, v)
 
     def attend_to(values: Tensor, drops: bool) -> Any:
-        return _ops.attend(source, q, k, values, **options, **(dropout if drops else {}))
+        return _dispatch.attend(source, q, k, values, **options, **(dropout if drops else {}))
 
     with torch.no_grad():
         return *results, _probs.signed_weights(attend_to, v, sequences)

@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import (
     or_masks,
 )
 
-from attnc import _ops, _trace
+from attnc import _dispatch, _trace
 from attnc._capi import Error
 from attnc._trace import Traced
 from attnc.flex import _masks
@@ -74,9 +74,9 @@ def flex_attention(
     try:
         batch, heads, q_len, _ = query.shape
         kv_batch, kv_heads, kv_len, _ = key.shape
-        device = query.device
+        device, _ = query.device, value.shape
     except (AttributeError, ValueError):
-        raise Error("query and key must be tensors of [batch, heads, length, dim]") from None
+        raise Error("query, key and value must be tensors of [batch, heads, length, dim]") from None
     if heads != kv_heads and not enable_gqa:
         raise Error(f"query has {heads} heads and key has {kv_heads}, which needs enable_gqa=True")
     if kv_batch != batch and kv_batch == 1:
@@ -105,7 +105,7 @@ def flex_attention(
         plan = None if block_mask is None else _masks.plan_of(block_mask)
         if lists is not None:
             options["block_lists"] = lists
-        result = _ops.attend(
+        result = _dispatch.attend(
             source, query, key, value, return_lse=return_lse, plan=plan, bind=bind, **options
         )
     if return_aux is None:

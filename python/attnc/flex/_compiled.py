@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.variables import higher_order_ops
 from torch.nn.attention.flex_attention import noop_mask
 
-from attnc import _ops, _trace
+from attnc import _dispatch, _trace
 from attnc._options import BlockLists
+from attnc._trace import dynamo
 
 
 class _FlexAttention(torch._ops.HigherOrderOperator):  # type: ignore[misc, unused-ignore]
@@ -38,18 +38,10 @@ class _FlexAttention(torch._ops.HigherOrderOperator):  # type: ignore[misc, unus
         options = {**options, "scale": scale}
         if lists:
             options["block_lists"] = BlockLists((int(lists[0]), int(lists[1])), *lists[2:])
-        return _ops.attend(source, query, key, value, return_lse=True, bind=bind, **options)
+        return _dispatch.attend(source, query, key, value, return_lse=True, bind=bind, **options)
 
 
-class _Variable(higher_order_ops.FlexAttentionHigherOrderVariable):  # type: ignore[misc, unused-ignore]
-    def create_wrapped_node(self, *arguments: Any) -> Any:  # type: ignore[override, unused-ignore]
-        # Otherwise `lambda b, h, q, kv, offset=offset: ...` would keep its first offset for ever.
-        with torch._dynamo.config.patch(skip_guards_on_constant_func_defaults=False):
-            return super().create_wrapped_node(*arguments)
-
-
-_operator = _FlexAttention("attnc_flex_attention")  # type: ignore[no-untyped-call, unused-ignore]
-higher_order_ops._hop_name_to_variable_class[_operator.__name__] = _Variable
+_operator = dynamo.register(_FlexAttention, "attnc_flex_attention")
 
 
 def _unchanged(score: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
@@ -72,4 +64,4 @@ def attend(
         block_mask = (*lists.sizes(), *partial, lists.full_counts, lists.full_indices, *block_mask)
     score_mod = _unchanged if score_mod is None else score_mod
     scale = options.pop("scale", None)
-    return _operator(query, key, value, score_mod, block_mask, scale, options)  # type: ignore[call-arg]
+    return _operator(query, key, value, score_mod, block_mask, scale, options)

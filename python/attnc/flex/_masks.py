@@ -13,6 +13,7 @@ from attnc._options import BlockLists
 from attnc._plan import Plan
 
 MaskMod = Callable[..., Any]
+_KEY_LISTS = "kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"
 _plans: weakref.WeakKeyDictionary[BlockMask, Plan] = weakref.WeakKeyDictionary()
 """Kept apart from the masks, which users copy and pickle."""
 
@@ -43,10 +44,11 @@ class LazyBlockMask(BlockMask):  # type: ignore[misc, unused-ignore]
         made_on: Any,
         kept_on: Any,
     ) -> None:
-        self.mask_mod, self.seq_lengths, self.BLOCK_SIZE = mask_mod, shape[2:], block_size
+        self._mod, self.seq_lengths, self.BLOCK_SIZE = mask_mod, shape[2:], block_size
         self._first_mod, self._first_shape = mask_mod, shape
         self._made_on, self._kept_on = made_on, kept_on
         self._lists: dict[str, Any] | None = None
+        self._as_made: list[torch.Tensor] = []
         self._versions: list[int | None] = []
         self._is_assigned = False
 
@@ -57,6 +59,14 @@ class LazyBlockMask(BlockMask):  # type: ignore[misc, unused-ignore]
     full_q_num_blocks = _lazy_list("full_q_num_blocks")
     full_q_indices = _lazy_list("full_q_indices")
     from_kv_blocks = BlockMask.from_kv_blocks
+
+    @property
+    def mask_mod(self) -> MaskMod:  # type: ignore[override, unused-ignore]
+        return self._mod
+
+    @mask_mod.setter
+    def mask_mod(self, function: MaskMod) -> None:
+        self._mod, self._is_assigned = function, True
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -85,6 +95,7 @@ class LazyBlockMask(BlockMask):  # type: ignore[misc, unused-ignore]
                 with torch.inference_mode(False):  # so that they have versions
                     self._lists = self._make_lists()
                 self._versions = [_version_of(x) for x in self._lists.values()]
+            self._as_made = [self._lists[name].clone() for name in _KEY_LISTS]
         return self._lists
 
     def _make_lists(self) -> dict[str, Any]:
@@ -94,14 +105,29 @@ class LazyBlockMask(BlockMask):  # type: ignore[misc, unused-ignore]
         return {name: getattr(made, name).to(self._kept_on) for name in BlockMask._TENSOR_ATTRS}
 
     def _is_edited(self) -> bool:
-        if self._is_assigned or self.mask_mod is not self._first_mod:
+        """Or may be: Dynamo cannot see versions."""
+        if self._is_assigned:
             return True
         if self._lists is None:
             return False
-        # Dynamo cannot see versions, and PyTorch's lists are right whether edited or not.
         return bool(torch.compiler.is_dynamo_compiling()) or self._versions != [
             _version_of(x) for x in self._lists.values()
         ]
+
+    def _in_effect(self) -> list[Any]:
+        """The lists of keys. While they are as made, they leave every block to `mask_mod`."""
+        counts, indices, full_counts, full_indices = lists = _key_lists(self)
+        if self._is_assigned:
+            return lists
+        pairs = zip(lists, self._as_made, strict=True)
+        is_same = torch.stack([(now == made).all() for now, made in pairs]).all()
+        every = torch.arange(indices.shape[-1], dtype=indices.dtype, device=indices.device)
+        counts, indices = counts.where(~is_same, every.shape[0]), every.where(is_same, indices)
+        return [counts, indices, full_counts.where(~is_same, 0), full_indices]
+
+
+def _key_lists(mask: BlockMask) -> list[Any]:
+    return [getattr(mask, name) for name in _KEY_LISTS]
 
 
 def plan_of(mask: BlockMask) -> Plan:
@@ -122,13 +148,9 @@ def parts_of(mask: BlockMask, q_len: int, kv_len: int) -> tuple[MaskMod, BlockLi
         )
     if isinstance(mask, LazyBlockMask) and not mask._is_edited():
         return mask.mask_mod, None
-    return mask.mask_mod, BlockLists(
-        mask.BLOCK_SIZE,
-        _with_rank(mask.kv_num_blocks, 3),
-        _with_rank(mask.kv_indices, 4),
-        _with_rank(mask.full_kv_num_blocks, 3),
-        _with_rank(mask.full_kv_indices, 4),
-    )
+    lists = mask._in_effect() if isinstance(mask, LazyBlockMask) else _key_lists(mask)
+    ranked = [_with_rank(x, rank) for x, rank in zip(lists, (3, 4, 3, 4), strict=True)]
+    return mask.mask_mod, BlockLists(mask.BLOCK_SIZE, *ranked)
 
 
 def _with_rank(tensor: torch.Tensor | None, rank: int) -> torch.Tensor | None:

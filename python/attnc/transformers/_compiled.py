@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.variables import higher_order_ops
 
-from attnc import _ops
+from attnc import _dispatch
+from attnc._trace import dynamo
 from attnc.transformers._mask import trace_mask
 
 
@@ -19,13 +19,10 @@ class _Layer(torch._ops.HigherOrderOperator):  # type: ignore[misc, unused-ignor
         q, k, v, _, (graph,), _, (source, bindings, options), _, captured = operands
         mask, of_mask = trace_mask(lambda *positions: graph(*positions, *captured), q.device)
         bind = {**of_mask, **bindings}
-        return _ops.attend(mask + source, q, k, v, return_lse=True, bind=bind, **options)
+        return _dispatch.attend(mask + source, q, k, v, return_lse=True, bind=bind, **options)
 
 
-_operator = _Layer("attnc_transformers_layer")  # type: ignore[no-untyped-call, unused-ignore]
-higher_order_ops._hop_name_to_variable_class[_operator.__name__] = (
-    higher_order_ops.FlexAttentionHigherOrderVariable
-)
+_operator = dynamo.register(_Layer, "attnc_transformers_layer")
 
 
 def attend(

@@ -3,8 +3,10 @@
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from attnc import _autograd, _library, _prepared, _stacked
+from attnc import _autograd, _operators, _prepared, _stacked
+from attnc._capi import Error
 from attnc._options import Arguments, flatten, lacks_seed
 from attnc._plan import Plan
 from attnc._program import Attention
@@ -46,14 +48,14 @@ def call(
         (True, False) if torch.compiler.is_dynamo_compiling() else _needs(q, k, v, arguments)
     )
     if torch._C._is_any_autocast_enabled() and arguments.get("dtype") is None:
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+        q, k, v = autocast(q), autocast(k), autocast(v)
     if "dropout" in arguments and lacks_seed(arguments):
         arguments["dropout_state"] = TorchArrays(q.device).random_state()
 
     run = _stacked.run if v is None else _prepared.run
     if needs_operator:
-        keywords = _library.encode(arguments, None)
-        out, lse = torch.ops.attnc.forward.default(_library.escaped(key), q, k, v, *keywords)
+        keywords = _operators.encode(arguments, None)
+        out, lse = torch.ops.attnc.forward.default(_operators.escaped(key), q, k, v, *keywords)
     elif needs_gradients:
         out, lse = _autograd.attend(run, program or _program(key), (q, k, v), arguments, plan)
     else:
@@ -67,6 +69,8 @@ def _needs(q: Any, k: Any, v: Any, arguments: Arguments) -> tuple[bool, bool]:
 
     Going through the operator takes twice as long.
     """
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        _refuse_transforms((q, k, v, *arguments.values()))
     needs_gradients = False
     for value in (q, k, v, *arguments.values()):
         kind = type(value)
@@ -80,7 +84,16 @@ def _needs(q: Any, k: Any, v: Any, arguments: Arguments) -> tuple[bool, bool]:
     return False, needs_gradients and torch.is_grad_enabled()
 
 
-def _autocast(matrix: Any) -> Any:
+def _refuse_transforms(values: tuple[Any, ...]) -> None:
+    unpack: Any = forward_ad.unpack_dual
+    for x in values:
+        if isinstance(x, torch.Tensor) and (
+            torch._C._functorch.is_functorch_wrapped_tensor(x) or unpack(x).tangent is not None
+        ):
+            raise Error("attnc supports neither torch.func transforms nor forward-mode derivatives")
+
+
+def autocast(matrix: Any) -> Any:
     """The rule of PyTorch's own attention: floats of 16 and 32 bits take the lower precision."""
     device = matrix.device.type if isinstance(matrix, torch.Tensor) else None
     if (

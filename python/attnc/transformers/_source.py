@@ -1,0 +1,107 @@
+"""A layer's program: the model's mask, then what the layer adds."""
+
+from typing import Any
+
+import torch
+
+from attnc._capi import Error
+from attnc.transformers._mask import Mask
+
+_TYPES = {torch.bool: "bool", torch.bfloat16: "bf16", torch.float16: "f16"}
+
+
+class LayerSource:
+    """Text by parts. Its own names begin with `layer_`, to differ from a traced mask's."""
+
+    def __init__(self, shape: tuple[int, int, int, int]) -> None:
+        self.shape = shape
+        """Batch, heads, queries and keys."""
+        self.text, self.score = "", "s"
+        self.conditions: list[str] = []
+        self.bindings: dict[str, Any] = {}
+
+    def capture(self, name: str, tensor: torch.Tensor, sizes: str, dtype: str = "") -> None:
+        self.text += f"layer_{name}: {dtype or _TYPES.get(tensor.dtype, 'f32')}[{sizes}]\n"
+        self.bindings[f"layer_{name}"] = tensor
+
+    def at_pair(self, name: str, tensor: torch.Tensor) -> str:
+        """Reads a tensor that broadcasts against the scores."""
+        shape = (1,) * (4 - tensor.ndim) + tuple(tensor.shape)
+        if shape[-1] > self.shape[3]:  # a mask may cover a whole static cache
+            tensor, shape = tensor[..., : self.shape[3]], (*shape[:-1], self.shape[3])
+        if len(shape) > 4 or any(n != 1 and n != m for n, m in zip(shape, self.shape)):  # noqa: B905
+            raise Error(f"{name} has shape {list(shape)}, but the scores have {list(self.shape)}")
+        # A constant index tells the planner that sequences or heads share their tiles.
+        sequences, b = ("1", "0") if shape[0] == 1 else ("batch", "b")
+        heads, h = ("1", "0") if shape[1] == 1 else ("heads", "h")
+        whole = (*shape[:2], *self.shape[2:])
+        tensor = tensor if tensor.shape == whole else tensor.expand(whole)
+        self.capture(name, tensor, f"{sequences}, {heads}, q_len, kv_len")
+        return f"layer_{name}[{b}, {h}, q, kv]"
+
+    def add_prepared_mask(self, mask: torch.Tensor) -> None:
+        if mask.dtype != torch.bool and not mask.is_floating_point():
+            raise Error(f"a prepared attention_mask must be bool or float, not {mask.dtype}")
+        # Detached, or the plan would keep alive the tensor that it is filed under.
+        visible = self.at_pair("attention_mask", mask.detach())
+        if mask.dtype == torch.bool:
+            self.conditions.append(visible)
+            return
+        hidden = max(torch.finfo(mask.dtype).min, torch.finfo(torch.float32).min)
+        self.conditions.append(f"not {visible} <= {hidden!r}")
+        self.score += f" + {self.at_pair('mask_term', mask)}"
+
+    def add_flags(self, is_causal: bool, window: int | None) -> None:
+        """With FlashAttention's meanings, for a layer that was given no mask."""
+        behind = "q + kv_len - q_len - kv"
+        if is_causal:
+            self.conditions.append(f"{behind} >= 0")
+        if window is not None:
+            self.conditions.append(f"abs({behind}) < {int(window)}")
+
+    def add_sequences(self, starts_q: Any, starts_kv: Any, mask: Any) -> None:
+        batch, _, queries, keys = self.shape
+        if starts_q is None or starts_kv is None:
+            raise Error("cu_seq_lens_q and cu_seq_lens_k go together")
+        if queries != keys and self.conditions:
+            raise Error(
+                f"cu_seq_lens with a mask needs as many queries as keys, not {queries} and {keys}"
+            )
+        known = mask.sequences if isinstance(mask, Mask) else None
+        if known is None or known[0] is not starts_q or known[1] is not starts_kv:
+            of_rows = {"q": _sequence_ids(starts_q, batch, queries)}
+            of_rows["kv"] = _sequence_ids(starts_kv, batch, keys)
+            known = starts_q, starts_kv, of_rows
+            if isinstance(mask, Mask) and not torch.compiler.is_compiling():
+                mask.sequences = known
+        for axis, ids in known[2].items():
+            self.capture(f"{axis}_sequence", ids, f"batch, {axis}_len", "i32")
+        self.conditions.append("layer_q_sequence[b, q] == layer_kv_sequence[b, kv]")
+
+    def add_chosen_keys(self, indices: torch.Tensor) -> None:
+        """`indices` is [batch, queries, any]. Those outside the keys choose nothing."""
+        keys = self.shape[3]
+        if indices.ndim != 3 or indices.is_floating_point():
+            raise Error("indices must be integers, as [batch, queries, chosen keys]")
+        places = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+        chosen = places.new_zeros((*places.shape[:2], keys + 1), dtype=torch.bool)
+        chosen = chosen.scatter_(2, places, True)[:, None, :, :keys]
+        self.conditions.append(self.at_pair("indices", chosen))
+
+    def add_sinks(self, sinks: torch.Tensor) -> None:
+        self.capture("s_aux", sinks if sinks.ndim == 1 else sinks.flatten(), "heads")
+        self.text += "def sink(b, h):\n    return layer_s_aux[h]\n"
+
+    def source(self) -> str:
+        text = self.text
+        if self.conditions:
+            text += f"def mask(b, h, q, kv):\n    return {' and '.join(self.conditions)}\n"
+        if self.score != "s":
+            text += f"def score(s, b, h, q, kv):\n    return {self.score}\n"
+        return text
+
+
+def _sequence_ids(starts: torch.Tensor, batch: int, length: int) -> torch.Tensor:
+    """`starts` counts the tokens of the whole batch, row after row."""
+    tokens = torch.arange(batch * length, device=starts.device).view(batch, length)
+    return torch.bucketize(tokens, starts, right=True, out_int32=True)
