@@ -140,16 +140,18 @@ HeadPacking::HeadPacking(const Plan &plan, Formulas &host, bool isAllowed, int64
     : isAllowed(isAllowed), slices(slices), group(groupSize(host)) {
   Host qLen = host[Quantity::QLen];
   // One copy must bring in whole heads for a warpgroup.
-  // On mma.sync the rows after a packed batch's last sequence are stored as a tile too, and
-  // max_q_len does not bound them.
   Host shares =
-      isAllowed && !(isPortable && plan.outer.storage.packed)
+      isAllowed
           ? (1 < group) *
                 (qLen < std::min(tile::kMmaRows, static_cast<int64_t>(
                                                      llvm::bit_floor<uint64_t>(plan.outer.block))) +
                             1) *
                 (plan.headTables < 2)
           : 0;
+  // On mma.sync the rows after a packed batch's last sequence are stored as a tile too, and
+  // max_q_len does not bound them.
+  if (isPortable)
+    shares = shares * (1 - host[Role::QStarts].given());
   rowBits = select(shares, ceilLog2(qLen), kAllRows);
   headsPerTile = max(plan.outer.block / (1 << rowBits), 1);
   tilesPerGroup = ceilDiv(group, headsPerTile);
