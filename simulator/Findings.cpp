@@ -61,7 +61,7 @@ static void addOutputNotes(const Findings &found, std::vector<std::string> &note
                rounded(100 * total.ours.relativeL1()), "%, mostly from ",
                quantising.relativeL1() > judged.ours.relativeL1()
                    ? "quantising the inputs, whose scales and mean also follow hidden keys"
-                   : "rounding the weights; in E4M3 those far below a row's largest become 0"));
+                   : "rounding the weights; in E4M3 those far below a tile's largest become 0"));
   if (found.largestOutput > 0 && found.largestOutput < kSmallOutput)
     notes.push_back(
         concat("the output is at most ", rounded(found.largestOutput),

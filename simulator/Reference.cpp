@@ -17,6 +17,18 @@ void addScaled(double *sums, double factor, const float *row, int64_t size) {
     sums[i] += factor * row[i];
 }
 
+/// Each run of weights, as long as the longest tile, has a power of 2 for its scale.
+void roundToE4m3(MutableArrayRef<double> weights) {
+  while (!weights.empty()) {
+    MutableArrayRef<double> run = weights.take_front(256);
+    double largest = std::fmax(*llvm::max_element(run), 0x1p-200);
+    double scale = std::exp2(kE4m3WeightBits - std::ceil(std::log2(largest)));
+    for (double &weight : run)
+      weight = roundTo(ATTNC_E4M3, weight * scale) / scale;
+    weights = weights.drop_front(run.size());
+  }
+}
+
 double &doubleAt(int64_t address) { return *reinterpret_cast<double *>(pointerTo(address)); }
 
 void inParallel(const std::function<void(int64_t part, int64_t parts)> &body) {
@@ -243,11 +255,11 @@ private:
     double total = std::exp(extra - top);
     for (int64_t i = 0; i < count; ++i)
       total += result.probabilities[i] = std::exp(real(logits.at(0, i)) - top);
+    if (hasE4m3Weights)
+      roundToE4m3(result.probabilities);
     for (int64_t i = 0; i < count && total != 0; ++i) {
-      constexpr double kTop = 1 << kE4m3WeightBits;
       double &weight = result.probabilities[i];
-      weight = hasE4m3Weights ? roundTo(ATTNC_E4M3, weight * kTop) / kTop / total
-                              : roundTo(dtype, weight / total);
+      weight = hasE4m3Weights ? weight / total : roundTo(dtype, weight / total);
       addScaled(result.output.data(), result.probabilities[i] * result.dropout[i],
                 ofKey(values, row, i), problem.vHeadDim);
     }

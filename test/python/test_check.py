@@ -141,9 +141,11 @@ def test_8_bits_that_do_not_suit_the_inputs_are_explained():
     assert not report
     assert "spreads a hidden key's" in report["notes"][-1]
 
+    # One key without a value outweighs the rest of its tile.
+    q, k, v = qkv(1, 1, 16, 64, 64)
     q[..., 0], k[..., 0], k[:, :, 0], v[:, :, 0] = 8, 0, 0, -10
     k[:, :, 0, 0] = 14
-    report = attnc.check(example("full"), q, k, v + 10, quantize="fp8")
+    report = attnc.check(example("full"), q, k, (v + 10) * 100, quantize="fp8")
     assert "mostly from rounding the weights" in report["notes"][-1]
 
 

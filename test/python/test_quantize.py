@@ -188,6 +188,38 @@ def test_errors_stay_small_with_offset_keys_and_128k_keys(device, quantize):
     assert error_of(device, *qkv(1, 1, 64, 131_072, 128), quantize) < 1.2 * ordinary
 
 
+def with_scores(scores):
+    """Inputs whose scores are these, and about unit normal noise. bf16 holds tiny outputs too."""
+    q, k, v = qkv(1, 1, 32, len(scores), 64, dtype="bf16")
+    q[..., 0], k[..., 0] = 4, rounded(2 * scores, "bf16")
+    return q, k, v
+
+
+@ARCHS
+@pytest.mark.parametrize("lead", [12, 14, 18])
+@pytest.mark.parametrize("sink", [0, 7000])
+def test_fp8_keeps_the_keys_behind_a_strong_sink(device, arch, lead, sink):
+    """Its value is 0, as in language models, so the output is made of the small weights alone."""
+    q, k, v = with_scores(lead * (np.arange(65_536) == sink))
+    v[:, :, sink] = 0
+    out, _ = check_kernel(device, example("full"), q, k, v, quantize="fp8", arch=arch)
+    truth, _ = example("full").reference(q, k, v, dtype="bf16", quantize="fp8", quantized=True)
+    # Rounding to E4M3 costs 0.027. Losing all of the sink's own tile adds sqrt(128 / 65,536), in
+    # quadrature: 0.052 in all.
+    assert relative_l1(out, truth) < 0.06
+
+
+@ARCHS
+@pytest.mark.parametrize("slope", [-1, -0.05, 0.05, 1])
+@pytest.mark.parametrize("largest_value", [1, 2.0**120])
+def test_fp8_follows_scores_that_fall_or_rise_far(device, arch, slope, largest_value):
+    q, k, v = with_scores(slope * np.arange(2000))
+    out, _ = check_kernel(
+        device, example("full"), q, k, v * largest_value, quantize="fp8", arch=arch
+    )
+    assert np.isfinite(out).all()
+
+
 @ARCHS
 def test_a_long_sum_of_e4m3_does_not_drift(gpu, arch):
     """Values of one sign show what the tensor cores cut from a sum, which must not add up."""

@@ -305,7 +305,10 @@ private:
     Expr correction;
 
     SmallVector<Expr *> ofTile() {
-      return {&step, &softmax.top, &softmax.sum, &weights, &output, &correction};
+      SmallVector<Expr *> fields{&step};
+      fields.append(softmax.state());
+      fields.append({&weights, &output, &correction});
+      return fields;
     }
     SmallVector<Expr *> all() {
       SmallVector<Expr *> fields = ofTile();
@@ -424,7 +427,7 @@ private:
       shared.queries.release(queryUse(state));
     auto [weights, correction] =
         state.softmax.advance(b, logits.apply(tile, products), scales.factor(state.rowScales),
-                              scales.weightBits(), weightTurns());
+                              program.isFp8(), weightTurns());
 
     if (valuesLast)
       output = takeOutput(0);

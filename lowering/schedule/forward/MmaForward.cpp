@@ -106,11 +106,11 @@ private:
     shared.tables.fill(b.i32(0), rows().site);
     Exprs rowTerms = logits.rowTerms(rows()), rowScales = scales.ofRows(item, rows(), row());
 
-    Softmax softmax{b.splat(b.f32(-HUGE_VAL), config.teamRows(), 1),
-                    b.splat(b.f32(0), config.teamRows(), 4)};
+    Softmax softmax = Softmax::ofNothing(b, config.teamRows(), program.isFp8());
     Expr output = b.splat(b.f32(0), config.teamRows(), slices.width);
     SmallVector<Expr *> carried = queue.state();
-    carried.append({&softmax.top, &softmax.sum, &output});
+    carried.append(softmax.state());
+    carried.push_back(&output);
     b.forRange(0, item.tiles, carried, [&](const Expr &step) {
       awaitTile();
       copy(Role::V, step + (stages - 1), queue[stages - 1]);
@@ -129,7 +129,7 @@ private:
       awaitTile();
       copy(Role::K, step + stages, queue[stages]);
       auto [weights, correction] = softmax.advance(b, logits.apply(tile, products),
-                                                   scales.factor(rowScales), scales.weightBits());
+                                                   scales.factor(rowScales), program.isFp8());
       output = shared.v.addWeighted(output * correction, dropout.apply(weights), step);
       queue.advance(step);
     });

@@ -12,18 +12,22 @@ void storeLse(KernelBuilder &b, const Sequence &sequence, const Expr &head, cons
           isReal & (b.arg32(b.host[Role::Lse].given()) > 0));
 }
 
-static void storeFinal(KernelBuilder &b, const Program &program, const Program *audit,
-                       const WorkItem &item, const Rows &rows, const Expr &row,
-                       const Summed &summed, const Expr &leftOut, Value staging) {
+static void storeFinal(KernelBuilder &b, const ForwardWork &work, const WorkItem &item,
+                       const Rows &rows, const Expr &row, const Summed &summed, Value staging) {
+  const Program &program = work.program;
+  Scales scales(b, work);
+  Expr leftOut = scales.leftOut(item, rows, row);
   const Sequence &sequence = item.sequence;
   // The rows after a packed batch's last sequence have no sink.
   Expr isSequence =
       program.isPacked() ? sequence.index < b.arg32(b.host[Quantity::Batch]) : b.boolean(true);
-  Expr sink = Logits::sink(b, program, audit, rows.site, rows.head, rows.isReal & isSequence);
+  Expr sink = Logits::sink(b, program, work.audit, rows.site, rows.head, rows.isReal & isSequence);
   auto [normaliser, lse] = summed.softmax.finish(
       b, summed.factor, leftOut, sink.isNull() ? sink : select(isSequence, sink, -HUGE_VAL));
+  // The sums can be far larger than their mean, so V's scales come last.
+  Expr mean = summed.output * (normaliser * Dropout::factor(b, program));
   summed.slices.store(b, program.dtype(), item.part,
-                      summed.output * (normaliser * Dropout::factor(b, program)),
+                      scales.restoreOutput(mean, item, summed.slices),
                       rowAddress(b, Role::Out, sequence, rows.head, row), rows.isReal, staging);
   storeLse(b, sequence, rows.head, row, rows.isReal, lse);
 }
@@ -59,22 +63,17 @@ static void storeEither(KernelBuilder &b, const ForwardWork &work, const WorkIte
 }
 
 void storeResults(KernelBuilder &b, const ForwardWork &work, const WorkItem &item, const Rows &rows,
-                  const Expr &row, Summed summed, Value staging) {
-  Scales scales(b, work);
-  summed.output = scales.restoreOutput(summed.output, item, summed.slices);
+                  const Expr &row, const Summed &summed, Value staging) {
   storeEither(
-      b, work, item,
-      [&] {
-        storeFinal(b, work.program, work.audit, item, rows, row, summed,
-                   scales.leftOut(item, rows, row), staging);
-      },
+      b, work, item, [&] { storeFinal(b, work, item, rows, row, summed, staging); },
       [&](const Partials &partials) {
         Expr at = Partials::rowOf(item.firstPartial, item.sequence, rows.head, row);
         b.store(summed.softmax.top, partials.softmaxAt(b, at), rows.isReal);
         b.store(b.reduceRows(tile::Combiner::Add, summed.softmax.sum),
                 partials.softmaxAt(b, at) + 4, rows.isReal);
-        summed.slices.store(b, b.getF32Type(), item.part, summed.output, partials.sumsAt(b, at),
-                            rows.isReal, staging);
+        summed.slices.store(b, b.getF32Type(), item.part,
+                            Scales(b, work).restoreOutput(summed.output, item, summed.slices),
+                            partials.sumsAt(b, at), rows.isReal, staging);
       });
 }
 

@@ -22,7 +22,7 @@ void storeLse(KernelBuilder &b, const Sequence &sequence, const Expr &head, cons
 
 /// `row` counts within the sequence, for each of `rows`.
 void storeResults(KernelBuilder &b, const ForwardWork &work, const WorkItem &item, const Rows &rows,
-                  const Expr &row, Summed summed, Value staging);
+                  const Expr &row, const Summed &summed, Value staging);
 
 /// For an item that sees no key, by a team of one warp.
 void storeEmptyResults(KernelBuilder &b, const ForwardWork &work, const WorkItem &item);

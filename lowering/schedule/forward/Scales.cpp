@@ -1,6 +1,7 @@
 #include "lowering/schedule/forward/Scales.h"
 
 #include "lowering/schedule/program/Logits.h"
+#include "runtime/Dtype.h"
 
 #include <numbers>
 
@@ -39,7 +40,7 @@ Expr Scales::factor(ArrayRef<Expr> ofRows) const {
 Expr Scales::leftOut(const WorkItem &item, const Rows &rows, const Expr &row) const {
   if (!program.isInt8())
     return {};
-  Expr lowered = b.f32(-weightBits() * std::numbers::ln2);
+  Expr lowered = b.f32((program.isFp8() ? -kE4m3WeightBits : 0) * std::numbers::ln2);
   return program.score ? lowered : fma(queryTerm(1, item, rows, row), scaleOf(b), lowered);
 }
 

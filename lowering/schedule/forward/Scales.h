@@ -3,7 +3,6 @@
 #define ATTNC_LOWERING_SCHEDULE_FORWARD_SCALES_H
 
 #include "lowering/schedule/forward/Forward.h"
-#include "runtime/Dtype.h"
 
 namespace attnc {
 
@@ -21,8 +20,6 @@ public:
   Expr restore(const Expr &products, ArrayRef<Expr> ofRows, const Expr &ofKeys) const;
   /// In place of Logits::factor.
   Expr factor(ArrayRef<Expr> ofRows) const;
-  /// Weights are 2 to this power too large.
-  int weightBits() const { return program.isFp8() ? kE4m3WeightBits : 0; }
   /// What the true logits have beyond those that the weights were made of; null for 0.
   Expr leftOut(const WorkItem &item, const Rows &rows, const Expr &row) const;
   Expr restoreOutput(const Expr &sums, const WorkItem &item, const Slices &slices) const;

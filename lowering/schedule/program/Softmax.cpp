@@ -1,5 +1,7 @@
 #include "lowering/schedule/program/Softmax.h"
 
+#include "runtime/Dtype.h"
+
 #include <numbers>
 
 namespace attnc {
@@ -12,12 +14,24 @@ static Expr exp2(const Expr &x) { return approximate<math::Exp2Op>(x); }
 /// What to subtract from a row, which must not be -inf even if all of its logits are.
 static Expr baseOf(const Expr &top) { return select(equal(top, -HUGE_VAL), 0, top); }
 
-Softmax::Step Softmax::advance(KernelBuilder &b, Expr logits, const Expr &factor, int bits,
+/// A tile this many bits below the peak adds nothing, and as the top it could overflow the sums.
+constexpr double kNegligibleBits = 32;
+
+Softmax Softmax::ofNothing(KernelBuilder &b, int64_t rows, bool inE4m3) {
+  Expr lowest = b.splat(b.f32(-HUGE_VAL), rows, 1);
+  return {lowest, b.splat(b.f32(0), rows, 4), inE4m3 ? lowest : Expr()};
+}
+
+Softmax::Step Softmax::advance(KernelBuilder &b, Expr logits, const Expr &factor, bool inE4m3,
                                const std::optional<Turns> &turns) {
-  Expr previous = top, toExponent = factor * log2e;
-  top = b.reduceRows(Combiner::Max, logits);
-  if (!previous.isNull())
-    top = max(top, previous);
+  Expr previous = top, largestBefore = inE4m3 ? peak : top, toExponent = factor * log2e;
+  Expr largestHere = b.reduceRows(Combiner::Max, logits);
+  Expr largest = top = previous.isNull() ? largestHere : max(largestHere, largestBefore);
+  if (inE4m3) {
+    peak = largest;
+    if (!previous.isNull())
+      top = select((peak - largestHere) * toExponent > kNegligibleBits, previous, largestHere);
+  }
   Expr base = baseOf(top), shift = base * toExponent;
 
   // One fma scales a logit and subtracts the shift. The shift's own rounding error ends up in the
@@ -25,10 +39,12 @@ Softmax::Step Softmax::advance(KernelBuilder &b, Expr logits, const Expr &factor
   Expr huge = abs(shift) > kLargestShift;
   bool takesTurn = turns && turns->teams > 1;
   if (takesTurn)
-    turns->take(previous.isNull() ? 0 : b.any(top < previous).i32());
+    turns->take(previous.isNull() ? 0 : b.any(largest < largestBefore).i32());
   b.when(b.any(huge), {&logits}, [&] { logits = logits - select(huge, base, 0); });
   Expr added = -select(huge, 0, shift);
-  Expr weights = map({logits, bits ? added + bits : added, toExponent}, [&](ArrayRef<Expr> v) {
+  if (inE4m3)
+    added = added + kE4m3WeightBits;
+  Expr weights = map({logits, added, toExponent}, [&](ArrayRef<Expr> v) {
                    return Exprs{exp2(fma(v[0], v[2], v[1]))};
                  }).front();
 

@@ -10,8 +10,15 @@ namespace attnc {
 struct Softmax {
   /// Beyond this, the rounding error of what is subtracted from an exponent matters.
   static constexpr double kLargestShift = 512;
-  /// Each row's largest logit so far, and each thread's share of its sum. Null before any tile.
+  /// Each row's logit that weights are relative to, and each thread's share of their sum. Null
+  /// before any tile.
   Expr top, sum;
+  /// The largest logit so far, for E4M3 only; otherwise that is `top`.
+  Expr peak;
+
+  /// For a loop that carries it from before the first tile.
+  static Softmax ofNothing(KernelBuilder &b, int64_t rows, bool inE4m3);
+  SmallVector<Expr *> state() { return {&top, &sum, &peak}; }
 
   struct Step {
     /// Relative to the new top.
@@ -19,8 +26,9 @@ struct Softmax {
     /// What earlier tiles' weights must be multiplied by. Null for the first tile.
     Expr correction;
   };
-  /// The top's weight is 2^`bits`. The exponentials take one of `turns`.
-  Step advance(KernelBuilder &b, Expr logits, const Expr &factor, int bits,
+  /// Weights for E4M3 use all of its short range: the top is each tile's own, and its weight is
+  /// 2^kE4m3WeightBits. The exponentials take one of `turns`.
+  Step advance(KernelBuilder &b, Expr logits, const Expr &factor, bool inE4m3,
                const std::optional<Turns> &turns = {});
 
   struct Result {
@@ -30,7 +38,7 @@ struct Softmax {
   };
   /// `leftOut` is added to every logit. It and `sink` may be null.
   Result finish(KernelBuilder &b, const Expr &factor, const Expr &leftOut, const Expr &sink) const;
-  /// The same from whole rows' totals, and their true largest logits.
+  /// The same from whole rows' totals, and their true tops.
   static Result ofTotals(KernelBuilder &b, Expr total, Expr largest, const Expr &sink);
 };
 
