@@ -42,7 +42,9 @@ add_library(attnc_lowering STATIC
   schedule/backward/LearnedTerms.cpp
   schedule/backward/MmaBackward.cpp
   schedule/backward/ScoreGradients.cpp
-  schedule/backward/StoredBackward.cpp
+  schedule/backward/Rounds.cpp
+  schedule/backward/StoredProducts.cpp
+  schedule/backward/StoredTiles.cpp
   schedule/backward/Totals.cpp
   schedule/builder/KernelBuilder.cpp
   schedule/builder/Ring.cpp
@@ -65,6 +67,7 @@ add_library(attnc_lowering STATIC
   schedule/program/ScoreTables.cpp
   schedule/program/Sequence.cpp
   schedule/program/Softmax.cpp
+  schedule/work/PartialBits.cpp
   schedule/work/Plan.cpp
   schedule/work/PlanKernels.cpp
   schedule/work/SeenKeys.cpp

@@ -35,6 +35,8 @@ struct History {
   int64_t readAt = -1, writtenAt = -1;
   /// Whether a product can see the last write only through a fence.
   bool needsFence = false;
+  /// Whether its writer has yet to make that fence itself.
+  bool isUnfenced = false;
 };
 
 struct Barrier {
@@ -94,6 +96,8 @@ struct Team {
   /// Each lands a `tile.copy_rows`, or a `tile.gather_rows` without a barrier.
   std::deque<std::function<void()>> copies;
   int64_t meetings = 0;
+  /// What it has written for products and copies since its last fence.
+  SmallVector<History *> unfenced;
 
   History &read(Allocation &allocation, int64_t index);
   void finishRead(History &history) const { history.reads.raise(actor, clock[actor]); }
@@ -102,6 +106,16 @@ struct Team {
   /// The same, for a stage that all the team's warps use.
   void readTogether(Allocation &allocation, int64_t index);
   History &writeTogether(Allocation &allocation, int64_t index);
+  void oweFence(History &history) {
+    history.isUnfenced = true;
+    if (!llvm::is_contained(unfenced, &history))
+      unfenced.push_back(&history);
+  }
+  void fence() {
+    fenced = clock;
+    for (History *history : std::exchange(unfenced, {}))
+      history->isUnfenced = false;
+  }
 };
 
 class ThreadBlock {

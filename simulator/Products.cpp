@@ -80,7 +80,8 @@ Action matmul(tile::MatmulOp op) {
       auto type = cast<tile::BufferType>(buffer.op.getType());
       Cell index = v.consume_front()->scalar();
       History &history = *product.operands.emplace_back(&team.read(buffer, index));
-      if (history.needsFence && team.fenced[history.writer] < history.written)
+      if (history.isUnfenced ||
+          (history.needsFence && team.fenced[history.writer] < history.written))
         fail(ATTNC_DEVICE_ERROR, "multiplies ", buffer.name(index), " without a fence");
       ++history.readsInFlight;
       const float *stage = stageOf(buffer, index);
@@ -131,14 +132,23 @@ Action mma(tile::MmaOp op) {
   });
 }
 
+void finishProducts(Team &team, uint64_t later) {
+  for (; team.inFlight.size() > later; team.inFlight.pop_front()) {
+    for (History *operand : team.inFlight.front().operands) {
+      --operand->readsInFlight;
+      team.finishRead(*operand);
+    }
+  }
+}
+
+Action awaitProducts(tile::AwaitProductsOp op) {
+  return always(
+      [later = op.getLater()](Team &team, Array &, Operands) { finishProducts(team, later); });
+}
+
 Action wait(tile::WaitOp op) {
   return always([later = op.getLater()](Team &team, Array &result, Operands v) {
-    for (; team.inFlight.size() > later; team.inFlight.pop_front()) {
-      for (History *operand : team.inFlight.front().operands) {
-        --operand->readsInFlight;
-        team.finishRead(*operand);
-      }
-    }
+    finishProducts(team, later);
     if (!team.inFlight.empty() && team.inFlight.front().number <= v[0]->product)
       fail(ATTNC_DEVICE_ERROR, "reads an accumulator whose product is still in flight");
     result = *v[0];
@@ -148,8 +158,12 @@ Action wait(tile::WaitOp op) {
 } // namespace
 
 Action productInstruction(Operation *op) {
-  return llvm::TypeSwitch<Operation *, Action>(op).Case(matmul).Case(mma).Case(wait).Default(
-      nullptr);
+  return llvm::TypeSwitch<Operation *, Action>(op)
+      .Case(matmul)
+      .Case(mma)
+      .Case(awaitProducts)
+      .Case(wait)
+      .Default(nullptr);
 }
 
 } // namespace attnc::sim

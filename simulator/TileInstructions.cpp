@@ -194,7 +194,7 @@ Action tileInstruction(Operation *op) {
       .Case(reduce)
       .Case([](tile::PrefixSumOp) { return always(prefixSum); })
       .Case([](tile::FenceProductsOp) {
-        return always([](Team &team, Array &, Operands) { team.fenced = team.clock; });
+        return always([](Team &team, Array &, Operands) { team.fence(); });
       })
       .Case(load)
       .Case(store)

@@ -179,7 +179,7 @@ Action loadOperand(tile::LoadOperandOp op) {
 Action storeOperand(tile::StoreOperandOp op) {
   return always([type = op.getTile().getType()](Team &team, Array &, Operands v) {
     Allocation &buffer = allocationOf(team, v[1]->scalar());
-    team.writeTogether(buffer, v[2]->scalar());
+    team.oweFence(team.writeTogether(buffer, v[2]->scalar()));
     llvm::copy(floatsOf(*v[0], type.getRows(), type.getColumns()), stageOf(buffer, v[2]->scalar()));
   });
 }
@@ -241,6 +241,28 @@ Action storeSums(tile::StoreSumsOp op) {
   });
 }
 
+/// The history of a block's first word stands for all of it.
+constexpr int64_t kStagedSums = tile::kSumsBlock * tile::kSumsBlock;
+
+void stageSums(Team &team, Array &, Operands v) {
+  Allocation &staging = allocationOf(team, v[1]->scalar());
+  team.oweFence(team.write(staging, team.index * kStagedSums));
+  llvm::transform(floatsOf(*v[0], tile::kSumsBlock, tile::kSumsBlock),
+                  &staging.words[team.index * kStagedSums], std::bit_cast<int32_t, float>);
+}
+
+void sendSums(Team &team, Array &, Operands v) {
+  if (!v[2]->scalar())
+    return;
+  Allocation &staging = allocationOf(team, v[0]->scalar());
+  int64_t first = team.index * kStagedSums;
+  if (team.read(staging, first).isUnfenced)
+    fail(ATTNC_DEVICE_ERROR, "sends ", staging.name(first), " without a fence");
+  char *sum = memoryOf(team, true).write(v[1]->scalar(), tile::kSumsBlockBytes, 16);
+  for (int64_t index = 0; index < kStagedSums; ++index, sum += sizeof(float))
+    storeAs(sum, loadAs<float>(sum) + std::bit_cast<float>(staging.words[first + index]));
+}
+
 Action loadSums(tile::LoadSumsOp op) {
   return always([type = op.getType()](Team &team, Array &result, Operands v) {
     result.reshape(type.getRows(), type.getColumns());
@@ -262,6 +284,8 @@ Action transferInstruction(Operation *op) {
       .Case(loadOperand)
       .Case(storeOperand)
       .Case(storeSums)
+      .Case([](tile::StageSumsOp) { return always(stageSums); })
+      .Case([](tile::SendSumsOp) { return always(sendSums); })
       .Case(loadSums)
       .Case(loadRows)
       .Case(storeRows)

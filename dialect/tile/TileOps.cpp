@@ -53,10 +53,10 @@ LogicalResult KernelOp::verifyRegions() {
     if (!isa<AllocOp, RoleOp>(op) && !op.hasTrait<OpTrait::ConstantLike>())
       return op.emitOpError("must be inside a role");
   auto needsHopper = [](Operation *op) {
-    auto sums = dyn_cast<StoreSumsOp>(op);
     auto gather = dyn_cast<GatherRowsOp>(op);
-    return isa<ArriveOp, AwaitOp, CopyOp, CopyRunsOp, PrefetchOp, MatmulOp, FenceProductsOp>(op) ||
-                   (sums && sums.getStaging()) || (gather && gather.getBarriers())
+    return isa<ArriveOp, AwaitOp, CopyOp, CopyRunsOp, PrefetchOp, MatmulOp, AwaitProductsOp,
+               FenceProductsOp, StageSumsOp, SendSumsOp>(op) ||
+                   (gather && gather.getBarriers())
                ? WalkResult(op->emitOpError("cannot be in a portable kernel"))
                : WalkResult::advance();
   };
@@ -188,13 +188,14 @@ static LogicalResult verifySums(Operation *op, RegType tile) {
   return success();
 }
 
-LogicalResult StoreSumsOp::verify() {
+LogicalResult StoreSumsOp::verify() { return verifySums(*this, getTile().getType()); }
+
+LogicalResult StageSumsOp::verify() {
   RegType tile = getTile().getType();
-  if (auto role = (*this)->getParentOfType<RoleOp>(); role && getStaging()) {
-    if (!getAdds() || tile.getRows() != kSumsBlock || tile.getColumns() != kSumsBlock ||
+  if (auto role = (*this)->getParentOfType<RoleOp>())
+    if (tile.getRows() != kSumsBlock || tile.getColumns() != kSumsBlock ||
         std::cmp_less(getStaging().getType().getCount(), role.getTeams() * kSumsBlock * kSumsBlock))
-      return emitOpError("adds one block of 64 x 64, and needs that much staging for each team");
-  }
+      return emitOpError("takes one block of 64 x 64, and needs that much staging for each team");
   return verifySums(*this, tile);
 }
 

@@ -101,10 +101,12 @@ def Tile_CopyOp : Tile_Op<"copy", [Orders]> {
     Rows and columns past the tensor map's sizes give zeros. That is also how a copy stops at the
     end of a packed sequence: its map has a row dimension that ends where the sequence does. Such a
     map has a `fifth` coordinate, which is constant. `column` counts the map's 16-bit elements.
+    What is read only `once` is the first to leave L2.
   }];
   let arguments = (ins Tile_TensorMapType:$map, I32:$row, I32:$head, I32:$batch,
                        Tile_BufferType:$buffer, I32:$stage, Tile_BarriersType:$barriers,
-                       I32:$index, Optional<I32>:$column, OptionalAttr<I32Attr>:$fifth);
+                       I32:$index, Optional<I32>:$column, OptionalAttr<I32Attr>:$fifth,
+                       UnitAttr:$once);
   let assemblyFormat = [{
     $map `[` $row `,` $head `,` $batch `]` (`from` $column^)? `to` $buffer `[` $stage `]`
     `signals` $barriers `[` $index `]` attr-dict `:` qualified(type($buffer)) `,` qualified(type($barriers))
@@ -120,7 +122,7 @@ def Tile_CopyRunsOp : Tile_Op<"copy_runs", [Orders]> {
   }];
   let arguments = (ins Tile_TensorMapType:$map, Tile_RegType:$rows, I32:$head, Tile_RegType:$batches,
                        Tile_BufferType:$buffer, I32:$stage, Tile_BarriersType:$barriers,
-                       I32:$index, I32:$column, I32:$run);
+                       I32:$index, I32:$column, I32:$run, UnitAttr:$once);
   let assemblyFormat = [{
     $map `[` $rows `,` $head `,` $batches `]` `from` $column `by` $run `to` $buffer `[` $stage `]`
     `signals` $barriers `[` $index `]` attr-dict `:` qualified(type($rows)) `,`
@@ -176,7 +178,10 @@ def Tile_GatherRowsOp : Tile_Op<"gather_rows", [Orders, SameVariadicOperandSize]
 }
 
 def Tile_FenceProductsOp : Tile_Op<"fence_products", [Orders]> {
-  let summary = "`fence.proxy.async`: `tile.matmul` sees the gathered rows awaited before this";
+  let summary = "`fence.proxy.async`: products and copies see what threads have written";
+  let description = [{
+    That is the gathered rows awaited before this, and the team's own operands and staged sums.
+  }];
   let assemblyFormat = "attr-dict";
 }
 
@@ -197,7 +202,7 @@ def Tile_LoadOperandOp : Tile_Op<"load_operand", [MemoryEffects<[MemRead]>]> {
 }
 
 def Tile_StoreOperandOp : Tile_Op<"store_operand", [Orders]> {
-  let summary = "`stmatrix` of a tile to a stage, and the proxy fence that lets products read it";
+  let summary = "`stmatrix` of a tile to a stage; `tile.matmul` needs a fence after it";
   let arguments = (ins Tile_RegType:$tile, Tile_BufferType:$buffer, I32:$stage);
   let assemblyFormat = [{
     $tile `to` $buffer `[` $stage `]` attr-dict `:` qualified(type($tile)) `,`
@@ -241,16 +246,30 @@ def Tile_StoreSumsOp : Tile_Op<"store_sums", [Orders]> {
   let summary = "`st.global` of an f32 tile, in the order in which threads hold it";
   let description = [{
     Only `tile.load_sums` can read the result. Each 64 x 64 elements take `kSumsBlockBytes`, and
-    each 64 rows start `band_bytes` after the last. A tile that `adds` does so atomically: by
-    `red.global`, or with `staging`, which has a block for each team, by `cp.reduce.async.bulk`.
+    each 64 rows start `band_bytes` after the last. A tile that `adds` does so by `red.global`.
   }];
-  let arguments = (ins Tile_RegType:$tile, I64:$address, I64Attr:$band_bytes, UnitAttr:$adds,
-                       Optional<Tile_WordsType>:$staging);
+  let arguments = (ins Tile_RegType:$tile, I64:$address, I64Attr:$band_bytes, UnitAttr:$adds);
   let assemblyFormat = [{
-    (`adds` $adds^)? $tile `to` $address `bands` $band_bytes
-    (`through` $staging^ `:` qualified(type($staging)))? attr-dict `from` qualified(type($tile))
+    (`adds` $adds^)? $tile `to` $address `bands` $band_bytes attr-dict `from` qualified(type($tile))
   }];
   let hasVerifier = 1;
+}
+
+def Tile_StageSumsOp : Tile_Op<"stage_sums", [Orders]> {
+  let summary = "`st.shared` of 64 x 64 sums to the team's block of `staging`, once that is free";
+  let arguments = (ins Tile_RegType:$tile, Tile_WordsType:$staging);
+  let assemblyFormat = [{
+    $tile `in` $staging attr-dict `:` qualified(type($tile)) `,` qualified(type($staging))
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_SendSumsOp : Tile_Op<"send_sums", [Orders]> {
+  let summary = "`cp.reduce.async.bulk`: adds the team's staged sums, after a fence, to a block";
+  let arguments = (ins Tile_WordsType:$staging, I64:$address, I1:$condition);
+  let assemblyFormat = [{
+    $staging `to` $address `if` $condition attr-dict `:` qualified(type($staging))
+  }];
 }
 
 def Tile_LoadSumsOp : Tile_Op<"load_sums", [MemoryEffects<[MemRead]>]> {
@@ -326,6 +345,12 @@ def Tile_WaitOp : Tile_Op<"wait", [Orders, TypesMatchWith<"the result is the pen
   let arguments = (ins Tile_PendingType:$pending, I64Attr:$later);
   let results = (outs Tile_RegType:$result);
   let assemblyFormat = "$pending `later` $later attr-dict `:` qualified(type($pending))";
+}
+
+def Tile_AwaitProductsOp : Tile_Op<"await_products", [Orders]> {
+  let summary = "Like `tile.wait`, but only to free the stages of a sum that goes on";
+  let arguments = (ins I64Attr:$later);
+  let assemblyFormat = "`later` $later attr-dict";
 }
 
 //===-- Register tiles --------------------------------------------------------------------------===//

@@ -87,11 +87,18 @@ BackwardConfig planBackward(const Program &program, int32_t arch, const Tiles &w
   if (suitsWgmma(program, arch, wanted.blockN, wanted.warps)) {
     int32_t keys = std::max(wanted.blockN, wanted.warps * kRowsPerWarp);
     bool isWide = std::max(program.headDim(), program.vHeadDim()) > 256;
+    bool mayStore = reads == 0 && allows(wanted, BackwardConfig::kStoredTiles);
+    if (isWide && mayStore)
+      return {{}, planStoredTiles(program, architecture)};
+    if (!isWide && mayStore) {
+      // Storing P and dS beats computing them three times.
+      SmallVector<BackwardPass> passes = planWgmmaBackward(program, architecture, {});
+      if (!passes.front().givesSecond)
+        return {passes, planStoredTiles(program, architecture)};
+    }
     if (!isWide && keys <= kMostWgmmaKeys &&
         (wanted.warps == 0 || keys == wanted.warps * kRowsPerWarp))
       return {planWgmmaBackward(program, architecture, wanted)};
-    if (isWide && reads == 0 && allows(wanted, BackwardConfig::kStoredTiles))
-      return {};
   }
   return {planMmaBackward(program, architecture, wanted)};
 }

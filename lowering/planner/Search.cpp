@@ -58,6 +58,24 @@ int64_t maskBlock(const Program &program, attn::Axis axis) {
   return common;
 }
 
+bool hasOneEdge(const Program &program) {
+  if (!program.mask)
+    return true;
+  attn::Dependence dependence(*program.mask);
+  int edges = 0;
+  for (Operation &op : program.mask->without_terminator()) {
+    Value result = op.getResult(0);
+    if (!dependence.any(result, attn::Dependence::OnQuery) ||
+        !dependence.any(result, attn::Dependence::OnKey))
+      continue;
+    if (isa<arith::CmpIOp>(op))
+      ++edges;
+    else if (!isa<arith::AddIOp, arith::SubIOp, arith::ExtSIOp, arith::OrIOp>(op))
+      return false;
+  }
+  return edges <= 1;
+}
+
 SmallVector<int32_t> candidates(int32_t wanted, int32_t favourite, int32_t unit) {
   SmallVector<int32_t> values = {wanted ? wanted : favourite};
   while (!wanted && values.back() > unit)

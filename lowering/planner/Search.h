@@ -25,6 +25,7 @@ ForwardConfig planMmaShort(const Program &program, const Architecture &arch,
                            const ForwardConfig &general);
 SmallVector<BackwardPass> planWgmmaBackward(const Program &program, const Architecture &arch,
                                             const Tiles &wanted);
+StoredConfig planStoredTiles(const Program &program, const Architecture &arch);
 SmallVector<BackwardPass> planMmaBackward(const Program &program, const Architecture &arch,
                                           const Tiles &wanted);
 
@@ -44,6 +45,9 @@ int64_t liveTiles(const Program &program, const BackwardPass &pass);
 /// The largest number that divides every block size by which the mask divides a position; 0 if
 /// there is none. Tiles that straddle such blocks would be partial.
 int64_t maskBlock(const Program &program, attn::Axis axis);
+/// Whether the mask, if any, compares positions of both axes only once and linearly. Others may
+/// leave just a narrow band.
+bool hasOneEdge(const Program &program);
 
 /// `wanted` if given; otherwise the favourite and the smaller values.
 SmallVector<int32_t> candidates(int32_t wanted, int32_t favourite, int32_t unit);

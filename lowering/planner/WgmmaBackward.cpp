@@ -1,5 +1,5 @@
-
 #include "lowering/planner/Search.h"
+#include "lowering/schedule/backward/StoredBackward.h"
 #include "runtime/Error.h"
 
 namespace attnc {
@@ -152,6 +152,14 @@ private:
 SmallVector<BackwardPass> planWgmmaBackward(const Program &program, const Architecture &arch,
                                             const Tiles &wanted) {
   return Planner(program, arch).plan(wanted);
+}
+
+StoredConfig planStoredTiles(const Program &program, const Architecture &arch) {
+  constexpr int64_t kFewest = StoredConfig::kFewestStages;
+  for (StoredConfig config : {StoredConfig{true, kFewest + 1}, {true, kFewest}})
+    if (totalOf(measureStoredTiles(program, config)) <= arch.sharedLimit)
+      return config;
+  return {false, kFewest + 1};
 }
 
 } // namespace attnc

@@ -84,21 +84,30 @@ private:
     return std::nullopt;
   }
 
-  /// Measured on an H200; docs/performance.md has the figures.
-  Tiles favourite() const {
-    bool isSmall = std::max(headDim, vHeadDim) <= 64;
-    // Larger tiles are faster, but waste more along a mask's edges and a sequence's end.
-    bool hasEdges = program.mask || program.isPacked() || program.isPaged() || program.decodes();
-    Tiles tiles{128, 128, program.isInt8() ? 4 : isSmall ? 3 : 2};
-    if (!program.score && !hasEdges && !program.isInt8() && !program.gathers())
-      tiles = isSmall ? Tiles{192, 128, 3} : Tiles{128, 176, 2};
+  /// Measured on an H200.
+  Tiles favourite(const Tiles &wanted) const {
+    int64_t size = std::max(headDim, vHeadDim);
+    Tiles tiles{128, vHeadDim > 192 ? 64 : 128, program.isInt8() || size <= 64 ? 4 : 2};
+    // More teams hide more of the softmax and load fewer keys for each query. They have few
+    // registers, though, and waste more along a mask's edges and at a sequence's end.
+    bool isSimple = isPlain() && program.hasCheapMask() && hasOneEdge(program) &&
+                    !program.isPacked() && !program.gathers() && !program.decodes() &&
+                    !program.isFp8() && maskBlock(program, attn::Axis::Q) == 0;
+    auto prefer = [&](const Tiles &taller) {
+      if (isSimple && allows({wanted.blockM, wanted.blockN, 0, wanted.warps}, taller))
+        tiles = taller;
+    };
+    if (!program.isInt8() && size <= 96)
+      prefer(size <= 64 ? Tiles{256, 64, 4, 16} : Tiles{192, 96, 2, 12});
+    else if (!program.mask && size <= 128)
+      prefer({192, 64, 4, 12});
     if (int64_t block = maskBlock(program, attn::Axis::Q); block % tiles.blockM != 0)
       tiles.blockM = block % 128 == 0 ? 128 : 64;
     return tiles;
   }
 
   std::optional<ForwardConfig> search(const Tiles &wanted, int64_t reserve) const {
-    Tiles best = favourite();
+    Tiles best = favourite(wanted);
     int32_t rowUnit = std::max<int32_t>(wanted.warps, kWarpgroupWarps) * kRowsPerWarp;
     int64_t keyBlock = wanted.blockN ? 0 : maskBlock(program, attn::Axis::Kv);
     // One stage and narrow tiles are last resorts.

@@ -32,11 +32,12 @@ Index placeIn(const Fragment &fragment, const Index &row, const Index &column) {
 
 } // namespace
 
+// Pinned, or LLVM would sink it past a branch, out of the shadow of the exponentials.
 Expr roundToPair(const Expr &low, const Expr &high, Type target) {
   return (Ptx(low.builder()) << "cvt.rn" << suffixOf(target) << "x2.f32 "
                              << Ptx::Out{low.builder().getI32Type()} << ", " << high << ", " << low
                              << ";")
-      .pure()
+      .pinned()
       .front();
 }
 

@@ -75,6 +75,7 @@ void ThreadEmitter::emitPrologue() {
   Value pointer =
       LLVM::AddressOfOp::create(b, b.getType<LLVM::LLVMPointerType>(kSharedSpace), kSharedSymbol);
   Expr base(b, LLVM::PtrToIntOp::create(b, b.getI32Type(), pointer));
+  sharedUnits = (base & 0x3FFFF) / 16;
   for (auto [alloc, span] : shared.spans)
     lowered[alloc] = {base + span.offset};
   auto hasBarriers = [](auto &entry) {
@@ -137,10 +138,7 @@ void ThreadEmitter::emitRoles(ArrayRef<tile::RoleOp> roles, int64_t firstWarp, b
                                                                   : warpInRole / teamWarps};
   emitBlock(*role.getBody());
   // Shared memory must outlive the copies that read it.
-  auto isStaged = [](tile::StoreSumsOp store) {
-    return store.getStaging() ? WalkResult::interrupt() : WalkResult::advance();
-  };
-  if (role.walk(isStaged).wasInterrupted())
+  if (role.walk([](tile::SendSumsOp) { return WalkResult::interrupt(); }).wasInterrupted())
     (Ptx(b) << "cp.async.bulk.wait_group 0;").ordered();
 }
 
@@ -223,7 +221,10 @@ Exprs ThreadEmitter::emitOp(Operation *op) {
       })
       .Case([&](tile::CopyRowsOp op) { emitCopyRows(op); })
       .Case([&](tile::GatherRowsOp op) { emitGatherRows(op); })
-      .Case([&](tile::FenceProductsOp) { (Ptx(b) << "fence.proxy.async.shared::cta;").ordered(); })
+      .Case([&](tile::FenceProductsOp) {
+        (Ptx(b) << "fence.proxy.async.shared::cta;").ordered();
+        syncWarp(); // one lane may go on to speak for all
+      })
       .Case([&](tile::PrefixSumOp op) { result = {emitPrefixSum(op)}; })
       .Case([&](tile::AwaitCopiesOp op) {
         (Ptx(b) << "cp.async.wait_group " << static_cast<int64_t>(op.getLater()) << ";").ordered();
@@ -236,10 +237,16 @@ Exprs ThreadEmitter::emitOp(Operation *op) {
       .Case([&](tile::StoreOperandOp op) { emitStoreOperand(op); })
       .Case([&](tile::LoadSumsOp op) { result = emitLoadSums(op); })
       .Case([&](tile::StoreSumsOp op) { emitStoreSums(op); })
+      .Case([&](tile::StageSumsOp op) { emitStageSums(op); })
+      .Case([&](tile::SendSumsOp op) { emitSendSums(op); })
       .Case([&](tile::LoadRowsOp op) { result = emitLoadRows(op); })
       .Case([&](tile::StoreRowsOp op) { emitStoreRows(op); })
       .Case([&](tile::MatmulOp op) { result = emitMatmul(op); })
       .Case([&](tile::WaitOp op) { result = emitWait(op); })
+      .Case([&](tile::AwaitProductsOp op) {
+        (Ptx(b) << "wgmma.wait_group.sync.aligned " << static_cast<int64_t>(op.getLater()) << ";")
+            .ordered();
+      })
       .Case([&](tile::IotaOp op) { result = emitIota(op); })
       .Case([&](tile::ReduceRowsOp op) { result = emitReduceRows(op); })
       .Case([&](tile::SpreadOp op) {

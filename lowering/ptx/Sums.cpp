@@ -48,32 +48,43 @@ Exprs ThreadEmitter::emitLoadSums(tile::LoadSumsOp load) {
   return registers;
 }
 
+void ThreadEmitter::storeSums(StringRef instruction, Value tile, const Expr &address,
+                              int64_t bandBytes) {
+  forEachSums(
+      tile.getType(), address, bandBytes,
+      [&](const Expr &first, int64_t offset, ArrayRef<int64_t> order) {
+        Exprs values = pick(lowered.at(tile), order);
+        Ptx ptx(b);
+        ptx << instruction << suffixFor(order) << "[" << first << "+" << offset << "], ";
+        ((values.size() > 1 ? ptx << Ptx::Vector{values} : ptx << values[0]) << ";").pinned();
+      });
+}
+
 void ThreadEmitter::emitStoreSums(tile::StoreSumsOp store) {
-  auto storeAll = [&](const char *instruction, const Expr &address) {
-    forEachSums(
-        store.getTile().getType(), address, static_cast<int64_t>(store.getBandBytes()),
-        [&](const Expr &first, int64_t offset, ArrayRef<int64_t> order) {
-          Exprs values = pick(lowered.at(store.getTile()), order);
-          Ptx ptx(b);
-          ptx << instruction << suffixFor(order) << "[" << first << "+" << offset << "], ";
-          ((values.size() > 1 ? ptx << Ptx::Vector{values} : ptx << values[0]) << ";").pinned();
-        });
-  };
-  if (!store.getStaging()) {
-    storeAll(store.getAdds() ? "red.global.add" : "st.global", scalar(store.getAddress()));
-    return;
-  }
-  // Each warp sends its own run, so a team never has to meet.
-  Expr staging = scalar(store.getStaging()) + warpInRole / teamWarps * tile::kSumsBlockBytes;
-  Expr run = warpInTeam() * kSumsRunBytes;
+  storeSums(store.getAdds() ? "red.global.add" : "st.global", store.getTile(),
+            scalar(store.getAddress()), static_cast<int64_t>(store.getBandBytes()));
+}
+
+Expr ThreadEmitter::teamsBlock(Value staging) const {
+  return scalar(staging) + warpInRole / teamWarps * tile::kSumsBlockBytes;
+}
+
+void ThreadEmitter::emitStageSums(tile::StageSumsOp stage) {
   (Ptx(b) << "cp.async.bulk.wait_group.read 0;").ordered();
   syncWarp();
-  storeAll("st.shared", staging);
-  (Ptx(b) << "fence.proxy.async.shared::cta;").ordered();
-  syncWarp();
+  storeSums("st.shared", stage.getTile(), teamsBlock(stage.getStaging()), 0);
+}
+
+/// Each warp sends its own run, so a team never has to meet.
+void ThreadEmitter::emitSendSums(tile::SendSumsOp send) {
+  Expr run = warpInTeam() * kSumsRunBytes;
+  auto branch = scf::IfOp::create(b, scalar(send.getCondition()), /*withElseRegion=*/false);
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToStart(branch.thenBlock());
   (Ptx(b).electOne() << "\n\t@one cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 ["
-                     << scalar(store.getAddress()) + run.i64() << "], [" << staging + run << "], "
-                     << kSumsRunBytes << "; cp.async.bulk.commit_group; }")
+                     << scalar(send.getAddress()) + run.i64() << "], ["
+                     << teamsBlock(send.getStaging()) + run << "], " << kSumsRunBytes
+                     << "; cp.async.bulk.commit_group; }")
       .ordered();
 }
 

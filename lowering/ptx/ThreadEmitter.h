@@ -57,6 +57,8 @@ private:
   DenseMap<Value, Exprs> lowered;
   Block *entry = nullptr;
   Expr thread, lane, warp;
+  /// Where shared memory starts, as a matrix descriptor counts.
+  Expr sharedUnits;
   // Of the role being lowered.
   int64_t teamWarps = 1;
   Expr warpInRole;
@@ -129,7 +131,11 @@ private:
       function_ref<void(const Expr &first, int64_t offset, ArrayRef<int64_t> registers)>;
   void forEachSums(Type tile, const Expr &address, int64_t bandBytes, VisitSums visit);
   Exprs emitLoadSums(tile::LoadSumsOp load);
+  void storeSums(StringRef instruction, Value tile, const Expr &address, int64_t bandBytes);
   void emitStoreSums(tile::StoreSumsOp store);
+  Expr teamsBlock(Value staging) const;
+  void emitStageSums(tile::StageSumsOp stage);
+  void emitSendSums(tile::SendSumsOp send);
 
   // MmaSync.cpp
   void emitCopyRows(tile::CopyRowsOp copy);

@@ -46,17 +46,28 @@ static Ptx &expectBytes(Ptx &ptx, const Expr &barrier, int64_t bytes) {
              << ";";
 }
 
-static Ptx &copyBox(Ptx &ptx, const Expr &target, const Expr &map, ArrayRef<Expr> at,
-                    const Expr &barrier) {
-  return ptx << "cp.async.bulk.tensor." << std::ssize(at)
-             << "d.shared::cluster.global.mbarrier::complete_tx::bytes [" << target << "], [" << map
-             << ", " << Ptx::Vector{at} << "], [" << barrier << "];";
+static Expr evictFirst(ImplicitLocOpBuilder &b) {
+  return (Ptx(b) << "createpolicy.fractional.L2::evict_first.b64 " << Ptx::Out{b.getI64Type()}
+                 << ";")
+      .pure()
+      .front();
+}
+
+/// `policy` may be null.
+static void copyBox(Ptx &ptx, const Expr &target, const Expr &map, ArrayRef<Expr> at,
+                    const Expr &barrier, const Expr &policy) {
+  ptx << "cp.async.bulk.tensor." << std::ssize(at)
+      << "d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      << (policy.isNull() ? "" : ".L2::cache_hint") << " [" << target << "], [" << map << ", "
+      << Ptx::Vector{at} << "], [" << barrier << "]";
+  (policy.isNull() ? ptx : ptx << ", " << policy) << ";";
 }
 
 void ThreadEmitter::emitCopy(tile::CopyOp copy) {
   tile::BufferType type = copy.getBuffer().getType();
   Expr target = stageAddress(copy.getBuffer(), copy.getStage());
   Expr barrier = barrierAddress(copy.getBarriers(), copy.getIndex());
+  Expr policy = copy.getOnce() ? evictFirst(b) : Expr();
   Ptx ptx(b);
   expectBytes(ptx.electOne() << "\n\t@one ", barrier, type.getStageBytes());
   for (int64_t panel = 0; panel < type.getPanels(); ++panel) {
@@ -64,7 +75,7 @@ void ThreadEmitter::emitCopy(tile::CopyOp copy) {
     if (copy.getColumn())
       at[0] = at[0] + scalar(copy.getColumn());
     copyBox(ptx << "\n\t@one ", target + panel * type.getPanelBytes(), scalar(copy.getMap()), at,
-            barrier);
+            barrier, policy);
   }
   (ptx << " }").ordered();
 }
@@ -83,13 +94,14 @@ void ThreadEmitter::emitCopyRuns(tile::CopyRunsOp copy) {
   Expr row = shuffle("idx", lowered.at(copy.getRows())[0], index),
        batch = shuffle("idx", lowered.at(copy.getBatches())[0], index),
        target = stage + index * run * tile::BufferType::kPanelRowBytes;
+  Expr policy = copy.getOnce() ? evictFirst(b) : Expr();
   Ptx ptx(b);
   ptx.electOne();
   for (int64_t panel = 0; panel < type.getPanels(); ++panel)
     copyBox(ptx << "\n\t@one ", target + panel * type.getPanelBytes(), scalar(copy.getMap()),
             {scalar(copy.getColumn()) + panel * kMapColumnsPerPanel, row, scalar(copy.getHead()),
              batch},
-            barrier);
+            barrier, policy);
   (ptx << " }").ordered();
 }
 
@@ -161,8 +173,6 @@ void ThreadEmitter::emitStoreOperand(tile::StoreOperandOp store) {
                             << Ptx::Vector{pick(registers, order)} << ";")
                         .ordered();
                   });
-  (Ptx(b) << "fence.proxy.async.shared::cta;").ordered();
-  syncWarp();
 }
 
 Exprs ThreadEmitter::emitLoadRows(tile::LoadRowsOp load) {

@@ -16,10 +16,10 @@ struct SharedOperand {
   /// Whether the summed dimension runs along its rows in memory.
   bool depthInColumns;
 
-  SharedOperand(Value buffer, const Expr &address, bool depthInColumns)
+  SharedOperand(Value buffer, const Expr &start, bool depthInColumns)
       : type(cast<tile::BufferType>(buffer.getType())), depthInColumns(depthInColumns) {
     int64_t toNextPanel = depthInColumns ? 16 : type.getPanelBytes();
-    low = (address & 0x3FFFF) / 16 + (toNextPanel / 16 << 16);
+    low = start + (toNextPanel / 16 << 16);
   }
 
   Expr at(int64_t depth, int64_t row = 0) const {
@@ -52,23 +52,28 @@ Exprs ThreadEmitter::emitMatmul(tile::MatmulOp matmul) {
   StringRef element = suffixOf(stage.getElement());
   // One instruction's depth, which is two of a left operand's registers for each row.
   int64_t step = stage.getDepthUnit();
-  auto addressOf = [&](Value buffer, Value index, Value panel) {
-    Expr address = stageAddress(buffer, index);
-    int64_t panelBytes = cast<tile::BufferType>(buffer.getType()).getPanelBytes();
-    return panel ? address + scalar(panel) * panelBytes : address;
+  auto startOf = [&](Value buffer, Value index, Value panel) {
+    auto of = cast<tile::BufferType>(buffer.getType());
+    Expr start = sharedUnits + scalar(index) * (of.getStageBytes() / 16);
+    if (panel)
+      start = start + scalar(panel) * (of.getPanelBytes() / 16);
+    return start + shared.spans.lookup(buffer.getDefiningOp<tile::AllocOp>()).offset / 16;
   };
   SharedOperand rhs(matmul.getRhs(),
-                    addressOf(matmul.getRhs(), matmul.getRhsStage(), matmul.getRhsPanel()),
+                    startOf(matmul.getRhs(), matmul.getRhsStage(), matmul.getRhsPanel()),
                     matmul.getTransposeRhs());
   std::optional<SharedOperand> lhs;
   if (matmul.getLhsStage())
     lhs.emplace(matmul.getLhs(),
-                addressOf(matmul.getLhs(), matmul.getLhsStage(), matmul.getLhsPanel()),
+                startOf(matmul.getLhs(), matmul.getLhsStage(), matmul.getLhsPanel()),
                 !matmul.getLhsPanel());
 
   Value earlier = matmul.getAccumulator();
   Exprs sums = earlier ? lowered.at(earlier) : Exprs();
-  if (!earlier || !isa<tile::PendingType>(earlier.getType()))
+  // Sums in flight need no fence, but ptxas wants one after a branch.
+  if (earlier && isa<tile::PendingType>(earlier.getType()))
+    (Ptx(b) << "wgmma.fence.sync.aligned;").ordered();
+  else
     sums = (Ptx(b).holding(sums) << "wgmma.fence.sync.aligned;").ordered();
   sums.resize(result.registers());
 

@@ -77,11 +77,11 @@ def test_refusals(inputs, keywords, message):
 
 
 def test_a_plan_is_shared_by_programs_with_the_same_mask(device):
-    inputs = qkv(2, 4, 300, 300, 64)
+    inputs = qkv(2, 4, 300, 300, 128)
     plan = example("causal").plan(*map(device.put, inputs))
     for name in ("causal", "alibi", "soft_cap"):
         device.check_forward(example(name), *inputs, plan=plan)
-    device.check_forward(example("causal"), *qkv(1, 2, 300, 300, 128), plan=plan)
+    device.check_forward(example("causal"), *qkv(1, 2, 300, 300, 64), plan=plan, block_m=128)
     assert plan.fills == 1
 
 
@@ -93,8 +93,8 @@ def test_a_plan_that_does_not_fit_is_filled_again(device):
             ("sliding_window", inputs, {"window": 300}),
             ("sliding_window", inputs, {"window": 300, "q_offset": 128}),
             ("causal", inputs, {}),
-            ("causal", inputs, {"block_n": 64}),
-            ("causal", qkv(1, 2, 400, 390, 64), {"block_n": 64}),
+            ("causal", inputs, {"block_n": 32}),
+            ("causal", qkv(1, 2, 400, 390, 64), {"block_n": 32}),
         ],
         start=1,
     ):
@@ -111,7 +111,8 @@ def test_a_plan_notices_a_tensor_changed_in_place(device):
     document[...] = 0
     out = attend(*inputs, document=document, plan=plan)
     assert plan.fills == 2
-    np.testing.assert_array_equal(device.get(out), device.get(example("causal")(*inputs)))
+    causal = example("causal")(*inputs, block_m=128)
+    np.testing.assert_array_equal(device.get(out), device.get(causal))
 
 
 def test_a_bundle_gives_what_its_source_gives(device, driver, tmp_path):

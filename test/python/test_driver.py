@@ -128,7 +128,7 @@ def test_check_fails_a_wrong_result(driver, inputs, save):
 
 
 def test_show_in_the_terminal(driver):
-    text = driver("show", CAUSAL, "--shape", "1,1,256,256,64").stdout
+    text = driver("show", CAUSAL, "--shape", "1,1,256,256,128").stdout
     assert "1 full, 2 partial, 1 empty" in text
     assert "50.2% of 256 x 256" in text
     assert "\n▒▒" + "░" * 30 + "·" * 32 + "\n" in text

@@ -44,6 +44,11 @@ PLANNED = [(name, "--head-dim 128") for name in EXAMPLES] + [
 ]
 PLANNED += [
     ("causal", "--head-dim 96 --block-lists 64"),
+    *(
+        (name, f"--head-dim {size}")
+        for name in ("full", "prefix_lm", "sliding_window")
+        for size in (40, 96)
+    ),
     ("causal", "--head-dim 64 --deterministic"),
     ("alibi", "--head-dim 128 --deterministic"),
     ("causal", "--head-dim 128 --dropout"),

@@ -1,5 +1,6 @@
 """What only a GPU can show: sizes past 32 bits, streams, graphs, and NVIDIA's own checks."""
 
+import fcntl
 import json
 import shutil
 
@@ -12,6 +13,15 @@ import attnc
 
 def normal(torch, *shape):
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+@pytest.fixture
+def _all_memory(gpu, tmp_path_factory):
+    """Tests that need tens of gigabytes take turns, whichever process they run in."""
+    with (tmp_path_factory.getbasetemp().parent / "memory.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        gpu.torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("name", ["full", "documents"])
@@ -53,6 +63,7 @@ def test_gradients_of_a_batch_of_65536(gpu):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.usefixtures("_all_memory")
 def test_gradients_past_2_to_the_31_elements(gpu, deterministic):
     x = normal(gpu.torch, 1, 2**20 + 128, 17, 128).transpose(1, 2)
     end, keywords = x[:, -1:, -512:], {"window": 99, "deterministic": deterministic, "splits": 1}
@@ -61,9 +72,9 @@ def test_gradients_past_2_to_the_31_elements(gpu, deterministic):
         gradients_of(example("sliding_window"), [x] * 3, x, **keywords)[:3], parts, strict=False
     ):
         assert gpu.torch.equal(whole[:, -1:, -256:], part[:, :, -256:])
-    gpu.torch.cuda.empty_cache()
 
 
+@pytest.mark.usefixtures("_all_memory")
 def test_the_gradient_of_a_bias_past_2_to_the_31_elements(gpu):
     torch, attend = gpu.torch, example("dense_bias")
     x, bias = normal(torch, 1, 9, 16_384, 64), normal(torch, 1, 9, 16_384, 16_384)
@@ -80,7 +91,6 @@ def test_the_gradient_of_a_bias_past_2_to_the_31_elements(gpu):
         atol=1e-8,
         rtol=1e-5,
     )
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -316,6 +326,7 @@ def test_memcheck(memcheck, tmp_path, name):
         "dense_bias": ["--grad=bias"],
         "t5_buckets": ["--grad=bias", "--splits=3"],
         "alibi": ["--dropout=0.1"],
+        "gemma3": ["--v-head-dim=256"],
         "documents": ["--arch=sm_86"],
         "prefix_lm": ["--arch=sm_80", "--dtype=fp32"],
         "sliding_window": ["--v-head-dim=328", "--stored-tile-cap=400000"],

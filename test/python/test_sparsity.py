@@ -5,7 +5,7 @@ import random
 import numpy as np
 import oracle
 import pytest
-from support import example, generator, program, qkv
+from support import example, example_bindings, generator, program, qkv
 
 import attnc
 
@@ -122,6 +122,36 @@ def test_masks_that_intervals_cannot_decide(device, source, bindings):
     device.check(program(source), *qkv(1, 2, 600, 600, 64), **bindings)
 
 
+@pytest.mark.parametrize(
+    ("kv_len", "tiles"), [(9000, {"block_n": 16}), (500, {"block_n": 160})], ids=["many", "wide"]
+)
+def test_the_plans_bits_of_partial_tiles(device, kv_len, tiles):
+    """A row has slots for 64, and is searched 512 tiles at a time."""
+    random = generator(kv_len)
+    pairs = random.random((200, kv_len)) < 0.3
+    pairs[:128, 300:8500] = False
+    inputs = qkv(1, 2, 200, kv_len, 64)
+    device.check(program(DENSE), *inputs, pairs=pairs, **tiles)
+
+
+def test_a_plan_serves_kernels_that_read_it_differently(device):
+    """Without its bits, and from its last tile."""
+    inputs = qkv(1, 2, 300, 300, 64)
+    tiles = {"block_m": 64, "block_n": 64}
+    documents = example_bindings("documents", 1, 2, 300, 300)
+    for first, second, bindings in [
+        (("documents", {"warps": 2}), ("documents", {}), documents),
+        (("causal", {}), ("alibi", {}), {}),
+    ]:
+        keywords = device.place({**bindings, **tiles, "plan": attnc.Plan()})
+        placed = [device.put(x) for x in inputs]
+        example(first[0])(*placed, **keywords, **first[1])
+        shared = example(second[0])(*placed, **keywords, **second[1])
+        assert keywords["plan"].fills == 1
+        alone = device.check_forward(example(second[0]), *inputs, **bindings, **tiles)[0]
+        np.testing.assert_array_equal(device.get(shared), alone)
+
+
 def test_many_rows_of_tiles(device):
     """More than one window of the ordering, and a word of tiles for each warp."""
     q, k, v = qkv(1, 1, 66_000, 600, 8)
@@ -135,6 +165,20 @@ def test_tiles_suit_the_masks_blocks(device, block, tiles):
     size, classes = device.classes(attend, 800, 800)
     assert size == tiles
     assert set(classes.flat) == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("mask", "tiles"),
+    [
+        ("kv <= q", (256, 64)),
+        ("kv <= q + 5 or kv < 100", (256, 64)),
+        ("0 <= q - kv < 100", (128, 128)),
+        ("abs(q - kv) < 100", (128, 128)),
+    ],
+)
+def test_a_mask_that_may_be_narrow_gets_no_tall_tiles(mask, tiles):
+    chosen = program(f"def mask(b, h, q, kv): return {mask}").tiles(*qkv(1, 1, 300, 300, 64))
+    assert (chosen.block_m, chosen.block_n) == tiles
 
 
 def random_lists(shape, blocks):

@@ -10,6 +10,7 @@ constexpr std::string_view kBiased = "t: f32[heads, 64]\n"
 
 class BackwardTest : public OnDevice {
 protected:
+  int32_t headDim = 64;
   attnc_tensor lse{}, dout{}, dq{}, dk{}, dv{}, table{}, dTable{};
   attnc_value binding{sizeof binding, "t", 0, &table}, gradient{sizeof gradient, "t", 0, &dTable};
 
@@ -17,9 +18,10 @@ protected:
   void prepare(const attnc_compile_options &options = {.learned = kLearned.data(),
                                                        .learned_count = 1}) {
     load(kBiased, options);
-    drawInputs({2, 2, 300, 64});
+    headDim = options.head_dim ? options.head_dim : 64;
+    drawInputs({2, 2, 300, headDim});
     for (attnc_tensor *tensor : {&dout, &dq, &dk, &dv})
-      *tensor = upload(HostTensor::random(ATTNC_BF16, {2, 2, 300, 64}, random));
+      *tensor = upload(HostTensor::random(ATTNC_BF16, {2, 2, 300, headDim}, random));
     for (attnc_tensor *tensor : {&table, &dTable})
       *tensor = upload(HostTensor::random(ATTNC_F32, {2, 64}, random));
     lse = upload(HostTensor(ATTNC_F32, {2, 2, 300}));
@@ -44,8 +46,8 @@ protected:
   }
 
   size_t bytesFor(int64_t batch, int64_t heads, int64_t kvHeads, int64_t qLen, int64_t kvLen) {
-    q = {sizeof q, nullptr, ATTNC_BF16, 4, {batch, heads, qLen, 64}};
-    k = v = {sizeof k, nullptr, ATTNC_BF16, 4, {batch, kvHeads, kvLen, 64}};
+    q = {sizeof q, nullptr, ATTNC_BF16, 4, {batch, heads, qLen, headDim}};
+    k = v = {sizeof k, nullptr, ATTNC_BF16, 4, {batch, kvHeads, kvLen, headDim}};
     return backwardBytes();
   }
 
@@ -139,11 +141,12 @@ TEST_P(BackwardTest, APlanServesBothPassesIfItsModuleHadBoth) {
 }
 
 TEST_P(BackwardTest, AGarbagePlanNeverHangsOrReachesOutside) {
-  for (int32_t deterministic : {0, 1}) {
+  // One pass, two passes, and stored tiles.
+  for (auto [size, deterministic, splits] : {std::array{64, 0, 2}, {64, 1, 2}, {192, 0, 0}}) {
     call = {sizeof call, &q, &k, &v, &out};
-    prepare({.backward = 1, .deterministic = deterministic});
+    prepare({.head_dim = size, .backward = 1, .deterministic = deterministic});
     k.shape[1] = v.shape[1] = dk.shape[1] = dv.shape[1] = 1;
-    call.splits = 2;
+    call.splits = splits;
     call.workspace = allocate(call.workspace_bytes = backwardBytes());
     attnc_plan plan = filledPlan();
     call.plan = &plan;
@@ -169,12 +172,18 @@ TEST_P(BackwardTest, TheWorkspaceGrowsLinearlyWithLength) {
 }
 
 TEST_P(BackwardTest, AWorkspaceServesEverySmallerCall) {
-  load(kWindow, {.backward = 1});
   auto upTo = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
-  for (int round = 0; round < 300; ++round) {
-    int64_t batch = upTo(4), heads = 2 * upTo(4), qLen = upTo(9000), kvLen = upTo(9000);
-    EXPECT_LE(bytesFor(upTo(batch), heads, upTo(2), upTo(qLen), upTo(kvLen)),
-              bytesFor(batch, heads, 2, qLen, kvLen));
+  // The second has bits in its plan, and stores its tiles up to some length.
+  for (auto [source, size] :
+       {std::pair<std::string_view, int32_t>(kWindow, 64),
+        {"def mask(b, h, q, kv): return (q % 7 * kv + q // 5) % 11 < abs(kv % 9 - b)", 256}}) {
+    load(source, {.head_dim = headDim = size, .backward = 1});
+    for (int round = 0; round < 300; ++round) {
+      int64_t batch = upTo(4), heads = 2 * upTo(4), qLen = upTo(int64_t{140} * size),
+              kvLen = upTo(int64_t{140} * size);
+      EXPECT_LE(bytesFor(upTo(batch), heads, upTo(2), upTo(qLen), upTo(kvLen)),
+                bytesFor(batch, heads, 2, qLen, kvLen));
+    }
   }
 }
 

@@ -105,9 +105,9 @@ TEST_P(CallTest, TakesStructsFromOlderAndNewerHeaders) {
 TEST_P(CallTest, SizesProblemsTooLargeToSimulate) {
   load(kWindow, {.block_m = 128, .block_n = 128});
   describe(65536, 32, 4);
-  EXPECT_EQ(workspaceBytes(), 128 + 16 + 16) << "one table serves the whole batch";
+  EXPECT_EQ(workspaceBytes(), 128 + 16 + 32) << "one table serves the whole batch";
   describe(1, 32, 1 << 22);
-  EXPECT_EQ(workspaceBytes(), 128 + (size_t{1} << 28) + 16 * (size_t{1} << 15))
+  EXPECT_EQ(workspaceBytes(), 128 + (size_t{1} << 28) + 20 * (size_t{1} << 15))
       << "two bits a tile";
   describe(1, 1, 1 << 24);
   EXPECT_THAT(attnc_supports(module, &call), FailsWith(ATTNC_UNSUPPORTED, "the limit is 1 GiB"));

@@ -77,21 +77,28 @@ TEST_P(PlanTest, ReportsItsTiles) {
 
 TEST_P(PlanTest, OrdersTheLongestRowsFirst) {
   prepare("def mask(b, h, q, kv): return kv // 128 <= (2, 0, 3, 0)[q // 128]");
-  // A word of classes for each row, then (row, tiles, word, rank).
-  std::array<int32_t, 4 + 4 * 4> words{};
+  // A word of classes for each row, then (row, tiles, first word, last word, rank).
+  std::array<int32_t, 4 + 4 * 5> words{};
   copy(words.data(), plan.memory, sizeof words);
   EXPECT_THAT(std::vector(words.begin() + 4, words.end()),
-              testing::ElementsAre(2, 4, 0, 1, 0, 3, 0, 2, 1, 1, 0, 0, 3, 1, 0, 3));
+              testing::ElementsAre(2, 4, 0, 0, 1, 0, 3, 0, 0, 2, 1, 1, 0, 0, 0, 3, 1, 0, 0, 3));
 }
 
 TEST_P(PlanTest, GarbageNeverHangsOrReadsOutside) {
-  std::vector<char> expected = prepare();
-  for (int round = 0; round < 12; ++round) {
-    copy(plan.memory, junk(plan.bytes / 4).data(), plan.bytes);
-    forward();
+  // The second descends, and the third has bits.
+  for (const std::string &source :
+       {std::string(kWindow), std::string(kWindow) + "\ndef score(s, b, h, q, kv): return s * s",
+        std::string(
+            "def mask(b, h, q, kv): return (q % 7 * kv + q // 5) % 11 < abs(kv % 9 - 4)")}) {
+    call.plan = nullptr;
+    std::vector<char> expected = prepare(source);
+    for (int round = 0; round < 12; ++round) {
+      copy(plan.memory, junk(plan.bytes / 4).data(), plan.bytes);
+      forward();
+    }
+    ASSERT_THAT(attnc_plan_fill(module, &call, &plan), IsOk());
+    EXPECT_EQ(forward(), expected);
   }
-  ASSERT_THAT(attnc_plan_fill(module, &call, &plan), IsOk());
-  EXPECT_EQ(forward(), expected);
 }
 
 } // namespace

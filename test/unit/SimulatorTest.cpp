@@ -34,8 +34,10 @@ struct Outcome {
   std::vector<uint16_t> output;
 };
 
-/// A causal call with a bias, on 200 tokens and so with a cut last tile.
-Outcome run(const Sabotage &sabotage, uint64_t seed, int32_t arch = 90, bool paged = false) {
+/// A causal call with a bias, on 200 tokens and so with a cut last tile. With `backward`, it is
+/// that pass which is sabotaged.
+Outcome run(const Sabotage &sabotage, uint64_t seed, int32_t arch = 90, bool paged = false,
+            bool backward = false) {
   attnc_compile_options options{.emit = ATTNC_EMIT_SIMULATOR_BUNDLE,
                                 .arch = arch,
                                 .head_dim = 64,
@@ -43,6 +45,8 @@ Outcome run(const Sabotage &sabotage, uint64_t seed, int32_t arch = 90, bool pag
                                 .block_n = 32,
                                 .stages = 2,
                                 .paged = paged};
+  options.backward = backward;
+  options.bwd_block_n = 64;
   attnc_bundle bundle{
       std::make_shared<Bundle>(attnc::compile("t: f32[kv_len]\n"
                                               "def mask(b, h, q, kv): return kv <= q\n"
@@ -51,7 +55,9 @@ Outcome run(const Sabotage &sabotage, uint64_t seed, int32_t arch = 90, bool pag
                                    .bundle)};
   auto rebuild = [&](MLIRContext &context, const Bundle &source, Variant &variant, bool) {
     Scheduled scheduled = buildKernels(context, source, variant, false);
-    sabotage(scheduled.kernels->lookupSymbol<tile::KernelOp>("forward"));
+    if (auto victim =
+            scheduled.kernels->lookupSymbol<tile::KernelOp>(backward ? "backward" : "forward"))
+      sabotage(victim);
     variant = scheduled.variant;
     return std::move(scheduled.kernels);
   };
@@ -65,7 +71,7 @@ Outcome run(const Sabotage &sabotage, uint64_t seed, int32_t arch = 90, bool pag
   for (size_t i = 0; i < input.size(); ++i)
     input[i] = toHalfBits(ATTNC_BF16, std::sin(i * i));
   std::vector<float> bias(kLength);
-  std::vector<char> workspace(4096);
+  std::vector<char> workspace(1 << 20);
   Outcome outcome{ATTNC_OK, std::vector<uint16_t>(kElements)};
   attnc_tensor x{
       sizeof x, input.data(), ATTNC_BF16, 4, {1, kHeads, kLength, 64}, {0, kLength * 64, 64, 1}};
@@ -97,7 +103,22 @@ Outcome run(const Sabotage &sabotage, uint64_t seed, int32_t arch = 90, bool pag
     call.page_table = &table;
     call.kv_lens = &lengths;
   }
+  std::vector<float> sums(kHeads * kLength);
+  attnc_tensor lse{sizeof lse, sums.data(), ATTNC_F32, 3, {1, kHeads, kLength}, {0, kLength, 1}};
+  call.lse = backward ? &lse : nullptr;
   outcome.status = attnc_forward(module.get(), &call);
+  if (!backward)
+    return outcome;
+
+  std::vector<uint16_t> results(3 * kElements);
+  std::array gradients = {x, x, x};
+  for (auto [index, gradient] : llvm::enumerate(gradients))
+    gradient.data = &results[index * kElements];
+  call.dout = &x;
+  call.dq = gradients.data();
+  call.dk = &gradients[1];
+  call.dv = &gradients[2];
+  outcome.status = attnc_backward(module.get(), &call);
   return outcome;
 }
 
@@ -150,6 +171,18 @@ TEST(Simulator, CatchesGatheredRowsReadWithoutTheirWaitOrFence) {
     EXPECT_THAT(run(withoutFence, 0, 90, true).status,
                 FailsWith(ATTNC_DEVICE_ERROR, "without a fence"))
         << which;
+  }
+}
+
+TEST(Simulator, CatchesATeamsOwnWritesUsedWithoutItsFence) {
+  EXPECT_THAT(run([](tile::KernelOp) {}, 0, 90, false, true).status, IsOk());
+  for (auto [which, text] : {std::pair(0, "multiplies 'dS'"), {1, "sends 'dQ'"}}) {
+    auto withoutFence = [&](tile::KernelOp kernel) {
+      SmallVector<tile::FenceProductsOp> fences;
+      kernel.walk([&](tile::FenceProductsOp op) { fences.push_back(op); });
+      fences[which].erase();
+    };
+    EXPECT_THAT(run(withoutFence, 0, 90, false, true).status, FailsWith(ATTNC_DEVICE_ERROR, text));
   }
 }
 

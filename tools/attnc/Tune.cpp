@@ -38,7 +38,7 @@ std::vector<Tiles> candidatesFor(const Settings &settings, const attnc_bundle_in
   if (!portable)
     columns = {32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 256};
   std::vector<Tiles> all = {tilesOf(info, backward)};
-  for (int32_t warps : open(3, portable ? std::vector{2, 4, 8} : std::vector{4, 8, 12}))
+  for (int32_t warps : open(3, portable ? std::vector{2, 4, 8} : std::vector{4, 8, 12, 16}))
     for (int32_t rows : open(backward ? 1 : 0, {16 * warps, 32 * warps}))
       for (int32_t across : open(backward ? 0 : 1, columns))
         for (int32_t stages : open(2, portable ? std::vector{1, 2, 3} : std::vector{2, 3, 4}))

@@ -1,6 +1,7 @@
 #include "lowering/schedule/backward/Backward.h"
 
 #include "lowering/schedule/backward/StoredBackward.h"
+#include "runtime/Error.h"
 
 namespace attnc {
 namespace {
@@ -43,6 +44,55 @@ Host measurementsOf(const Program &program, const Host &splits, Formulas &host) 
           q.size(2) * std::ssize(learnedReadsOf(program.sink)));
 }
 
+/// The kernels that `add` appends run only in calls where `condition` is 1.
+void addIf(const Host &condition, std::vector<Kernel> &kernels, Formulas &host,
+           function_ref<void()> add) {
+  size_t first = kernels.size();
+  add();
+  for (Kernel &kernel : llvm::drop_begin(kernels, first))
+    kernel.blocks = (Host(host, kernel.blocks) * condition).in(host);
+}
+
+/// By keys and by queries: first those of stored tiles, then those of passes.
+struct Plans {
+  Plans(const Program &program, const BackwardConfig &config, Formulas &host)
+      : memory{host[Quantity::PlanAddress]}, firstOfPasses(config.stored ? 2 : 0) {
+    auto add = [&](attn::Axis axis, const Tiles &tiles, bool takesBits) {
+      all.emplace_back(program, axis, tiles, takesBits, host, memory);
+    };
+    if (config.stored) {
+      add(attn::Axis::Kv, config.tiles(), false);
+      add(attn::Axis::Q, config.tiles(), true);
+    }
+    if (config.passes.empty())
+      return;
+    add(attn::Axis::Kv, config.passes.front().tiles, !config.isPortable());
+    if (!config.passes.front().addsDq)
+      add(attn::Axis::Q, config.passes.back().tiles, !config.isPortable());
+  }
+
+  Regions memory;
+  SmallVector<Plan, 4> all;
+  size_t firstOfPasses;
+
+  const Plan &of(const BackwardPass &pass) const {
+    return pass.holdsKeys() ? all[firstOfPasses] : all.back();
+  }
+
+  void addKernels(ModuleOp module, const Program &program, const Host &storesTiles, Formulas &host,
+                  std::vector<Kernel> &kernels) const {
+    // A plan that the caller keeps must serve either way.
+    Host isKept = firstOfPasses > 0 ? Plan::isKept(host) : 1;
+    for (size_t index = 0; index < all.size() && all[index].isNeeded; ++index) {
+      bool isOfStored = index < firstOfPasses;
+      std::string prefix = concat(isOfStored ? "plan_stored" : "plan",
+                                  all[index].outer.axis == attn::Axis::Q ? "_dq" : "_dk");
+      addIf(max(isKept, isOfStored ? storesTiles : 1 - storesTiles), kernels, host,
+            [&] { addPlanKernels(module, prefix, program, nullptr, all[index], host, kernels); });
+    }
+  }
+};
+
 } // namespace
 
 void BackwardWork::store(KernelBuilder &b, const WorkItem &item, const Expr &firstRow,
@@ -68,45 +118,52 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
   std::vector<Kernel> &kernels = variant.kernels;
   ArrayRef<BackwardPass> passes = config.passes;
   bool addsDq = !passes.empty() && passes.front().addsDq;
-  Regions planMemory{host[Quantity::PlanAddress]};
-  SmallVector<Plan, 2> plans = {Plan(program, attn::Axis::Kv, config.tiles(), host, planMemory)};
-  if (!addsDq)
-    plans.emplace_back(program, attn::Axis::Q,
-                       passes.empty() ? config.tiles() : passes.back().tiles, host, planMemory);
-  for (const Plan &plan : plans)
-    if (plan.isNeeded)
-      addPlanKernels(module, plan.outer.axis == attn::Axis::Q ? "plan_dq" : "plan_dk", program,
-                     nullptr, plan, host, kernels);
-  variant.plan = describePlans(program, plans, planMemory, host);
+  Plans plans(program, config, host);
+  variant.plan = describePlans(program, plans.all, plans.memory, host);
 
   constexpr int64_t kCacheLine = 128;
   Regions workspace{host[Quantity::WorkspaceAddress]};
   // The plan's kernels zero the first counter, even where no pass takes tickets.
-  SmallVector<Host> counters = {workspace.reserve(kCacheLine)};
-  while (counters.size() < passes.size())
+  SmallVector<Host> counters;
+  while (counters.size() < std::max<size_t>(passes.size(), config.stored ? 2 : 1))
     counters.push_back(workspace.reserve(kCacheLine));
+
+  std::optional<Rounds> rounds;
+  Host storesTiles = 0;
+  if (config.stored) {
+    rounds.emplace(plans.all[1], workspace, host);
+    // A round with only part of a head may hold too little work, as under a narrow window.
+    storesTiles = passes.empty() ? 1 : (rounds->slots.rounds < 2) * (host[Quantity::Splits] < 1);
+    variant.rounds = select(storesTiles, rounds->count(), 1).in(host);
+  }
+  plans.addKernels(module, program, storesTiles, host, kernels);
+
   std::optional<GradientSums> dq;
   if (addsDq) {
-    dq.emplace(Role::DQ, plans.front().inner, passes.front().slices(program, 0));
+    dq.emplace(Role::DQ, plans.all[0].inner, passes.front().slices(program, 0));
     dq->address = workspace.reserve(dq->tiles.count(host) * dq->tileBytes());
     variant.requirements.push_back(
         {dq->tiles.count(host).in(host), int64_t{1} << 30, "tiles of queries; the limit is 2^30"});
   }
   Deltas deltas(host, workspace);
-  LearnedSums learned(program, measurementsOf(program, Splitting(plans.front(), host).splits, host),
+  LearnedSums learned(program, measurementsOf(program, Splitting(plans.all[0], host).splits, host),
                       host, workspace);
   kernels.push_back(deltas.buildKernel(module, program, counters, dq ? &*dq : nullptr, host));
   learned.addClearingKernel(module, kernels);
   learned.addSinkKernel(module, deltas, /*measures=*/true, kernels);
 
-  if (passes.empty())
-    addStoredKernels(module, {program, plans.front(), plans.back(), deltas, learned}, workspace,
-                     host, variant);
+  if (config.stored && rounds) {
+    StoredWork work{program, plans.all[0], plans.all[1], *rounds, deltas, learned, counters};
+    addIf(storesTiles, kernels, host, [&] {
+      kernels.push_back(buildStoredTiles(module, work, *config.stored, host));
+      kernels.push_back(buildStoredProducts(module, work, workspace, host));
+    });
+  }
 
   // Each pass has rounded its parts before the next needs the memory.
   Host partsAddress = workspace.address + roundUp(workspace.bytes, kCacheLine), partsBytes = 0;
   for (auto [pass, counter] : llvm::zip(passes, counters)) {
-    const Plan &plan = pass.axis == attn::Axis::Q ? plans.back() : plans.front();
+    const Plan &plan = plans.of(pass);
     Splitting splitting(plan, host);
     SmallVector<GradientSums, 2> parts = partsOf(program, pass, plan);
     Regions memory{partsAddress};
@@ -122,10 +179,12 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
     order.require(variant, host);
     BackwardWork work{program, pass,   plan,    order, splitting.splits,
                       counter, deltas, learned, parts, dq ? &*dq : nullptr};
-    kernels.push_back(
-        (pass.isPortable ? buildMmaBackward : buildHopperBackward)(module, work, host));
-    for (const GradientSums &sums : parts)
-      kernels.push_back(buildRoundingKernel(module, program, sums, 1 < splitting.splits, host));
+    addIf(1 - storesTiles, kernels, host, [&] {
+      kernels.push_back(
+          (pass.isPortable ? buildMmaBackward : buildHopperBackward)(module, work, host));
+      for (const GradientSums &sums : parts)
+        kernels.push_back(buildRoundingKernel(module, program, sums, 1 < splitting.splits, host));
+    });
   }
 
   if (dq)

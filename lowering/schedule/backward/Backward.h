@@ -58,15 +58,25 @@ struct BackwardPass {
   }
 };
 
-/// The planner's choice.
+/// Of the kernel that stores P and dS.
+struct StoredConfig {
+  /// Whether Q and dO stay in shared memory for all of an item's tiles.
+  bool holds;
+  /// Each has a chunk of 64 columns of K or V.
+  int64_t stages;
+  static constexpr int64_t kFewestStages = 5;
+};
+
+/// The planner's choice. With both passes and stored tiles, each call takes one of the two.
 struct BackwardConfig {
-  /// Those that hold keys come first, and have the same tiles. Empty where tiles are stored.
+  /// Those that hold keys come first, and have the same tiles.
   SmallVector<BackwardPass> passes;
+  std::optional<StoredConfig> stored;
 
   /// At wide heads on Hopper, P and dS go through the workspace in tiles of this size.
   static constexpr Tiles kStoredTiles{128, 128, 3, 8};
-  const Tiles &tiles() const { return passes.empty() ? kStoredTiles : passes.front().tiles; }
-  bool isPortable() const { return !passes.empty() && passes.front().isPortable; }
+  const Tiles &tiles() const { return stored ? kStoredTiles : passes.front().tiles; }
+  bool isPortable() const { return !stored && passes.front().isPortable; }
 };
 
 /// Where a pass finds its work, and leaves what is not finished.

@@ -45,9 +45,8 @@ struct GradientSums {
   Expr addressOf(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &row,
                  const Expr &part = 0) const;
   /// For a team's tile, or a block of one.
-  void store(KernelBuilder &b, const Expr &sums, const Expr &at, bool adds = false,
-             Value staging = {}) const {
-    tile::StoreSumsOp::create(b, sums, at, bandBytes(), adds, staging);
+  void store(KernelBuilder &b, const Expr &sums, const Expr &at, bool adds = false) const {
+    tile::StoreSumsOp::create(b, sums, at, bandBytes(), adds);
   }
 };
 

@@ -57,7 +57,8 @@ struct SharedMemory {
     wanted = b.allocate("work wanted", b.getType<tile::BarriersType>(1, 1));
   }
 
-  /// A header starts with the first column plus the flags. The totals of streamed queries follow.
+  /// A header starts with the first column plus the flags, and the entry in the PartialBits. The
+  /// totals of streamed queries follow.
   Expr header(const Expr &use) const { return headers.slot(use) * headerSize; }
 
   int64_t workSlots, headerSize, headerSlots;
@@ -211,7 +212,7 @@ private:
   struct StreamedTile {
     /// Counts through all items, and within this one.
     Expr use, index;
-    Expr firstColumn, isPartial;
+    Expr firstColumn, isPartial, bitsEntry;
   };
 
   /// For a loading warp.
@@ -226,9 +227,9 @@ private:
           cursor.skip(item.skipped);
           b.forRange(0, item.tiles, cursor.state(), [&](const Expr &index) {
             WorkItem again = itemAt(number);
-            auto [tile, isPartial] = cursor.next(again.skipped + index);
-            visit(again,
-                  {step + index, index, plan.firstColumnOf(again.sequence, tile), isPartial});
+            auto [tile, isPartial, bitsEntry] = cursor.next(again.skipped + index);
+            visit(again, {step + index, index, plan.firstColumnOf(again.sequence, tile), isPartial,
+                          bitsEntry});
           });
           if (finish)
             finish(itemAt(number));
@@ -270,6 +271,8 @@ private:
         word = word + totals.isHuge.i32() * kHugeFlag;
       }
       b.write(word, shared.headerWords, shared.header(tile.use));
+      if (plan.bits)
+        b.write(tile.bitsEntry, shared.headerWords, shared.header(tile.use) + 1);
       shared.headers.publish(tile.use);
     };
     forEachTile(describe, [&](const WorkItem &item) { wantWork(item, equal(item.tiles, 0)); });
@@ -284,6 +287,8 @@ private:
     Expr first, second;
     /// Of the current item's rows, if those are queries.
     Totals totals;
+    /// The first query of the block of dQ that is staged but not yet sent, or -1.
+    Expr unsent;
   };
 
   Expr firstRowOf(const WorkItem &item) { return item.firstRow + team * kMmaRows; }
@@ -312,18 +317,31 @@ private:
     return sum;
   }
 
-  /// The first block is in flight, and one later product.
-  void addDq(const State &state, const Expr &firstQuery, Value pending) {
+  /// After a fence.
+  void sendDq(const State &state, const Expr &firstQuery, int64_t index) {
+    WorkItem item = itemAt(state.number);
+    Expr offset = (team * dqBlocks() + index) * tile::kSumsBlockBytes;
+    tile::SendSumsOp::create(b, shared.dqStaging,
+                             work.dq->addressOf(b, item.sequence, item.head, firstQuery) +
+                                 offset.i64(),
+                             firstQuery >= 0);
+  }
+
+  /// The first block is in flight, and one later product. The last block waits for the next tile's
+  /// fence, since one made here would be slow beside that product.
+  void addDq(State &state, const Expr &firstQuery, Value pending) {
     for (int64_t index = 0; index < dqBlocks(); ++index) {
+      bool isLast = index + 1 == dqBlocks();
       Expr sum = index == 0 ? b.wait(pending, 1) : b.wait(multiplyDq(state, index));
-      if (index + 1 == dqBlocks())
+      if (isLast)
         shared.exchanged->release(state.step);
-      WorkItem item = itemAt(state.number);
-      Expr offset = (team * dqBlocks() + index) * tile::kSumsBlockBytes;
-      work.dq->store(b, sum,
-                     work.dq->addressOf(b, item.sequence, item.head, firstQuery) + offset.i64(),
-                     true, shared.dqStaging);
+      tile::StageSumsOp::create(b, sum, shared.dqStaging);
+      if (!isLast) {
+        tile::FenceProductsOp::create(b);
+        sendDq(state, firstQuery, index);
+      }
     }
+    state.unsent = firstQuery;
   }
 
   void advance(State &state) {
@@ -334,19 +352,22 @@ private:
       return b.matmul(shared.held[which].at(state.opened, team), shared.streams[which].at(step),
                       true);
     };
-    turns().take();
-    Value scores = multiplyHeld(0), dP = pass.givesFirst ? multiplyHeld(1) : Value();
-    turns().pass();
-
     shared.headers.awaitFull(step);
     Expr header = b.read(shared.headerWords, shared.header(step));
     auto rows = [&] { return rowsOf(state.number); };
-
     Logits::Tile tile{{&b, rows(), header & -kFlagsEnd, pass.columns()},
                       gradients.rowTerms,
                       shared.work.slot(state.number),
                       header % int{Logits::kFlagsEnd},
                       rows};
+    if (plan.bits)
+      plan.bits->load(b, tile, b.read(shared.headerWords, shared.header(step) + 1),
+                      team * kMmaRows);
+
+    turns().take();
+    Value scores = multiplyHeld(0), dP = pass.givesFirst ? multiplyHeld(1) : Value();
+    turns().pass();
+
     gradients.logits.prepare(tile);
     Dropout dropout(program, tile);
 
@@ -356,7 +377,7 @@ private:
     auto total = [&](Expr Totals::*which) {
       return holdsKeys() ? totalsAt(step).read(which) : state.totals.*which;
     };
-    auto waitForDp = [&] {
+    auto waitForDp = [&](const Expr &) {
       // Waiting here keeps ptxas from moving the wait for dP above the exponentials.
       if (pass.addsDq)
         shared.exchanged->awaitFree(step);
@@ -370,19 +391,20 @@ private:
 
     if (pass.givesFirst)
       dScores = dScores.to(program.dtype());
-    if (pass.addsDq) {
+    if (pass.addsDq)
       tile::StoreOperandOp::create(b, dScores, shared.dScores,
                                    shared.exchanged->slot(step) * pass.teams() + team);
-      shared.exchanged->publish(step);
-    }
 
-    // dV covers the wait for the other teams' dS, and dK covers the adding of dQ.
+    // dV covers the fence and the wait for the other teams' dS, and dK covers the staging of dQ.
     Value second, dQ, first;
     if (!pass.givesFirst)
       secondStream.ring.awaitFull(step);
     if (pass.givesSecond)
       second = b.matmul({weights.to(program.dtype())}, secondStream.at(step), false, state.second);
     if (pass.addsDq) {
+      tile::FenceProductsOp::create(b);
+      shared.exchanged->publish(step);
+      sendDq(state, state.unsent, dqBlocks() - 1);
       shared.exchanged->awaitFull(step);
       dQ = multiplyDq(state, 0);
     }
@@ -413,8 +435,14 @@ private:
       held.ring.awaitFull(state.opened);
     Expr end = state.step + item.tiles;
     SmallVector<Expr *> carried = gradients.state();
-    carried.append({&state.step, &state.first, &state.second});
+    carried.append({&state.step, &state.first, &state.second, &state.unsent});
+    if (pass.addsDq)
+      state.unsent = b.i32(-1);
     b.whileLoop(carried, [&] { return state.step < end; }, [&] { advance(state); });
+    if (pass.addsDq) {
+      tile::FenceProductsOp::create(b);
+      sendDq(state, state.unsent, dqBlocks() - 1);
+    }
     gradients.close();
   }
 

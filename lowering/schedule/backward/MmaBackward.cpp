@@ -105,8 +105,7 @@ private:
                                        shared.held[0].buffer(), b.i32(0),
                                        block % panels * kSumsBlock, false, pass.rows());
       Expr offset = firstRow / kSumsBlock * tile::kSumsBlockBytes;
-      tile::StoreSumsOp::create(b, sums, address + offset.i64(), tile::kSumsBlockBytes, true,
-                                nullptr);
+      tile::StoreSumsOp::create(b, sums, address + offset.i64(), tile::kSumsBlockBytes, true);
     };
     b.forRange(0, pass.columns() * panels, {}, addBlocks, rows);
   }
@@ -134,7 +133,8 @@ private:
       return pass.holdsKeys() ? totalsAt(step).read(which) : totals.*which;
     };
     auto [weights, dScores] = gradients.apply(
-        tile, dropout, {multiplyHeld(0), totals.isHuge, total, [&] { return multiplyHeld(1); }});
+        tile, dropout,
+        {multiplyHeld(0), totals.isHuge, total, [&](const Expr &) { return multiplyHeld(1); }});
     if (pass.holdsKeys())
       totalsAt(step + 1).write(next);
     totals.isHuge = next.isHuge;

@@ -22,17 +22,21 @@ void ScoreGradients::open(const Rows &rows, const Expr &slice) {
     magnitudes = learned.noMagnitudes(rows.count());
 }
 
-Expr ScoreGradients::probabilitiesOf(Expr scores, const Inputs &inputs) const {
-  b.when(inputs.isHuge, {&scores},
-         [&] { scores = Totals::rebase(scores, logits.factor(), inputs.total(&Totals::base)); });
+Expr ScoreGradients::probabilitiesOf(const Logits::Tile &tile, Expr scores,
+                                     const Inputs &inputs) const {
+  b.when(unequal(tile.flags, 0) | inputs.isHuge, {&scores}, [&] {
+    scores = logits.hide(tile, scores);
+    b.when(inputs.isHuge, {&scores},
+           [&] { scores = Totals::rebase(scores, logits.factor(), inputs.total(&Totals::base)); });
+  });
   return Totals::probabilities(scores, logits.factor(), inputs.total(&Totals::shift));
 }
 
 ScoreGradients::Result ScoreGradients::apply(const Logits::Tile &tile, const Dropout &dropout,
                                              const Inputs &inputs) {
   const Expr &products = inputs.products;
-  auto centredDp = [&] {
-    Expr dP = inputs.dP(), delta = inputs.total(&Totals::delta);
+  auto centredDp = [&](const Expr &weights) {
+    Expr dP = inputs.dP(weights), delta = inputs.total(&Totals::delta);
     return program.hasDropout() ? fma(dropout.apply(dP), Dropout::factor(b, program), -delta)
                                 : dP - delta;
   };
@@ -40,18 +44,19 @@ ScoreGradients::Result ScoreGradients::apply(const Logits::Tile &tile, const Dro
   if (needsDs && !program.constantSlope() && !learned.any()) {
     // The slope goes into dP at once, so that it needs no registers of its own.
     Exprs both =
-        logits.onScores(tile, products, centredDp(), [&](Inliner &score, ArrayRef<Expr> v) {
+        logits.onScores(tile, products, centredDp({}), [&](Inliner &score, ArrayRef<Expr> v) {
           return Exprs{score.result(), timesSlope(score, v[0])};
         });
-    Expr probabilities = probabilitiesOf(logits.hide(tile, both[0]), inputs);
+    Expr probabilities = probabilitiesOf(tile, both[0], inputs);
     return {dropout.apply(probabilities),
             select(equal(probabilities, 0), 0, probabilities * both[1])};
   }
 
-  Expr probabilities = probabilitiesOf(logits.apply(tile, products), inputs);
+  Expr probabilities = probabilitiesOf(tile, logits.score(tile, products), inputs);
+  Expr weights = dropout.apply(probabilities);
   if (!needsDs)
-    return {dropout.apply(probabilities)};
-  Expr gradients = probabilities * centredDp();
+    return {weights};
+  Expr gradients = probabilities * centredDp(weights);
   if (memory.bins)
     learned.add(tile, products, gradients, units, *memory.bins);
   else
@@ -63,7 +68,7 @@ ScoreGradients::Result ScoreGradients::apply(const Logits::Tile &tile, const Dro
                                 return Exprs{select(equal(v[0], 0), 0, timesSlope(score, v[0]))};
                               })
                     .front();
-  return {dropout.apply(probabilities), gradients};
+  return {weights, gradients};
 }
 
 } // namespace attnc

@@ -43,7 +43,8 @@ public:
     Expr products, isHuge;
     /// These are asked for as late as they can be.
     function_ref<Expr(Expr Totals::*)> total;
-    function_ref<Expr()> dP;
+    /// Is given the Result's weights, or null if they depend on it.
+    function_ref<Expr(const Expr &weights)> dP;
   };
   struct Result {
     /// P after dropout, and dS. Both still lack constant factors.
@@ -59,7 +60,8 @@ private:
   bool needsDs;
   Exprs magnitudes, units;
 
-  Expr probabilitiesOf(Expr scores, const Inputs &inputs) const;
+  /// From scores that are not yet hidden. Most tiles pass a single branch.
+  Expr probabilitiesOf(const Logits::Tile &tile, Expr scores, const Inputs &inputs) const;
 };
 
 } // namespace attnc

@@ -1,22 +1,20 @@
-// The backward pass at wide heads on Hopper. Holding two such matrices leaves no room to stream the
-// others, so one kernel stores P and dS, and two more multiply them as ordinary matrices.
+// The backward pass at wide heads on Hopper, where dK and dV do not fit the registers together.
+// Rather than computing the scores three times, one kernel stores P and dS, and another multiplies
+// them as ordinary matrices.
 #ifndef ATTNC_LOWERING_SCHEDULE_BACKWARD_STOREDBACKWARD_H
 #define ATTNC_LOWERING_SCHEDULE_BACKWARD_STOREDBACKWARD_H
 
-#include "lowering/schedule/backward/Backward.h"
+#include "lowering/schedule/backward/Rounds.h"
 
 namespace attnc {
 
-struct StoredWork {
-  const Program &program;
-  const Plan &byKeys, &byQueries;
-  const Deltas &deltas;
-  const LearnedSums &learned;
-};
-
-/// Appends kernels that run once for each of the variant's rounds.
-void addStoredKernels(ModuleOp module, const StoredWork &work, Regions &workspace, Formulas &host,
-                      Variant &variant);
+SharedUse measureStoredTiles(const Program &program, const StoredConfig &config);
+/// Stores P and dS.
+Kernel buildStoredTiles(ModuleOp module, const StoredWork &work, const StoredConfig &config,
+                        Formulas &host);
+/// Gives dQ = dS x K, dK = dS' x Q and dV = P' x dO.
+Kernel buildStoredProducts(ModuleOp module, const StoredWork &work, Regions &workspace,
+                           Formulas &host);
 
 } // namespace attnc
 

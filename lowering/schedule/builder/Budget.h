@@ -11,14 +11,14 @@ struct RegisterBudget {
   int64_t teams;
   /// Blocks on one multiprocessor.
   int64_t residents = 1;
-  /// Whether the loading warps work out an address for each row.
-  bool gathers = false;
+  /// Whether the loading warps have much to work out, such as an address for each row.
+  bool loadsIndirectly = false;
 
   int64_t starting() const {
     constexpr int64_t kForOneThreadOfEachWarpgroup = 512;
     return kForOneThreadOfEachWarpgroup / ((teams + 1) * residents) / 8 * 8;
   }
-  int64_t loading() const { return gathers ? 56 : teams * residents > 2 ? 32 : 24; }
+  int64_t loading() const { return loadsIndirectly ? 56 : teams * residents > 2 ? 32 : 24; }
   /// A block can only redistribute what it starts with.
   int64_t computing() const {
     return std::min<int64_t>((starting() * (teams + 1) - loading()) / teams / 8 * 8, 248);

@@ -25,13 +25,13 @@ void Ring::copy(const Expr &use, Value map, const Box &box, Value buffer,
 void Ring::copyTo(const Expr &use, Value map, const Box &box,
                   const KernelBuilder::Stage &to) const {
   tile::CopyOp::create(b, map, box.row, box.head, box.batch, to.buffer, to.index, full, slot(use),
-                       box.column, box.fifth);
+                       box.column, box.fifth, box.once);
 }
 
 void Ring::copyRuns(const Expr &use, Value map, const Box &box, const Expr &run,
                     Value buffer) const {
   tile::CopyRunsOp::create(b, map, box.row, box.head, box.batch, buffer, stage(use), full,
-                           slot(use), b.i32(box.column), run);
+                           slot(use), b.i32(box.column), run, box.once);
 }
 
 void Ring::gather(const Expr &use, const Expr &addresses, const Expr &columns, Value buffer,

@@ -12,9 +12,11 @@ struct Box {
   IntegerAttr fifth;
   /// Null for 0.
   Expr column;
+  /// See `tile.copy`.
+  bool once = false;
 
-  Box below(const Expr &rows) const { return {row + rows, head, batch, fifth, column}; }
-  Box from(const Expr &first) const { return {row, head, batch, fifth, first}; }
+  Box below(const Expr &rows) const { return {row + rows, head, batch, fifth, column, once}; }
+  Box from(const Expr &first) const { return {row, head, batch, fifth, first, once}; }
   void prefetch(Value map, Value buffer) const {
     tile::PrefetchOp::create(row.builder(), map, row, head, batch, buffer, fifth);
   }

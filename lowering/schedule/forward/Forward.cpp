@@ -18,7 +18,8 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
                        const ForwardConfig &config, const ForwardConfig &forShort, Formulas &host,
                        Variant &variant) {
   Regions planMemory{host[Quantity::PlanAddress]}, workspace{host[Quantity::WorkspaceAddress]};
-  Plan plan(program, attn::Axis::Q, config.tiles, host, planMemory);
+  Plan plan(program, attn::Axis::Q, config.tiles, !config.isPortable && !program.decodes(), host,
+            planMemory);
   variant.plan = describePlans(program, plan, planMemory, host);
   HeadPacking packing(plan, host, Logits::allowsSharedTiles(program), config.slices(program).count,
                       config.isPortable);

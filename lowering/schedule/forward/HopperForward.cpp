@@ -41,7 +41,7 @@ struct SharedMemory {
       keyScales = b.words("key scales", stages * scalesPerStage(config));
     staging = b.words("output", config.tiles.warps * config.stagingBytes / 4);
     items = b.words("work items", workSlots * WorkItem::kWords);
-    keyTiles = b.words("key tiles", config.tiles.stages);
+    keyTiles = b.words("key tiles", int64_t{2} * config.tiles.stages);
     wanted = b.allocate("work wanted", b.getType<tile::BarriersType>(1, 1));
   }
 
@@ -52,7 +52,7 @@ struct SharedMemory {
   Value q, k, v, staging, items;
   /// In `tile::meetingColumn` order, so that a thread reads four at once.
   Value keyScales;
-  /// For each stage of K: its first key, above its Logits::Flags.
+  /// For each stage of K: its first key, above its Logits::Flags; and its entry in the PartialBits.
   Value keyTiles;
   /// The K loader arrives here near the end of each item. Taking work any earlier would unbalance
   /// the multiprocessors.
@@ -200,6 +200,9 @@ private:
     }
   }
 
+  /// As a rule, one tile holds all the short queries that read a key.
+  bool readsOnce() const { return work.name == StringRef(kDecodeKernel); }
+
   /// Loads a tile into a ring's stage, after calling `acquire`.
   using LoadTile =
       std::function<void(const Expr &use, const PagedTile &, function_ref<void()> acquire)>;
@@ -208,8 +211,8 @@ private:
   LoadTile loaderFor(Role role, const Ring &ring, Value buffer, const WorkItem &item) {
     Expr column = role == Role::V && slices.count > 1 ? item.part * slices.width : Expr();
     if (program.gathers(role))
-      return [=, &ring, pages = PageSource(b, program, role, buffer)](const Expr &use, auto &tile,
-                                                                      auto acquire) {
+      return [=, &ring, pages = PageSource(b, program, role, buffer, readsOnce())](
+                 const Expr &use, auto &tile, auto acquire) {
         pages.load(ring, use, tile, column, acquire);
       };
     if (role == Role::V && program.isFp8())
@@ -220,15 +223,17 @@ private:
         ring.copy(use, map, {b.i32(column), number, b.i32(0)}, buffer);
       };
     MatrixSource source(b, program, role, buffer);
-    return [&ring, source, origin = source.originOf(item.sequence, item.kvHead).from(column)](
-               const Expr &use, auto &tile, auto acquire) {
+    Box origin = source.originOf(item.sequence, item.kvHead).from(column);
+    origin.once = readsOnce();
+    return [&ring, source, origin](const Expr &use, auto &tile, auto acquire) {
       acquire();
       source.copy(ring, use, origin.below(tile.firstKey));
     };
   }
 
   /// Waits for a stage of K, and writes what the computing warps need to know of its tile.
-  void describeKeys(const Expr &use, const PagedTile &tile, const Expr &wantsWork) {
+  void describeKeys(const Expr &use, const PagedTile &tile, const Expr &bitsEntry,
+                    const Expr &wantsWork) {
     Expr slot = shared.keys.slot(use), key, keyScales;
     if (shared.keyScales) {
       key = b.lanes(scalesPerStage(config));
@@ -243,7 +248,9 @@ private:
     // This also brings the warp together before one lane announces the stage.
     tile::ArriveOp::create(b, shared.wanted, b.i32(0), wantsWork);
     Expr flags = logits.flagsOf(tile.isPartial, tile.keys < config.tiles.blockN);
-    b.write(tile.firstKey * int{Logits::kFlagsEnd} + flags, shared.keyTiles, slot);
+    b.write(tile.firstKey * int{Logits::kFlagsEnd} + flags, shared.keyTiles, slot * 2);
+    if (plan.bits)
+      b.write(bitsEntry, shared.keyTiles, slot * 2 + 1);
   }
 
   void loadTiles(Role role, const Ring &ring, Value buffer) {
@@ -256,13 +263,13 @@ private:
       if (work.list)
         cursor.skip(item.skipped);
       b.forRange(0, item.tiles, cursor.state(), [&](const Expr &index) {
-        auto [column, isPartial] = cursor.next(work.list ? item.skipped + index : index);
-        Expr firstKey = min(column * config.tiles.blockN, keys), use = step + index;
-        PagedTile tile{program, plan, item, firstKey, keys - firstKey, isPartial};
+        TileCursor::Tile next = cursor.next(work.list ? item.skipped + index : index);
+        Expr firstKey = min(next.index * config.tiles.blockN, keys), use = step + index;
+        PagedTile tile{program, plan, item, firstKey, keys - firstKey, next.isPartial};
         load(use, tile, [&] {
           constexpr int kLead = 3;
           if (role == Role::K)
-            describeKeys(use, tile, equal(index, max(item.tiles - kLead, 0)));
+            describeKeys(use, tile, next.bitsEntry, equal(index, max(item.tiles - kLead, 0)));
           else
             ring.awaitFree(use);
         });
@@ -288,10 +295,10 @@ private:
     return packing.splitRow(b, item, team * config.teamRows() + b.rows(config.teamRows())).second;
   }
 
-  /// Teams take turns at whichever is scarcer: the tensor cores, or with 8 bits the unit that gives
+  /// Teams take turns at whichever is scarcer: the tensor cores, or in E4M3 the unit that gives
   /// exponentials.
-  Turns productTurns() { return {b, team, program.isInt8() ? 1 : config.teams()}; }
-  Turns weightTurns() { return {b, team, program.isInt8() ? config.teams() : 1}; }
+  Turns productTurns() { return {b, team, program.isFp8() ? 1 : config.teams()}; }
+  Turns weightTurns() { return {b, team, program.isFp8() ? config.teams() : 1}; }
 
   /// What a team holds between tiles: the last tile's weights are yet to be multiplied by V.
   struct State {
@@ -367,11 +374,6 @@ private:
     return program.isFp8() ? fma(state.output, state.correction, sums) : sums;
   }
 
-  void setOutput(State &state, const Expr &output, const Expr &correction) const {
-    state.output = program.isFp8() ? output : output * correction;
-    state.correction = program.isFp8() ? correction : Expr();
-  }
-
   Expr keyScalesOf(const State &state) {
     if (!shared.keyScales)
       return {};
@@ -385,11 +387,31 @@ private:
         .bitcast(b.getF32Type());
   }
 
+  /// Where tiles ascend under a mask, a bias like ALiBi would move the top in most of them.
+  bool isLazy() const {
+    return !program.isFp8() && (!program.score || !program.mask || plan.descends);
+  }
+
+  Logits::Tile tileOf(const State &state) {
+    Expr header = shared.keys.slot(state.step) * 2, keyTile = b.read(shared.keyTiles, header);
+    auto rows = [this, number = state.number] { return rowsOf(number); };
+    Logits::Tile tile{{&b, rows(), keyTile / int{Logits::kFlagsEnd}, config.tiles.blockN},
+                      state.rowTerms,
+                      shared.work.slot(state.number),
+                      keyTile % int{Logits::kFlagsEnd},
+                      rows};
+    if (plan.bits)
+      plan.bits->load(b, tile, b.read(shared.keyTiles, header + 1), team * config.teamRows());
+    return tile;
+  }
+
   /// Takes `state` through one tile of keys while `previous`, if any, multiplies its last weights
-  /// by V. Gives that product, and the correction that this tile asks of it.
-  std::pair<Expr, Expr> advance(State &state, const State *previous, const Expr &isLastTile) {
+  /// by V. Gives that product.
+  Expr advance(State &state, const State *previous, const Expr &isLastTile) {
     shared.keys.awaitFull(state.step);
     awaitPages(previous);
+    // Bits come from global memory, so they are asked for before the products.
+    Logits::Tile tile = plan.bits ? tileOf(state) : Logits::Tile{};
     // In E4M3 that product has registers of its own, which are better freed before the softmax.
     bool valuesFirst = previous && program.isFp8(), valuesLast = previous && !valuesFirst;
     if (previous)
@@ -407,13 +429,8 @@ private:
     };
     Expr output = valuesFirst ? takeOutput(1) : Expr();
     Expr keyScales = valuesFirst ? keyScalesOf(state) : Expr();
-    Expr keyTile = b.read(shared.keyTiles, shared.keys.slot(state.step));
-    auto rows = [&] { return rowsOf(state.number); };
-    Logits::Tile tile{{&b, rows(), keyTile / int{Logits::kFlagsEnd}, config.tiles.blockN},
-                      state.rowTerms,
-                      shared.work.slot(state.number),
-                      keyTile % int{Logits::kFlagsEnd},
-                      rows};
+    if (!plan.bits)
+      tile = tileOf(state);
     logits.prepare(tile);
     Dropout dropout(program, tile);
 
@@ -421,25 +438,38 @@ private:
     products =
         scales.restore(products, state.rowScales, valuesFirst ? keyScales : keyScalesOf(state));
     shared.keys.release(state.step);
+    bool isFirstTile = state.softmax.top.isNull();
     if (!config.queriesInRegisters)
       shared.queries.release(queryUse(state), isLastTile);
-    else if (state.softmax.top.isNull())
+    else if (isFirstTile)
       shared.queries.release(queryUse(state));
-    auto [weights, correction] =
-        state.softmax.advance(b, logits.apply(tile, products), scales.factor(state.rowScales),
-                              program.isFp8(), weightTurns());
 
-    if (valuesLast)
+    Expr unscaled = logits.apply(tile, products), factor = scales.factor(state.rowScales);
+    auto round = [&](const Expr &weights) {
+      return dropout.apply(weights).to(program.elementOf(Role::V));
+    };
+    if (isLazy() && !isFirstTile) {
       output = takeOutput(0);
-    state.weights = dropout.apply(weights).to(program.elementOf(Role::V));
+      state.weights = state.softmax.advanceLazily(b, unscaled, factor, output, round);
+    } else {
+      Softmax::Step step =
+          state.softmax.advance(b, unscaled, factor, program.isFp8(), weightTurns());
+      if (valuesLast)
+        output = takeOutput(0);
+      state.weights = round(step.weights);
+      if (program.isFp8())
+        state.correction = step.correction;
+      else if (!isFirstTile)
+        output = output * step.correction;
+    }
     state.step = state.step + 1;
-    return {output, correction};
+    return output;
   }
 
   /// Starts an item with its first tile, and meanwhile finishes the previous one.
   State begin(const Expr &number, const State *previous) {
     State state = open(number, previous ? previous->step : b.i32(0));
-    Expr output = advance(state, previous, equal(itemAt(number).tiles, 1)).first;
+    Expr output = advance(state, previous, equal(itemAt(number).tiles, 1));
     if (previous)
       finish(*previous, output);
     state.output = b.splat(b.f32(0), config.teamRows(), valueColumns(program, config));
@@ -457,7 +487,7 @@ private:
 
   void compute() {
     b.when(hasItem(b.i32(0)), {}, [&] {
-      (program.isInt8() ? weightTurns() : productTurns()).start();
+      (program.isFp8() ? weightTurns() : productTurns()).start();
       State state = begin(b.i32(0), nullptr);
       auto finishTiles = [&] {
         Expr end = state.step + itemAt(state.number).tiles - 1;
@@ -465,8 +495,7 @@ private:
             state.ofTile(), [&] { return state.step < end; },
             [&] {
               State previous = state;
-              auto [output, correction] = advance(state, &previous, equal(state.step + 1, end));
-              setOutput(state, output, correction);
+              state.output = advance(state, &previous, equal(state.step + 1, end));
             });
         return hasItem(state.number + 1);
       };

@@ -93,8 +93,8 @@ Expr TileQueue::take(const Expr &step) {
   SmallVector<Expr *> carried = cursor.state();
   carried.push_back(&word);
   b.when(step < item.tiles, carried, [&] {
-    auto [index, isPartial] = cursor.next(item.skipped.isNull() ? step : item.skipped + step);
-    word = plan.firstColumnOf(item.sequence, index) + isPartial.i32();
+    TileCursor::Tile next = cursor.next(item.skipped.isNull() ? step : item.skipped + step);
+    word = plan.firstColumnOf(item.sequence, next.index) + next.isPartial.i32();
   });
   return word;
 }

@@ -49,8 +49,9 @@ Expr PagedTile::addresses(KernelBuilder &b, Role matrix, Value buffer,
       .front();
 }
 
-PageSource::PageSource(KernelBuilder &b, const Program &program, Role matrix, Value buffer)
-    : b(b), matrix(matrix), buffer(buffer) {
+PageSource::PageSource(KernelBuilder &b, const Program &program, Role matrix, Value buffer,
+                       bool once)
+    : b(b), matrix(matrix), buffer(buffer), once(once) {
   if (program.widens(matrix))
     return;
   // The swizzle repeats after this many rows.
@@ -83,8 +84,8 @@ void PageSource::load(const Ring &ring, const Expr &use, const PagedTile &tile,
     acquire();
     // TMA gives zeros for a page outside the cache.
     Expr page = clamp(place.first, -1, b.arg32(b.host[matrix].size(0)));
-    ring.copyRuns(use, map, {place.second, tile.item.kvHead, page, {}, firstColumn}, b.arg32(run),
-                  buffer);
+    ring.copyRuns(use, map, {place.second, tile.item.kvHead, page, {}, firstColumn, once},
+                  b.arg32(run), buffer);
   };
   b.when(hasRuns & tile.isWhole(b), {}, copy, gather);
 }

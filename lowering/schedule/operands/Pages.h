@@ -32,7 +32,8 @@ private:
 /// gathered.
 class PageSource {
 public:
-  PageSource(KernelBuilder &b, const Program &program, Role matrix, Value buffer);
+  /// See `tile.copy` for `once`.
+  PageSource(KernelBuilder &b, const Program &program, Role matrix, Value buffer, bool once);
 
   /// Reads the page table while the stage is still in use, then calls `acquire`.
   void load(const Ring &ring, const Expr &use, const PagedTile &tile, const Expr &firstColumn,
@@ -42,6 +43,7 @@ private:
   KernelBuilder &b;
   Role matrix;
   Value buffer, map;
+  bool once;
   /// The rows of one copy, which divide both a page and a tile; 0 if TMA cannot be used.
   Host run;
 };

@@ -40,7 +40,7 @@ Dropout::Dropout(const Program &program, const Pairs &pairs) : pairs(pairs) {
   Expr threshold = b.arg32(b.host[Quantity::DropoutThreshold]);
   auto draw = [&] {
     Words stream = streamOf(b, pairs.rows.site);
-    return pairs.findBits({}, [&](const Pairs::Element &element) {
+    return pairs.findBits({}, /*hasFewRegisters=*/false, [&](const Pairs::Element &element) {
       Exprs positions = element.site.ordered(element.row, element.column);
       return ~within(philox({positions[0], positions[1] ^ stream.second}, stream.first, 7).first,
                      threshold);

@@ -51,9 +51,18 @@ bool hasChecks(Block *function) {
   return function && !function->getOps<attn::CheckIndexOp>().empty();
 }
 
-/// Whether the call's scale cannot be the factor, so that every tile must apply it.
-Expr hasOddScale(KernelBuilder &b, const Program &program) {
-  return program.score ? b.boolean(false) : ~((scaleOf(b) > 0x1p-60) & (scaleOf(b) < 0x1p60));
+Host bitsOf(float value) { return std::bit_cast<int32_t>(value); }
+
+/// 1 if the call's scale cannot be the factor, so that every tile must apply it. Decided on the
+/// host, it takes no register.
+Host hasOddScale(Formulas &host) {
+  Host scale = host[Quantity::ScaleBits];
+  return 1 - (bitsOf(0x1p-60) < scale) * (scale < bitsOf(0x1p60));
+}
+
+/// The call's scale if `condition` is 1, and otherwise 1.
+Expr scaleIf(KernelBuilder &b, const Host &condition) {
+  return b.arg32(select(condition, b.host[Quantity::ScaleBits], bitsOf(1))).bitcast(b.getF32Type());
 }
 
 } // namespace
@@ -75,12 +84,13 @@ bool Logits::allowsSharedTiles(const Program &program) {
 }
 
 Expr Logits::flagsOf(const Expr &isPartial, const Expr &isCut) const {
-  return isPartial.i32() * int{kPartial} + (isCut | hasOddScale(b, program)).i32() * int{kEdge};
+  Expr isEdge = program.score ? isCut : isCut | (b.arg32(hasOddScale(b.host)) > 0);
+  return isPartial.i32() * int{kPartial} + isEdge.i32() * int{kEdge};
 }
 
 Expr Logits::factorOf(KernelBuilder &b, const Program &program) {
   if (!program.score)
-    return select(hasOddScale(b, program), 1, scaleOf(b));
+    return scaleIf(b, 1 - hasOddScale(b.host));
   return b.f32(
       cast<attn::ScoreOp>(program.score->getParentOp()).getOutputFactor().convertToDouble());
 }
@@ -167,16 +177,20 @@ Site Logits::withTables(Site site, const Tile &tile) const {
 void Logits::prepare(Tile &tile) const {
   for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
     tile.loadedRows = loadRows(tile, fetch);
-  if (!program.hasShortMask()) {
-    auto findVisible = [&] {
+  if (!program.hasShortMask() || !tile.visibleBits.empty()) {
+    Expr needsBits = unequal(tile.flags & int{kPartial}, 0);
+    if (tile.visibleBits.empty())
+      tile.visibleBits = tile.sameBits(false);
+    else
+      needsBits = needsBits & ~tile.hasBits;
+    b.when(needsBits, llvm::to_vector(llvm::make_pointer_range(tile.visibleBits)), [&] {
       Pairs rare = tile;
       rare.rows = tile.rowsAgain();
-      return rare.findBits(tile.rowTerms, [&](const Element &element) {
-        return inliner(program.mask, element).result();
-      });
-    };
-    tile.visibleBits = b.choose(unequal(tile.flags & int{kPartial}, 0), findVisible,
-                                [&] { return tile.sameBits(false); });
+      tile.visibleBits =
+          rare.findBits(tile.rowTerms, program.gathers(), [&](const Element &element) {
+            return inliner(program.mask, element).result();
+          });
+    });
   }
 
   const Rows &rows = tile.rows;
@@ -237,7 +251,7 @@ Expr Logits::hideEdge(const Tile &tile, const Expr &logits) const {
            [&](const Element &element) {
              Expr logit = element.extras[0], isReal = element.isRealColumn;
              if (!program.score)
-               logit = logit * select(hasOddScale(b, program), scaleOf(b), 1);
+               logit = logit * scaleIf(b, hasOddScale(b.host));
              // In the forward pass a row affects only its own results.
              if (direction == Direction::Backward)
                isReal = isReal & element.isRealRow;
@@ -269,7 +283,7 @@ Expr Logits::hide(const Tile &tile, Expr logits) const {
   return logits;
 }
 
-Expr Logits::apply(const Tile &tile, const Expr &products) const {
+Expr Logits::score(const Tile &tile, const Expr &products) const {
   if (audit && hasChecks(audit->score)) {
     onElements(tile, products, [&](const Element &element) {
       Expr real = element.isRealRow & element.isRealColumn;
@@ -280,7 +294,7 @@ Expr Logits::apply(const Tile &tile, const Expr &products) const {
     });
   }
   auto logit = [](Inliner &score, ArrayRef<Expr>) { return Exprs{score.result()}; };
-  return hide(tile, program.score ? onScores(tile, products, {}, logit).front() : products);
+  return program.score ? onScores(tile, products, {}, logit).front() : products;
 }
 
 Expr Logits::sink(KernelBuilder &b, const Program &program, const Program *audit, const Site &site,

@@ -37,16 +37,21 @@ public:
     Expr slot, flags;
     /// Gives `rows` anew, inside a branch that most tiles skip.
     std::function<Rows()> rowsAgain;
+    /// From the plan if it `hasBits` for this tile, or else from `prepare`.
+    Bits visibleBits;
+    Expr hasBits;
 
     // From `prepare`.
     Expr loadedRows, isFlat;
-    Bits visibleBits;
   };
   /// Does what needs no scores, and is best issued before waiting for them.
   void prepare(Tile &tile) const;
-  Expr apply(const Tile &tile, const Expr &products) const;
+  Expr apply(const Tile &tile, const Expr &products) const {
+    return hide(tile, score(tile, products));
+  }
 
   // The two steps of `apply`, for callers that want more than the logit.
+  Expr score(const Tile &tile, const Expr &products) const;
   using OnScore = function_ref<Exprs(Inliner &score, ArrayRef<Expr> extras)>;
   /// For a program with a score.
   Exprs onScores(const Tile &tile, const Expr &products, ArrayRef<Expr> extras, OnScore body) const;

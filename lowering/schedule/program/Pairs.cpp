@@ -4,8 +4,6 @@
 
 namespace attnc {
 
-/// A thread has 2 of every 8 columns.
-constexpr int64_t kColumnsPerWord = 128;
 static Expr bitOf(const Expr &columnStep) { return 1 << (columnStep / 4 + columnStep % 2); }
 
 Exprs Pairs::map(ArrayRef<Expr> extras, function_ref<Exprs(const Element &)> body) const {
@@ -29,13 +27,14 @@ Pairs::Bits Pairs::sameBits(bool value) const {
               builder->splat(builder->i32(value ? -1 : 0), rows.count(), 4));
 }
 
-Pairs::Bits Pairs::findBits(ArrayRef<Expr> extras, function_ref<Expr(const Element &)> test) const {
+Pairs::Bits Pairs::findBits(ArrayRef<Expr> extras, bool hasFewRegisters,
+                            function_ref<Expr(const Element &)> test) const {
   Bits words = sameBits(false);
   Pairs part = *this;
   for (auto [index, word] : llvm::enumerate(words)) {
     int64_t first = static_cast<int64_t>(index) * kColumnsPerWord;
     int64_t count = std::min(columns - first, kColumnsPerWord);
-    part.columns = std::gcd<int64_t>(count, columns > 64 ? 32 : 16);
+    part.columns = std::gcd<int64_t>(count, columns > 64 && !hasFewRegisters ? 32 : 16);
     auto addPart = [&](const Expr &column) {
       part.firstColumn = firstColumn + first + column;
       Exprs bits = part.map(extras, [&](const Element &element) {

@@ -54,9 +54,12 @@ struct Pairs {
 
   /// A bit for each pair, in a word or two for each of a thread's rows.
   using Bits = Exprs;
+  /// A thread has 2 of every 8 columns.
+  static constexpr int64_t kColumnsPerWord = 128;
   Bits sameBits(bool value) const;
   /// Takes a few columns at a time, which bounds the registers and the code of a long test.
-  Bits findBits(ArrayRef<Expr> extras, function_ref<Expr(const Element &)> test) const;
+  Bits findBits(ArrayRef<Expr> extras, bool hasFewRegisters,
+                function_ref<Expr(const Element &)> test) const;
   /// `tile` where the bit is set.
   Expr keep(const Bits &bits, const Expr &tile, double otherwise) const;
 };

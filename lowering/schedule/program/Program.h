@@ -28,6 +28,10 @@ struct Program {
   }
   /// A few comparisons, or no mask at all.
   bool hasShortMask() const { return !mask || mask->getOperations().size() < 16; }
+  /// A short one that reads no tensor.
+  bool hasCheapMask() const {
+    return hasShortMask() && (!mask || mask->getOps<attn::FetchOp>().empty());
+  }
   bool isPacked() const { return attn::ProblemOp(problem).getPacked(); }
   bool isPaged() const { return attn::ProblemOp(problem).getPaged(); }
   Storage storage() const { return {isPacked(), isPaged()}; }

@@ -22,8 +22,24 @@ Softmax Softmax::ofNothing(KernelBuilder &b, int64_t rows, bool inE4m3) {
   return {lowest, b.splat(b.f32(0), rows, 4), inE4m3 ? lowest : Expr()};
 }
 
-Softmax::Step Softmax::advance(KernelBuilder &b, Expr logits, const Expr &factor, bool inE4m3,
-                               const std::optional<Turns> &turns) {
+static Expr weightsOf(const Expr &logits, const Expr &toExponent, const Expr &added) {
+  return map({logits, toExponent, added},
+             [&](ArrayRef<Expr> v) { return Exprs{exp2(fma(v[0], v[1], v[2]))}; })
+      .front();
+}
+
+/// One fma scales a logit and subtracts the shift. The shift's own rounding error ends up in the
+/// exponent, though, so rows with huge logits subtract first.
+static Expr weightsBelow(KernelBuilder &b, const Expr &base, Expr logits, const Expr &toExponent,
+                         int moreBits = 0) {
+  Expr shift = base * toExponent, huge = abs(shift) > Softmax::kLargestShift;
+  b.when(b.any(huge), {&logits}, [&] { logits = logits - select(huge, base, 0); });
+  Expr added = -select(huge, 0, shift);
+  return weightsOf(logits, toExponent, moreBits ? added + moreBits : added);
+}
+
+Softmax::Step Softmax::advance(KernelBuilder &b, const Expr &logits, const Expr &factor,
+                               bool inE4m3, const std::optional<Turns> &turns) {
   Expr previous = top, largestBefore = inE4m3 ? peak : top, toExponent = factor * log2e;
   Expr largestHere = b.reduceRows(Combiner::Max, logits);
   Expr largest = top = previous.isNull() ? largestHere : max(largestHere, largestBefore);
@@ -32,21 +48,11 @@ Softmax::Step Softmax::advance(KernelBuilder &b, Expr logits, const Expr &factor
     if (!previous.isNull())
       top = select((peak - largestHere) * toExponent > kNegligibleBits, previous, largestHere);
   }
-  Expr base = baseOf(top), shift = base * toExponent;
-
-  // One fma scales a logit and subtracts the shift. The shift's own rounding error ends up in the
-  // exponent, though, so rows with huge logits subtract first.
-  Expr huge = abs(shift) > kLargestShift;
+  Expr base = baseOf(top);
   bool takesTurn = turns && turns->teams > 1;
   if (takesTurn)
     turns->take(previous.isNull() ? 0 : b.any(largest < largestBefore).i32());
-  b.when(b.any(huge), {&logits}, [&] { logits = logits - select(huge, base, 0); });
-  Expr added = -select(huge, 0, shift);
-  if (inE4m3)
-    added = added + kE4m3WeightBits;
-  Expr weights = map({logits, added, toExponent}, [&](ArrayRef<Expr> v) {
-                   return Exprs{exp2(fma(v[0], v[2], v[1]))};
-                 }).front();
+  Expr weights = weightsBelow(b, base, logits, toExponent, inE4m3 ? kE4m3WeightBits : 0);
 
   Expr ofTile = b.reduceRows(Combiner::Add, weights, 4);
   Expr correction = previous.isNull() ? Expr() : exp2((previous - base) * toExponent);
@@ -54,6 +60,35 @@ Softmax::Step Softmax::advance(KernelBuilder &b, Expr logits, const Expr &factor
   if (takesTurn)
     turns->pass(b.any(sum < 0).i32());
   return {weights, correction};
+}
+
+// Only a row's own weights move its top, and both ways compute the same for a row whose top stays.
+// So no result depends on the rows beside it.
+Expr Softmax::advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &factor, Expr &output,
+                            function_ref<Expr(const Expr &)> round) {
+  // Of a thread's weights in one row. That suits fp16, and leaves a key that dominates its row a
+  // weight of exactly 1.
+  constexpr double kLargestSum = 256;
+
+  Expr toExponent = factor * log2e, shift = top * toExponent, weights, ofTile;
+  auto take = [&](const Expr &exact) {
+    ofTile = b.reduceRows(Combiner::Add, exact, 4);
+    weights = round(exact);
+  };
+  // Under a top that is huge or -inf, every finite logit gets a weight of at least 2^12.
+  Expr isAwkward = abs(shift) > kLargestShift;
+  take(weightsOf(logits, select(isAwkward, 0x1p-126, toExponent), select(isAwkward, 16, -shift)));
+  Expr isTooLarge = ofTile > kLargestSum;
+  b.when(b.any(isTooLarge), {&weights, &ofTile, &top, &sum, &output}, [&] {
+    Expr moves = b.reduceRows(Combiner::Max, select(isTooLarge, b.f32(1), 0)) > 0, previous = top;
+    top = select(moves, max(b.reduceRows(Combiner::Max, logits), top), top);
+    Expr base = baseOf(top), correction = exp2((previous - base) * toExponent);
+    take(weightsBelow(b, base, logits, toExponent));
+    sum = sum * correction;
+    output = output * correction;
+  });
+  sum = sum + ofTile;
+  return weights;
 }
 
 Softmax::Result Softmax::finish(KernelBuilder &b, const Expr &factor, const Expr &leftOut,

@@ -13,7 +13,7 @@ struct Softmax {
   /// Each row's logit that weights are relative to, and each thread's share of their sum. Null
   /// before any tile.
   Expr top, sum;
-  /// The largest logit so far, for E4M3 only; otherwise that is `top`.
+  /// For E4M3 only: the largest logit so far.
   Expr peak;
 
   /// For a loop that carries it from before the first tile.
@@ -28,8 +28,12 @@ struct Softmax {
   };
   /// Weights for E4M3 use all of its short range: the top is each tile's own, and its weight is
   /// 2^kE4m3WeightBits. The exponentials take one of `turns`.
-  Step advance(KernelBuilder &b, Expr logits, const Expr &factor, bool inE4m3,
+  Step advance(KernelBuilder &b, const Expr &logits, const Expr &factor, bool inE4m3,
                const std::optional<Turns> &turns = {});
+  /// For any tile but the first. It keeps a row's top until weights grow too large, so that most
+  /// tiles need neither a maximum nor a correction of `output`. Gives the weights after `round`.
+  Expr advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &factor, Expr &output,
+                     function_ref<Expr(const Expr &)> round);
 
   struct Result {
     /// Turns weights into probabilities. 0 for a row with nothing visible.

@@ -19,8 +19,8 @@ static Tiling tilingOf(const Program &program, attn::Axis axis, const Tiles &til
   return {axis, axis == attn::Axis::Q ? tiles.blockM : tiles.blockN, program.storage()};
 }
 
-Plan::Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, Formulas &host,
-           Regions &memory)
+Plan::Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, bool takesBits,
+           Formulas &host, Regions &memory)
     : isNeeded(program.mask || program.isPacked()), outer(tilingOf(program, rowAxis, tiles)),
       inner(tilingOf(program, across(rowAxis), tiles)), rows(outer.slots(host)) {
   if (!isNeeded) {
@@ -55,6 +55,13 @@ Plan::Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, Formu
     blockTable.address = memory.reserve(blockTable.bytes());
   if (program.isPaged() && program.mask)
     seenKeys = memory.reserve(headTables * batch * keyTiles(host) * (4 * seenWordsPerTile()));
+  if (PartialBits::areWorthwhile(program))
+    allBits.emplace(*this, host, memory);
+  if (takesBits)
+    bits = allBits;
+  // Bits and splits both count a row's tiles from its first.
+  descends =
+      rowAxis == attn::Axis::Q && program.mask && program.score && !bits && !program.decodes();
 }
 
 Expr Plan::tableOf(KernelBuilder &b, const Expr &sequence, const Expr &head) const {

@@ -2,21 +2,21 @@
 #ifndef ATTNC_LOWERING_SCHEDULE_WORK_PLAN_H
 #define ATTNC_LOWERING_SCHEDULE_WORK_PLAN_H
 
-#include "lowering/schedule/program/Program.h"
+#include "lowering/schedule/work/PartialBits.h"
 
 namespace attnc {
 
 /// Where things lie in a plan. A table has a row for each tile along `outer`.
 struct Plan {
-  /// Takes its place in `memory`.
-  Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, Formulas &host,
-       Regions &memory);
+  /// Takes its place in `memory`. `takesBits` says whether its kernels can use PartialBits.
+  Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, bool takesBits,
+       Formulas &host, Regions &memory);
 
   /// Two bits for each tile, as in attnc_tile_class.
   static constexpr int64_t kTilesPerWord = 16;
   static constexpr int64_t kVisitedBits = 0x55555555;
   /// A table's rows, longest first, each as these words. The last is instead the rank of row i.
-  enum OrderField : uint8_t { kRow, kVisitedTiles, kFirstWord, kRank, kOrderFields };
+  enum OrderField : uint8_t { kRow, kVisitedTiles, kFirstWord, kLastWord, kRank, kOrderFields };
 
   /// Without a mask, a batch of equal lengths has only full tiles.
   bool isNeeded;
@@ -29,6 +29,15 @@ struct Plan {
   /// For a mask over a paged cache: a bit for each key of a tile that is partial in any row, set if
   /// a query sees the key. Others are not read, since their page may be free and hold NaN.
   std::optional<Host> seenKeys;
+  /// What a plan holds depends only on the mask and the tiles, since any such program may be given
+  /// it. So it has `allBits` even where this one's kernels take no `bits`.
+  std::optional<PartialBits> allBits, bits;
+  /// Whether kernels visit a row's tiles from the last. Under a causal mask a bias tends to favour
+  /// that tile, and the softmax is cheapest once it has met its top.
+  bool descends = false;
+
+  /// 1 while a plan that the caller keeps is filled, else 0.
+  static Host isKept(Formulas &host) { return host[Quantity::WorkspaceAddress] < 1; }
 
   Host tables() const { return headTables * batchTables; }
   const Tiling &along(attn::Axis axis) const { return axis == outer.axis ? outer : inner; }

@@ -1,4 +1,4 @@
-// The kernels that fill a plan: block table, summaries, classes, order.
+// The kernels that fill a plan: block table, summaries, classes, bits, order.
 #include "lowering/passes/Passes.h"
 #include "lowering/schedule/work/Plan.h"
 
@@ -23,6 +23,9 @@ public:
     addClasses();
     if (plan.seenKeys)
       kernels.push_back(buildSeenKeysKernel(module, program, plan, host));
+    if (plan.allBits)
+      kernels.push_back(
+          buildPartialBitsKernel(module, prefix + "_bits", program, plan, *plan.allBits, host));
     addOrder();
   }
 
@@ -146,8 +149,8 @@ private:
 
   //===-- Classes -----------------------------------------------------------------------------===//
 
-  /// Each step of the exact evaluation looks at this many rows, spread over the tile so that the
-  /// first step usually finds both kinds of pair.
+  /// Each step of the exact evaluation looks at this many rows, spread over the tile. Steps come
+  /// from both ends in turn, so the first two usually find both kinds of pair.
   static constexpr int64_t kRowsPerStep = 4;
 
   Expr exactSteps(const Place &place) const {
@@ -158,8 +161,9 @@ private:
                 const Expr &step, function_ref<Exprs(Inliner &)> body) const {
     const Site &site = place.site;
     Expr steps = b.iota(tile::Index::Row, kRowsPerStep, tile::Layout::Lanes);
+    Expr inRun = select(equal(step % 2, 0), step / 2, exactSteps(place) - 1 - step / 2);
     Expr rows = positions(site.rows().offset + place.tile.firstRow,
-                          steps * (plan.outer.block / kRowsPerStep) + step, place.tile.rows);
+                          steps * (plan.outer.block / kRowsPerStep) + inRun, place.tile.rows);
     Expr first = column * plan.inner.block;
     Expr columns = positions(site.columns().offset + first, b.lanesFor(plan.inner.block),
                              min(site.columns().length - first, plan.inner.block));
@@ -242,8 +246,7 @@ private:
 
   void addClasses() {
     KernelBuilder b(module, prefix + "_classes", host);
-    if (program.isPaged())
-      b.kernel.setResidents(kRoomyResidents);
+    b.kernel.setResidents(kRoomyResidents);
     // A warp takes a word of tiles, or only a byte if that is needed to fill the GPU.
     Host words = plan.tables() * plan.rows * plan.rowWords;
     Host unitBytes = select(words < residentWarps(host), 1, 4);
@@ -281,11 +284,12 @@ private:
       Expr mine = warp * kWarpThreads + b.lanes(), live = mine < count;
       Expr hasRows = warp * kWarpThreads < count, base = table * rows + first;
 
-      Expr visited = mine * 0, firstWord = visited;
-      b.forRange(0, select(hasRows, b.arg32(plan.rowWords), 0), {&visited, &firstWord},
+      Expr visited = mine * 0, firstWord = visited, lastWord = visited;
+      b.forRange(0, select(hasRows, b.arg32(plan.rowWords), 0), {&visited, &firstWord, &lastWord},
                  [&](const Expr &word) {
                    Expr bits = b.load(plan.classWord(b, base + mine, word), live, b.i32(0));
                    firstWord = select(equal(visited, 0), word, firstWord);
+                   lastWord = select(unequal(bits, 0), word, lastWord);
                    visited = visited + emit<math::CtPopOp>(bits & Plan::kVisitedBits);
                  });
       b.write(visited, lengths, mine);
@@ -298,6 +302,7 @@ private:
       b.store(first + mine, plan.orderField(b, base + rank, Plan::kRow), live);
       b.store(visited, plan.orderField(b, base + rank, Plan::kVisitedTiles), live);
       b.store(firstWord, plan.orderField(b, base + rank, Plan::kFirstWord), live);
+      b.store(lastWord, plan.orderField(b, base + rank, Plan::kLastWord), live);
       b.store(first + rank, plan.orderField(b, base + mine, Plan::kRank), live);
 
       Expr counter = b.arg64(host[Quantity::WorkspaceAddress]);

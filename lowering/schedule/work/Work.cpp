@@ -33,28 +33,32 @@ void WorkItem::takeRun(const Expr &run, const Expr &splits) {
   tiles = each + (run < longer).i32();
 }
 
+Sweep::Sweep(const Host &columns, const Host &rows, bool balances, Formulas &host)
+    : columns(columns), rows(rows), balances(balances) {
+  constexpr int64_t kTailWaves = 2;
+  if (balances)
+    tailColumns = min(columns, ceilDiv(host[Quantity::Multiprocessors] * kTailWaves, rows));
+}
+
+std::pair<Expr, Expr> Sweep::cellOf(KernelBuilder &b, const Expr &ticket) const {
+  Expr column = ticket / b.arg32(rows), row = ticket % b.arg32(rows);
+  if (!balances)
+    return {column, row};
+  Expr inTail = ticket - b.arg32((columns - tailColumns) * rows), width = b.arg32(tailColumns);
+  return {select(inTail < 0, column, b.arg32(columns - tailColumns) + inTail % width),
+          select(inTail < 0, row, inTail / width)};
+}
+
 WorkOrder::WorkOrder(const Plan &plan, Formulas &host, const Host &columnsPerSequence)
     : plan(plan), columnsPerSequence(columnsPerSequence),
-      columns(columnsPerSequence * (plan.outer.storage.packed ? 1 : host[Quantity::Batch])) {
-  items = columns * plan.rows;
+      sweep(columnsPerSequence * (plan.outer.storage.packed ? 1 : host[Quantity::Batch]), plan.rows,
+            plan.isNeeded, host) {
+  items = sweep.cells();
   takesWaves = host[Quantity::Multiprocessors] < items;
-
-  // Going column by column keeps what one head streams in L2 while all its rows pass. Only the end
-  // needs balancing, so just enough columns for a few waves go longest first together.
-  constexpr int64_t kTailWaves = 2;
-  tailColumns = plan.isNeeded
-                    ? min(columns, ceilDiv(host[Quantity::Multiprocessors] * kTailWaves, plan.rows))
-                    : 0;
 }
 
 WorkOrder::Place WorkOrder::place(KernelBuilder &b, const Expr &ticket) const {
-  Expr rows = b.arg32(plan.rows), column = ticket / rows, rank = ticket % rows;
-  if (plan.isNeeded) {
-    Expr inTail = ticket - b.arg32((columns - tailColumns) * plan.rows),
-         width = b.arg32(tailColumns);
-    column = select(inTail < 0, column, b.arg32(columns - tailColumns) + inTail % width);
-    rank = select(inTail < 0, rank, inTail / width);
-  }
+  auto [column, rank] = sweep.cellOf(b, ticket);
   return {column / b.arg32(columnsPerSequence), column % b.arg32(columnsPerSequence), rank};
 }
 
@@ -73,7 +77,8 @@ WorkItem WorkOrder::item(KernelBuilder &b, const Place &place, const Expr &head,
     };
     slot = known.isNull() ? clamp(entry(Plan::kRow), 0, rows - 1) : known;
     visited = entry(Plan::kVisitedTiles);
-    item.firstWord = clamp(entry(Plan::kFirstWord), 0, b.arg32(plan.rowWords - 1));
+    item.firstWord = clamp(entry(plan.descends ? Plan::kLastWord : Plan::kFirstWord), 0,
+                           b.arg32(plan.rowWords - 1));
     item.planRow = table + slot;
   }
   Tiling::Tile tile = plan.outer.locate(b, sequence, slot);
@@ -197,24 +202,35 @@ TileCursor::TileCursor(KernelBuilder &b, const Plan &plan, const WorkItem &item)
   if (!plan.isNeeded)
     return;
   row = item.planRow;
-  word = item.firstWord - 1;
+  word = item.firstWord + (plan.descends ? 1 : -1);
   bits = b.i32(0);
+  if (plan.bits)
+    partials = b.i32(0);
 }
 
 TileCursor::Tile TileCursor::next(const Expr &step) {
   if (!plan.isNeeded)
     return {step, b.boolean(false)};
   b.whileLoop(
-      state(),
-      [&] { return equal(bits & Plan::kVisitedBits, 0) & (word < b.arg32(plan.rowWords - 1)); },
+      {&word, &bits},
       [&] {
-        word = word + 1;
+        return equal(bits & Plan::kVisitedBits, 0) &
+               (plan.descends ? word > 0 : word < b.arg32(plan.rowWords - 1));
+      },
+      [&] {
+        word = word + (plan.descends ? -1 : 1);
         bits = b.load(plan.classWord(b, row, word), true, b.i32(0));
       });
   // A plan that runs out early repeats its last tile.
-  Expr bit = emit<math::CountTrailingZerosOp>((bits & Plan::kVisitedBits) | (1 << 30));
+  Expr visited = bits & Plan::kVisitedBits;
+  Expr bit = plan.descends ? 31 - emit<math::CountLeadingZerosOp>(visited | 1)
+                           : emit<math::CountTrailingZerosOp>(visited | (1 << 30));
   Tile tile{word * Plan::kTilesPerWord + bit / 2, unequal((bits >> bit) & 2, 0)};
   bits = bits & ~(3 << bit);
+  if (plan.bits) {
+    tile.bitsEntry = select(tile.isPartial, plan.bits->entryOf(b, row, partials), -1);
+    partials = partials + tile.isPartial.i32();
+  }
   return tile;
 }
 

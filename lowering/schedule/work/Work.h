@@ -14,7 +14,7 @@ struct WorkItem {
   Expr firstRow, rows;
   /// The query heads in the tile: several only when queries are short.
   Expr head, heads, kvHead;
-  /// The tiles to visit, the plan's row that lists them, and that row's first useful word.
+  /// The tiles to visit, the plan's row that lists them, and the word at which visits start.
   Expr tiles, planRow, firstWord;
   /// Where work is split or sliced: which part this is, and the listed tiles that come before its
   /// own.
@@ -38,6 +38,22 @@ struct WorkItem {
 
 private:
   SmallVector<Expr *> fields(bool isListed);
+};
+
+/// An order of the cells of a table whose rows go from longest to shortest. Going column by column
+/// keeps what a column streams in L2. Only the end needs balancing, so just enough columns for a
+/// few waves go row by row together.
+class Sweep {
+public:
+  Sweep(const Host &columns, const Host &rows, bool balances, Formulas &host);
+
+  Host cells() const { return columns * rows; }
+  /// A ticket's column and row.
+  std::pair<Expr, Expr> cellOf(KernelBuilder &b, const Expr &ticket) const;
+
+private:
+  Host columns, rows, tailColumns;
+  bool balances;
 };
 
 /// Numbers the items of a call in the order in which they are handed out. A column is all the rows
@@ -73,7 +89,8 @@ public:
 
 private:
   const Plan &plan;
-  Host columnsPerSequence, columns, tailColumns;
+  Host columnsPerSequence;
+  Sweep sweep;
 };
 
 /// Query heads of one key head share a tile when queries are short.
@@ -113,16 +130,18 @@ public:
 
   struct Tile {
     Expr index, isPartial;
+    /// Its entry in the plan's PartialBits, if it has those; negative for none.
+    Expr bitsEntry;
   };
   /// `step` counts the tiles so far, skipped ones too.
   Tile next(const Expr &step);
   void skip(const Expr &count);
-  SmallVector<Expr *> state() { return {&word, &bits}; }
+  SmallVector<Expr *> state() { return {&word, &bits, &partials}; }
 
 private:
   KernelBuilder &b;
   const Plan &plan;
-  Expr row, word, bits;
+  Expr row, word, bits, partials;
 };
 
 } // namespace attnc

@@ -406,13 +406,12 @@ tile.kernel @k {
   %w = tile.alloc "w" : !tile.words<512>
   tile.role "r" teams 1 warps 4 {
   ^bb0(%i: i32):
-    %p = arith.constant 0 : i64
     %x = tile.map : () -> !tile.reg<64, 64, f32, mma> {
       %c = arith.constant 0.0 : f32
       tile.yield %c : f32
     }
     // expected-error@+1 {{needs that much staging for each team}}
-    tile.store_sums adds %x to %p bands 16384 through %w : !tile.words<512> from !tile.reg<64, 64, f32, mma>
+    tile.stage_sums %x in %w : !tile.reg<64, 64, f32, mma>, !tile.words<512>
   }
 }
 

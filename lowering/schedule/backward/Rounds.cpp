@@ -1,0 +1,112 @@
+#include "lowering/schedule/backward/Rounds.h"
+
+namespace attnc {
+
+Rounds::Share::Share(const Host &all, const Host &most, Host &round)
+    : rounds(max(ceilDiv(all, max(most, 1)), 1)), each(ceilDiv(all, rounds)) {
+  Host index = round - round / rounds * rounds;
+  round = round / rounds;
+  first = index * each;
+  count = max(min(each, all - first), 0);
+  isFirst = index < 1;
+  isLast = rounds - 2 < index;
+}
+
+Rounds::Rounds(const Plan &byQueries, Regions &workspace, Formulas &host)
+    : keyTiles(max(ceilDiv(host[Quantity::KvLen], kTile), 1)), allSlots(byQueries.rows),
+      allGroups((byQueries.outer.storage.packed ? 1 : host[Quantity::Batch]) *
+                host[Quantity::KvHeads]),
+      rowBytes(keyTiles * (kMatrices * kMatrixBytes)),
+      fitting(max(host[Quantity::StoredTileCap] / rowBytes, 1)), round(host[Quantity::Round]),
+      slots(allSlots, fitting, round), heads(groupSize(host), fitting / allSlots, round),
+      groups(allGroups, fitting / (allSlots * groupSize(host)), round),
+      address(workspace.reserve(min(max(host[Quantity::StoredTileCap], rowBytes),
+                                    allGroups * groupSize(host) * allSlots * rowBytes),
+                                128)) {}
+
+Rounds::Head Rounds::headAt(KernelBuilder &b, const Expr &group, const Expr &head) const {
+  Expr column = b.arg32(groups.first) + group, kvHeads = b.arg32(b.host[Quantity::KvHeads]);
+  return {column / kvHeads, column % kvHeads,
+          column % kvHeads * b.arg32(groupSize(b.host)) + b.arg32(heads.first) + head,
+          (group * b.arg32(heads.count) + head) * b.arg32(slots.count * keyTiles)};
+}
+
+Expr Rounds::firstTileOf(KernelBuilder &b, const Head &head, const Expr &slot) const {
+  return head.firstTile + (slot - b.arg32(slots.first)) * b.arg32(keyTiles);
+}
+
+Rounds::Row Rounds::rowAt(KernelBuilder &b, const WorkOrder &order, const Head &head,
+                          const Expr &rank) const {
+  Expr slot = b.arg32(slots.first + slots.count - 1) - rank;
+  Row row{order.itemInSlot(b, head.sequence, head.head, slot), firstTileOf(b, head, slot)};
+  row.item.kvHead = head.kvHead;
+  return row;
+}
+
+constexpr int64_t kItemSlots = 2, kNoteWord = WorkItem::kWords - 1;
+
+RoundKernel::Items::Items(KernelBuilder &b)
+    : ring(b, "work", kItemSlots, kWarps),
+      words(b.words("work items", kItemSlots * WorkItem::kWords)) {}
+
+void RoundKernel::handOver(const Items &items, const WorkItem &item, const Expr &note) {
+  items.ring.awaitFree(number);
+  item.write(b, items.words, items.ring.slot(number));
+  b.write(note, items.words, items.ring.slot(number) * WorkItem::kWords + kNoteWord);
+  items.ring.publish(number);
+}
+
+Kernel RoundKernel::finish(const Items &items, size_t which, const Host &tickets,
+                           const Roles &roles) {
+  RegisterBudget registers{.teams = kTeams, .loadsIndirectly = true};
+  // Even without work it runs, for the other's counter.
+  Host blocks = max(min(tickets, b.host[Quantity::Multiprocessors]), 1);
+  b.role("compute", kTeams, tile::kWarpgroupWarps, registers.computing(), [&](const Expr &team) {
+    number = use = b.i32(0);
+    if (roles.start)
+      roles.start(team);
+    auto item = [&] { return WorkItem::read(b, items.words, items.ring.slot(number)); };
+    auto hasItem = [&] {
+      items.ring.awaitFull(number);
+      return item().rows > 0;
+    };
+    b.whileLoop({&number, &use}, hasItem, [&] {
+      roles.compute(team, item,
+                    b.read(items.words, items.ring.slot(number) * WorkItem::kWords + kNoteWord));
+      items.ring.release(number);
+      number = number + 1;
+    });
+  });
+  b.role("load", 1, 1, registers.loading(), [&](const Expr &) {
+    b.joinChain();
+    Expr ticket = b.blockId();
+    b.store(b.i32(0), b.arg64(work.counters[1 - which]), equal(ticket, 0));
+    number = use = b.i32(0);
+    b.whileLoop(
+        {&ticket, &number, &use}, [&] { return ticket < b.arg32(tickets); },
+        [&] {
+          roles.take(ticket);
+          ticket = Expr(b, tile::TakeTicketOp::create(b, b.arg64(work.counters[which]))) +
+                   b.arg32(blocks);
+        });
+    WorkItem end;
+    end.rows = b.i32(0);
+    handOver(items, end, 0);
+  });
+  return b.finish(Kernel::Stage::Round, blocks, true);
+}
+
+void RoundKernel::forEachTile(const Plan &plan, const WorkItem &item,
+                              function_ref<void(Expr, Expr, TileCursor::Tile)> visit) {
+  TileCursor cursor(b, plan, item);
+  Expr skipped = item.skipped.isNull() ? b.i32(0) : item.skipped;
+  cursor.skip(skipped);
+  SmallVector<Expr *> carried = cursor.state();
+  carried.push_back(&use);
+  b.forRange(0, item.tiles, carried, [&](const Expr &index) {
+    TileCursor::Tile next = cursor.next(skipped + index);
+    visit(index, plan.firstColumnOf(item.sequence, next.index), next);
+  });
+}
+
+} // namespace attnc
