@@ -89,6 +89,7 @@ void measure(attnc_device *device, const Case &chosen) {
   std::printf("%-30s %5.2f us a launch; growth in bytes: host %ld, device %ld\n", chosen.title,
               times[times.size() / 2], static_cast<int64_t>(mallinfo2().uordblks) - heap,
               available - freeDeviceBytes());
+  std::fflush(stdout);
 
   for (void *memory : allocations)
     attnc_device_release(device, memory);
