@@ -5,7 +5,8 @@ function(attnc_require condition what)
     file(STRINGS ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../scripts/packages-build.txt packages)
     message(FATAL_ERROR "attnc cannot be built from source without ${what}. On Debian 12, run\n"
       "  apt-get install ${packages}\n"
-      "or install a wheel, which needs none of them. See docs/install.md for other systems.")
+      "with bookworm-security among apt's sources, or install a wheel, which needs none of them. "
+      "See docs/install.md for other systems.")
   endif()
 endfunction()
 

@@ -12,6 +12,31 @@ if [ "${1:-}" = lint ]; then
   requirements+=(lint)
 fi
 
+as_root() {
+  if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+apt_has_mlir() {
+  apt-cache show libmlir-22-dev >/dev/null 2>&1
+}
+
+# Debian 12 has LLVM 22 in its security suite alone, which a minimal root does not list. Mirrors
+# keep that suite beside the main one. The source stays, or what it brought would get no updates.
+add_security_suite() {
+  local mirror parts list
+  eval "$(apt-config shell parts Dir::Etc::SourceParts/d)"
+  list=${parts}bookworm-security.list
+  mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Codename: bookworm' | sed -n 1p)
+  if [ -n "$mirror" ] && [ ! -e "$list" ]; then
+    echo "setup: LLVM 22 is in bookworm-security; adding that suite to apt, as $list"
+    echo "deb ${mirror%/}-security bookworm-security main" | as_root tee "$list" >/dev/null
+    as_root apt-get update -qq && apt_has_mlir && return
+    as_root rm "$list"
+  fi
+  echo "setup: apt's sources lack LLVM 22. On Debian 12, add the suite bookworm-security to them." >&2
+  return 1
+}
+
 if command -v dpkg-query >/dev/null; then
   missing=()
   for package in "${packages[@]}"; do
@@ -20,10 +45,9 @@ if command -v dpkg-query >/dev/null; then
   done
   if [ ${#missing[@]} -gt 0 ]; then
     echo "setup: installing with apt-get: ${missing[*]}"
-    as_root=()
-    [ "$(id -u)" = 0 ] || as_root=(sudo)
-    "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq \
+    as_root apt-get update -qq
+    apt_has_mlir || add_security_suite
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq \
       --no-install-recommends "${missing[@]}"
   fi
 else
