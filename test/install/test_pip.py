@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import sys
 import sysconfig
 
@@ -35,9 +34,12 @@ print("right")
 def checkout(tmp_path_factory):
     """A repository of the sources as they are now, committed or not."""
     folder = tmp_path_factory.mktemp("checkout") / "attnc"
-    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".git", "build", "dist"))
+    run("git", "init", folder)
+    # What git ignores can be large, as a virtual environment is.
+    sources = f"--work-tree={ROOT}", "-c", f"core.excludesFile={ROOT / '.git/info/exclude'}"
+    run("git", f"--git-dir={folder / '.git'}", *sources, "add", ".", cwd=ROOT)
     author = "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"
-    for step in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "Sources"]):
+    for step in (["commit", "--no-verify", "-m", "Sources"], ["checkout", "."]):
         run("git", *author, *step, cwd=folder)
     return folder
 
