@@ -17,10 +17,11 @@ void addScaled(double *sums, double factor, const float *row, int64_t size) {
     sums[i] += factor * row[i];
 }
 
-/// Each run of weights, as long as the longest tile, has a power of 2 for its scale.
+/// Each run of weights has a power of 2 for its scale.
 void roundToE4m3(MutableArrayRef<double> weights) {
+  constexpr size_t kLongestTile = 256;
   while (!weights.empty()) {
-    MutableArrayRef<double> run = weights.take_front(256);
+    MutableArrayRef<double> run = weights.take_front(kLongestTile);
     double largest = std::fmax(*llvm::max_element(run), 0x1p-200);
     double scale = std::exp2(kE4m3WeightBits - std::ceil(std::log2(largest)));
     for (double &weight : run)
