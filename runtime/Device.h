@@ -18,6 +18,8 @@ struct Launch {
   const Kernel &kernel;
   std::span<const int64_t> values;
   bool overlapsPrevious;
+  /// Whether the call has launched only the plan's kernels so far.
+  bool followsOnlyPlan;
 
   TensorMap tensorMap(size_t which) const {
     const TensorMapOf<FormulaId> &formulas = kernel.tensorMaps[which];

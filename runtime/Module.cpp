@@ -162,7 +162,7 @@ void Module::checkPlan(const Prepared &prepared) {
 
 void Module::launch(Prepared &prepared, bool plans, bool attends) const {
   checkSharedMemory(prepared.variant);
-  bool hasPrevious = false;
+  bool hasPrevious = false, hasOnlyPlanned = true;
   const std::vector<Kernel> &kernels = prepared.variant.kernels;
   auto isInRound = [&](size_t index) {
     return index < kernels.size() && kernels[index].stage == Kernel::Stage::Round;
@@ -177,8 +177,9 @@ void Module::launch(Prepared &prepared, bool plans, bool attends) const {
              " blocks");
       // The first kernel waits for all that the caller enqueued before it.
       executable->launch({prepared.call, prepared.index, index, kernel, prepared.values,
-                          kernel.overlapsPrevious && hasPrevious});
+                          kernel.overlapsPrevious && hasPrevious, hasOnlyPlanned});
       hasPrevious = true;
+      hasOnlyPlanned &= kernel.stage == Kernel::Stage::Plan;
     }
     bool endsRound = isInRound(index) && !isInRound(index + 1);
     ++index;

@@ -37,9 +37,12 @@ inline std::vector<float> floatsOf(const Array &tile, int64_t rows, int64_t colu
 }
 
 inline GlobalMemory &memoryOf(Team &team, bool sharedWithPrevious) {
-  if (sharedWithPrevious && team.block.grid.overlapsPrevious && !team.block.hasAwaitedPrevious)
+  Grid &grid = team.block.grid;
+  bool isEarly = sharedWithPrevious && grid.overlapsPrevious && !team.block.hasAwaitedPrevious;
+  if (isEarly && !grid.followsOnlyPlan)
     fail(ATTNC_DEVICE_ERROR, "uses global memory before waiting for the previous kernel");
-  return team.block.grid.memory;
+  grid.memory.isPlanPending = isEarly;
+  return grid.memory;
 }
 
 } // namespace attnc::sim

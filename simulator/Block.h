@@ -67,7 +67,10 @@ struct Grid {
   /// An integer, or an index into `tensorMaps`.
   std::vector<Cell> arguments;
   std::vector<TensorMap> tensorMaps;
-  bool overlapsPrevious = false;
+  /// As in Launch.
+  bool overlapsPrevious = false, followsOnlyPlan = false;
+  /// Whether any block has waited for the previous kernel.
+  bool hasAwaitedPrevious = false;
   std::function<void(tile::WarnOp)> warn;
 };
 

@@ -258,6 +258,10 @@ void SimulatedKernel::run(Grid &grid, int64_t blocks, int64_t multiprocessors,
            error.what());
     }
   }
+  // The next kernel waits only for this one.
+  if (grid.overlapsPrevious && !grid.hasAwaitedPrevious)
+    fail(ATTNC_DEVICE_ERROR, "kernel ", op.getSymName().str(),
+         " ends without waiting for the previous kernel");
 }
 
 } // namespace attnc::sim

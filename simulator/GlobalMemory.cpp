@@ -7,13 +7,15 @@
 
 namespace attnc::sim {
 
-GlobalMemory::GlobalMemory(const Call &call) {
+GlobalMemory::GlobalMemory(const Call &call)
+    : plan(call[Quantity::PlanAddress]), planBytes(call.planBytes),
+      counter(call[Quantity::WorkspaceAddress]) {
   for (std::span<const Operand> group :
        {std::span<const Operand>(call.roles), {call.parameters}, {call.gradients}})
     for (const Operand &tensor : group)
       allow(tensor, tensor.isWritten);
   allow("the workspace", call[Quantity::WorkspaceAddress], call.workspaceBytes);
-  allow("the plan", call[Quantity::PlanAddress], call.planBytes);
+  allow("the plan", plan, planBytes);
 }
 
 void GlobalMemory::allow(const char *name, int64_t address, int64_t bytes) {
@@ -62,6 +64,8 @@ char *GlobalMemory::access(int64_t address, int64_t bytes, int64_t alignment, bo
   const char *verb = writes ? "writes " : "reads ";
   if (address % alignment != 0)
     fail(ATTNC_DEVICE_ERROR, verb, "an address that is not a multiple of ", alignment, " bytes");
+  if (isPlanPending && (address == counter || (address >= plan && address - plan < planBytes)))
+    fail(ATTNC_DEVICE_ERROR, verb, "the plan before waiting for the previous kernel");
   for (size_t tried = 0; tried < views.size(); ++tried) {
     if ((views[recent].writable || !writes) && views[recent].holds(address, bytes))
       return pointerTo(address);

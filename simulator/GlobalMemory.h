@@ -11,6 +11,9 @@ public:
   GlobalMemory() = default;
   explicit GlobalMemory(const Call &call);
 
+  /// While set, what the plan's kernels write is out of bounds: the plan, and the ticket counter.
+  bool isPlanPending = false;
+
   void allow(const Operand &tensor, bool writable);
   void allow(const char *name, int64_t address, int64_t bytes);
 
@@ -36,6 +39,7 @@ private:
   };
   std::vector<View> views;
   size_t recent = 0;
+  int64_t plan = 0, planBytes = 0, counter = 0;
 
   char *access(int64_t address, int64_t bytes, int64_t alignment, bool writes);
 };

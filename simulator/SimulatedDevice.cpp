@@ -33,6 +33,7 @@ public:
   void launch(const Launch &launch) const override {
     Grid grid{GlobalMemory(launch.call)};
     grid.overlapsPrevious = launch.overlapsPrevious;
+    grid.followsOnlyPlan = launch.followsOnlyPlan;
     for (auto [kind, source] : launch.kernel.arguments) {
       Cell value = kind == Argument::Kind::TensorMap ? source : launch.values[source];
       grid.arguments.push_back(kind == Argument::Kind::I32 ? static_cast<int32_t>(value) : value);

@@ -184,7 +184,9 @@ Action tileInstruction(Operation *op) {
         };
       })
       .Case([](tile::AwaitPreviousKernelOp) {
-        return always([](Team &team, Array &, Operands) { team.block.hasAwaitedPrevious = true; });
+        return always([](Team &team, Array &, Operands) {
+          team.block.hasAwaitedPrevious = team.block.grid.hasAwaitedPrevious = true;
+        });
       })
       .Case<tile::StartNextKernelOp, tile::PrefetchOp>(
           [](auto) { return always([](auto &&...) {}); })

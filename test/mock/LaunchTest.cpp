@@ -48,6 +48,22 @@ TEST_P(LaunchTest, EvenAFirstLaunchOnlyLaunches) {
   EXPECT_EQ(cudaCalls().launches - launches, 16 * 5 + 16 * 3);
 }
 
+TEST_P(LaunchTest, DecodingEqualLengthsNeedsNoListAndMergesOnlySplits) {
+  auto launchesFor = [&](int64_t batch, int32_t splits) {
+    call.splits = splits;
+    drawInputs({batch, 2, 500, 16});
+    q.shape[2] = out.shape[2] = 1;
+    addWorkspace();
+    int before = cudaCalls().launches;
+    EXPECT_THAT(attnc_forward(module, &call), IsOk());
+    return cudaCalls().launches - before;
+  };
+  load("", {.head_dim = 16, .decode = 1});
+  EXPECT_EQ(launchesFor(1, 0), 2);
+  EXPECT_EQ(launchesFor(64, 0), 1);
+  EXPECT_EQ(launchesFor(64, 1), 2);
+}
+
 TEST_P(LaunchTest, AHundredThousandLeaveTheHeapFlat) {
   launchMany(1000);
   size_t before = heapBytes();

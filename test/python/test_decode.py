@@ -109,6 +109,30 @@ def test_fixed_splits_ignore_the_batch_and_the_pages(device, arch, fixed, name):
 
 
 @ARCHS
+@pytest.mark.parametrize("fixed", [{"split_size": 200}, {"splits": 3}, {"splits": 1}], ids=str)
+def test_fixed_splits_give_the_same_bits_with_and_without_a_list(device, arch, fixed):
+    q, k, v = qkv(3, 8, 5, 1100, 64, kv_heads=2)
+    caches, options = paged(k, v, [1100] * 3, 16)
+    listed = device.run(example("full"), q, *caches, **options, **fixed, arch=arch)
+    even = device.run(example("full"), q, k, v, **fixed, arch=arch)
+    assert [x.tobytes() for x in even] == [x.tobytes() for x in listed]
+
+
+@ARCHS
+@pytest.mark.parametrize("omit_sink", [False, True])
+@pytest.mark.parametrize(
+    ("batch", "heads", "kv_heads", "q_len", "kv_len"),
+    [(1, 3, 1, 1, 0), (1, 3, 1, 16, 1), (1, 40, 1, 3, 900), (5, 2, 1, 7, 2100), (66, 6, 2, 2, 270)],
+)
+def test_equal_lengths_with_and_without_a_merge(
+    device, arch, omit_sink, batch, heads, kv_heads, q_len, kv_len
+):
+    inputs = qkv(batch, heads, q_len, kv_len, 16, kv_heads=kv_heads)
+    attend = program("def sink(b, h): return 0.3 * h - 0.1 * b")
+    device.check_forward(attend, *inputs, omit_sink=omit_sink, decode=True, arch=arch)
+
+
+@ARCHS
 def test_more_sequences_than_one_round_of_the_list(device, arch):
     numbers = generator(3)
     q_lengths = numbers.choice([0, 1, 1, 1, 2, 20], 300)

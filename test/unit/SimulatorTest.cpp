@@ -34,10 +34,11 @@ struct Outcome {
   std::vector<uint16_t> output;
 };
 
-/// A causal call with a bias, on 200 tokens and so with a cut last tile. With `backward`, it is
-/// that pass which is sabotaged.
+/// A causal call with a bias, on 200 tokens and so with a cut last tile. The backward pass runs
+/// only if the kernel to be sabotaged is one of its own.
 Outcome run(const Sabotage &sabotage, uint64_t seed, int32_t arch = 90, bool paged = false,
-            bool backward = false) {
+            StringRef kernel = "forward") {
+  bool backward = kernel != "forward";
   attnc_compile_options options{.emit = ATTNC_EMIT_SIMULATOR_BUNDLE,
                                 .arch = arch,
                                 .head_dim = 64,
@@ -55,8 +56,7 @@ Outcome run(const Sabotage &sabotage, uint64_t seed, int32_t arch = 90, bool pag
                                    .bundle)};
   auto rebuild = [&](MLIRContext &context, const Bundle &source, Variant &variant, bool) {
     Scheduled scheduled = buildKernels(context, source, variant, false);
-    if (auto victim =
-            scheduled.kernels->lookupSymbol<tile::KernelOp>(backward ? "backward" : "forward"))
+    if (auto victim = scheduled.kernels->lookupSymbol<tile::KernelOp>(kernel))
       sabotage(victim);
     variant = scheduled.variant;
     return std::move(scheduled.kernels);
@@ -175,14 +175,15 @@ TEST(Simulator, CatchesGatheredRowsReadWithoutTheirWaitOrFence) {
 }
 
 TEST(Simulator, CatchesATeamsOwnWritesUsedWithoutItsFence) {
-  EXPECT_THAT(run([](tile::KernelOp) {}, 0, 90, false, true).status, IsOk());
+  EXPECT_THAT(run([](tile::KernelOp) {}, 0, 90, false, "backward").status, IsOk());
   for (auto [which, text] : {std::pair(0, "multiplies 'dS'"), {1, "sends 'dQ'"}}) {
     auto withoutFence = [&](tile::KernelOp kernel) {
       SmallVector<tile::FenceProductsOp> fences;
       kernel.walk([&](tile::FenceProductsOp op) { fences.push_back(op); });
       fences[which].erase();
     };
-    EXPECT_THAT(run(withoutFence, 0, 90, false, true).status, FailsWith(ATTNC_DEVICE_ERROR, text));
+    EXPECT_THAT(run(withoutFence, 0, 90, false, "backward").status,
+                FailsWith(ATTNC_DEVICE_ERROR, text));
   }
 }
 
@@ -241,7 +242,23 @@ TEST(Simulator, CatchesAPlanReadBeforeItIsWritten) {
   auto hasty = [](tile::KernelOp kernel) {
     kernel.walk([](tile::AwaitPreviousKernelOp wait) { wait.erase(); });
   };
-  expectCaught(hasty, "before waiting for the previous kernel");
+  expectCaught(hasty, "the plan before waiting for the previous kernel");
+  EXPECT_THAT(run(hasty, 0, 90, false, "backward_deltas").status,
+              FailsWith(ATTNC_DEVICE_ERROR, "writes the plan before waiting"));
+  EXPECT_THAT(run(hasty, 0, 90, false, "round_dq").status,
+              FailsWith(ATTNC_DEVICE_ERROR, "uses global memory before waiting"));
+}
+
+TEST(Simulator, CatchesAKernelThatCanEndBeforeThePreviousOne) {
+  auto detached = [](tile::KernelOp kernel) {
+    kernel.walk([](tile::AwaitPreviousKernelOp wait) {
+      for (auto store : llvm::make_early_inc_range(wait->getBlock()->getOps<tile::StoreOp>()))
+        store.erase();
+      wait.erase();
+    });
+  };
+  EXPECT_THAT(run(detached, 0, 90, false, "backward_deltas").status,
+              FailsWith(ATTNC_DEVICE_ERROR, "ends without waiting for the previous kernel"));
 }
 
 } // namespace

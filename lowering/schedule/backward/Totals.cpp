@@ -116,11 +116,17 @@ Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Hos
                            const GradientSums *dq, Formulas &host) const {
   KernelBuilder b(module, "backward_deltas", host);
   HeadTiles tiles = dq ? dq->tiles : HeadTiles{{attn::Axis::Q, kMmaRows, program.storage()}};
+  Host blocks = max(tiles.count(host), 1);
   b.role("band of rows", tiles.tiling.block / kMmaRows, tile::kWarpgroupWarps, std::nullopt,
          [&](const Expr &team) {
-           b.joinChain();
-           for (const Host &counter : counters)
-             b.store(b.i32(0), b.arg64(counter), equal(b.blockId() + team, 0));
+           // Only the plan's kernels come before, and these rows need nothing of them. The last
+           // block waits, so that the next kernel finds both complete.
+           tile::StartNextKernelOp::create(b);
+           b.when(equal(b.blockId(), b.arg32(blocks - 1)), {}, [&] {
+             tile::AwaitPreviousKernelOp::create(b);
+             for (const Host &counter : counters)
+               b.store(b.i32(0), b.arg64(counter), equal(team, 0));
+           });
            b.when(b.blockId() < b.arg32(tiles.count(host)), {}, [&] {
              // Backwards, so that what the first tiles need is still in L2.
              HeadTiles::Tile tile = tiles.locate(b, b.arg32(tiles.count(host) - 1) - b.blockId());
@@ -141,7 +147,7 @@ Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Hos
              });
            });
          });
-  return b.finish(Kernel::Stage::Attention, max(tiles.count(host), 1), true);
+  return b.finish(Kernel::Stage::Attention, blocks, true);
 }
 
 } // namespace attnc

@@ -43,7 +43,8 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
         host, workspace);
     list->require(variant, host);
     variant.decodeTiles = forShort.tiles;
-    variant.kernels.push_back(list->buildKernel(module, isListed, host));
+    if (!list->isEven)
+      variant.kernels.push_back(list->buildKernel(module, isListed, host));
   } else if (plan.isNeeded) {
     workspace.reserve(128);
   }
@@ -63,7 +64,8 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
   addAttention("forward", config, program.isPacked() ? list.get() : nullptr, 1 - allShort);
   if (list) {
     addAttention(kDecodeKernel, forShort, list.get(), allShort);
-    variant.kernels.push_back(buildSplitMerge(module, program, audit, *list, isListed, host));
+    variant.kernels.push_back(
+        buildSplitMerge(module, program, audit, *list, isListed * list->merges, host));
   }
   return workspace.bytes;
 }

@@ -149,7 +149,7 @@ private:
 
   Expr nextTicket(Expr ticket) {
     if (work.list)
-      return work.list->nextTicket(b, blocks);
+      return work.list->nextTicket(b, ticket, blocks);
     auto take = [&] {
       ticket = work.order.nextTicket(b, ticket, blocks, b.host[Quantity::WorkspaceAddress]);
     };

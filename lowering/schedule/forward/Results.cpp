@@ -56,7 +56,7 @@ static void storeEither(KernelBuilder &b, const ForwardWork &work, const WorkIte
                         function_ref<void(const Partials &)> asPartial) {
   if (!work.list)
     asFinal();
-  else if (!work.program.isPacked())
+  else if (!work.program.isPacked() && !work.list->isEven)
     asPartial(work.list->partials);
   else
     b.when(item.firstPartial < 0, {}, asFinal, [&] { asPartial(work.list->partials); });

@@ -11,6 +11,19 @@ using tile::kWarpThreads;
 /// Left to itself, it aims at this many items for each block, so that the last ones end close
 /// together, but gives a split no fewer tiles than it takes to fill a pipeline.
 constexpr int64_t kItemsPerBlock = 2, kFewestTiles = 2;
+constexpr int64_t kMostEvenItemsPerBlock = 4;
+
+/// The splits of `columns` equal rows of tiles with which the last of the blocks ends soonest.
+Host chooseEvenSplits(const Host &columns, const Host &tiles, const Host &blocks) {
+  Host best, leastTime;
+  for (int64_t each = 1; each <= kMostEvenItemsPerBlock; each *= 2) {
+    Host splits = min(max(blocks * each / columns, 1), ceilDiv(tiles, kFewestTiles));
+    Host time = ceilDiv(columns * splits, blocks) * (ceilDiv(tiles, splits) + kFewestTiles);
+    best = each == 1 ? splits : select(time < leastTime, splits, best);
+    leastTime = each == 1 ? time : min(time, leastTime);
+  }
+  return best;
+}
 
 /// Sums over the threads of a block of single warps, from one round to the next.
 struct RunningSum {
@@ -43,7 +56,7 @@ Expr isShort(KernelBuilder &b, const Sequence &sequence) {
 
 WorkList::WorkList(const Program &program, const Plan &plan, const Taker &taker, const Taker &most,
                    Formulas &host, Regions &workspace)
-    : program(program), plan(plan), taker(taker) {
+    : isEven(!plan.isNeeded && !program.isPaged()), program(program), plan(plan), taker(taker) {
   Host batch = host[Quantity::Batch], heads = host[Quantity::Heads], tiles = plan.keyTiles(host);
   sequences = batch + (program.isPacked() ? 1 : 0);
   header = workspace.reserve(kHeaderBytes);
@@ -62,13 +75,22 @@ WorkList::WorkList(const Program &program, const Plan &plan, const Taker &taker,
 
   Host shortLength = min(host[Quantity::QLen], kMostDecodeQueries), rows = host[Role::Q].size(2);
   Host shortRows = program.isPacked() ? min(batch * shortLength, rows) : batch * shortLength;
-  partialRows =
-      whenSplit(shortRows * heads, blocks * most.residents * kItemsPerBlock * most.blockM);
+  int64_t itemsPerBlock = isEven ? kMostEvenItemsPerBlock : kItemsPerBlock;
+  partialRows = whenSplit(shortRows * heads, blocks * most.residents * itemsPerBlock * most.blockM);
   partials = {workspace.reserve(partialRows * 8),
               workspace.reserve(partialRows * (4 * program.vHeadDim())), program.vHeadDim()};
 
   Host headsPerTile = select(sharesTiles(), taker.blockM / (1 << ceilLog2(shortLength)), 1);
   Host columns = host[Quantity::KvHeads] * ceilDiv(groupSize(host), headsPerTile) * taker.slices;
+  if (isEven) {
+    evenSplits = select(isFixed, mostSplits,
+                        chooseEvenSplits(batch * columns, tiles, blocks * taker.residents));
+    evenItems = columns * evenSplits;
+    mostItems = batch * evenItems;
+    // Fixed splits promise the same bits as in a listed call, which always merges.
+    merges = max(isFixed, 1 - (0 < evenSplits) * (evenSplits < 2));
+    return;
+  }
   mostItems = whenSplit(batch * columns, wantedItems);
   if (program.isPacked()) {
     Host longOnes = select(kMostDecodeQueries < host[Quantity::QLen], sequences, 1);
@@ -189,7 +211,14 @@ Kernel WorkList::buildKernel(ModuleOp module, const Host &isNeeded, Formulas &ho
   return b.finish(Kernel::Stage::Attention, isNeeded, true);
 }
 
+Expr WorkList::items(KernelBuilder &b) const {
+  return isEven ? b.arg32(mostItems) : b.load(b.arg64(header + kItems), true, b.i32(0));
+}
+
 WorkList::Splits WorkList::splitsOf(KernelBuilder &b, const Expr &sequence) const {
+  if (isEven)
+    return {b.arg32(evenSplits),
+            sequence * b.arg32(evenSplits * b.host[Quantity::Heads] * b.host[Quantity::QLen])};
   return {b.load(fieldAt(b, sequence, kSplits), true, b.i32(0)),
           b.load(fieldAt(b, sequence, kFirstPartial), true, b.i32(0))};
 }
@@ -216,7 +245,9 @@ void WorkList::narrow(KernelBuilder &b, WorkItem &item, const Expr &split,
       });
 }
 
-WorkItem WorkList::item(KernelBuilder &b, const Expr &ticket) const {
+WorkList::Place WorkList::placeOf(KernelBuilder &b, const Expr &ticket) const {
+  if (isEven)
+    return {ticket / b.arg32(evenItems), ticket % b.arg32(evenItems), b.boolean(false)};
   Expr longItems =
       program.isPacked() ? b.load(b.arg64(header + kLongItems), true, b.i32(0)) : b.i32(0);
   Expr isLong = program.isPacked() ? ticket < longItems : b.boolean(false);
@@ -227,7 +258,11 @@ WorkItem WorkList::item(KernelBuilder &b, const Expr &ticket) const {
   };
   Expr index =
       findLast(b, b.arg32(sequences), [&](const Expr &tried) { return firstOf(tried) <= number; });
-  Expr inSequence = max(number - firstOf(index), 0);
+  return {index, max(number - firstOf(index), 0), isLong};
+}
+
+WorkItem WorkList::item(KernelBuilder &b, const Expr &ticket) const {
+  auto [index, inSequence, isLong] = placeOf(b, ticket);
   Splits splits = splitsOf(b, index);
 
   // Heads change fastest, so that those of one key head meet in L2. Late rows tend to be longest.
@@ -247,8 +282,9 @@ WorkItem WorkList::item(KernelBuilder &b, const Expr &ticket) const {
   item.head = item.kvHead * group + firstInGroup;
   item.heads = min(shape.headsPerTile, group - firstInGroup);
   item.rowBits = shape.rowBits;
-  item.firstPartial = select(
-      isLong, -1, splits.firstPartial + step * b.arg32(b.host[Quantity::Heads]) * queries.length);
+  item.firstPartial =
+      select(isEven ? equal(b.arg32(merges), 0) : isLong, -1,
+             splits.firstPartial + step * b.arg32(b.host[Quantity::Heads]) * queries.length);
 
   lookUp(b, item, rowTile, isReal);
   Expr isSplit = isReal & ~isLong;
@@ -256,8 +292,9 @@ WorkItem WorkList::item(KernelBuilder &b, const Expr &ticket) const {
   return item;
 }
 
-Expr WorkList::nextTicket(KernelBuilder &b, const Host &blocks) const {
-  return Expr(b, tile::TakeTicketOp::create(b, b.arg64(header))) + b.arg32(blocks);
+Expr WorkList::nextTicket(KernelBuilder &b, const Expr &ticket, const Host &blocks) const {
+  return (isEven ? ticket : Expr(b, tile::TakeTicketOp::create(b, b.arg64(header)))) +
+         b.arg32(blocks);
 }
 
 } // namespace attnc

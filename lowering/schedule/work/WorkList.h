@@ -1,5 +1,6 @@
 // Work for sequences of any lengths, listed on the GPU. Long ones come first, as tiles of rows.
 // Short ones follow, their keys split so that they fill the multiprocessors and even out the end.
+// Where all sequences are alike, formulas take the place of the list.
 #ifndef ATTNC_LOWERING_SCHEDULE_WORK_WORKLIST_H
 #define ATTNC_LOWERING_SCHEDULE_WORK_WORKLIST_H
 
@@ -38,17 +39,21 @@ public:
   WorkList(const Program &program, const Plan &plan, const Taker &taker, const Taker &most,
            Formulas &host, Regions &workspace);
 
+  /// Every sequence has the call's lengths and visits all its keys, so no list is written.
+  bool isEven;
   Host mostItems;
+  /// 0 if short sequences store their own results, and 1 if they leave `partials`.
+  Host merges = 1;
   Partials partials;
 
   void require(Variant &variant, Formulas &host) const;
   /// Writes the list, if `isNeeded`, and zeroes the ticket counter.
   Kernel buildKernel(ModuleOp module, const Host &isNeeded, Formulas &host) const;
 
-  Expr items(KernelBuilder &b) const { return b.load(b.arg64(header + kItems), true, b.i32(0)); }
+  Expr items(KernelBuilder &b) const;
   /// Past the last, an item has no rows.
   WorkItem item(KernelBuilder &b, const Expr &ticket) const;
-  Expr nextTicket(KernelBuilder &b, const Host &blocks) const;
+  Expr nextTicket(KernelBuilder &b, const Expr &ticket, const Host &blocks) const;
 
   /// Of a short sequence.
   struct Splits {
@@ -67,6 +72,8 @@ private:
   Taker taker;
   Host header, entries, sequences;
   Host tilesPerSplit, wantedItems, partialRows;
+  /// Of each sequence, if `isEven`.
+  Host evenSplits, evenItems;
 
   /// How a sequence's queries and heads divide into tiles.
   struct Shape {
@@ -75,6 +82,11 @@ private:
   Shape shapeOf(KernelBuilder &b, const Sequence &sequence) const;
   Host sharesTiles() const;
   Expr fieldAt(KernelBuilder &b, const Expr &sequence, Field field) const;
+  /// A ticket's sequence, and its number among that sequence's items.
+  struct Place {
+    Expr sequence, number, isLong;
+  };
+  Place placeOf(KernelBuilder &b, const Expr &ticket) const;
   /// Sets the fields that come from the plan.
   void lookUp(KernelBuilder &b, WorkItem &item, const Expr &rowTile, const Expr &isReal) const;
   Expr tilesToSplit(KernelBuilder &b, const Sequence &sequence) const;
