@@ -89,6 +89,14 @@ def test_few_long_rows_are_split_unasked(device, name, q_len, kv_len, dim):
     assert not all(np.array_equal(split[key], whole[key]) for key in split)
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_keys_that_only_some_of_their_heads_see(device, dim):
+    """Of a key's two heads, the first, the last, both or neither use each tile."""
+    some = program("def mask(b, h, q, kv): return (kv // 128 + b) // (1 + h % 2) % 2 == 0")
+    batch = 20 if device.name == "cuda" else 2
+    device.check_gradients(some, *qkv(batch, 4, 130, 640, dim, kv_heads=2), splits=1)
+
+
 INDICES = {
     "head": ("heads", "h"),
     "query": ("q_len", "q"),

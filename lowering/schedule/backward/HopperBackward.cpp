@@ -148,7 +148,8 @@ private:
     if (pass.heldStages == 1)
       for (const MatrixSource &source : sources)
         forTeams(source, [&](const Box &box, const Expr &) { source.prefetch(box); });
-    for (auto [source, staged] : llvm::zip(sources, shared.held)) {
+    // The second matrix is free first.
+    for (auto [source, staged] : llvm::reverse(llvm::zip(sources, shared.held))) {
       staged.ring.awaitFree(use);
       forTeams(source, [&](const Box &box, const Expr &index) {
         source.copy(staged.ring, use, box, index);
@@ -289,6 +290,8 @@ private:
     Totals totals;
     /// The first query of the block of dQ that is staged but not yet sent, or -1.
     Expr unsent;
+    /// The last step that uses the held rows, if it is in the current item.
+    Expr lastStep;
   };
 
   Expr firstRowOf(const WorkItem &item) { return item.firstRow + team * kMmaRows; }
@@ -300,6 +303,11 @@ private:
 
   /// Where teams need nothing of each other, they take turns at the tensor cores.
   Turns turns() { return {b, team, pass.addsDq ? 1 : pass.teams()}; }
+
+  /// After its last product, so that the next one is loaded under the rest of this step.
+  void releaseIfLast(const State &state, const Staged &held) {
+    held.ring.release(state.opened, equal(state.step, state.lastStep));
+  }
 
   /// Teams divide dQ = dS x K among them in blocks of 64 x 64.
   int64_t dqPanels() const { return work.dq->bandBytes() / tile::kSumsBlockBytes; }
@@ -333,8 +341,10 @@ private:
     for (int64_t index = 0; index < dqBlocks(); ++index) {
       bool isLast = index + 1 == dqBlocks();
       Expr sum = index == 0 ? b.wait(pending, 1) : b.wait(multiplyDq(state, index));
-      if (isLast)
+      if (isLast) {
         shared.exchanged->release(state.step);
+        releaseIfLast(state, shared.held[0]);
+      }
       tile::StageSumsOp::create(b, sum, shared.dqStaging);
       if (!isLast) {
         tile::FenceProductsOp::create(b);
@@ -382,6 +392,8 @@ private:
       if (pass.addsDq)
         shared.exchanged->awaitFree(step);
       Expr sums = b.wait(dP);
+      if (pass.addsDq)
+        releaseIfLast(state, shared.held[1]);
       if (!pass.givesSecond)
         secondStream.ring.release(step);
       return sums;
@@ -436,8 +448,10 @@ private:
     Expr end = state.step + item.tiles;
     SmallVector<Expr *> carried = gradients.state();
     carried.append({&state.step, &state.first, &state.second, &state.unsent});
-    if (pass.addsDq)
+    if (pass.addsDq) {
       state.unsent = b.i32(-1);
+      state.lastStep = select(item.isLast > 0, end - 1, -1);
+    }
     b.whileLoop(carried, [&] { return state.step < end; }, [&] { advance(state); });
     if (pass.addsDq) {
       tile::FenceProductsOp::create(b);
@@ -464,9 +478,9 @@ private:
         state.number = state.number + 1;
         shared.work.awaitFull(state.number);
       });
-      for (const Staged &held : shared.held)
-        held.ring.release(state.opened);
       WorkItem item = itemAt(state.number);
+      for (const Staged &held : shared.held)
+        held.ring.release(state.opened, pass.addsDq ? equal(item.tiles, 0) : b.boolean(true));
       work.store(b, item, firstRowOf(item), b.i32(0), state.first, state.second, shared.staging);
       shared.work.release(state.number);
       state.number = state.number + 1;
