@@ -22,7 +22,7 @@ def ratios_in(section: str) -> Iterator[tuple[str, float]]:
             ratios = re.findall(r"(\d+\.\d+)x", cell)
             passes = [", forward", ", backward"] if len(ratios) == 2 else [""] * len(ratios)
             for which, ratio in zip(passes, ratios, strict=True):
-                yield f"{cells[0]}, {title[:1].lower()}{title[1:]}{which}", float(ratio)
+                yield f"{cells[0]}, {title}{which}", float(ratio)
 
 
 def panel(title: str, bars: Bars, left: int, top: int) -> Iterator[str]:
@@ -35,7 +35,7 @@ def panel(title: str, bars: Bars, left: int, top: int) -> Iterator[str]:
             f'<text x="{axis - 14}" y="{y}" text-anchor="end">{escape(label)}</text>'
             f'<rect x="{axis + min(length, 0):.1f}" y="{y - 9}" width="{abs(length):.1f}"'
             f' height="10" fill="{colour}"/>'
-            f'<text x="{axis + max(length, 0) + 4:.1f}" y="{y}" fill="{colour}">{ratio:#.3g}</text>'
+            f'<text x="{axis + max(length, 0) + 4:.1f}" y="{y}" fill="{colour}">{ratio:.2f}</text>'
         )
     yield f'<path d="M{axis} {top + 3}v{len(bars) * ROW}" stroke="#444"/>'
 
