@@ -479,6 +479,7 @@ private:
         shared.work.awaitFull(state.number);
       });
       WorkItem item = itemAt(state.number);
+      // With dQ the item's last step has released them, unless it had no steps.
       for (const Staged &held : shared.held)
         held.ring.release(state.opened, pass.addsDq ? equal(item.tiles, 0) : b.boolean(true));
       work.store(b, item, firstRowOf(item), b.i32(0), state.first, state.second, shared.staging);
