@@ -15,6 +15,7 @@ add_library(attnc_dialect STATIC
   attn/Dependence.cpp
   parser/EmitExpressions.cpp
   parser/EmitStatements.cpp
+  parser/Hooks.cpp
   parser/Lexer.cpp
   parser/Operators.cpp
   parser/Parser.cpp

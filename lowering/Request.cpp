@@ -166,6 +166,11 @@ Bundle readRequest(MLIRContext &context, std::string_view source,
   bundle.fileName = options.file_name ? options.file_name : "<source>";
   bundle.problem = problemOf(options);
   bundle.parameters = parametersOf(*parse(context, bundle));
+  try {
+    lintProgram(bundle.source, bundle.fileName);
+  } catch (const ProgramError &error) {
+    fail(ATTNC_INVALID_PROGRAM, error.what());
+  }
   markLearned(bundle.parameters, options);
   bundle.variants = wantedVariants(bundle.problem, options);
   return bundle;

@@ -2,6 +2,7 @@
 #include "dialect/parser/Program.h"
 
 #include "dialect/parser/Emitter.h"
+#include "dialect/parser/Hooks.h"
 #include "dialect/parser/Operators.h"
 #include "llvm/ADT/StringSwitch.h"
 
@@ -262,6 +263,15 @@ OwningOpRef<ModuleOp> parseProgram(MLIRContext &context, std::string_view source
         locatedMessage(source, fileName, error.at.line, error.at.column, "error", error.what()));
   }
   return module;
+}
+
+void lintProgram(std::string_view source, std::string_view fileName) {
+  try {
+    checkHooks(parse(source));
+  } catch (const SourceError &error) {
+    throw ProgramError(
+        locatedMessage(source, fileName, error.at.line, error.at.column, "error", error.what()));
+  }
 }
 
 } // namespace attnc

@@ -17,6 +17,10 @@ struct ProgramError : std::runtime_error {
 mlir::OwningOpRef<mlir::ModuleOp> parseProgram(mlir::MLIRContext &context, std::string_view source,
                                                std::string_view fileName);
 
+/// Throws ProgramError if a valid program's hooks cannot be what was meant. It is for source that
+/// is to be compiled: a bundle's source stands for code that exists, and is only parsed.
+void lintProgram(std::string_view source, std::string_view fileName);
+
 /// Formats a message of the given severity as a ProgramError's is.
 std::string locatedMessage(std::string_view source, std::string_view fileName, unsigned line,
                            unsigned column, std::string_view severity, std::string_view message);
