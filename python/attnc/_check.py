@@ -9,6 +9,7 @@ from typing import Any
 from attnc import _capi
 from attnc._arrays import NumpyArrays, is_torch
 from attnc._capi import Error
+from attnc._floats import require_floats
 from attnc._options import lacks_seed
 from attnc._program import Attention
 from attnc._results import LEARNED
@@ -64,6 +65,7 @@ def check(
         raise Error("against takes the output alone, not a tuple")
     if grad and dout is None:
         raise Error("grad needs dout")
+    require_floats(against=against, dout=dout)
     for unused in ("return_lse", "plan"):
         keywords.pop(unused, None)
     if is_torch(q):

@@ -16,6 +16,7 @@ from attnc import _capi, _plan, _simulator
 from attnc._arrays import Arrays, NumpyArrays, arrays_for, common_dtype, is_torch
 from attnc._call import Call, Gradients
 from attnc._capi import Error
+from attnc._floats import refuse_bits, require_floats
 from attnc._kernel import Kernel, Parameter, Tiles, Variant, cuda_device
 from attnc._options import Arguments, Options, flatten, lacks_seed, split
 from attnc._plan import Plan
@@ -178,6 +179,7 @@ class Attention:
         call, kernel = self._prepare(
             NumpyArrays(), self._arguments(keywords), learned, q=q, k=k, v=v
         )
+        require_floats(dout=dout, dlse=dlse)
         call.add_backward_inputs(dout=dout, dlse=dlse)
         gradients = call.add_gradients("f64", kernel.learned_with(learned), "f64", {})
         _capi.call("reference_backward", kernel.bundle, call.raw, int(plain))
@@ -206,7 +208,9 @@ class Attention:
             info = kernel.info
             if call.options.deterministic and info.backward and not info.deterministic:
                 raise Error("the bundle was compiled without --deterministic")
-            call.add_backward_inputs(**dict(zip(INPUTS[3:], others, strict=False)))
+            named = dict(zip(INPUTS[3:], others, strict=False))
+            require_floats(**named)
+            call.add_backward_inputs(**named)
             names = kernel.learned_with(learned or ())
             results = call.add_gradients(call.dtype, names, "f32", arguments)
         else:
@@ -230,6 +234,8 @@ class Attention:
             raise Error("give dropout the dropout_seed that the forward pass had")
         if learned is not None and options.deterministic is None:
             options = replace(options, deterministic=arrays.wants_determinism())
+        require_floats(**matrices)
+        refuse_bits(self.parameters, bindings)
         call = Call(arrays, options, common_dtype(matrices, options.dtype), **matrices)
         call.bind(self.parameters, bindings)
         if self._bundle:
@@ -281,4 +287,10 @@ def by_key(key: str) -> Attention:
 
 def load(path: str | os.PathLike[str], /, **defaults: Any) -> Attention:
     """From a .attn file or a bundle."""
-    return Attention(Path(path).read_bytes(), os.fspath(path), defaults)
+    contents = Path(path).read_bytes()
+    if not contents:
+        raise Error(
+            f"{os.fspath(path)} has 0 bytes, so it is neither a program nor a bundle\n"
+            'note: attnc.compile("") is attention with no mask or score'
+        )
+    return Attention(contents, os.fspath(path), defaults)

@@ -21,7 +21,7 @@ int64_t drawsFor(const Results &results) {
 Results resultsFrom(const std::string &path, const Inputs &inputs) {
   Results results(inputs, true);
   results.all.resize(1);
-  HostTensor given = readNpy(path, ATTNC_F64);
+  HostTensor given = readFloats(path, ATTNC_F64);
   Shape shape = inputs.outputShape();
   shape.back() = inputs.vHeadDim;
   require(given.shape == shape, path, " has shape ", textOf(given.shape), ", but the output's is ",

@@ -40,7 +40,7 @@ Inputs::Inputs(const Settings &settings, const Dtypes &dtypes, bool needsData)
   if (!settings.q.empty()) {
     std::array paths = {settings.q, settings.k, settings.v};
     for (size_t i = 0; i < qkv.size(); ++i) {
-      qkv[i] = readNpy(paths[i], i == 0 ? dtypes.q : dtypes.kv);
+      qkv[i] = readFloats(paths[i], i == 0 ? dtypes.q : dtypes.kv);
       bool inPages = i > 0 && isPaged(), packed = !inPages && !settings.qStarts.empty();
       require(qkv[i].shape.size() == (packed ? 3 : 4), paths[i], " has shape ",
               textOf(qkv[i].shape), ", but must be ",
@@ -130,12 +130,12 @@ void Inputs::drawGradient() {
 void Inputs::readGradients() {
   Shape shape = outputShape();
   shape.back() = vHeadDim;
-  dOut = readNpy(settings.dOut, dtype);
+  dOut = readFloats(settings.dOut, dtype);
   require(dOut.shape == shape, settings.dOut, " has shape ", textOf(dOut.shape),
           ", but the output's is ", textOf(shape));
   dOut = dOut.withWidth(padded(vHeadDim));
   if (!settings.dLse.empty())
-    dLse = readNpy(settings.dLse, ATTNC_F32);
+    dLse = readFloats(settings.dLse, ATTNC_F32);
 }
 
 void Inputs::readStarts(size_t side, const std::string &path) {

@@ -36,12 +36,18 @@ public:
             " bytes of data do not fill the shape ", textOf(shape));
   }
 
+  void requireFloats() const {
+    require(kind == 'f' || elementsOf(shape) == 0, name, " holds ",
+            kind == 'b' ? "bools" : "integers", ", but must hold floats",
+            "\nnote: NumPy has no bf16 or e4m3; save their values as float32, not their bits");
+  }
+
   HostTensor as(int32_t dtype) const {
     bool wantsFloats = dtype != ATTNC_BOOL && dtype != ATTNC_I32 && dtype != ATTNC_I64;
     require(wantsFloats || kind != 'f' || elementsOf(shape) == 0, name,
             " holds floats, but must be ", dtypeName(dtype));
-    require(dtype != ATTNC_E4M3 || kind == 'f', name,
-            " holds integers, but must hold floats to be rounded to e4m3");
+    if (dtype == ATTNC_E4M3 || (width == 2 && (dtype == ATTNC_BF16 || dtype == ATTNC_F16)))
+      requireFloats();
     long double low = dtype == ATTNC_BOOL ? 0 : dtype == ATTNC_I32 ? INT32_MIN : INT64_MIN;
     long double high = dtype == ATTNC_BOOL ? 1 : -(low + 1);
     HostTensor tensor(dtype, shape);
@@ -136,6 +142,13 @@ private:
   }
 };
 
+std::string contentsOf(const std::string &path) {
+  // A device such as /dev/zero has no end.
+  std::error_code error;
+  require(!std::filesystem::is_character_file(path, error), path, " is not a .npy file");
+  return readFile(path);
+}
+
 } // namespace
 
 HostTensor decodeNpy(std::string_view bytes, int32_t dtype, const std::string &name) {
@@ -143,10 +156,14 @@ HostTensor decodeNpy(std::string_view bytes, int32_t dtype, const std::string &n
 }
 
 HostTensor readNpy(const std::string &path, int32_t dtype) {
-  // A device such as /dev/zero has no end.
-  std::error_code error;
-  require(!std::filesystem::is_character_file(path, error), path, " is not a .npy file");
-  return decodeNpy(readFile(path), dtype, path);
+  return decodeNpy(contentsOf(path), dtype, path);
+}
+
+HostTensor readFloats(const std::string &path, int32_t dtype) {
+  std::string bytes = contentsOf(path);
+  Decoder decoder(bytes, path);
+  decoder.requireFloats();
+  return decoder.as(dtype);
 }
 
 std::string encodeNpy(const HostTensor &tensor) {

@@ -10,6 +10,8 @@ namespace attnc::driver {
 /// `name`.
 HostTensor decodeNpy(std::string_view bytes, int32_t dtype, const std::string &name);
 HostTensor readNpy(const std::string &path, int32_t dtype);
+/// For activations and their gradients, where integers can only be a narrow float's bits.
+HostTensor readFloats(const std::string &path, int32_t dtype);
 
 /// A tensor of floats, as float32.
 std::string encodeNpy(const HostTensor &tensor);

@@ -21,6 +21,8 @@ int32_t archOf(const Settings &settings, size_t index) {
 
 Program::Program(const Settings &settings)
     : settings(settings), contents(readFile(settings.file, size_t{1} << 28)) {
+  require(!contents.empty(), settings.file, " has 0 bytes, so it is neither a program nor a bundle",
+          "\nnote: for attention with no mask or score, put a comment in the file");
   // No UTF-8 text starts as a bundle does.
   if (!contents.starts_with('\x89'))
     return;
