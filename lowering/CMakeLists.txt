@@ -43,6 +43,8 @@ add_library(attnc_lowering STATIC
   schedule/backward/MmaBackward.cpp
   schedule/backward/ScoreGradients.cpp
   schedule/backward/Rounds.cpp
+  schedule/backward/RowSums.cpp
+  schedule/backward/SlowBackward.cpp
   schedule/backward/StoredProducts.cpp
   schedule/backward/StoredTiles.cpp
   schedule/backward/Totals.cpp
@@ -54,6 +56,10 @@ add_library(attnc_lowering STATIC
   schedule/forward/MmaForward.cpp
   schedule/forward/Results.cpp
   schedule/forward/Scales.cpp
+  schedule/forward/SlowForward.cpp
+  schedule/guards/Faults.cpp
+  schedule/guards/Repair.cpp
+  schedule/guards/RowWalk.cpp
   schedule/operands/MmaOperands.cpp
   schedule/operands/Pages.cpp
   schedule/operands/Quantised.cpp
@@ -67,6 +73,7 @@ add_library(attnc_lowering STATIC
   schedule/program/ScoreTables.cpp
   schedule/program/Sequence.cpp
   schedule/program/Softmax.cpp
+  schedule/work/HeadTiles.cpp
   schedule/work/PartialBits.cpp
   schedule/work/Plan.cpp
   schedule/work/PlanKernels.cpp

@@ -186,6 +186,13 @@ attnc_status attnc_merge(const attnc_module *module, const attnc_merge_call *cal
   return guarded([&] { given(module, "module").merge(call); });
 }
 
+attnc_status attnc_take_fault(const attnc_module *module, void *stream, attnc_fault *fault) {
+  return guarded([&] {
+    readStruct(fault, "fault"); // a refusal must not lose the fault
+    writeStruct(fault, given(module, "module").takeFault(stream), "fault");
+  });
+}
+
 attnc_status attnc_plan_fill(const attnc_module *module, const attnc_call *call, attnc_plan *plan) {
   return guarded([&] { given(module, "module").fillPlan(call, plan); });
 }

@@ -4,6 +4,7 @@
 
 #include "attnc/runtime.h"
 #include "runtime/Formula.h"
+#include "runtime/Term.h"
 
 #include <algorithm>
 #include <array>
@@ -13,7 +14,7 @@
 
 namespace attnc {
 
-constexpr int32_t kBundleVersion = 1;
+constexpr int32_t kBundleVersion = 2;
 
 /// A decode bundle splits the keys of sequences that have at most this many queries.
 constexpr int64_t kMostDecodeQueries = 16;
@@ -88,6 +89,10 @@ struct Argument {
 /// The name of the kernel that has a variant's `decodeTiles`.
 constexpr std::string_view kDecodeKernel = "decode";
 
+/// The i64 in a variant's code where its kernels record a fault: the number of its cause, counted
+/// from 1, above the 32 bits of its sequence.
+constexpr const char *kFaultWord = "attnc_fault";
+
 struct Kernel {
   /// Consecutive kernels of a `Round` run together, once for each of the variant's rounds.
   enum class Stage : uint8_t { Plan, Attention, Round, Count };
@@ -141,6 +146,9 @@ struct Variant {
   std::string ptx, cubin;
   /// Of a decode bundle's kernel for short queries.
   Tiles decodeTiles;
+  /// The messages of the faults that its kernels can record.
+  std::vector<std::string> causes;
+  ProgramTerms program;
 
   int32_t sharedBytes() const {
     return std::ranges::max(kernels, {}, &Kernel::sharedBytes).sharedBytes;

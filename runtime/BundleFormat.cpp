@@ -42,9 +42,16 @@ void fields(auto &io, Requirement &x) { io(x.value, x.limit, x.what); }
 void fields(auto &io, PlanShape &x) {
   io(x.bytes, x.headTables, x.batchTables, x.rows, x.rowBytes, x.fingerprint, x.shapeKeys, x.valueKeys);
 }
+void fields(auto &io, Term &x) { io(x.kind, x.a, x.b, x.c); }
+void fields(auto &io, IndexCheck &x) {
+  io(x.index, x.counts, x.parameter, x.dimension, x.readsSequence, x.readsHead, x.where);
+}
+void fields(auto &io, ProgramTerms &x) { io(x.terms, x.checks, x.isVisible, x.isDiagonalVisible); }
 void fields(auto &io, Variant &x) {
   io(x.arch, x.direction, x.tiles, x.isPortable, x.rounds, x.formulas, x.requirements,
      x.workspaceBytes, x.plan, x.kernels, x.ptx, x.cubin, x.decodeTiles);
+  if (io.version >= 2)
+    io(x.causes, x.program);
 }
 void fields(auto &io, Bundle &x) { io(x.source, x.fileName, x.problem, x.parameters, x.variants); }
 // clang-format on
@@ -55,6 +62,7 @@ concept Number = std::is_arithmetic_v<T> || std::is_enum_v<T>;
 /// Every number takes 8 bytes. Strings and lists are preceded by their length.
 struct Writer {
   std::string bytes;
+  uint64_t version = kBundleVersion;
 
   void operator()(auto &...values) { (write(values), ...); }
 
@@ -81,6 +89,7 @@ struct Writer {
 
 struct Reader {
   std::string_view rest;
+  uint64_t version;
 
   void operator()(auto &...values) { (read(values), ...); }
 
@@ -136,6 +145,32 @@ void validateFormulas(const std::vector<Formula> &formulas, size_t parameters) {
   }
 }
 
+void validateTerms(const ProgramTerms &program, size_t parameters) {
+  constexpr int kMostDimensions = 4;
+  for (size_t index = 0; index < program.terms.size(); ++index) {
+    auto [kind, a, b, c] = program.terms[index];
+    if (kind == Term::Kind::Range) {
+      check(a <= b, "a range is empty");
+    } else if (kind == Term::Kind::Variable) {
+      checkIndex(a, Variable::Count);
+    } else if (kind <= Term::Kind::Size) {
+      checkIndex(a, parameters);
+      checkIndex(b, kMostDimensions);
+    } else {
+      for (int64_t operand : {a, b, c})
+        checkIndex(operand, index);
+    }
+  }
+  for (TermId id : {program.isVisible, program.isDiagonalVisible})
+    checkIndex(id, std::max<size_t>(program.terms.size(), 1));
+  for (const IndexCheck &each : program.checks) {
+    for (TermId id : {each.index, each.counts})
+      checkIndex(id, program.terms.size());
+    checkIndex(each.parameter, parameters);
+    checkIndex(each.dimension, kMostDimensions);
+  }
+}
+
 void validate(const Variant &variant) {
   auto checkFormulas = [&](const auto &ids) {
     for (FormulaId id : ids)
@@ -180,6 +215,7 @@ void validate(const Bundle &bundle) {
     check(isDtype(parameter.dtype) && parameter.sizes.size() <= 4, "a parameter is impossible");
   for (const Variant &variant : bundle.variants) {
     validateFormulas(variant.formulas, bundle.parameters.size());
+    validateTerms(variant.program, bundle.parameters.size());
     validate(variant);
   }
 }
@@ -210,7 +246,7 @@ Bundle Bundle::deserialize(std::string_view bytes) {
   if (header.version > kBundleVersion)
     fail(ATTNC_UNSUPPORTED, "the bundle has format version ", header.version,
          ", but this runtime reads up to ", kBundleVersion, "; use a newer attnc");
-  Reader reader{bytes.substr(sizeof header)};
+  Reader reader{bytes.substr(sizeof header), header.version};
   if (reader.rest.size() < header.payloadBytes)
     fail(ATTNC_INVALID_BUNDLE, "the bundle is cut short: it has ", reader.rest.size(), " of ",
          header.payloadBytes, " bytes after its header");

@@ -4,7 +4,7 @@ add_library(attnc_format STATIC Architecture.cpp Bindings.cpp BundleFormat.cpp B
   Call.cpp MergeCall.cpp Operand.cpp)
 
 add_library(attnc_runtime SHARED
-  Api.cpp CudaDevice.cpp CudaDriver.cpp Module.cpp TileReport.cpp)
+  Api.cpp CudaDevice.cpp CudaDriver.cpp Module.cpp Proofs.cpp TileReport.cpp)
 target_link_libraries(attnc_runtime PRIVATE attnc_format ${CMAKE_DL_LIBS})
 target_compile_definitions(attnc_runtime PRIVATE ATTNC_VERSION="${PROJECT_VERSION}")
 attnc_export_only_c(attnc_runtime)

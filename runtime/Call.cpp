@@ -369,7 +369,8 @@ private:
 
 } // namespace
 
-Call::Call(const Bundle &bundle, const attnc_call *call, Purpose purpose, Direction direction) {
+Call::Call(const Bundle &bundle, const attnc_call *call, Purpose purpose, Direction direction)
+    : purpose(purpose) {
   CallReader(*this, bundle, readStruct(call, "call"), purpose, direction).read();
 }
 

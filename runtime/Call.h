@@ -22,6 +22,7 @@ struct Call {
        Direction direction = Direction::Forward);
   Call(const Bundle &bundle, const attnc_merge_call *call);
 
+  Purpose purpose = Purpose::Launch;
   std::array<int64_t, static_cast<size_t>(Quantity::Count)> quantities{};
   std::array<Operand, static_cast<size_t>(Role::Count)> roles;
   std::vector<Operand> parameters, gradients;

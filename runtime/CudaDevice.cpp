@@ -110,7 +110,7 @@ private:
 /// Libraries, unlike modules, serve every context on the device.
 class CudaExecutable : public Executable {
 public:
-  CudaExecutable(const CudaDevice &device, std::shared_ptr<const Bundle> ofBundle, int32_t served)
+  CudaExecutable(CudaDevice &device, std::shared_ptr<const Bundle> ofBundle, int32_t served)
       : device(device), driver(device.driver), bundle(std::move(ofBundle)) {
     CudaDevice::Scope scope(device);
     for (const Variant &variant : bundle->variants)
@@ -148,13 +148,23 @@ public:
                  "launching a kernel");
   }
 
+  uint64_t takeFault(size_t variant, void *stream) const override {
+    CudaDevice::Scope scope(device);
+    void *address = driver.globalOf(loaded[variant].library.get(), kFaultWord);
+    uint64_t word = 0, none = 0;
+    device.copy(&word, address, sizeof word, stream);
+    if (word != 0)
+      device.copy(address, &none, sizeof none, stream);
+    return word;
+  }
+
 private:
   struct Loaded {
     Owned library;
     std::vector<Handle> kernels;
   };
 
-  const CudaDevice &device;
+  CudaDevice &device;
   const cuda::Driver &driver;
   std::shared_ptr<const Bundle> bundle;
   std::vector<Loaded> loaded;

@@ -6,17 +6,18 @@
 
 namespace attnc::cuda {
 
+template <typename Function>
+static void resolve(void *library, Function &function, const char *name) {
+  function = reinterpret_cast<Function>(dlsym(library, name));
+  if (!function)
+    fail(ATTNC_NO_DEVICE, "no usable GPU: the CUDA driver lacks ", name, "; attnc needs CUDA 12.4");
+}
+
 static Driver open() {
-  void *library = dlopen("libcuda.so.1", RTLD_NOW);
-  if (!library)
+  Driver driver{dlopen("libcuda.so.1", RTLD_NOW)};
+  if (!driver.handle)
     fail(ATTNC_NO_DEVICE, "no GPU: the CUDA driver (libcuda.so.1) is not installed");
-  auto find = [&]<typename Function>(Function &function, const char *name) {
-    function = reinterpret_cast<Function>(dlsym(library, name));
-    if (!function)
-      fail(ATTNC_NO_DEVICE, "no usable GPU: the CUDA driver lacks ", name,
-           "; attnc needs CUDA 12.4");
-  };
-  Driver driver{};
+  auto find = [&](auto &function, const char *name) { resolve(driver.handle, function, name); };
   find(driver.init, "cuInit");
   find(driver.getErrorString, "cuGetErrorString");
   find(driver.deviceGetCount, "cuDeviceGetCount");
@@ -55,6 +56,15 @@ static Driver open() {
 const Driver &Driver::get() {
   static const Driver driver = open();
   return driver;
+}
+
+void *Driver::globalOf(Handle library, const char *name) const {
+  Result (*getGlobal)(void **, size_t *, Handle, const char *) = nullptr;
+  resolve(handle, getGlobal, "cuLibraryGetGlobal");
+  void *address = nullptr;
+  size_t bytes = 0;
+  check(getGlobal(&address, &bytes, library, name), "finding a variable of the bundle's code");
+  return address;
 }
 
 void Driver::check(Result result, const char *doing) const {

@@ -42,6 +42,11 @@ struct Driver {
   /// Throws an Error unless `result` is success.
   void check(Result result, const char *doing) const;
 
+  /// The address of a library's variable in the current context.
+  void *globalOf(Handle library, const char *name) const;
+
+  /// Of libcuda.
+  void *handle;
   Result (*init)(unsigned);
   Result (*getErrorString)(Result, const char **);
   Result (*deviceGetCount)(int *);

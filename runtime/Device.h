@@ -39,6 +39,8 @@ public:
   /// The simulator rebuilds a bundle's kernels, so these need not be the bundle's own.
   virtual const std::vector<Variant> &variants() const = 0;
   virtual void launch(const Launch &launch) const = 0;
+  /// Waits for the stream, and exchanges a variant's `kFaultWord` for 0.
+  virtual uint64_t takeFault(size_t variant, void *stream) const = 0;
 };
 
 class Device {

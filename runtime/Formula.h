@@ -32,6 +32,10 @@ enum class Quantity : uint8_t {
   Round,
   SplitSize, // 0 if the caller leaves it open
   OmitSink,
+  // The rest are what the host could not prove.
+  MayHideRows,      // 1 if a row of the pass's inputs may be in no visible pair
+  CheckedSequences, // whose indices a kernel must check: none, all, or the first, which is like all
+  CheckedHeads,     // likewise, all or the first
   Count
 };
 

@@ -2,6 +2,7 @@
 
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
+#include "runtime/Proofs.h"
 
 namespace attnc {
 namespace {
@@ -126,6 +127,8 @@ Module::Prepared Module::chooseVariant(Call &&call, Direction direction, int64_t
     const Variant &variant = variants[index];
     if (variant.arch != arch || variant.direction != direction)
       continue;
+    if (call.purpose >= Call::Purpose::Plan)
+      prove(call, variant.program, direction);
     std::vector<int64_t> values = call.evaluate(variant.formulas);
     auto unmet = std::ranges::find_if(variant.requirements, [&](const Requirement &requirement) {
       return values[requirement.value] > requirement.limit;
@@ -211,6 +214,20 @@ void Module::run(const attnc_call *raw, Direction direction) const {
 void Module::merge(const attnc_merge_call *raw) const {
   Prepared prepared = chooseVariant({*bundle, raw}, Direction::Merge, 0);
   launch(prepared, false, true);
+}
+
+attnc_fault Module::takeFault(void *stream) const {
+  attnc_fault fault{};
+  // From the last, so that a fault of the forward pass is told before what follows from it.
+  for (size_t index = executable->variants().size(); index-- > 0;) {
+    const Variant &variant = executable->variants()[index];
+    if (variant.arch != arch || variant.causes.empty())
+      continue;
+    uint64_t word = executable->takeFault(index, stream), cause = (word >> 32) - 1;
+    if (cause < variant.causes.size())
+      fault = {0, variant.causes[cause].c_str(), static_cast<int32_t>(word)};
+  }
+  return fault;
 }
 
 std::vector<Direction> Module::directions() const {

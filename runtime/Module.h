@@ -30,6 +30,7 @@ public:
   attnc_bundle_info describe() const { return bundle->describe(arch); }
   void run(const attnc_call *call, Direction direction) const;
   void merge(const attnc_merge_call *call) const;
+  attnc_fault takeFault(void *stream) const;
   /// Of all the directions that the bundle has.
   int64_t planBytes(const attnc_call *call) const;
   void fillPlan(const attnc_call *call, attnc_plan *plan) const;

@@ -191,6 +191,8 @@ private:
   struct Softmax {
     std::vector<Array> ofScore, ofSink;
     std::vector<double> probabilities, dropout, output;
+    /// The probabilities as the product with V takes them.
+    std::vector<double> weights;
     double sinkProbability = 0, lse = 0, largestScore = 0;
   };
 
@@ -256,13 +258,16 @@ private:
     double total = std::exp(extra - top);
     for (int64_t i = 0; i < count; ++i)
       total += result.probabilities[i] = std::exp(real(logits.at(0, i)) - top);
+    result.weights = result.probabilities;
     if (hasE4m3Weights)
-      roundToE4m3(result.probabilities);
+      roundToE4m3(result.weights);
     for (int64_t i = 0; i < count && total != 0; ++i) {
-      double &weight = result.probabilities[i];
+      result.probabilities[i] /= total;
+      double &weight = result.weights[i];
       weight = hasE4m3Weights ? weight / total : roundTo(dtype, weight / total);
-      addScaled(result.output.data(), result.probabilities[i] * result.dropout[i],
-                ofKey(values, row, i), problem.vHeadDim);
+      if (real(logits.at(0, i)) != -HUGE_VAL)
+        addScaled(result.output.data(), weight * result.dropout[i], ofKey(values, row, i),
+                  problem.vHeadDim);
     }
     for (double &x : result.output)
       x = roundTo(dtype, x * valueScale(row));
@@ -278,17 +283,26 @@ private:
       return;
     int64_t b = row.sequence.index, at = row.sequence.q.start + row.query;
     const float *dOut = ofQuery(dOuts, row);
-    double delta = std::inner_product(softmax.output.begin(), softmax.output.end(), dOut, 0.0);
+    // As autograd does it: the softmax keeps its unrounded result, and takes delta from dP.
+    std::vector<double> dLogits(row.keys.size()), dQ(problem.headDim);
+    auto counts = [&](int64_t i) {
+      return !score || real(softmax.ofScore[attn::kLogit].at(0, i)) != -HUGE_VAL;
+    };
+    for (int64_t i = 0; i < std::ssize(dLogits); ++i)
+      if (counts(i))
+        dLogits[i] =
+            roundOrKeep(dot(dOut, ofKey(values, row, i), problem.vHeadDim)) * softmax.dropout[i];
+    double delta =
+        std::inner_product(dLogits.begin(), dLogits.end(), softmax.probabilities.begin(), 0.0);
     if (call[Role::DLse].given)
       delta -= loadAs<float>(pointerTo(call[Role::DLse].at(b, row.head, at)));
 
-    std::vector<double> dLogits(row.keys.size()), dQ(problem.headDim);
     for (int64_t i = 0; i < std::ssize(dLogits); ++i) {
-      addScaled(&dV[row.keys[i] * problem.vHeadDim], softmax.probabilities[i] * softmax.dropout[i],
-                dOut, problem.vHeadDim);
-      double dP =
-          roundOrKeep(dot(dOut, ofKey(values, row, i), problem.vHeadDim)) * softmax.dropout[i];
-      dLogits[i] = softmax.probabilities[i] * (dP - delta);
+      if (!counts(i))
+        continue;
+      addScaled(&dV[row.keys[i] * problem.vHeadDim], softmax.weights[i] * softmax.dropout[i], dOut,
+                problem.vHeadDim);
+      dLogits[i] = softmax.probabilities[i] * (dLogits[i] - delta);
       double slope = score && dLogits[i] != 0 ? real(softmax.ofScore[attn::kSlope].at(0, i)) : 1;
       double dScore = roundOrKeep(dLogits[i] * slope) * call.scale;
       addScaled(dQ.data(), dScore, ofKey(keys, row, i), problem.headDim);

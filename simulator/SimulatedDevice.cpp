@@ -53,6 +53,8 @@ public:
                                               device.multiprocessors, options.seed);
   }
 
+  uint64_t takeFault(size_t variant, void *) const override { return 0; }
+
 private:
   const Device &device;
   attnc_simulator_options options;

@@ -330,8 +330,6 @@ class Call:
         longest = getattr(self.options, name)
         if longest is None:
             longest = seen
-        elif seen is not None and longest < seen:
-            raise Error(f"{name} is {longest}, but a sequence has {seen}")
         if longest is not None:
             self.setters[name] = partial(_set_bound, self.raw, name)
             self.setters[name](longest)

@@ -28,25 +28,6 @@ class _Rounded(torch.autograd.Function):
         return gradient.to(ctx.dtype).double(), None
 
 
-class _Mixed(torch.autograd.Function):
-    """softmax(logits) @ v, whose backward pass takes its row term from the rounded output."""
-
-    @staticmethod
-    def forward(ctx, logits, v, factors, dtype):
-        weights = logits.softmax(-1).nan_to_num(0).to(dtype).double()
-        out = ((weights * factors) @ v).to(dtype).double()
-        ctx.dtype, ctx.factors = dtype, factors
-        ctx.save_for_backward(weights, v, out)
-        return out
-
-    @staticmethod
-    def backward(ctx, dout):
-        weights, v, out = ctx.saved_tensors
-        of_weights = (dout @ v.mT).to(ctx.dtype).double() * ctx.factors
-        of_logits = weights * (of_weights - (dout * out).sum(-1, keepdim=True))
-        return of_logits, (weights * ctx.factors).mT @ dout, None, None
-
-
 def attention(q, k, v, dtype, scale=None, score=lambda s: s, factors=1.0):
     """(output, logits) of [..., heads, length, dim] in fp64, with steps rounded to `dtype`."""
     k, v = (
@@ -57,7 +38,9 @@ def attention(q, k, v, dtype, scale=None, score=lambda s: s, factors=1.0):
     )
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     logits = score(_Rounded.apply(q @ k.mT * scale, dtype))
-    return _Mixed.apply(logits, v, factors, dtype), logits
+    sees = (logits > -math.inf).any(-1, keepdim=True)
+    weights = _Rounded.apply(logits.where(sees, 0).softmax(-1) * sees * factors, dtype)
+    return _Rounded.apply(weights @ v, dtype), logits
 
 
 def _with_gradients(function, inputs, dout):

@@ -1,7 +1,12 @@
 #include "lowering/schedule/backward/Backward.h"
 
+#include "lowering/schedule/backward/RowSums.h"
+#include "lowering/schedule/backward/SlowBackward.h"
 #include "lowering/schedule/backward/StoredBackward.h"
+#include "lowering/schedule/guards/Repair.h"
 #include "runtime/Error.h"
+
+#include <numeric>
 
 namespace attnc {
 namespace {
@@ -79,6 +84,14 @@ struct Plans {
     return pass.holdsKeys() ? all[firstOfPasses] : all.back();
   }
 
+  /// What divides the tiles of every plan.
+  int64_t commonTile(attn::Axis axis) const {
+    int64_t rows = 0;
+    for (const Plan &plan : all)
+      rows = std::gcd(rows, plan.along(axis).block);
+    return rows;
+  }
+
   void addKernels(ModuleOp module, const Program &program, const Host &storesTiles, Formulas &host,
                   std::vector<Kernel> &kernels) const {
     // A plan that the caller keeps must serve either way.
@@ -149,6 +162,12 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
   LearnedSums learned(program, measurementsOf(program, Splitting(plans.all[0], host).splits, host),
                       host, workspace);
   kernels.push_back(deltas.buildKernel(module, program, counters, dq ? &*dq : nullptr, host));
+  const Plan &ofPasses = plans.all[passes.empty() ? 0 : plans.firstOfPasses];
+  // A call fills the table of block lists of only one of the two.
+  BlockTable blockTable = ofPasses.blockTable;
+  blockTable.address = select(storesTiles, plans.all[0].blockTable.address, blockTable.address);
+  kernels.push_back(buildRowSumsKernel(
+      module, {program, deltas, {plans.all.data(), &ofPasses}, storesTiles, blockTable}, host));
   learned.addClearingKernel(module, kernels);
   learned.addSinkKernel(module, deltas, /*measures=*/true, kernels);
 
@@ -190,6 +209,13 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
   if (dq)
     kernels.push_back(buildRoundingKernel(module, program, *dq, 1, host));
   learned.addSinkKernel(module, deltas, /*measures=*/false, kernels);
+  Faults faults(program, variant);
+  if (needsRepair(program))
+    kernels.push_back(
+        buildBackwardRepair(module,
+                            {program, faults, deltas, learned, blockTable,
+                             plans.commonTile(attn::Axis::Q), plans.commonTile(attn::Axis::Kv)},
+                            host));
   learned.addStoringKernels(module, kernels);
   return roundUp(workspace.bytes, kCacheLine) + partsBytes;
 }

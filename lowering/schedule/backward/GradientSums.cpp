@@ -7,17 +7,6 @@ namespace attnc {
 
 using tile::kSumsBlock;
 
-HeadTiles::Tile HeadTiles::locate(KernelBuilder &b, const Expr &number) const {
-  Expr slots = b.arg32(tiling.slots(b.host)), count = b.arg32(heads(b.host)),
-       column = number / slots;
-  return {tiling.locate(b, column / count, number % slots), column % count};
-}
-
-Expr HeadTiles::firstOf(KernelBuilder &b, const Sequence &sequence, const Expr &head) const {
-  Expr column = tiling.storage.packed ? head : sequence.index * b.arg32(heads(b.host)) + head;
-  return column * b.arg32(tiling.slots(b.host)) + tiling.firstSlot(b, sequence);
-}
-
 GradientSums::GradientSums(Role gradient, Tiling tiling, const Slices &slices)
     : gradient(gradient), tiles{tiling}, slices(slices) {
   tiles.tiling.block = std::max(tiling.block, kSumsBlock);

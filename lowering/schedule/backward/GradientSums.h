@@ -3,27 +3,9 @@
 #define ATTNC_LOWERING_SCHEDULE_BACKWARD_GRADIENTSUMS_H
 
 #include "lowering/schedule/program/Matrices.h"
+#include "lowering/schedule/work/HeadTiles.h"
 
 namespace attnc {
-
-/// Numbers the tiles of all heads of Q or of K.
-struct HeadTiles {
-  Tiling tiling;
-
-  Host heads(Formulas &host) const {
-    return host[tiling.axis == attn::Axis::Q ? Quantity::Heads : Quantity::KvHeads];
-  }
-  Host count(Formulas &host) const {
-    return (tiling.storage.packed ? 1 : host[Quantity::Batch]) * heads(host) * tiling.slots(host);
-  }
-
-  struct Tile : Tiling::Tile {
-    Expr head;
-  };
-  Tile locate(KernelBuilder &b, const Expr &number) const;
-  /// Of a head's first tile in a sequence.
-  Expr firstOf(KernelBuilder &b, const Sequence &sequence, const Expr &head) const;
-};
 
 struct GradientSums {
   /// The tiling's block is a multiple of 64, or divides it.

@@ -22,8 +22,9 @@ void ScoreGradients::open(const Rows &rows, const Expr &slice) {
     magnitudes = learned.noMagnitudes(rows.count());
 }
 
-Expr ScoreGradients::probabilitiesOf(const Logits::Tile &tile, Expr scores,
-                                     const Inputs &inputs) const {
+Expr ScoreGradients::probabilitiesOf(const Logits &logits, const Logits::Tile &tile, Expr scores,
+                                     const Inputs &inputs) {
+  KernelBuilder &b = *tile.builder;
   b.when(unequal(tile.flags, 0) | inputs.isHuge, {&scores}, [&] {
     scores = logits.hide(tile, scores);
     b.when(inputs.isHuge, {&scores},
@@ -47,16 +48,19 @@ ScoreGradients::Result ScoreGradients::apply(const Logits::Tile &tile, const Dro
         logits.onScores(tile, products, centredDp({}), [&](Inliner &score, ArrayRef<Expr> v) {
           return Exprs{score.result(), timesSlope(score, v[0])};
         });
-    Expr probabilities = probabilitiesOf(tile, both[0], inputs);
+    Expr probabilities = probabilitiesOf(logits, tile, both[0], inputs);
     return {dropout.apply(probabilities),
             select(equal(probabilities, 0), 0, probabilities * both[1])};
   }
 
-  Expr probabilities = probabilitiesOf(tile, logits.score(tile, products), inputs);
+  Expr probabilities = probabilitiesOf(logits, tile, logits.score(tile, products), inputs);
   Expr weights = dropout.apply(probabilities);
   if (!needsDs)
     return {weights};
   Expr gradients = probabilities * centredDp(weights);
+  // The slow path can mend dQ and dK after a NaN in a hidden value, but not these sums.
+  if (learned.any())
+    gradients = select(equal(probabilities, 0), 0, gradients);
   if (memory.bins)
     learned.add(tile, products, gradients, units, *memory.bins);
   else

@@ -51,6 +51,9 @@ public:
     Expr weights, dScores;
   };
   Result apply(const Logits::Tile &tile, const Dropout &dropout, const Inputs &inputs);
+  /// P, from scores that are not yet hidden. Most tiles pass a single branch.
+  static Expr probabilitiesOf(const Logits &logits, const Logits::Tile &tile, Expr scores,
+                              const Inputs &inputs);
 
 private:
   KernelBuilder &b;
@@ -59,9 +62,6 @@ private:
   LearnedTerms learned;
   bool needsDs;
   Exprs magnitudes, units;
-
-  /// From scores that are not yet hidden. Most tiles pass a single branch.
-  Expr probabilitiesOf(const Logits::Tile &tile, Expr scores, const Inputs &inputs) const;
 };
 
 } // namespace attnc

@@ -9,6 +9,10 @@ namespace attnc {
 using std::numbers::log2e;
 using tile::kMmaRows;
 
+Expr Totals::areHuge(const Expr &lse) {
+  return (abs(lse * -log2e) > Softmax::kLargestShift) & unequal(lse, -HUGE_VAL);
+}
+
 Expr Totals::rebase(const Expr &logits, const Expr &factor, const Expr &base) {
   return emit<arith::MinimumFOp>(logits * factor - base, 0) * approximateReciprocal(factor);
 }
@@ -46,37 +50,62 @@ Expr ColumnTotals::read(Expr Totals::*which) const {
 
 Deltas::Deltas(Formulas &host, Regions &workspace) {
   HostOperand q = host[Role::Q];
-  address = workspace.reserve(q.size(0) * q.size(1) * q.size(2) * 4);
+  planeBytes = q.size(0) * q.size(1) * q.size(2) * 4;
+  address = workspace.reserve(2 * planeBytes);
 }
 
-Expr Deltas::addressOf(KernelBuilder &b, const Sequence &sequence, const Expr &head,
-                       const Expr &row) const {
+// Addresses are split so that a thread's rows differ only by what is added last.
+Expr Deltas::addressesOf(KernelBuilder &b, const Queries &queries) const {
+  const auto &[sequence, head, first, steps] = queries;
   HostOperand q = b.host[Role::Q];
   // A packed batch counts as one.
   Expr column = min(sequence.index, b.arg32(q.size(0) - 1)) * b.arg32(q.size(1)) + head;
   return b.arg64(address) +
-         (column.i64() * b.arg64(q.size(2)) + (sequence.q.start + row).i64()) * 4;
+         (column.i64() * b.arg64(q.size(2)) + (sequence.q.start + first).i64()) * 4 +
+         steps.i64() * 4;
 }
 
-// Addresses are split so that a thread's rows differ only by what is added last.
-Expr Deltas::loadLse(KernelBuilder &b, const Queries &queries) {
+static Expr loadRowValues(KernelBuilder &b, Role role, const Deltas::Queries &queries,
+                          const Expr &condition, double otherwise) {
   const auto &[sequence, head, first, steps] = queries;
-  Expr address = rowAddress(b, Role::Lse, sequence, head, first) +
-                 steps.i64() * b.arg64(b.host[Role::Lse].stride(2));
-  return b.loadInput(address, queries.areReal(), b.f32(-HUGE_VAL));
+  Expr address =
+      rowAddress(b, role, sequence, head, first) + steps.i64() * b.arg64(b.host[role].stride(2));
+  return b.loadInput(address, condition, b.f32(otherwise));
+}
+
+Expr Deltas::loadLse(KernelBuilder &b, const Queries &queries) {
+  return loadRowValues(b, Role::Lse, queries, queries.areReal(), -HUGE_VAL);
+}
+
+Expr Deltas::loadDLse(KernelBuilder &b, const Queries &queries) {
+  return loadRowValues(b, Role::DLse, queries,
+                       queries.areReal() & (b.arg32(b.host[Role::DLse].given()) > 0), 0);
 }
 
 Expr Deltas::loadDelta(KernelBuilder &b, const Queries &queries) const {
-  const auto &[sequence, head, first, steps] = queries;
-  return b.load(addressOf(b, sequence, head, first) + steps.i64() * 4, queries.areReal(), b.f32(0));
+  return b.load(addressesOf(b, queries), queries.areReal(), b.f32(0));
+}
+
+Expr Deltas::loadCorrection(KernelBuilder &b, const Queries &queries, const Expr &lse) const {
+  return b.load(addressesOf(b, queries) + b.arg64(planeBytes), Totals::areHuge(lse), b.f32(0));
+}
+
+void Deltas::storeDelta(KernelBuilder &b, const Queries &queries, const Expr &delta,
+                        const Expr &condition) const {
+  b.store(delta, addressesOf(b, queries), queries.areReal() & condition);
+}
+
+void Deltas::storeCorrection(KernelBuilder &b, const Queries &queries,
+                             const Expr &correction) const {
+  b.store(correction, addressesOf(b, queries) + b.arg64(planeBytes), queries.areReal());
 }
 
 Totals Deltas::loadTotals(KernelBuilder &b, const Queries &queries) const {
   Expr lse = loadLse(b, queries), delta = loadDelta(b, queries);
-  Expr isEmpty = equal(lse, -HUGE_VAL), shift = lse * -log2e;
-  Expr isHuge = b.any((abs(shift) > Softmax::kLargestShift) & ~isEmpty);
-  return {select(isHuge, 0, select(isEmpty, -HUGE_VAL, shift)), select(isEmpty, HUGE_VAL, lse),
-          select(isEmpty, 0, delta), isHuge};
+  Expr isEmpty = equal(lse, -HUGE_VAL), shift = select(isEmpty, -HUGE_VAL, lse * -log2e);
+  Expr isHuge = b.any(Totals::areHuge(lse));
+  b.when(isHuge, {&shift}, [&] { shift = loadCorrection(b, queries, lse); });
+  return {shift, select(isEmpty, HUGE_VAL, lse), select(isEmpty, 0, delta), isHuge};
 }
 
 /// Any order of columns will do, so each thread loads 8 bytes and a quad a whole sector.
@@ -116,6 +145,8 @@ Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Hos
                            const GradientSums *dq, Formulas &host) const {
   KernelBuilder b(module, "backward_deltas", host);
   HeadTiles tiles = dq ? dq->tiles : HeadTiles{{attn::Axis::Q, kMmaRows, program.storage()}};
+  // The slow path needs the deltas of a sequence that is longer than its bound.
+  tiles.tiling.storage = program.storage().unbounded();
   Host blocks = max(tiles.count(host), 1);
   b.role("band of rows", tiles.tiling.block / kMmaRows, tile::kWarpgroupWarps, std::nullopt,
          [&](const Expr &team) {
@@ -138,12 +169,10 @@ Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Hos
                            b.splat(b.f32(0), kMmaRows,
                                    dq->bandBytes() / tile::kSumsBlockBytes * tile::kSumsBlock),
                            dq->addressOf(b, sequence, tile.head, firstRow));
-               Expr row = firstRow + b.iota(tile::Index::Row, kMmaRows, tile::Layout::Mma),
-                    isReal = row < sequence.q.length;
-               Expr dLse = b.loadInput(rowAddress(b, Role::DLse, sequence, tile.head, row),
-                                       isReal & (b.arg32(host[Role::DLse].given()) > 0), b.f32(0));
-               b.store(dotWithGradient(b, program, sequence, tile.head, row) - dLse,
-                       addressOf(b, sequence, tile.head, row), isReal);
+               Queries queries{sequence, tile.head, firstRow, b.rows(kMmaRows)};
+               Expr dot =
+                   dotWithGradient(b, program, sequence, tile.head, firstRow + queries.steps);
+               storeDelta(b, queries, dot - loadDLse(b, queries), b.boolean(true));
              });
            });
          });

@@ -1,5 +1,6 @@
 // What the backward pass knows of each query before it sees a tile: its LSE, and
-// delta = sum(dO * O) - dLSE. A logit's gradient is P * (dP - delta).
+// delta = sum(dO * O) - dLSE. A logit's gradient is P * (dP - delta). Where the rounding of O or
+// of LSE would show, RowSums.h corrects both.
 #ifndef ATTNC_LOWERING_SCHEDULE_BACKWARD_TOTALS_H
 #define ATTNC_LOWERING_SCHEDULE_BACKWARD_TOTALS_H
 
@@ -10,11 +11,13 @@ namespace attnc {
 /// Each is a tile with one row or one column.
 struct Totals {
   /// P = exp2(logit * log2(e) + shift). Where some LSE is so huge that the shift's rounding error
-  /// would show, all shifts are 0 and logits must first go through `rebase`.
+  /// would show, logits must first go through `rebase`, and a shift is only what LSE has lost.
   Expr shift, base, delta;
   /// For each warp.
   Expr isHuge;
 
+  /// For each row, from its LSE.
+  static Expr areHuge(const Expr &lse);
   /// Logits come and go unscaled, as in Softmax.
   static Expr rebase(const Expr &logits, const Expr &factor, const Expr &base);
   static Expr probabilities(const Expr &logits, const Expr &factor, const Expr &shift);
@@ -38,7 +41,8 @@ struct ColumnTotals {
   Expr read(Expr Totals::*which) const;
 };
 
-/// The deltas in the workspace.
+/// The deltas in the workspace, and for each row with a huge LSE its correction: -log2 of the sum
+/// of exp(logit - LSE).
 class Deltas {
 public:
   Deltas(Formulas &host, Regions &workspace);
@@ -53,7 +57,13 @@ public:
   /// Those past the sequence's end get a P of 0.
   static Expr loadLse(KernelBuilder &b, const Queries &queries);
   Expr loadDelta(KernelBuilder &b, const Queries &queries) const;
+  /// 0 where `lse` is not huge.
+  Expr loadCorrection(KernelBuilder &b, const Queries &queries, const Expr &lse) const;
   Totals loadTotals(KernelBuilder &b, const Queries &queries) const;
+  static Expr loadDLse(KernelBuilder &b, const Queries &queries);
+  void storeDelta(KernelBuilder &b, const Queries &queries, const Expr &delta,
+                  const Expr &condition) const;
+  void storeCorrection(KernelBuilder &b, const Queries &queries, const Expr &correction) const;
 
   /// The kernel that writes them. It also zeroes the ticket `counters`, and `dq` unless that is
   /// null.
@@ -61,10 +71,10 @@ public:
                      const GradientSums *dq, Formulas &host) const;
 
 private:
-  Host address;
+  Host address, planeBytes;
 
-  Expr addressOf(KernelBuilder &b, const Sequence &sequence, const Expr &head,
-                 const Expr &row) const;
+  /// Of the deltas. The corrections are a plane further.
+  Expr addressesOf(KernelBuilder &b, const Queries &queries) const;
 };
 
 } // namespace attnc

@@ -1,6 +1,8 @@
 #include "lowering/schedule/forward/Forward.h"
 
 #include "lowering/schedule/forward/Merge.h"
+#include "lowering/schedule/forward/SlowForward.h"
+#include "lowering/schedule/guards/Repair.h"
 #include "lowering/schedule/program/Logits.h"
 
 namespace attnc {
@@ -67,6 +69,9 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
     variant.kernels.push_back(
         buildSplitMerge(module, program, audit, *list, isListed * list->merges, host));
   }
+  Faults faults(program, variant);
+  if (needsRepair(program))
+    variant.kernels.push_back(buildForwardRepair(module, program, plan, faults, host));
   return workspace.bytes;
 }
 

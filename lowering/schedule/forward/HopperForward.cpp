@@ -194,10 +194,9 @@ private:
     WorkItem end;
     end.tiles = b.i32(0);
     publish(end);
-    if (work.list) {
-      tile::StartNextKernelOp::create(b);
+    tile::StartNextKernelOp::create(b);
+    if (work.list)
       tile::AwaitCopiesOp::create(b, 0);
-    }
   }
 
   /// As a rule, one tile holds all the short queries that read a key.

@@ -12,7 +12,8 @@ namespace {
 /// A warp takes this many columns of one row.
 constexpr int64_t kColumns = 2 * tile::kWarpThreads;
 
-/// Attention over some keys, before it is normalised. If the top is -inf, the rest may be anything.
+/// Attention over some keys, before it is normalised. If the top is -inf, the sums may be anything.
+/// A maximum passes over NaN, so such logits show only in the total.
 struct Part {
   Expr top, total, sums;
 };
@@ -31,7 +32,7 @@ Part merge(KernelBuilder &b, const Expr &count, const Expr &factor,
     }
     all.total = all.sums = b.f32(0);
     for (const auto &[top, total, sums] : parts) {
-      Expr isEmpty = equal(top, -HUGE_VAL);
+      Expr isEmpty = equal(top, -HUGE_VAL) & ~isNan(total);
       Expr weight = approximate<math::Exp2Op>((top - all.top) * (factor * std::numbers::log2e));
       all.total = select(isEmpty, all.total, fma(total, weight, all.total));
       all.sums = select(isEmpty, all.sums, fma(sums, weight, all.sums));
@@ -106,9 +107,10 @@ void addMergeKernel(ModuleOp module, Type dtype, Formulas &host, Variant &varian
         merge(b, b.arg32(parts.size(0)), b.f32(1), [&](const Expr &part, const Expr &isReal) {
           Expr sums = b.loadInput(at(Role::PartOuts, {part, outer, inner, column}),
                                   isReal & hasColumn, Expr(0).materialized(b, dtype));
-          return Part{
-              b.loadInput(at(Role::PartLses, {part, outer, inner}), isReal, b.f32(-HUGE_VAL)),
-              b.f32(1), sums.f32()};
+          Expr lse =
+              b.loadInput(at(Role::PartLses, {part, outer, inner}), isReal, b.f32(-HUGE_VAL));
+          // FlashAttention-2 marks an empty part with +inf.
+          return Part{select(equal(lse, HUGE_VAL), -HUGE_VAL, lse), b.f32(1), sums.f32()};
         });
     auto [normaliser, lse] = Softmax::ofTotals(b, all.total, all.top, {});
     b.store((all.sums * normaliser).to(dtype), at(Role::Out, {outer, inner, column}), hasColumn);

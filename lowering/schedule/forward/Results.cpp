@@ -83,9 +83,9 @@ void storeEmptyResults(KernelBuilder &b, const ForwardWork &work, const WorkItem
       [&](const Partials &partials) {
         Expr firstRow = Partials::rowOf(item.firstPartial, item.sequence, item.head, 0);
         auto clear = [&](const Expr &first) {
-          Expr row = first + b.lanes();
-          b.store(b.f32(-HUGE_VAL), partials.softmaxAt(b, firstRow + row),
-                  row < item.heads * item.rows);
+          Expr row = first + b.lanes(), isReal = row < item.heads * item.rows;
+          b.store(b.f32(-HUGE_VAL), partials.softmaxAt(b, firstRow + row), isReal);
+          b.store(b.f32(0), partials.softmaxAt(b, firstRow + row) + 4, isReal);
         };
         b.forRange(0, item.heads * item.rows, {}, clear, tile::kWarpThreads);
       });

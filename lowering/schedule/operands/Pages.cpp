@@ -2,11 +2,11 @@
 
 namespace attnc {
 
-std::pair<Expr, Expr> PagedTile::locate(KernelBuilder &b, const Expr &row,
-                                        const Expr &isRead) const {
+std::pair<Expr, Expr> locateKey(KernelBuilder &b, const Sequence &sequence, const Expr &key,
+                                const Expr &isRead) {
   HostOperand table = b.host[Role::PageTable];
-  Expr pageSize = b.arg32(b.host[Role::K].size(2)), key = firstKey + row, entry = key / pageSize;
-  Expr address = b.arg64(table.address()) + bytesAlong(b, table, 0, item.sequence.index) +
+  Expr pageSize = b.arg32(b.host[Role::K].size(2)), entry = key / pageSize;
+  Expr address = b.arg64(table.address()) + bytesAlong(b, table, 0, sequence.index) +
                  bytesAlong(b, table, 1, entry);
   return {b.loadInput(address, isRead, b.i32(-1)), key - entry * pageSize};
 }
@@ -36,15 +36,16 @@ Expr PagedTile::addresses(KernelBuilder &b, Role matrix, Value buffer,
                   rowAddress(b, matrix, item.sequence, item.kvHead, firstKey + row) + skipped, 0);
   }
   Expr origin = b.arg64(cache.address()) + bytesAlong(b, cache, 1, item.kvHead) + skipped;
+  Expr nans = b.i64(0);
   return map({b.gatheredRows(buffer)},
              [&](ArrayRef<Expr> v) {
                Expr row = v[0];
-               auto [page, inPage] = locate(b, row, row < count);
-               Expr isRead = within(page, b.arg32(cache.size(0)));
+               auto [page, inPage] = locateKey(b, item.sequence, firstKey + row, row < count);
+               Expr isRead = row < count;
                if (plan.seenKeys)
                  isRead = isRead & unequal((seenBits(b, row / 32, row < count) >> row % 32) & 1, 0);
                Expr offset = bytesAlong(b, cache, 0, page) + bytesAlong(b, cache, 2, inPage);
-               return Exprs{select(isRead, origin + offset, 0)};
+               return Exprs{select(isRead, select(isInCache(b, page), origin + offset, nans), 0)};
              })
       .front();
 }
@@ -79,15 +80,14 @@ void PageSource::load(const Ring &ring, const Expr &use, const PagedTile &tile,
     return;
   }
   Expr row = b.lanes() * b.arg32(run), hasRuns = b.arg32(run) > 0;
-  std::pair place = tile.locate(b, row, hasRuns & (row < min(tile.keys, tile.plan.inner.block)));
+  Expr isRun = hasRuns & (row < min(tile.keys, tile.plan.inner.block));
+  auto [page, inPage] = locateKey(b, tile.item.sequence, tile.firstKey + row, isRun);
   auto copy = [&] {
     acquire();
-    // TMA gives zeros for a page outside the cache.
-    Expr page = clamp(place.first, -1, b.arg32(b.host[matrix].size(0)));
-    ring.copyRuns(use, map, {place.second, tile.item.kvHead, page, {}, firstColumn, once},
-                  b.arg32(run), buffer);
+    ring.copyRuns(use, map, {inPage, tile.item.kvHead, page, {}, firstColumn, once}, b.arg32(run),
+                  buffer);
   };
-  b.when(hasRuns & tile.isWhole(b), {}, copy, gather);
+  b.when(hasRuns & tile.isWhole(b) & ~b.any(isRun & ~isInCache(b, page)), {}, copy, gather);
 }
 
 } // namespace attnc

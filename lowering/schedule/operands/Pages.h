@@ -7,6 +7,13 @@
 
 namespace attnc {
 
+/// The page of one of a sequence's keys, and its row there. The page is -1 unless `isRead`.
+std::pair<Expr, Expr> locateKey(KernelBuilder &b, const Sequence &sequence, const Expr &key,
+                                const Expr &isRead);
+inline Expr isInCache(KernelBuilder &b, const Expr &page) {
+  return within(page, b.arg32(b.host[Role::K].size(0)));
+}
+
 /// A tile of an item's keys, as memory holds them.
 struct PagedTile {
   const Program &program;
@@ -15,13 +22,11 @@ struct PagedTile {
   /// `keys` may exceed the tile's.
   Expr firstKey, keys, isPartial;
 
-  /// For a `tile.gather_rows` of K or V to `buffer`. An address is 0 for a key past the end, in no
-  /// page of the cache, or seen by no query.
+  /// For a `tile.gather_rows` of K or V to `buffer`. An address is 0 for a key past the end or seen
+  /// by no query. Any other key in no page of the cache is NaN, which sends it to the slow path.
   Expr addresses(KernelBuilder &b, Role matrix, Value buffer, const Expr &firstColumn) const;
   /// Whether every row of the tile is a key that some query sees.
   Expr isWhole(KernelBuilder &b) const;
-  /// The page and the row in it of a key of the tile. The page is -1 unless `isRead`.
-  std::pair<Expr, Expr> locate(KernelBuilder &b, const Expr &row, const Expr &isRead) const;
 
 private:
   /// The plan's bits for 32 of the keys.

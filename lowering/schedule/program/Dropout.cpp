@@ -31,7 +31,16 @@ Words streamOf(KernelBuilder &b, const Site &site) {
   return philox({seeded.first ^ offset.first, seeded.second ^ offset.second}, site.head, 10);
 }
 
+Expr isKept(KernelBuilder &b, const Words &stream, const Expr &q, const Expr &kv) {
+  return ~within(philox({q, kv ^ stream.second}, stream.first, 7).first,
+                 b.arg32(b.host[Quantity::DropoutThreshold]));
+}
+
 } // namespace
+
+Expr Dropout::keeps(KernelBuilder &b, const Site &site, const Expr &q, const Expr &kv) {
+  return isKept(b, streamOf(b, site), q, kv);
+}
 
 Dropout::Dropout(const Program &program, const Pairs &pairs) : pairs(pairs) {
   if (!program.hasDropout())
@@ -42,8 +51,7 @@ Dropout::Dropout(const Program &program, const Pairs &pairs) : pairs(pairs) {
     Words stream = streamOf(b, pairs.rows.site);
     return pairs.findBits({}, /*hasFewRegisters=*/false, [&](const Pairs::Element &element) {
       Exprs positions = element.site.ordered(element.row, element.column);
-      return ~within(philox({positions[0], positions[1] ^ stream.second}, stream.first, 7).first,
-                     threshold);
+      return isKept(b, stream, positions[0], positions[1]);
     });
   };
   kept = b.choose(equal(threshold, 0), [&] { return pairs.sameBits(true); }, draw);

@@ -14,6 +14,8 @@ public:
 
   /// With zeros for what is dropped.
   Expr apply(const Expr &tile) const { return kept.empty() ? tile : pairs.keep(kept, tile, 0); }
+  /// Whether it keeps the pairs at these positions.
+  static Expr keeps(KernelBuilder &b, const Site &site, const Expr &q, const Expr &kv);
   /// 1 / (1 - p), by which results are yet to be multiplied.
   static Expr factor(KernelBuilder &b, const Program &program);
 

@@ -1,48 +1,57 @@
 #include "lowering/schedule/program/Sequence.h"
 
 namespace attnc {
-namespace {
 
-constexpr int64_t kLastPosition = attn::kPositionLimit - 1;
+static constexpr int64_t kLastPosition = attn::kPositionLimit - 1;
 
-struct AxisNames {
-  Role matrix, starts, offset, whole;
-};
-
-AxisNames namesOf(attn::Axis axis) {
+AxisRoles AxisRoles::of(attn::Axis axis) {
   if (axis == attn::Axis::Q)
     return {Role::Q, Role::QStarts, Role::QOffset, Role::QWhole};
   return {Role::K, Role::KvStarts, Role::KvOffset, Role::KvWhole};
 }
 
+Expr loadEntry(KernelBuilder &b, Role vector, const Expr &index, const Expr &isReal,
+               const Expr &otherwise) {
+  HostOperand operand = b.host[vector];
+  return b.loadInput(b.arg64(operand.address()) + index.i64() * b.arg64(operand.stride(0)), isReal,
+                     otherwise);
+}
+
+Expr loadPosition(KernelBuilder &b, Role role, const Expr &sequence) {
+  HostOperand operand = b.host[role];
+  Expr isOnDevice = unequal(b.arg64(operand.address()), 0);
+  return loadEntry(b, role, sequence, isOnDevice & (sequence < b.arg32(b.host[Quantity::Batch])),
+                   b.arg32(operand.number()));
+}
+
+Host pagedRoom(Formulas &host) {
+  return min(host[Role::PageTable].size(1) * host[Role::K].size(2), kLastPosition);
+}
+
+namespace {
+
 /// Entry `index` of cu_seqlens, within the tensor. The entry after the last is the tensor's end.
-Expr startOf(KernelBuilder &b, const AxisNames &names, const Expr &index) {
-  HostOperand starts = b.host[names.starts];
+Expr startOf(KernelBuilder &b, const AxisRoles &names, const Expr &index) {
   Expr total = b.arg32(b.host[names.matrix].size(2));
-  Expr address = b.arg64(starts.address()) + index.i64() * b.arg64(starts.stride(0));
-  return clamp(b.loadInput(address, index <= b.arg32(b.host[Quantity::Batch]), total), 0, total);
+  return clamp(loadEntry(b, names.starts, index, index <= b.arg32(b.host[Quantity::Batch]), total),
+               0, total);
 }
 
 Extent loadExtent(KernelBuilder &b, attn::Axis axis, const Expr &index, Storage storage,
                   bool takesSpare) {
-  AxisNames names = namesOf(axis);
+  AxisRoles names = AxisRoles::of(axis);
   Expr isReal = index < b.arg32(b.host[Quantity::Batch]);
   Extent extent{b.i32(0), b.arg32(b.host[lengthAlong(axis)])};
   if (axis == attn::Axis::Kv && storage.paged) {
-    HostOperand lengths = b.host[Role::KvLens];
-    Expr address = b.arg64(lengths.address()) + index.i64() * b.arg64(lengths.stride(0));
-    extent.length = clamp(b.loadInput(address, isReal, b.i32(0)), 0, extent.length);
+    extent.length = clamp(loadEntry(b, Role::KvLens, index, isReal, b.i32(0)), 0,
+                          storage.isBounded ? extent.length : b.arg32(pagedRoom(b.host)));
   } else if (storage.packed) {
     extent.start = startOf(b, names, index);
     Expr rows = max(startOf(b, names, index + 1) - extent.start, 0);
-    extent.length = select(isReal, min(rows, extent.length), takesSpare ? rows : 0);
+    extent.length =
+        select(isReal, storage.isBounded ? min(rows, extent.length) : rows, takesSpare ? rows : 0);
   }
-  auto position = [&](Role role) {
-    HostOperand operand = b.host[role];
-    Expr base = b.arg64(operand.address());
-    return b.loadInput(base + index.i64() * b.arg64(operand.stride(0)), unequal(base, 0) & isReal,
-                       b.arg32(operand.number()));
-  };
+  auto position = [&](Role role) { return loadPosition(b, role, index); };
   extent.offset = clamp(position(names.offset), 0, kLastPosition - extent.length);
   extent.whole =
       select(b.arg32(b.host[names.whole].given()) > 0,
@@ -61,9 +70,15 @@ Sequence Sequence::load(KernelBuilder &b, const Expr &index, Storage storage, at
   return sequence;
 }
 
+Expr Sequence::exceedsBounds(KernelBuilder &b) const {
+  return (index < b.arg32(b.host[Quantity::Batch])) &
+         ((q.length > b.arg32(b.host[Quantity::QLen])) |
+          (kv.length > b.arg32(b.host[Quantity::KvLen])));
+}
+
 Host Tiling::slots(Formulas &host) const {
   if (storage.packs(axis))
-    return host[namesOf(axis).matrix].size(2) / block + host[Quantity::Batch] + 1;
+    return host[AxisRoles::of(axis).matrix].size(2) / block + host[Quantity::Batch] + 1;
   return storage.packed ? ofLongest(host) * host[Quantity::Batch] : ofLongest(host);
 }
 
@@ -91,7 +106,7 @@ Tiling::Tile Tiling::locate(KernelBuilder &b, const Expr &sequence, const Expr &
   Expr index = sequence;
   if (storage.packs(axis))
     index = findLast(b, b.arg32(b.host[Quantity::Batch]) + 1, [&](const Expr &tried) {
-      return startOf(b, namesOf(axis), tried) / block + tried <= slot;
+      return startOf(b, AxisRoles::of(axis), tried) / block + tried <= slot;
     });
   else if (storage.packed)
     index = slot / b.arg32(ofLongest(b.host));

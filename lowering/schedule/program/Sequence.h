@@ -25,7 +25,10 @@ struct Extent {
 /// Where a batch's rows are. With both, the queries are packed and the keys paged.
 struct Storage {
   bool packed, paged;
+  /// Whether lengths stop at the caller's max_q_len and max_kv_len, by which plans are sized.
+  bool isBounded = true;
 
+  Storage unbounded() const { return {packed, paged, false}; }
   bool packs(attn::Axis axis) const { return packed && (axis == attn::Axis::Q || !paged); }
 };
 
@@ -40,7 +43,24 @@ struct Sequence {
                        attn::Axis spare = attn::Axis::Q);
 
   const Extent &along(attn::Axis axis) const { return axis == attn::Axis::Q ? q : kv; }
+  /// For one that was loaded without the bounds: whether it is longer than they say.
+  Expr exceedsBounds(KernelBuilder &b) const;
 };
+
+/// The call's operands that describe one axis.
+struct AxisRoles {
+  Role matrix, starts, offset, whole;
+
+  static AxisRoles of(attn::Axis axis);
+};
+
+/// An entry of one of the caller's i32 vectors, as it stands.
+Expr loadEntry(KernelBuilder &b, Role vector, const Expr &index, const Expr &isReal,
+               const Expr &otherwise);
+/// An offset or a whole length, from the host or the device, as the caller gave it.
+Expr loadPosition(KernelBuilder &b, Role role, const Expr &sequence);
+/// The keys that a row of the page table has room for.
+Host pagedRoom(Formulas &host);
 
 /// Numbers the tiles along one axis, for every sequence that has its own.
 ///

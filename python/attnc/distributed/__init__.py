@@ -13,6 +13,7 @@ from attnc._options import OPTION_NAMES, Options
 from attnc._program import Attention
 from attnc._torch import TYPES, TorchArrays
 from attnc.distributed._exchange import Chunks, Ranks
+from attnc.distributed._merged import Merged
 from attnc.distributed._split_call import SplitCall
 
 __all__ = ["attend", "gather", "shard"]
@@ -145,22 +146,22 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     ) -> Any:
         q, k, v, *values = inputs
         with torch.autocast(q.device.type, enabled=False):
-            results = call.forward(q, k, v, others | dict(zip(names, values, strict=True)))
+            merged = call.forward(q, k, v, others | dict(zip(names, values, strict=True)))
         ctx.call, ctx.others, ctx.names = call, others, names
-        ctx.save_for_backward(*results, *inputs)
+        ctx.save_for_backward(*merged, *inputs)
         ctx.set_materialize_grads(False)
-        return results
+        return merged.out().to(q.dtype), merged.lse()
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Any, dout: Tensor | None, dlse: Tensor | None) -> Any:
-        out, lse, q, k, v, *values = saved
+        merged, (q, k, v, *values) = Merged(*saved[:3]), saved[3:]
         bound = dict(zip(ctx.names, values, strict=True))
         needs = zip(ctx.names, ctx.needs_input_grad[6:], strict=True)
         learned = tuple(name for name, is_needed in needs if is_needed)
-        dout = torch.zeros_like(out) if dout is None else dout
+        dout = torch.zeros_like(merged.sums, dtype=q.dtype) if dout is None else dout
         with torch.autocast(q.device.type, enabled=False):
-            found = ctx.call.backward([q, k, v, out, lse, dout, dlse], ctx.others | bound, learned)
+            found = ctx.call.backward([q, k, v, dout, dlse], merged, ctx.others | bound, learned)
         of_learned = dict(zip(learned, found[3:], strict=True))
         # Autograd rounds each to its input's dtype.
         return None, None, None, *found[:3], *(of_learned.get(name) for name in ctx.names)

@@ -16,6 +16,7 @@ from attnc._capi import Error
 from attnc._options import OPTION_NAMES
 from attnc._program import Attention
 from attnc.distributed._exchange import Chunks, Ranks, Transfer
+from attnc.distributed._merged import Merged
 
 _KEYS_TAG, _GRADIENTS_TAG = 0, 4
 _MOST_REMEMBERED = 64
@@ -43,17 +44,13 @@ class SplitCall:
     def _may_have_sink(self) -> bool:
         return b"sink" in self.program._source
 
-    @property
-    def _without_sink(self) -> dict[str, Any]:
-        return {"omit_sink": True, "decode": True} if self._may_have_sink else {}
-
     def agree_on_visible(self, q: Tensor, k: Tensor, v: Tensor, bind: dict[str, Any]) -> None:
         """If one rank's call is refused, all raise, so that none is left waiting."""
         refusal = None
         try:
             # A call without rows finds faults now, while no message is in flight.
             nothing = q[:, :, :0], k[:, :, :0], v[:, :, :0]
-            self.program(*nothing, **self._keywords(0, 0, bind) | self._without_sink)
+            self.program(*nothing, **self._keywords(0, 0, bind))
             own = self._remembered_rows(q, k, v, bind)
         except Error as error:
             refusal, own = error, [0] * (2 * self.keys.count)
@@ -65,41 +62,47 @@ class SplitCall:
             pairs = ((i, j) for i in self.queries.of(rank) for j in range(self.keys.count))
             self.visible.update(pair for pair, shows in zip(pairs, rows, strict=True) if shows)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, bind: dict[str, Any]) -> _Pair:
-        out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=torch.float32)
-        lse = q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
-        qs, outs, lses = (self.queries.split(x, self.ranks.rank) for x in (q, out, lse))
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bind: dict[str, Any]) -> Merged:
+        merged = Merged.of_nothing(q, v)
+        qs, by_chunk = self.queries.split(q, self.ranks.rank), self._split(merged)
+        sinks: dict[int, Tensor] = {}
         if self._may_have_sink:
-            for i, rows in qs.items():
-                keywords = self._keywords(i, 0, bind) | {"decode": True}
-                _, sinks = self.program(rows, k[:, :, :0], v[:, :, :0], return_lse=True, **keywords)
-                lses[i].copy_(sinks)
+            for i in qs:
+                out, sinks[i] = self._attend(qs[i], i, 0, _no_keys(k, v), bind)
+                by_chunk[i].add(out, sinks[i])
 
         for _, chunks in self._steps(k, v):
             for j in chunks:
                 for i in self._seeing(self.ranks.rank, j):
-                    keywords = self._keywords(i, j, bind) | self._without_sink
-                    part = self.program(qs[i], *chunks[j], return_lse=True, **keywords)
-                    _merge_into(outs[i], lses[i], *part)
-        return out.to(q.dtype), lse
+                    by_chunk[i].add(*self._attend(qs[i], i, j, chunks[j], bind), sinks.get(i))
+        return merged
 
     def backward(
-        self, tensors: list[Any], bind: dict[str, Any], learned: tuple[str, ...]
+        self, tensors: list[Any], merged: Merged, bind: dict[str, Any], learned: tuple[str, ...]
     ) -> list[Tensor]:
-        """From q, k, v, out, lse, dout and dlse, the gradients of q, k, v and `learned` in fp32."""
+        """From q, k, v, dout and dlse, the gradients of q, k, v and `learned` in fp32."""
         rank = self.ranks.rank
-        q, k, v, *results = tensors
+        q, k, v, *of_results = tensors
         dq, dk, dv = (torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v))
         qs, dqs = self.queries.split(q, rank), self.queries.split(dq, rank)
-        by_chunk = [{} if x is None else self.queries.split(x, rank) for x in results]
-        own = self._pairs(dk, dv)
+        douts, dlses = ({} if x is None else self.queries.split(x, rank) for x in of_results)
+        own, by_chunk = self._pairs(dk, dv), self._split(merged)
         totals = [torch.zeros_like(bind[name], dtype=torch.float32) for name in learned]
+        # With the whole row's output and LSE, a part's gradients are terms of the whole's. But
+        # kernels can undo the rounding of those two only if they see all the keys that gave them.
+        wholes = {
+            i: (x.out().to(q.dtype), x.lse())
+            for i, x in by_chunk.items()
+            if not learned and not x.has_huge_rows()
+        }
 
         def gradients(i: int, j: int, pair: _Pair) -> tuple[Any, list[Tensor]]:
-            # With the whole row's output and LSE, a part's gradients are terms of the whole's.
-            out, lse, dout, dlse = (x.get(i) for x in by_chunk)
+            results, of_part = wholes.get(i), (douts[i], dlses.get(i))
+            if results is None:
+                results = self._attend(qs[i], i, j, pair, bind)
+                of_part = by_chunk[i].gradients_of_part(*results, *of_part)
             found = self.program.backward(
-                qs[i], *pair, out, lse, dout, dlse, learned, **self._keywords(i, j, bind)
+                qs[i], *pair, *results, *of_part, learned, **self._keywords(i, j, bind)
             )
             terms = zip(learned, totals, strict=True)
             return found, [found.learned[name].reshape(x.shape).to(x.device) for name, x in terms]
@@ -107,7 +110,7 @@ class SplitCall:
         # Every part's gradients include the sink's, which a part without keys has alone.
         of_sink: dict[int, list[Tensor]] = {}
         if learned and self._may_have_sink:
-            of_sink = {i: gradients(i, 0, (k[:, :, :0], v[:, :, :0]))[1] for i in qs}
+            of_sink = {i: gradients(i, 0, _no_keys(k, v))[1] for i in qs}
             for terms in of_sink.values():
                 _add(totals, terms)
 
@@ -141,6 +144,13 @@ class SplitCall:
         if returning:
             collect()
         return [dq, dk, dv, *totals]
+
+    def _attend(self, q: Tensor, i: int, j: int, pair: _Pair, bind: dict[str, Any]) -> Any:
+        return self.program(q, *pair, return_lse=True, **self._keywords(i, j, bind))
+
+    def _split(self, merged: Merged) -> dict[int, Merged]:
+        parts = [self.queries.split(x, self.ranks.rank) for x in merged]
+        return {i: Merged(*(x[i] for x in parts)) for i in parts[0]}
 
     def _keywords(self, i: int, j: int, bind: dict[str, Any]) -> dict[str, Any]:
         q_len = self.keys.length if self.at_end else self.queries.length
@@ -226,8 +236,5 @@ def _add(totals: list[Tensor], terms: list[Tensor]) -> None:
         total.add_(term)
 
 
-def _merge_into(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
-    """Unlike attnc.merge, it keeps the running result in fp32."""
-    lead = torch.where(part_lse == -torch.inf, part_lse, part_lse - lse)[..., None]
-    out.mul_(torch.sigmoid(-lead)).addcmul_(part, torch.sigmoid(lead))
-    lse.copy_(torch.logaddexp(lse, part_lse))
+def _no_keys(k: Tensor, v: Tensor) -> _Pair:
+    return k[:, :, :0], v[:, :, :0]

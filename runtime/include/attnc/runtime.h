@@ -193,8 +193,8 @@ typedef struct attnc_call {
   int32_t align_end;
 
   /* For a packed bundle: i32 [batch + 1], and bounds on one sequence's lengths (0: the totals).
-   * A length past its bound is clamped. Query rows after the last sequence see no key. A paged
-   * bundle takes no cu_seqlens_kv, and its max_kv_len applies whether or not it is packed. */
+   * A sequence past a bound takes a slow path. Query rows after the last sequence see no key. A
+   * paged bundle takes no cu_seqlens_kv, and its max_kv_len applies whether or not it is packed. */
   const attnc_tensor *cu_seqlens_q, *cu_seqlens_kv;
   int64_t max_q_len, max_kv_len;
 
@@ -232,7 +232,7 @@ typedef struct attnc_call {
   int64_t stored_tile_cap;
 
   /* For a paged bundle: i32 [batch, any] and i32 [batch]. Key j of sequence b is row j % page size
-   * of page page_table[b][j / page size]. A page number outside the cache reads as zeros. */
+   * of page page_table[b][j / page size]. A query that sees a page outside the cache is a fault. */
   const attnc_tensor *page_table, *kv_lens;
 
   /* For a decode bundle, in place of `splits`: the most keys in a split, rounded up to whole tiles.
@@ -277,6 +277,21 @@ ATTNC_API attnc_status attnc_backward_workspace_size(const attnc_module *module,
                                                      const attnc_call *call, size_t *bytes);
 ATTNC_API attnc_status attnc_backward(const attnc_module *module, const attnc_call *call);
 
+/* A fault is bad data that only the device can see: an index outside its tensor, a page outside the
+ * cache, or an impossible length or position. The rows that depend on it become NaN in every
+ * result, the device goes on, and the module remembers the cause. */
+typedef struct attnc_fault {
+  size_t struct_size;
+  const char *cause; /* NULL if there was no fault; lives as long as the module */
+  int32_t sequence;  /* one that it affected, or -1 if it is of the whole batch */
+} attnc_fault;
+
+/* Waits for the stream, and gives one of the faults that the module's launches in the current CUDA
+ * context have met since this was last called. It forgets them all. Not for use during a capture.
+ */
+ATTNC_API attnc_status attnc_take_fault(const attnc_module *module, void *stream,
+                                        attnc_fault *fault);
+
 /* Enqueues the filling of a plan, likewise. Of the call it needs the shapes of q and k, and what
  * the mask reads. The plan then serves any module with the same mask and tiles, for calls with the
  * same lengths and values; a mismatch that the host can see is refused. Refill it after changing
@@ -290,7 +305,7 @@ ATTNC_API attnc_status attnc_plan_fill(const attnc_module *module, const attnc_c
 typedef struct attnc_merge_call {
   size_t struct_size;
   const attnc_tensor *part_outs; /* [parts, m, n, dim] in the bundle's dtype, for any dim */
-  const attnc_tensor *part_lses; /* f32 [parts, m, n]; where one is -inf, its output is ignored */
+  const attnc_tensor *part_lses; /* f32 [parts, m, n]; a part whose LSE is infinite is empty */
   const attnc_tensor *out;       /* [m, n, dim] */
   const attnc_tensor *lse;       /* optional; f32 [m, n] */
   void *stream;

@@ -1,0 +1,233 @@
+#include "lowering/schedule/backward/RowSums.h"
+
+#include "lowering/schedule/backward/ScoreGradients.h"
+#include "lowering/schedule/operands/MmaOperands.h"
+
+#include <numbers>
+
+namespace attnc {
+namespace {
+
+using std::numbers::log2e;
+using tile::Combiner;
+using tile::kMmaRows;
+using tile::kWarpThreads;
+
+/// What the tiles may take of shared memory, which leaves room for the rest on every architecture.
+constexpr int64_t kMostTileBytes = 80 << 10;
+/// A block first looks at the LSE of up to this many tiles at once, since most have nothing to do.
+constexpr int64_t kMostTilesPerBlock = 8;
+
+struct Layout {
+  explicit Layout(const RowSumsWork &work) {
+    const Program &program = work.program;
+    int64_t rowBytes = 0;
+    for (int64_t size : {program.headDim(), program.vHeadDim()})
+      rowBytes += llvm::divideCeilSigned(size, 64) * 64 * program.elementBytes();
+    columns = std::min({kMmaRows, work.plans[0]->outer.block, work.plans[1]->outer.block});
+    holdsInShared = (kMmaRows + columns) * rowBytes <= kMostTileBytes;
+    while (columns * rowBytes > kMostTileBytes)
+      columns /= 2;
+  }
+
+  /// Keys in a tile. That divides the plans' tiles.
+  int64_t columns;
+  bool holdsInShared;
+};
+
+class RowSums {
+public:
+  RowSums(ModuleOp module, const RowSumsWork &work, Formulas &host)
+      : b(module, "backward_row_sums", host), work(work), program(work.program), layout(work),
+        tiles{{attn::Axis::Q, kMmaRows, program.storage().unbounded()}},
+        visitsAll(!learnedReadsOf(program.score).empty()),
+        held{{{b, program, Role::Q, kMmaRows, layout.holdsInShared},
+              {b, program, Role::DOut, kMmaRows, layout.holdsInShared}}},
+        streams{{{b, program, Role::K, 1, layout.columns, held[0].depth.all},
+                 {b, program, Role::V, 1, layout.columns, held[1].depth.all}}},
+        tables(b, program, 1),
+        diagonals(b, program, {1, tile::kWarpgroupWarps, kMmaRows, layout.columns}),
+        logits(b, program, nullptr, Direction::Backward, attn::Axis::Q, tables, diagonals) {}
+
+  Kernel build() {
+    Host count = tiles.count(b.host), share = 1;
+    if (!visitsAll)
+      share = max(min(count / (2 * b.host[Quantity::Multiprocessors]), kMostTilesPerBlock), 1);
+    Host blocks = ceilDiv(count, share);
+    b.kernel.setResidents(2);
+    b.role("compute", 1, tile::kWarpgroupWarps, std::nullopt, [&](const Expr &) {
+      tile::StartNextKernelOp::create(b);
+      // From the last, since later queries tend to see more keys.
+      Expr end = b.arg32(count) - b.blockId() * b.arg32(share),
+           first = max(end - b.arg32(share), 0);
+      Expr isNeeded = visitsAll ? b.boolean(true) : hasHugeRows(first, end);
+      // The next kernel waits only for this one, so one block always waits for those before.
+      b.when(isNeeded | equal(first, 0), {}, [&] { tile::AwaitPreviousKernelOp::create(b); });
+      b.forRange(first, select(isNeeded, end, first), {}, [&](const Expr &number) {
+        item = tiles.locate(b, number);
+        b.when(visitsAll ? item.rows > 0 : b.any(areHuge(item, b.boolean(true))), {},
+               [&] { sumRows(); });
+      });
+    });
+    return b.finish(Kernel::Stage::Attention, blocks, true);
+  }
+
+private:
+  KernelBuilder b;
+  const RowSumsWork &work;
+  const Program &program;
+  Layout layout;
+  HeadTiles tiles;
+  bool visitsAll;
+  std::array<MmaHeld, 2> held;
+  std::array<MmaStream, 2> streams;
+  ScoreTables tables;
+  Diagonals diagonals;
+  Logits logits;
+  HeadTiles::Tile item;
+
+  /// Every warp has all of the tile's rows, so all agree.
+  Expr areHuge(const HeadTiles::Tile &tile, const Expr &isReal) {
+    Expr first = select(isReal, tile.firstRow, tile.sequence.q.length);
+    return Totals::areHuge(
+        Deltas::loadLse(b, {tile.sequence, tile.head, first, ColumnTotals::steps(b, kMmaRows)}));
+  }
+
+  Expr hasHugeRows(const Expr &first, const Expr &end) {
+    Expr found = b.boolean(false);
+    // Finding a packed tile is a search, whose code is not worth repeating.
+    int64_t atOnce = program.isPacked() ? 1 : kMostTilesPerBlock;
+    auto look = [&](const Expr &number) {
+      Expr rows = b.boolean(false);
+      for (int64_t step = 0; step < atOnce; ++step)
+        rows = rows | areHuge(tiles.locate(b, min(number + step, end - 1)), number + step < end);
+      found = found | b.any(rows);
+    };
+    b.forRange(first, end, {&found}, look, atOnce);
+    return found;
+  }
+
+  Rows rows() {
+    Site site{item.sequence, item.head, &work.blockTable};
+    return Rows::of(b, b.i32(0), site, item.firstRow, kMmaRows);
+  }
+
+  /// Whether the item's queries may see any of a tile's keys, and whether any may be hidden.
+  Exprs classesIn(const Plan &plan, const Expr &firstKey, const Expr &isReal) {
+    const Sequence &sequence = item.sequence;
+    Expr row = plan.tableOf(b, sequence.index, item.head) * b.arg32(plan.rows) +
+               plan.outer.firstSlot(b, sequence) + firstKey / plan.outer.block;
+    Expr isVisited = isReal & ~isReal, isPartial = isVisited;
+    b.forRange(item.firstRow / plan.inner.block,
+               ceilDiv(item.firstRow + item.rows, plan.inner.block), {&isVisited, &isPartial},
+               [&](const Expr &column) {
+                 Expr kind = plan.classOf(b, row, column, isReal);
+                 isVisited = isVisited | unequal(kind, 0);
+                 isPartial = isPartial | unequal(kind, int{ATTNC_TILE_FULL});
+               });
+    return {isVisited, isPartial};
+  }
+
+  Exprs classesOf(const Expr &firstKey) {
+    Expr isReal = firstKey < item.sequence.kv.length;
+    if (!program.mask)
+      return {isReal, ~isReal};
+    auto from = [&](size_t which) { return classesIn(*work.plans[which], firstKey, isReal); };
+    auto planned = [&] {
+      if (work.plans[0] == work.plans[1])
+        return from(0);
+      return b.choose(
+          b.arg32(work.takesFirst) > 0, [&] { return from(0); }, [&] { return from(1); });
+    };
+    return b.choose(item.sequence.exceedsBounds(b), [&] { return Exprs{isReal, isReal}; }, planned);
+  }
+
+  /// Visits the tiles of keys that are not empty.
+  void forKeyTiles(KernelBuilder::Carried sums,
+                   function_ref<void(Expr firstKey, Expr isPartial)> visit) {
+    auto visitRun = [&](const Expr &first) {
+      Expr lane = b.warpLanes();
+      Exprs classes = classesOf(first + lane * layout.columns);
+      auto bitsOf = [&](const Expr &x) { return b.reduce(Combiner::Or, select(x, 1 << lane, 0)); };
+      Expr visited = bitsOf(classes[0]), partial = bitsOf(classes[1]);
+      SmallVector<Expr *> carried(sums);
+      carried.push_back(&visited);
+      b.whileLoop(
+          carried, [&] { return unequal(visited, 0); },
+          [&] {
+            Expr bit = emit<math::CountTrailingZerosOp>(visited);
+            visit(first + bit * layout.columns, unequal((partial >> bit) & 1, 0));
+            visited = visited & (visited - 1);
+          });
+    };
+    b.forRange(0, item.sequence.kv.length, sums, visitRun, kWarpThreads * layout.columns);
+  }
+
+  void sumRows() {
+    const Sequence &sequence = item.sequence;
+    Expr kvHead = item.head / b.arg32(groupSize(b.host));
+    b.meetTeam(); // the previous tile of queries is done with shared memory
+    for (const MmaHeld &matrix : held)
+      if (matrix.staged)
+        matrix.staged->copy(0, sequence, item.head, item.firstRow, item.rows);
+    tables.fill(b.i32(0), rows().site);
+    Exprs rowTerms = logits.rowTerms(rows());
+
+    // P as the other passes compute it, but without the correction that is to be found.
+    Deltas::Queries queries{sequence, item.head, item.firstRow, b.rows(kMmaRows)};
+    Expr lse = Deltas::loadLse(b, queries), isEmpty = equal(lse, -HUGE_VAL);
+    Totals totals{{}, select(isEmpty, HUGE_VAL, lse), {}, b.any(Totals::areHuge(lse))};
+    totals.shift = select(totals.isHuge, 0, -totals.base * log2e);
+
+    Expr mass = b.splat(b.f32(0), kMmaRows, 4), weighted = mass;
+    forKeyTiles({&mass, &weighted}, [&](const Expr &firstKey, const Expr &isPartial) {
+      Expr keys = sequence.kv.length - firstKey;
+      b.meetTeam();
+      for (const MmaStream &stream : streams)
+        stream.copy(0, sequence, kvHead, firstKey, keys);
+      Logits::Tile tile{{&b, rows(), firstKey, layout.columns},
+                        rowTerms,
+                        b.i32(0),
+                        logits.flagsOf(isPartial, (keys < layout.columns) | (item.rows < kMmaRows)),
+                        [&] { return rows(); }};
+      logits.prepare(tile);
+      Dropout dropout(program, tile);
+      tile::AwaitCopiesOp::create(b, 0);
+      b.meetTeam();
+      auto multiply = [&](size_t which) {
+        return held[which].multiply(sequence, item.head, item.firstRow + queries.steps,
+                                    tile.rows.isReal, streams[which], 0);
+      };
+      Expr p = ScoreGradients::probabilitiesOf(
+          logits, tile, logits.score(tile, multiply(0)),
+          {{}, totals.isHuge, [&](Expr Totals::*which) { return totals.*which; }});
+      mass = mass + b.reduceRows(Combiner::Add, p, 4);
+      weighted = weighted + b.reduceRows(Combiner::Add,
+                                         select(equal(p, 0), 0, p * dropout.apply(multiply(1))), 4);
+    });
+    tile::AwaitCopiesOp::create(b, 0);
+    store(queries, lse, b.reduceRows(Combiner::Add, mass),
+          b.reduceRows(Combiner::Add, weighted) * Dropout::factor(b, program));
+  }
+
+  void store(const Deltas::Queries &queries, const Expr &lse, Expr mass, const Expr &weighted) {
+    Expr sink = Logits::sink(b, program, nullptr, rows().site, item.head, {});
+    if (!sink.isNull())
+      mass = mass + approximate<math::Exp2Op>(min(sink - lse, 0) * log2e);
+    // If more is missing than rounding explains, LSE covers further keys, as in ring attention, and
+    // the caller's output knows better.
+    Expr excess = approximate<math::Log2Op>(mass);
+    Expr isWhole = (mass > 0) & (abs(excess) <= fma(abs(lse), 0x1p-20, 0x1p-12));
+    work.deltas.storeCorrection(b, queries, select(isWhole, -excess, 0));
+    work.deltas.storeDelta(b, queries, weighted / mass - Deltas::loadDLse(b, queries),
+                           visitsAll ? isWhole : isWhole & Totals::areHuge(lse));
+  }
+};
+
+} // namespace
+
+Kernel buildRowSumsKernel(ModuleOp module, const RowSumsWork &work, Formulas &host) {
+  return RowSums(module, work, host).build();
+}
+
+} // namespace attnc

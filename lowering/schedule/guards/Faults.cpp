@@ -1,0 +1,64 @@
+#include "lowering/schedule/guards/Faults.h"
+
+namespace attnc {
+
+int64_t Faults::causeOf(const std::string &message) const {
+  int64_t index = llvm::find(causes, message) - causes.begin();
+  if (index == std::ssize(causes))
+    causes.push_back(message);
+  return index + 1;
+}
+
+int64_t Faults::ofStarts(attn::Axis axis) const {
+  return causeOf(
+      ("cu_seqlens_" + stringifyAxis(axis) + " must rise from 0 to at most the number of rows")
+          .str());
+}
+
+Expr Faults::ofSequence(KernelBuilder &b, const Sequence &sequence) const {
+  Expr cause = b.i32(0), isReal = sequence.index < b.arg32(b.host[Quantity::Batch]);
+  auto check = [&](const Expr &fails, int64_t which) { cause = select(fails, which, cause); };
+  for (attn::Axis axis : {attn::Axis::Q, attn::Axis::Kv}) {
+    AxisRoles roles = AxisRoles::of(axis);
+    const Extent &extent = sequence.along(axis);
+    auto entry = [&](Role vector, int64_t step) {
+      return loadEntry(b, vector, sequence.index + step, isReal, b.i32(0));
+    };
+    if (program.storage().packs(axis))
+      check(unequal(entry(roles.starts, 0), extent.start) |
+                unequal(entry(roles.starts, 1), extent.start + extent.length),
+            ofStarts(axis));
+    else if (axis == attn::Axis::Kv && program.isPaged())
+      check(unequal(entry(Role::KvLens, 0), extent.length),
+            causeOf("kv_lens must be from 0 to the number of keys that page_table has room for"));
+
+    std::string name = stringifyAxis(axis).str();
+    check(~within(loadPosition(b, roles.offset, sequence.index),
+                  attn::kPositionLimit - extent.length),
+          causeOf(name + "_offset must not be negative, and with the length must stay below 2^30"));
+    check(~within(loadPosition(b, roles.whole, sequence.index), attn::kPositionLimit),
+          causeOf(name + "_whole_len must be from 0 to below 2^30"));
+  }
+  return select(isReal, cause, 0);
+}
+
+void Faults::record(KernelBuilder &b, const Expr &cause, const Expr &sequence) {
+  b.store(cause.i64() << 32 | sequence.i64(), b.i64(0), unequal(cause, cause));
+}
+
+void Faults::poison(KernelBuilder &b, ArrayRef<Role> results, const Sequence &sequence,
+                    const Expr &head, const Expr &row) const {
+  for (Role result : results) {
+    Expr address = rowAddress(b, result, sequence, head, row);
+    if (result == Role::Lse) {
+      b.store(b.f32(std::nan("")), address, b.arg32(b.host[result].given()) > 0);
+      continue;
+    }
+    // All ones are NaN in every float type.
+    int64_t words = columnsOf(program, result) * program.elementBytes() / 8;
+    Expr word = b.lanesFor(words);
+    b.store(b.i64(-1), address + (word * 8).i64(), word < words);
+  }
+}
+
+} // namespace attnc

@@ -1,0 +1,176 @@
+#include "lowering/schedule/guards/Repair.h"
+
+#include "lowering/schedule/work/HeadTiles.h"
+
+namespace attnc {
+namespace {
+
+/// They take a tile's rows in turn, and each looks only at its own.
+constexpr int64_t kWarpsPerTile = 4;
+/// Of cu_seqlens, for one warp.
+constexpr int64_t kEntriesPerWarp = 128;
+
+class Repair {
+public:
+  Repair(KernelBuilder &b, const Program &program, const Faults &faults,
+         ArrayRef<RepairedResults> sides)
+      : b(b), program(program), faults(faults), sides(sides) {}
+
+  Host unitsOf(const RepairedResults &side) const {
+    return tilesOf(side).count(b.host) * warpsPerTile(side);
+  }
+
+  /// One warp's rows of one tile.
+  void repair(const RepairedResults &side, const Expr &unit,
+              function_ref<void(KernelBuilder &, const Sequence &)> onIncomplete) const {
+    Expr warps = b.arg32(warpsPerTile(side));
+    HeadTiles::Tile tile = tilesOf(side).locate(b, unit / warps);
+    const Sequence &sequence = tile.sequence;
+    Expr row = tile.firstRow + unit % warps, end = tile.firstRow + tile.rows;
+    Expr cause = faults.ofSequence(b, sequence), isIncomplete = b.boolean(false);
+    if (program.isPacked() || program.isPaged())
+      isIncomplete = sequence.exceedsBounds(b);
+    // The bounds size the table of block lists, and the copies of quantised matrices.
+    if (program.hasBlockLists() || program.isInt8() || program.isE4m3(Role::Q))
+      cause = Faults::either(cause, select(isIncomplete, b.i32(faults.ofBounds()), 0));
+    tile::AwaitPreviousKernelOp::create(b);
+
+    b.when((row < end) & (sequence.index < b.arg32(b.host[Quantity::Batch])), {}, [&] {
+      Expr isSuspect = unequal(cause, 0) | isIncomplete;
+      if (side.recompute)
+        isSuspect = isSuspect | looksSpoilt(side, tile, row, warps);
+      b.when(isSuspect, {}, [&] {
+        if (onIncomplete)
+          b.when(isIncomplete, {}, [&] { onIncomplete(b, sequence); });
+        Faults::record(b, cause, sequence.index);
+        b.whileLoop(
+            {&row}, [&] { return row < end; },
+            [&] {
+              repairRow(side, {sequence, tile.head, row, isIncomplete}, cause);
+              row = row + warps;
+            });
+      });
+    });
+  }
+
+  /// No tile has the rows before the first sequence, and a table that falls anywhere misleads the
+  /// search for every tile's sequence.
+  void checkStarts(attn::Axis axis, const Expr &unit) const {
+    Role starts = AxisRoles::of(axis).starts;
+    Expr index = unit * kEntriesPerWarp + b.lanes(kEntriesPerWarp);
+    Expr isReal = index < b.arg32(b.host[Quantity::Batch]);
+    Expr falls = b.any(loadEntry(b, starts, index + 1, isReal, b.i32(0)) <
+                       loadEntry(b, starts, index, isReal, b.i32(0)));
+    Expr skipped = loadEntry(b, starts, b.i32(0), equal(unit, 0), b.i32(0));
+    for (const RepairedResults &side : sides) {
+      Role first = side.results.front();
+      Expr rows = min(select(falls, INT32_MAX, axisOf(first) == axis ? skipped : b.i32(0)),
+                      b.arg32(b.host[first].size(2)));
+      b.when(rows > 0, {}, [&] {
+        tile::AwaitPreviousKernelOp::create(b);
+        Faults::record(b, b.i32(faults.ofStarts(axis)), b.i32(-1));
+        Sequence whole{b.i32(0), {b.i32(0)}, {b.i32(0)}};
+        b.forRange(0, b.arg32(b.host[first].size(1)), {}, [&](const Expr &head) {
+          b.forRange(0, rows, {},
+                     [&](const Expr &row) { faults.poison(b, side.results, whole, head, row); });
+        });
+      });
+    }
+  }
+
+private:
+  KernelBuilder &b;
+  const Program &program;
+  const Faults &faults;
+  ArrayRef<RepairedResults> sides;
+
+  HeadTiles tilesOf(const RepairedResults &side) const {
+    return {{axisOf(side.results.front()), side.tileRows, program.storage().unbounded()}};
+  }
+  Host warpsPerTile(const RepairedResults &side) const {
+    return min(b.host[lengthAlong(axisOf(side.results.front()))], kWarpsPerTile);
+  }
+
+  Expr isSpoilt(const RepairedResults &side, const Sequence &sequence, const Expr &head,
+                const Expr &row) const {
+    Expr found = b.boolean(false);
+    for (Role result : side.results)
+      if (result != Role::Lse)
+        found =
+            found | ~RowVector::load(b, program, result, rowAddress(b, result, sequence, head, row))
+                         .isFinite();
+    return found;
+  }
+
+  /// Reads the warp's first row, and perhaps the first element of the others.
+  Expr looksSpoilt(const RepairedResults &side, const HeadTiles::Tile &tile, const Expr &row,
+                   const Expr &warps) const {
+    const Sequence &sequence = tile.sequence;
+    Expr found = b.boolean(false);
+    if (side.spoilsSingleRows) {
+      Expr rows = row + b.lanesFor(side.tileRows / kWarpsPerTile) * warps;
+      Expr firsts =
+          b.load(rowAddress(b, side.results.front(), sequence, tile.head, rows),
+                 rows < tile.firstRow + tile.rows, Expr(0).materialized(b, program.dtype()));
+      found = b.any(isNotFinite(firsts.f32()));
+    }
+    // A split reaches only the rows that see one of its keys.
+    if (program.decodes())
+      found = found | ((sequence.q.length <= kMostDecodeQueries) & (sequence.q.length > warps));
+    return found | isSpoilt(side, sequence, tile.head, row);
+  }
+
+  void repairRow(const RepairedResults &side, const RepairedRow &row, const Expr &cause) const {
+    b.when(
+        unequal(cause, 0), {},
+        [&] { faults.poison(b, side.results, row.sequence, row.head, row.row); },
+        [&] {
+          if (side.recompute)
+            b.when(row.isIncomplete | isSpoilt(side, row.sequence, row.head, row.row), {},
+                   [&] { side.recompute(b, row); });
+        });
+  }
+};
+
+} // namespace
+
+bool needsRepair(const Program &program) {
+  return program.mask || program.score || program.sink || program.hasDropout() ||
+         program.isPacked() || program.isPaged();
+}
+
+Kernel buildRepairKernel(ModuleOp module, StringRef name, const Program &program,
+                         const Faults &faults, ArrayRef<RepairedResults> sides,
+                         function_ref<void(KernelBuilder &, const Sequence &)> onIncomplete,
+                         Formulas &host) {
+  KernelBuilder b(module, name, host);
+  b.kernel.setResidents(2);
+  Repair repair(b, program, faults, sides);
+  Host units = 0;
+  b.role("rows of a tile", kWarpsPerBlock, 1, std::nullopt, [&](const Expr &warp) {
+    tile::StartNextKernelOp::create(b);
+    Expr unit = b.blockId() * kWarpsPerBlock + warp;
+    // Without results along the keys, only the sequence whose keys fall is at fault.
+    for (attn::Axis axis : {attn::Axis::Q, attn::Axis::Kv})
+      if (program.storage().packs(axis) &&
+          (axis == attn::Axis::Q || sides.size() > 1 || program.summary(axis) || program.isInt8()))
+        b.when(unit < b.arg32(host[Quantity::Batch] / kEntriesPerWarp + 1), {},
+               [&] { repair.checkStarts(axis, unit); });
+    for (const RepairedResults &side : sides) {
+      Host count = repair.unitsOf(side);
+      Expr own = unit - b.arg32(units);
+      b.when(within(own, b.arg32(count)), {}, [&] { repair.repair(side, own, onIncomplete); });
+      units = units + count;
+    }
+  });
+
+  Host isNeeded = 1;
+  if (!program.isPacked() && !program.isPaged()) {
+    isNeeded = sides.front().recompute ? host[Quantity::MayHideRows] : 0;
+    for (Role role : {Role::QOffset, Role::KvOffset, Role::QWhole, Role::KvWhole})
+      isNeeded = max(isNeeded, 0 < host[role].address());
+  }
+  return b.finish(Kernel::Stage::Attention, ceilDiv(units * isNeeded, kWarpsPerBlock), true);
+}
+
+} // namespace attnc

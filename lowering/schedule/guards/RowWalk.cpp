@@ -1,0 +1,208 @@
+#include "lowering/schedule/guards/RowWalk.h"
+
+#include "lowering/schedule/operands/Pages.h"
+#include "lowering/schedule/operands/Quantised.h"
+#include "lowering/schedule/program/Dropout.h"
+#include "lowering/schedule/program/Logits.h"
+
+namespace attnc {
+namespace {
+
+using tile::Combiner;
+
+constexpr int64_t kRunColumns = 4;
+
+bool isInE4m3(const Program &program, Role matrix) {
+  return (matrix == Role::K || matrix == Role::V) && program.isE4m3(matrix);
+}
+
+int64_t elementBytes(const Program &program, Role matrix) {
+  return isInE4m3(program, matrix) ? 1 : program.elementBytes();
+}
+
+/// Placed in an f16, the bits of an E4M3 stand for 1/256 of its value.
+Expr widen(const Expr &byte) {
+  ImplicitLocOpBuilder &b = byte.builder();
+  Expr half = ((byte & 0x80) << 8 | (byte & 0x7F) << 7).to(b.getI16Type()).bitcast(b.getF16Type());
+  return select(equal(byte & 0x7F, 0x7F), std::nan(""), half.f32() * 256);
+}
+
+/// A run of columns in f32, from the row at `address`.
+Exprs loadRun(KernelBuilder &b, const Program &program, Role matrix, const Expr &address,
+              const Expr &run, const Expr &isRead) {
+  int64_t bytes = elementBytes(program, matrix), wordBytes = bytes == 1 ? 4 : 8;
+  Expr first = address + (run * (kRunColumns * bytes)).i64(), word;
+  Exprs elements;
+  for (int64_t offset = 0; offset < kRunColumns * bytes; offset += bytes) {
+    if (offset % wordBytes == 0)
+      word = b.load(first + offset, isRead, bytes == 1 ? b.i32(0) : b.i64(0));
+    Expr bits = word >> (offset % wordBytes * 8);
+    elements.push_back(bytes == 1
+                           ? widen(bits)
+                           : bits.to(b.getIntegerType(8 * bytes)).bitcast(program.dtype()).f32());
+  }
+  return elements;
+}
+
+} // namespace
+
+RowVector::RowVector(KernelBuilder &b, const Program &program, Role matrix)
+    : b(b), program(program), matrix(matrix),
+      run(b.lanesFor(columnsOf(program, matrix) / kRunColumns)),
+      elements(kRunColumns, (run * 0).f32()) {}
+
+Expr RowVector::isReal() const { return run < columnsOf(program, matrix) / kRunColumns; }
+
+RowVector RowVector::load(KernelBuilder &b, const Program &program, Role matrix,
+                          const Expr &address) {
+  RowVector row(b, program, matrix);
+  row.elements = loadRun(b, program, matrix, address, row.run, row.isReal());
+  return row;
+}
+
+void RowVector::store(const Expr &address) const {
+  for (auto [index, element] : llvm::enumerate(elements))
+    b.store(element.to(program.dtype()),
+            address + ((run * kRunColumns + index) * program.elementBytes()).i64(), isReal());
+}
+
+void RowVector::scale(const Expr &factor) {
+  for (Expr &element : elements)
+    element = element * factor;
+}
+
+void RowVector::addScaled(const RowVector &other, const Expr &factor) {
+  for (auto [element, added] : llvm::zip(elements, other.elements))
+    element = fma(added, factor, element);
+}
+
+Expr RowVector::isFinite() const {
+  Expr found = isNotFinite(elements[0]);
+  for (const Expr &element : llvm::drop_begin(elements))
+    found = found | isNotFinite(element);
+  return ~b.any(found);
+}
+
+RowWalk::RowWalk(KernelBuilder &b, const Program &program, const Faults &faults, Site site,
+                 const Expr &row)
+    : cause(b.i32(0)), b(b), program(program), faults(faults), site(std::move(site)), row(row) {}
+
+Expr RowWalk::kvHead() const { return site.head / b.arg32(groupSize(b.host)); }
+
+Exprs RowWalk::onPairs(const Run &run, Block *function, const Expr &scores,
+                       function_ref<Exprs(Inliner &)> body) const {
+  const Sequence &sequence = site.sequence;
+  Exprs inputs = {sequence.index, site.head, clampPosition(sequence.q.offset + run.query),
+                  clampPosition(sequence.kv.offset + run.key)};
+  if (!scores.isNull())
+    inputs.push_back(scores);
+  return map(inputs, [&](ArrayRef<Expr> v) {
+    Inliner inliner(b, program, function, site, v);
+    return body(inliner);
+  });
+}
+
+void RowWalk::fail(const Expr &causes, const Expr &condition) {
+  cause = Faults::either(cause, b.reduce(Combiner::Max, select(condition, b.i32(causes), 0)));
+}
+
+void RowWalk::forRuns(KernelBuilder::Carried carried, Expr &stops,
+                      function_ref<void(const Run &)> visit) {
+  const Expr &length = site.columns().length;
+  Expr first = b.i32(0);
+  SmallVector<Expr *> state(carried);
+  state.append({&stops, &cause, &first});
+  auto takeRun = [&] {
+    Expr column = first + b.lanes();
+    Exprs indices = site.ordered(row, column);
+    Run run{first, indices[0], indices[1], column < length};
+    if (program.mask)
+      run.isVisible = run.isVisible & onPairs(run, program.mask, {}, [](Inliner &mask) {
+                        return Exprs{mask.result()};
+                      })[0];
+    if (program.isPaged()) {
+      Expr page = locateKey(b, site.sequence, run.key, run.isVisible).first;
+      fail(faults.causeOf("page_table puts a key that a query sees in a page outside the cache"),
+           run.isVisible & ~isInCache(b, page));
+    }
+    b.when(b.any(run.isVisible) & equal(cause, 0), state, [&] { visit(run); });
+    first = first + tile::kWarpThreads;
+  };
+  b.whileLoop(state, [&] { return (first < length) & ~stops & equal(cause, 0); }, takeRun);
+}
+
+Expr RowWalk::addressOf(Role matrix, const Expr &index, const Expr &isRead) const {
+  if (axisOf(matrix) == attn::Axis::Q)
+    return rowAddress(b, matrix, site.sequence, site.head, index);
+  if (!program.isPaged())
+    return rowAddress(b, matrix, site.sequence, kvHead(), index);
+  HostOperand cache = b.host[matrix];
+  auto [page, inPage] = locateKey(b, site.sequence, index, isRead);
+  return b.arg64(cache.address()) + bytesAlong(b, cache, 0, page) +
+         bytesAlong(b, cache, 1, kvHead()) + bytesAlong(b, cache, 2, inPage);
+}
+
+Expr RowWalk::dot(const Run &run, Role ofQueries, Role ofKeys) const {
+  Expr query = addressOf(ofQueries, run.query, run.isVisible),
+       key = addressOf(ofKeys, run.key, run.isVisible), sum = (b.lanes() * 0).f32();
+  b.forRange(0, columnsOf(program, ofKeys) / kRunColumns, {&sum}, [&](const Expr &index) {
+    auto load = [&](Role matrix, const Expr &address) {
+      return loadRun(b, program, matrix, address, index,
+                     address.tileType() ? run.isVisible : b.boolean(true));
+    };
+    for (auto [x, y] : llvm::zip(load(ofQueries, query), load(ofKeys, key)))
+      sum = fma(x, y, sum);
+  });
+  return sum;
+}
+
+Exprs RowWalk::logits(const Run &run, bool withSlope) {
+  Expr scale = scaleOf(b), products = dot(run, Role::Q, Role::K);
+  for (auto [matrix, head] : {std::pair(Role::Q, site.head), {Role::K, kvHead()}})
+    if (program.isE4m3(matrix))
+      products = products * givenScale(b, program, matrix, site.sequence.index, head, true);
+  Exprs results = {products * scale, scale};
+  if (program.score) {
+    auto function = cast<attn::ScoreOp>(program.score->getParentOp());
+    scale = scale * function.getInputFactor().convertToDouble();
+    Expr factor = Logits::factorOf(b, program);
+    results = onPairs(run, program.score, products * scale, [&](Inliner &score) {
+      return Exprs{score.result() * factor,
+                   withSlope ? score.result(attn::kSlope) * (scale * factor) : scale};
+    });
+  }
+  return {select(run.isVisible, results[0], -HUGE_VAL), results[1]};
+}
+
+Expr RowWalk::dropout(const Run &run) const {
+  if (!program.hasDropout())
+    return b.f32(1);
+  const Sequence &sequence = site.sequence;
+  return select(
+      Dropout::keeps(b, site, sequence.q.offset + run.query, sequence.kv.offset + run.key),
+      Dropout::factor(b, program), 0);
+}
+
+void RowWalk::forColumns(const Run &run, const Expr &count, ArrayRef<Expr> values,
+                         KernelBuilder::Carried carried,
+                         function_ref<void(const Expr &, ArrayRef<Expr>)> visit) const {
+  Expr left = b.reduce(Combiner::Or, select(count, 1 << b.lanes(), 0));
+  SmallVector<Expr *> state(carried);
+  state.push_back(&left);
+  auto takeColumn = [&] {
+    Expr lane = emit<math::CountTrailingZerosOp>(left);
+    auto ofLane = [&](const Expr &value) {
+      Expr bits = select(equal(b.lanes(), lane), value.bitcast(b.getI32Type()), 0);
+      return b.reduce(Combiner::Or, bits).bitcast(b.getF32Type());
+    };
+    visit(run.first + lane, llvm::map_to_vector(values, ofLane));
+    left = left & (left - 1);
+  };
+  b.whileLoop(state, [&] { return unequal(left, 0); }, takeColumn);
+}
+
+RowVector RowWalk::load(Role matrix, const Expr &column) const {
+  return RowVector::load(b, program, matrix, addressOf(matrix, column, b.boolean(true)));
+}
+
+} // namespace attnc

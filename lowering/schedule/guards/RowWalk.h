@@ -1,0 +1,82 @@
+// The slow path's arithmetic: one warp takes one query through its keys, or one key through a
+// head's queries. It uses no tensor cores and no plan, and never reads the row of a hidden pair.
+#ifndef ATTNC_LOWERING_SCHEDULE_GUARDS_ROWWALK_H
+#define ATTNC_LOWERING_SCHEDULE_GUARDS_ROWWALK_H
+
+#include "lowering/schedule/guards/Faults.h"
+
+namespace attnc {
+
+inline Expr isNotFinite(const Expr &x) { return ~(abs(x) < HUGE_VAL); }
+
+/// A row of a matrix in f32, spread over a warp's lanes.
+class RowVector {
+public:
+  /// Zeros, as wide as the matrix.
+  RowVector(KernelBuilder &b, const Program &program, Role matrix);
+  static RowVector load(KernelBuilder &b, const Program &program, Role matrix, const Expr &address);
+  void store(const Expr &address) const;
+
+  void scale(const Expr &factor);
+  void addScaled(const RowVector &other, const Expr &factor);
+  Expr isFinite() const;
+  SmallVector<Expr *> state() { return llvm::to_vector(llvm::make_pointer_range(elements)); }
+
+private:
+  KernelBuilder &b;
+  const Program &program;
+  Role matrix;
+  /// Each lane has runs of four columns.
+  Expr run;
+  Exprs elements;
+
+  Expr isReal() const;
+};
+
+class RowWalk {
+public:
+  /// The site's head is a query head, and `row` counts within the sequence.
+  RowWalk(KernelBuilder &b, const Program &program, const Faults &faults, Site site,
+          const Expr &row);
+
+  /// The row with 32 columns. Both indices count within the sequence.
+  struct Run {
+    Expr first, query, key, isVisible;
+  };
+  /// Visits the runs that have a visible pair, until `stops` holds or `cause` is set.
+  void forRuns(KernelBuilder::Carried carried, Expr &stops, function_ref<void(const Run &)> visit);
+  /// The fault that has ended a walk, or 0.
+  Expr cause;
+
+  /// The dot product of each visible pair's rows.
+  Expr dot(const Run &run, Role ofQueries, Role ofKeys) const;
+  /// Each pair's logit, which is -inf if it is hidden, and with `withSlope` its slope by Q x K.
+  Exprs logits(const Run &run, bool withSlope);
+  /// 0 for a pair that dropout drops, and otherwise 1 / (1 - p).
+  Expr dropout(const Run &run) const;
+  /// Visits the columns that `count` in turn, with their `values` as scalars.
+  void forColumns(const Run &run, const Expr &count, ArrayRef<Expr> values,
+                  KernelBuilder::Carried carried,
+                  function_ref<void(const Expr &column, ArrayRef<Expr>)> visit) const;
+  /// A visible column's row of a matrix.
+  RowVector load(Role matrix, const Expr &column) const;
+
+  Expr kvHead() const;
+
+private:
+  KernelBuilder &b;
+  const Program &program;
+  const Faults &faults;
+  Site site;
+  Expr row;
+
+  Expr addressOf(Role matrix, const Expr &index, const Expr &isRead) const;
+  /// Evaluates one of the program's functions on each pair. `scores` may be null.
+  Exprs onPairs(const Run &run, Block *function, const Expr &scores,
+                function_ref<Exprs(Inliner &)> body) const;
+  void fail(const Expr &causes, const Expr &condition);
+};
+
+} // namespace attnc
+
+#endif

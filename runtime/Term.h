@@ -1,0 +1,81 @@
+// The integer arithmetic of a program's functions as data, which the host evaluates on intervals.
+// The enumerators here are stored in bundles, so new ones go at the end.
+#ifndef ATTNC_RUNTIME_TERM_H
+#define ATTNC_RUNTIME_TERM_H
+
+#include <compare>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace attnc {
+
+/// An index into a list of terms. Each uses only earlier ones.
+using TermId = int32_t;
+
+/// What a function knows of a pair and of its call.
+enum class Variable : uint8_t {
+  Sequence,
+  Head,
+  Query,
+  Key,
+  Batch,
+  Heads,
+  KvHeads,
+  QLen,
+  KvLen,
+  QStart,
+  KvStart,
+  QOffset,
+  KvOffset,
+  Count
+};
+
+/// A bool is 0 or 1, and arithmetic is the language's.
+struct Term {
+  enum class Kind : uint8_t {
+    Range,    // anything from a to b; what comes from device memory or a float is one of these
+    Variable, // Variable a
+    Scalar,   // parameter a
+    Size,     // dimension b of parameter a
+    // The rest combine terms a, b and c.
+    Add,
+    Subtract,
+    Multiply,
+    FloorDivide,
+    Modulo,
+    Min,
+    Max,
+    Abs,
+    Less,
+    Equal,
+    Select,
+    Count
+  };
+  Kind kind = Kind::Range;
+  int64_t a = 0, b = 0, c = 0;
+
+  auto operator<=>(const Term &) const = default;
+};
+
+/// One index of one load.
+struct IndexCheck {
+  /// `counts` holds for the pairs whose result depends on the load.
+  TermId index = 0, counts = 0;
+  int32_t parameter = 0, dimension = 0;
+  bool readsSequence = false, readsHead = false;
+  /// "file:line:column"
+  std::string where;
+};
+
+struct ProgramTerms {
+  /// Empty in a bundle of format 1.
+  std::vector<Term> terms;
+  std::vector<IndexCheck> checks;
+  /// Whether the mask shows a pair and the score keeps it, and the same with the query as the key.
+  TermId isVisible = 0, isDiagonalVisible = 0;
+};
+
+} // namespace attnc
+
+#endif
