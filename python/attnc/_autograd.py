@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from attnc import _contexts
 from attnc._capi import Error
 from attnc._options import Arguments, parameter_of
 from attnc._results import LEARNED
@@ -30,6 +31,7 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def checked(ctx: Any, *douts: Any) -> Any:
+        _contexts.refuse_transformed(douts)
         saved = ctx.saved_tensors
         if not torch.is_grad_enabled():
             return backward(ctx, saved, *douts)

@@ -3,10 +3,8 @@
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from attnc import _autograd, _operators, _prepared, _stacked
-from attnc._capi import Error
+from attnc import _autograd, _contexts, _operators, _prepared, _stacked
 from attnc._options import Arguments, flatten, lacks_seed
 from attnc._plan import Plan
 from attnc._program import Attention
@@ -44,6 +42,7 @@ def call(
     program: Attention | None,
 ) -> Any:
     """`program` is the one with that key, if the caller has it."""
+    _contexts.refuse(q, k, v, arguments)
     needs_operator, needs_gradients = (
         (True, False) if torch.compiler.is_dynamo_compiling() else _needs(q, k, v, arguments)
     )
@@ -69,8 +68,6 @@ def _needs(q: Any, k: Any, v: Any, arguments: Arguments) -> tuple[bool, bool]:
 
     Going through the operator takes twice as long.
     """
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-        _refuse_transforms((q, k, v, *arguments.values()))
     needs_gradients = False
     for value in (q, k, v, *arguments.values()):
         kind = type(value)
@@ -82,15 +79,6 @@ def _needs(q: Any, k: Any, v: Any, arguments: Arguments) -> tuple[bool, bool]:
     if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
         return True, False
     return False, needs_gradients and torch.is_grad_enabled()
-
-
-def _refuse_transforms(values: tuple[Any, ...]) -> None:
-    unpack: Any = forward_ad.unpack_dual
-    for x in values:
-        if isinstance(x, torch.Tensor) and (
-            torch._C._functorch.is_functorch_wrapped_tensor(x) or unpack(x).tangent is not None
-        ):
-            raise Error("attnc supports neither torch.func transforms nor forward-mode derivatives")
 
 
 def autocast(matrix: Any) -> Any:

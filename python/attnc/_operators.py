@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from attnc import _autograd, _stacked
+from attnc import _autograd, _contexts, _stacked
 from attnc._arrays import common_dtype
 from attnc._capi import Error
 from attnc._options import BOUND, Arguments, Options
@@ -89,6 +89,7 @@ def _gradient_names(k: Any, v: Any, learned: tuple[str, ...]) -> list[str]:
 
 def _forward(program: str, q: Any, k: Any, v: Any, *keywords: Any) -> tuple[Any, Any]:
     arguments, learned = _decode(*keywords)
+    _contexts.refuse(q, k, v, arguments)  # an exported graph has no guards
     results = _stacked.run(by_key(_unescaped(program)), (q, k, v), arguments, True, learned, None)
     return results["out"], results["lse"]
 
@@ -143,10 +144,16 @@ def _run(
 
 
 def _forward_with_autograd(program: str, q: Any, k: Any, v: Any, *keywords: Any) -> Any:
-    if _autograd.is_needed((q, k, v, *keywords[0])):
+    tensors = q, k, v, *keywords[0]
+    _contexts.refuse_transformed(tensors)
+    if _autograd.is_needed(tensors):
         return _autograd.attend(_run, program, (q, k, v), _decode(*keywords)[0], None)
     with torch._C._AutoDispatchBelowAutograd():
         return torch.ops.attnc.forward.default(program, q, k, v, *keywords)
+
+
+def _refuse_batches(*_: Any) -> Any:
+    raise Error(_contexts.TRANSFORMS)
 
 
 for _name, _kernel, _fake in (
@@ -155,4 +162,5 @@ for _name, _kernel, _fake in (
 ):
     torch.library.impl(f"attnc::{_name}", ("cpu", "cuda"), _kernel, lib=_library)
     torch.library.register_fake(f"attnc::{_name}", _fake, lib=_library)
+    torch.library.impl(f"attnc::{_name}", "FuncTorchBatched", _refuse_batches, lib=_library)
 torch.library.impl("attnc::forward", "Autograd", _forward_with_autograd, lib=_library)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from attnc import _capi, _simulator
+from attnc import _capi, _contexts, _simulator
 from attnc._arrays import swap
 from attnc._call import POSITIONS, SCALES, Call, Slot, length_class, workspace_size
 from attnc._capi import Error
@@ -188,6 +188,8 @@ def run(
     plan: Plan | None,
 ) -> dict[str, Any]:
     """The results of `Attention._run`."""
+    if len(inputs) > 3:  # a forward pass has been through this
+        _contexts.refuse_transformed((*inputs, *arguments.values()))
     is_deterministic = learned is not None and torch.are_deterministic_algorithms_enabled()
     form: list[Any] = [len(inputs), not with_lse, learned, is_deterministic]
     tensors, numbers = [*inputs], []

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.attention.flex_attention import noop_mask
 
-from attnc import _dispatch, _trace
+from attnc import _contexts, _dispatch, _trace
 from attnc._options import BlockLists
 from attnc._trace import dynamo
 
@@ -58,6 +58,7 @@ def attend(
     options: dict[str, Any],
 ) -> Any:
     """(output, LSE). Dynamo traces this, and adds the operator's last two arguments."""
+    _contexts.refuse(query, key, value, options)
     block_mask: tuple[Any, ...] = (noop_mask if mask_mod is None else mask_mod,)
     if lists is not None:
         partial = lists.partial_counts, lists.partial_indices

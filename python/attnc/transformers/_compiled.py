@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from attnc import _dispatch
+from attnc import _contexts, _dispatch
 from attnc._trace import dynamo
 from attnc.transformers._mask import trace_mask
 
@@ -33,5 +33,6 @@ def attend(
     options: dict[str, Any],
 ) -> Any:
     """`source` lacks only the model's mask, which is `visible`."""
+    _contexts.refuse(qkv[0], qkv[1], qkv[2], options)
     call = source, bindings, options
     return _operator(*qkv, lambda s, b, h, q, kv: s, (visible,), None, call)[0]

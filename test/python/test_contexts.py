@@ -1,0 +1,157 @@
+"""PyTorch's transforms and context_parallel(), in which a call must not give a wrong answer."""
+
+import contextlib
+
+import pytest
+
+import attnc
+
+torch = pytest.importorskip("torch")
+from torch.autograd import forward_ad  # noqa: E402
+from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
+from torch.distributed.tensor.experimental import context_parallel  # noqa: E402
+
+from attnc import distributed, flash, flex  # noqa: E402
+
+PROGRAM = attnc.compile("")
+
+
+def through_transformers():
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("attnc.transformers")
+    attention = transformers.AttentionInterface()["attnc"]
+    make_mask = transformers.AttentionMaskInterface()["attnc"]
+    return lambda x: attention(None, x, x, x, make_mask(1, x.shape[2], x.shape[2]))[0]
+
+
+def with_cache(x):
+    return flash.flash_attn_with_kvcache(x, *torch.zeros(2, *x.shape), x, x, cache_seqlens=0)
+
+
+def in_score(x):
+    constant = torch.ones(x.shape)
+    return flex.flex_attention(
+        constant, constant, constant, lambda s, b, h, q, kv: s + x[b, h, q, kv]
+    )
+
+
+CALLS = {
+    "load": lambda x: PROGRAM(x, x, x),
+    "sdpa": lambda x: attnc.scaled_dot_product_attention(x, x, x),
+    "flex": lambda x: flex.flex_attention(x, x, x),
+    "captured": in_score,
+    "flash": lambda x: flash.flash_attn_func(x, x, x),
+    "cache": with_cache,
+    "sage": lambda x: attnc.sageattn(x.half(), x.half(), x.half()),
+}
+
+
+@pytest.fixture(params=[*CALLS, "transformers"])
+def call(request):
+    torch.compiler.reset()
+    return CALLS.get(request.param) or through_transformers()
+
+
+def sample():
+    return torch.randn(1, 2, 16, 32, generator=torch.Generator().manual_seed(0))
+
+
+def tangent(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x))).tangent
+
+
+TRANSFORMS = {
+    "jvp": lambda f, x: torch.func.jvp(f, (x,), (x,))[1],
+    "dual": tangent,
+    "jacfwd": lambda f, x: torch.func.jacfwd(lambda gain: f(gain * x))(torch.ones(())),
+    "vmap": lambda f, x: torch.vmap(f)(x[None]),
+    "grad": lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),
+}
+REFUSAL = "neither torch.func transforms nor forward-mode"
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_transform_is_refused_eager_and_compiled(call, name):
+    def transformed(x):
+        return TRANSFORMS[name](call, x)
+
+    for function in (transformed, torch.compile(transformed, backend="aot_eager")):
+        with pytest.raises(attnc.Error, match=REFUSAL):
+            function(sample())
+
+
+def test_a_whole_graph_names_the_cause(call):
+    function = torch.compile(TRANSFORMS["jvp"], backend="aot_eager", fullgraph=True)
+    with pytest.raises(Exception, match=REFUSAL):
+        function(call, sample())
+
+
+def test_a_tangent_cannot_enter_a_graph_that_was_compiled_without_one(call):
+    compiled = torch.compile(lambda x: call(2 * x), backend="aot_eager")
+    if call is not CALLS["sage"]:
+        compiled(sample())
+    with pytest.raises(attnc.Error, match=REFUSAL):
+        tangent(compiled, sample())
+
+
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        return x + PROGRAM(x, x, x)
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_an_exported_graph_refuses_a_transform(name):
+    exported = torch.export.export(Layer(), (sample(),)).module()
+    with pytest.raises(attnc.Error, match=REFUSAL):
+        TRANSFORMS[name](exported, sample())
+
+
+def test_the_backward_pass_refuses_a_tangent():
+    x = sample().requires_grad_()
+    out, lse = PROGRAM(x, x, x, return_lse=True)
+    for backward in (
+        lambda dout: torch.autograd.grad(out, x, dout)[0],
+        lambda dout: PROGRAM.backward(x, x, x, out, lse, dout).q,
+    ):
+        with pytest.raises(attnc.Error, match=REFUSAL):
+            tangent(backward, sample())
+
+
+@pytest.fixture
+def sharding(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    mesh = init_device_mesh("cpu", (1,))
+
+    @contextlib.contextmanager
+    def sharding():
+        manager = contextlib.ExitStack()  # PyTorch's does not clean up after an exception
+        manager.enter_context(context_parallel(mesh, buffers=[sample()], buffer_seq_dims=[2]))
+        try:
+            yield
+        finally:
+            manager.close()
+
+    yield sharding
+    torch.distributed.destroy_process_group()
+
+
+def test_context_parallel_is_refused(call, sharding):
+    compiled = torch.compile(call, backend="aot_eager")
+    if call is not CALLS["sage"]:
+        compiled(sample())
+    for function in (call, compiled):
+        with sharding(), pytest.raises(attnc.Error, match=r"context_parallel\(\)"):
+            function(sample())
+
+
+def test_context_parallel_refuses_an_exported_graph_but_not_attnc_distributed(sharding):
+    x = sample()
+    exported, truth = torch.export.export(Layer(), (x,)).module(), PROGRAM(x, x, x)
+    with sharding():
+        torch.testing.assert_close(distributed.attend(PROGRAM, x, x, x), truth)
+        with pytest.raises(attnc.Error, match=r"context_parallel\(\)"):
+            exported(x)
+    assert torch.equal(exported(x), x + truth)
