@@ -176,6 +176,7 @@ def test_a_graph_replays_with_new_lengths(gpu, kind):
 
 
 NEW = {"k": torch.ones(2, 1, 2, 64).half(), "v": torch.ones(2, 1, 2, 64).half()}
+SHORT_ROTARY = dict.fromkeys(("rotary_cos", "rotary_sin"), torch.ones(4, 16))
 PAIR = torch.tensor([0, 1], dtype=torch.int32)
 
 
@@ -187,7 +188,10 @@ PAIR = torch.tensor([0, 1], dtype=torch.int32)
         ({"rotary_cos": torch.ones(8, 16)}, "need k and v"),
         ({**NEW, "cache_seqlens": 0, "rotary_cos": torch.ones(8, 16)}, "go together"),
         ({**NEW, "cache_seqlens": 8}, "cache_seqlens must be from 0 to 7, not 8"),
-        ({**NEW, "cache_seqlens": PAIR * 8}, "position of a new key .* below 8"),
+        ({**NEW, "cache_seqlens": PAIR * 8}, "in the caches, cache_seqlens .* below 8"),
+        ({**NEW, "cache_seqlens": -PAIR}, "cache_seqlens must be from 0"),
+        ({**NEW, "cache_seqlens": PAIR * 4, **SHORT_ROTARY}, "in rotary_cos, .* below 4"),
+        ({**NEW, "cache_seqlens": 4, **SHORT_ROTARY}, "in rotary_cos, .* 0 to 3, not 4"),
         ({**NEW, "cache_seqlens": PAIR, "block_table": -PAIR[:, None]}, "block of a new key"),
         ({**NEW, "cache_seqlens": 0, "v": NEW["v"].float()}, "v must be .* of torch.float16"),
         ({"cache_seqlens": PAIR[:1]}, r"cache_seqlens must have the shape \[2\]"),

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnc import _dispatch, _stacked
+from attnc import _contexts, _dispatch, _stacked
 from attnc._capi import Error
 from attnc._torch import TorchArrays
 from attnc.flash import _cache, _probs
@@ -179,7 +179,7 @@ def flash_attn_with_kvcache(
     for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v)):
         if x is not None or name not in ("k", "v"):
             _check_rank(name, x, 4)
-    batch, q_len, heads, _ = q.shape
+    batch, q_len, heads, dim = q.shape
     if (k is None) != (v is None):
         raise Error("k and v go together")
     if k is not None and cache_seqlens is None:
@@ -196,29 +196,42 @@ def flash_attn_with_kvcache(
 
     table = _cache.table_of(k_cache, batch, cache_batch_idx, block_table)
     room, added = table.shape[1] * k_cache.shape[1], 0 if k is None else k.shape[1]
-    if isinstance(cache_seqlens, Tensor):
-        _cache.check_indices("cache_seqlens", cache_seqlens, 1, batch, q.device)
-        lengths, longest = cache_seqlens, None
+    lengths: Any = room if cache_seqlens is None else cache_seqlens
+    if isinstance(lengths, Tensor):
+        _cache.check_indices("cache_seqlens", lengths, 1, batch, q.device)
+        longest = None
     else:
-        length = room if cache_seqlens is None else cache_seqlens
-        if not 0 <= length <= room - added:
-            raise Error(f"cache_seqlens must be from 0 to {room - added}, not {length}")
-        lengths = torch.full((batch,), length, dtype=torch.int32, device=q.device)
-        longest = length + added
+        if not 0 <= lengths <= room - added:
+            raise Error(f"cache_seqlens must be from 0 to {room - added}, not {lengths}")
+        longest = lengths + added
 
     with torch.no_grad():
         if k is not None and v is not None:
+            _contexts.refuse(q, k, v, {"k_cache": k_cache, "v_cache": v_cache})  # before any write
             _cache.check_new("k", k, k_cache, batch, added)
             _cache.check_new("v", v, v_cache, batch, added)
-            positions = _cache.positions_after(lengths, added)
-            slots = _cache.slots_of(k_cache, table, positions)
+            # Without a mask, every query stands at the first new position.
+            turned = q_len if max(sides) >= 0 else 1
+            most, limit = room - added, "the caches"
             if has_rotary:
-                # Without a mask, every query stands at the first new position.
-                of_q = _cache.positions_after(lengths, q_len if max(sides) >= 0 else 1)
+                spare = _cache.rotary_length(rotary_cos, rotary_sin, dim) - max(added, turned)
+                if spare < most:
+                    most, limit = spare, "rotary_cos"
+            lengths, skipped = _cache.bounded(lengths, most, limit, batch, q.device)
+            positions = _cache.positions_after(lengths, added)
+            if has_rotary:
+                of_q = positions if turned == added else _cache.positions_after(lengths, turned)
                 q = _cache.rotate(q, rotary_cos, rotary_sin, of_q, rotary_interleaved)
                 k = _cache.rotate(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
-            k_cache[slots], v_cache[slots] = k, v
+            if batch > 0 and added > 0:
+                has_table = cache_batch_idx is not None or block_table is not None
+                write = _cache.write_pages if has_table else _cache.write_rows
+                write((k_cache, v_cache), (k, v), table, positions, skipped)
             lengths = lengths + added
+            if skipped is not None:
+                lengths.masked_fill_(skipped, -1)  # for which the kernels give NaN
+        elif longest is not None:
+            lengths = torch.full((batch,), longest, dtype=torch.int32, device=q.device)
 
         pages: dict[str, Any] = {"page_table": table, "kv_lens": lengths, "max_kv_len": longest}
         if longest is not None and cache_batch_idx is block_table is leftpad is None:

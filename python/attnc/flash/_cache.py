@@ -4,16 +4,14 @@ from typing import Any
 
 import torch
 
+from attnc._arrays import INT32_MAX
 from attnc._capi import Error
 
 
-def _can_look_at(x: torch.Tensor) -> bool:
-    return x.device.type == "cpu" and not torch.compiler.is_compiling()
-
-
 def _check_range(indices: torch.Tensor, end: int, what: str) -> None:
-    """On a GPU, PyTorch's indexing checks the upper bound."""
-    if _can_look_at(indices) and ((indices < 0) | (indices >= end)).any():
+    """Only where the host can look. Elsewhere a bad index must be made harmless."""
+    can_look = indices.device.type == "cpu" and not torch.compiler.is_compiling()
+    if can_look and ((indices < 0) | (indices >= end)).any():
         raise Error(f"{what} must be from 0 to below {end}")
 
 
@@ -51,18 +49,23 @@ def positions_after(lengths: torch.Tensor, count: int) -> torch.Tensor:
     return first if count == 1 else first + torch.arange(count, device=lengths.device)
 
 
+def rotary_length(cos: Any, sin: Any, dim: int) -> int:
+    """How many positions the tables have."""
+    if cos is None or sin is None:
+        raise Error("rotary_cos and rotary_sin go together")
+    if cos.ndim != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > dim:
+        raise Error(
+            f"rotary_cos and rotary_sin must both be [positions, at most {dim // 2}],"
+            f" not {list(cos.shape)} and {list(sin.shape)}"
+        )
+    length: int = cos.shape[0]
+    return length
+
+
 def rotate(
     x: torch.Tensor, cos: Any, sin: Any, positions: torch.Tensor, interleaved: bool
 ) -> torch.Tensor:
     """The rotary embedding of [batch, length, heads, dim], computed in fp32."""
-    if cos is None or sin is None:
-        raise Error("rotary_cos and rotary_sin go together")
-    if cos.ndim != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[3]:
-        raise Error(
-            f"rotary_cos and rotary_sin must both be [positions, at most {x.shape[3] // 2}],"
-            f" not {list(cos.shape)} and {list(sin.shape)}"
-        )
-    _check_range(positions, cos.shape[0], "a position in rotary_cos")
     pairs = cos.shape[1]
     cos, sin = cos[positions][:, :, None].float(), sin[positions][:, :, None].float()
     first = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
@@ -83,15 +86,58 @@ def check_new(name: str, new: torch.Tensor, cache: torch.Tensor, batch: int, cou
         )
 
 
-def slots_of(
-    cache: torch.Tensor, table: torch.Tensor, positions: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The page, and the row in it, of each position."""
-    page_size = cache.shape[1]
-    _check_range(positions, table.shape[1] * page_size, "the position of a new key in the cache")
+def bounded(
+    lengths: int | torch.Tensor, most: int, reason: str, batch: int, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Lengths from 0 to `most`, and which sequences had another, if any can have."""
+    if most < 0:
+        raise Error(f"no cache_seqlens leaves room for the new tokens in {reason}")
+    what = f"to leave room for the new tokens in {reason}, cache_seqlens"
+    if not isinstance(lengths, torch.Tensor):
+        if not 0 <= lengths <= most:
+            raise Error(f"{what} must be from 0 to {most}, not {lengths}")
+        return torch.full((batch,), lengths, dtype=torch.int32, device=device), None
+    _check_range(lengths, most + 1, what)
+    clamped = lengths.clamp(0, min(most, INT32_MAX))
+    return clamped, clamped != lengths
+
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def write_rows(
+    caches: Pair, new: Pair, table: torch.Tensor, positions: torch.Tensor, skipped: Any
+) -> None:
+    """Where each sequence has a row of the caches to itself. A skipped one keeps what it holds."""
+    for cache, x in zip(caches, new, strict=True):
+        if skipped is not None:
+            x = torch.where(skipped[:, None, None, None], cache[table, positions], x)  # noqa: PLW2901
+        cache[table, positions] = x
+
+
+def write_pages(
+    caches: Pair, new: Pair, table: torch.Tensor, positions: torch.Tensor, skipped: Any
+) -> None:
+    """Leaves out the skipped sequences, and each token whose page is not in the caches."""
+    count, page_size = caches[0].shape[:2]
+    if count == 0:
+        raise Error("the caches have no block for a new key")
     if table.shape[1] == 1:
-        pages, rows = table, positions
+        pages, rows = table.expand(positions.shape), positions
     else:
         pages, rows = table.gather(1, positions // page_size), positions % page_size
-    _check_range(pages, cache.shape[0], "the block of a new key")
-    return pages, rows
+    _check_range(pages, count, "the block of a new key")
+    clamped = pages.clamp(0, count - 1)
+    is_bad = clamped != pages
+    if skipped is not None:
+        is_bad = is_bad | skipped[:, None]
+
+    # PyTorch's scatter cannot leave an entry out, and putting back what a slot held would race
+    # with a token that goes there. So a bad token repeats the write of a good one, and only if
+    # there is none do all put back what one slot held.
+    is_bad = is_bad.flatten()
+    all_bad, good = is_bad.min(0)
+    token = torch.where(is_bad, good, torch.arange(is_bad.shape[0], device=is_bad.device))
+    slots = clamped.flatten()[token].long(), rows.flatten()[token]
+    for cache, x in zip(caches, new, strict=True):
+        cache[slots] = torch.where(all_bad, cache[slots], x.flatten(0, 1)[token])
