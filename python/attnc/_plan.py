@@ -44,9 +44,13 @@ def fill(module: _capi.Handle, call: _capi.Call, arrays: Arrays) -> tuple[_capi.
 class Plan:
     """A mask's tile classes, kept so that several calls can share them.
 
-    It never changes a result: a call that it does not fit fills it again. That includes a captured
-    tensor changed in place, as far as PyTorch's version counter knows of it.
+    A call fills it again if its mask, shapes or numbers differ, or if PyTorch's version counter
+    shows that a tensor which the mask reads has changed. Other writes, such as by a collective,
+    through DLPack or `.data`, or in a graph's replay, go unnoticed and make results wrong: after
+    one, the caller must make a new plan.
     """
+
+    _may_read_arrays = True
 
     def __init__(self) -> None:
         self._filled: Filled | None = None
@@ -70,6 +74,9 @@ class Plan:
         `inputs` are the arrays that the mask reads. `attached` is a plan that the call has already,
         and is known to fit.
         """
+        if inputs and not self._may_read_arrays:
+            call.plan = None
+            return None
         # Another stream would neither wait for the filling nor keep the memory from being reused.
         stream = call.stream
         state = {name: _state_of(value) for name, value in inputs.items()}
@@ -88,3 +95,12 @@ class Plan:
         self._filled = filled = Filled(*fill(module, call, arrays), state, inputs)
         self.fills += 1
         return filled
+
+
+class ImplicitPlan(Plan):
+    """One that the user did not ask for, and so cannot be expected to renew.
+
+    Nothing reveals every write to a tensor, so it serves only masks of numbers and shapes.
+    """
+
+    _may_read_arrays = False

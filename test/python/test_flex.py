@@ -19,7 +19,6 @@ from torch.nn.attention import flex_attention as pytorch
 
 import attnc
 from attnc import flex
-from attnc.flex import _masks
 
 
 def causal(b, h, q, kv):
@@ -113,23 +112,17 @@ def test_generation_compiles_nothing_after_the_third_token(device, monkeypatch):
     assert not compilations
 
 
-def test_layers_share_a_plan_that_follows_changes(device):
+def test_a_mask_follows_its_tensors_without_making_lists(device):
     place = place_of(device)
-    inputs, offset, window = qkv(place), torch.tensor(0, device=place), 20
-
-    def mask_mod(b, h, q, kv):
-        return window_at(offset, window)(b, h, q, kv)
-
-    mask = flex.create_block_mask(mask_mod, None, None, 40, 40, place, 16)
-    for _ in range(3):
-        flex.flex_attention(*inputs, block_mask=mask)
-    assert _masks.plan_of(mask).fills == 1
+    inputs, offset = qkv(place), torch.tensor(0, device=place)
+    mask = flex.create_block_mask(window_at(offset), None, None, 40, 40, place, 16)
+    flex.flex_attention(*inputs, block_mask=mask)
     assert mask._lists is None
     assert mask.sparsity() < 100
-    for shift, window in ((-50, 20), (3, 20), (3, 0), (3, 50), (3, -9), (3, 4)):  # noqa: B007
+    for shift in (-50, 3, 30):
         offset.fill_(shift)
         out = flex.flex_attention(*inputs, block_mask=mask)
-        assert_close(out, unfused(*inputs, None, mask_mod)[0])
+        assert_close(out, unfused(*inputs, None, window_at(shift))[0])
 
 
 @pytest.mark.parametrize("through", ["optimiser", "data", "numpy"])
@@ -179,8 +172,10 @@ def test_block_masks_have_pytorchs_attributes(device):
             theirs.numel(),
             str(theirs),
         )
-        for mine, other in zip(mask.as_tuple(), theirs.as_tuple(), strict=True):
+        for mine, other in zip(mask.as_tuple()[:-1], theirs.as_tuple()[:-1], strict=True):
             assert torch.equal(mine.cpu(), other.cpu()) if torch.is_tensor(mine) else mine == other
+    pairs = (pytorch.create_mask(x.mask_mod, *sizes[1:6]) for x in (ours, theirs))
+    assert torch.equal(*pairs)
     assert torch.equal(ours[1, :, 2:4].to_dense(), theirs[1, :, 2:4].to_dense())
     assert ours.to("meta").kv_indices.is_meta
 

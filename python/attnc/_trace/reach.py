@@ -37,6 +37,10 @@ class Unknown(Exception):
     pass
 
 
+class Sealed(functools.partial[Any]):
+    """Keywords for a generated function whose globals never change, and so are visited once."""
+
+
 class _Read(NamedTuple):
     scope: int
     key: Any
@@ -123,6 +127,8 @@ class Reach:
             self._visit_tensor(value)
         elif kind is types.BuiltinFunctionType and _is_pure_builtin(value):
             key.append(value)
+        elif isinstance(value, Sealed):
+            self._visit_sealed(value)
         elif kind is tuple or kind is list:
             if len(key) + len(value) > _MOST_ITEMS:
                 raise Unknown
@@ -141,6 +147,12 @@ class Reach:
         self.key += tensor.dtype, tensor.shape, tensor.get_device(), tensor.requires_grad
         if tensor.__dict__:
             self.visit(tensor.__dict__)
+
+    def _visit_sealed(self, sealed: Sealed) -> None:
+        _visit_once(sealed.func)
+        self.key.append(sealed.func)
+        for name, value in sealed.keywords.items():
+            self.visit(value, name)
 
     def _visit_function(self, function: Any, owner: Any) -> None:
         code = function.__code__
@@ -195,9 +207,16 @@ class Reach:
         """For a function that is only called, so that an object can stand for its `__call__`."""
         if type(function) is types.FunctionType:
             self._visit_function(function, None)
+        elif isinstance(function, Sealed):
+            self._visit_sealed(function)
         else:
             call = getattr(function, "__call__", None)  # noqa: B004
             self.visit(call if type(call) is types.MethodType else function)
+
+
+@functools.lru_cache(maxsize=1024)
+def _visit_once(function: Any) -> None:
+    Reach().visit(function)
 
 
 def _is_pure_builtin(function: Any) -> bool:

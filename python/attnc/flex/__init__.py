@@ -16,7 +16,7 @@ from torch.nn.attention.flex_attention import (
 from attnc import _dispatch, _trace
 from attnc._capi import Error
 from attnc._trace import Traced
-from attnc.flex import _masks
+from attnc.flex import _frozen, _masks
 
 __all__ = [
     "AuxOutput",
@@ -123,7 +123,7 @@ def create_block_mask(
     BLOCK_SIZE: int | tuple[int, int] = 128,
     _compile: bool = False,
 ) -> BlockMask:
-    """Computes nothing yet. The calls that are given the result share one plan."""
+    """Fixes the Python values and the tensors that `mask_mod` reads, but not their contents."""
     if not callable(mask_mod):
         raise Error(f"mask_mod must be a function, not {type(mask_mod).__name__}")
     shape = (1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN)
@@ -132,6 +132,14 @@ def create_block_mask(
         raise Error(f"B, H, Q_LEN and KV_LEN cannot be negative, but are {shape}")
     if len(sizes) != 2 or sizes[0] < 1 or sizes[1] < 1:
         raise Error(f"BLOCK_SIZE must be one or two positive integers, not {BLOCK_SIZE}")
+    usual = "cuda" if torch.cuda.is_initialized() else "cpu"  # type: ignore[no-untyped-call, unused-ignore]
+    place = torch.device(usual if device is None else device)
+    if torch.compiler.is_dynamo_compiling():
+        from attnc.flex import _frozen_compiled  # noqa: PLC0415 - it imports Dynamo, which is slow
+
+        mask_mod = _frozen_compiled.freeze(mask_mod, place)
+    else:
+        mask_mod = _frozen.freeze(mask_mod, place)
     return _masks.LazyBlockMask(mask_mod, shape, (sizes[0], sizes[1]), device, device)
 
 

@@ -17,6 +17,7 @@ from attnc._trace import dynamo
 
 
 class _FlexAttention(torch._ops.HigherOrderOperator):  # type: ignore[misc, unused-ignore]
+    @torch.compiler.disable  # type: ignore[misc, untyped-decorator, unused-ignore]
     def __call__(  # type: ignore[override, unused-ignore]
         self,
         query: torch.Tensor,
@@ -26,9 +27,10 @@ class _FlexAttention(torch._ops.HigherOrderOperator):  # type: ignore[misc, unus
         block_mask: tuple[Any, ...],
         scale: Any,
         options: dict[str, Any],
-        score_operands: tuple[Any, ...],
-        mask_operands: tuple[Any, ...],
+        score_operands: tuple[Any, ...] = (),
+        mask_operands: tuple[Any, ...] = (),
     ) -> Any:
+        """After a graph break it gets the functions themselves, and no operands."""
         *lists, mask_graph = block_mask
         source, bind = _trace.trace(
             lambda *positions: mask_graph(*positions, *mask_operands),

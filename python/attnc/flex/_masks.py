@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from attnc._capi import Error
 from attnc._options import BlockLists
-from attnc._plan import Plan
+from attnc._plan import ImplicitPlan, Plan
 
 MaskMod = Callable[..., Any]
 _KEY_LISTS = "kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"
@@ -18,16 +18,28 @@ _plans: weakref.WeakKeyDictionary[BlockMask, Plan] = weakref.WeakKeyDictionary()
 """Kept apart from the masks, which users copy and pickle."""
 
 
-def _version_of(tensor: torch.Tensor | None) -> int | None:
-    return None if tensor is None else tensor._version
-
-
 def _lazy_list(name: str) -> Any:
+    def read(mask: "LazyBlockMask") -> Any:
+        mask._is_exposed = True
+        return mask._listed()[name]
+
     def write(mask: "LazyBlockMask", value: Any) -> None:
         mask._listed()[name] = value
         mask._is_assigned = True
 
-    return property(lambda mask: mask._listed()[name], write)
+    return property(read, write)
+
+
+def _summary(method: Any) -> Any:
+    """A method that reads the lists, but gives its caller no way to write to them."""
+
+    def summarise(mask: "LazyBlockMask", *arguments: Any, **keywords: Any) -> Any:
+        was_exposed = mask._is_exposed
+        result = method(mask, *arguments, **keywords)
+        mask._is_exposed = was_exposed
+        return result
+
+    return summarise
 
 
 class LazyBlockMask(BlockMask):  # type: ignore[misc, unused-ignore]
@@ -49,8 +61,7 @@ class LazyBlockMask(BlockMask):  # type: ignore[misc, unused-ignore]
         self._made_on, self._kept_on = made_on, kept_on
         self._lists: dict[str, Any] | None = None
         self._as_made: list[torch.Tensor] = []
-        self._versions: list[int | None] = []
-        self._is_assigned = False
+        self._is_assigned = self._is_exposed = False
 
     kv_num_blocks, kv_indices = _lazy_list("kv_num_blocks"), _lazy_list("kv_indices")
     q_num_blocks, q_indices = _lazy_list("q_num_blocks"), _lazy_list("q_indices")
@@ -59,6 +70,9 @@ class LazyBlockMask(BlockMask):  # type: ignore[misc, unused-ignore]
     full_q_num_blocks = _lazy_list("full_q_num_blocks")
     full_q_indices = _lazy_list("full_q_indices")
     from_kv_blocks = BlockMask.from_kv_blocks
+    sparsity, to_dense = _summary(BlockMask.sparsity), _summary(BlockMask.to_dense)
+    to_string = _summary(BlockMask.to_string)
+    __str__, __repr__ = _summary(BlockMask.__str__), _summary(BlockMask.__repr__)
 
     @property
     def mask_mod(self) -> MaskMod:  # type: ignore[override, unused-ignore]
@@ -71,7 +85,7 @@ class LazyBlockMask(BlockMask):  # type: ignore[misc, unused-ignore]
     @property
     def shape(self) -> tuple[int, ...]:
         return (
-            *(self.kv_indices.shape if self._lists else self._first_shape)[:-2],
+            *(self._lists["kv_indices"].shape if self._lists else self._first_shape)[:-2],
             *self.seq_lengths,
         )
 
@@ -92,9 +106,8 @@ class LazyBlockMask(BlockMask):  # type: ignore[misc, unused-ignore]
             if torch.compiler.is_dynamo_compiling():
                 self._lists = self._make_lists()
             else:
-                with torch.inference_mode(False):  # so that they have versions
+                with torch.inference_mode(False):  # so that autograd may save them
                     self._lists = self._make_lists()
-                self._versions = [_version_of(x) for x in self._lists.values()]
             self._as_made = [self._lists[name].clone() for name in _KEY_LISTS]
         return self._lists
 
@@ -104,15 +117,15 @@ class LazyBlockMask(BlockMask):  # type: ignore[misc, unused-ignore]
         )
         return {name: getattr(made, name).to(self._kept_on) for name in BlockMask._TENSOR_ATTRS}
 
+    def _may_be_edited(self) -> bool:
+        """Only their contents show a write to the lists, since a collective leaves no version."""
+        return self._is_assigned or self._is_exposed
+
     def _is_edited(self) -> bool:
-        """Or may be: Dynamo cannot see versions."""
-        if self._is_assigned:
-            return True
-        if self._lists is None:
-            return False
-        return bool(torch.compiler.is_dynamo_compiling()) or self._versions != [
-            _version_of(x) for x in self._lists.values()
-        ]
+        """It waits for the device. Under torch.compile it says whether they may be."""
+        if self._is_assigned or not self._is_exposed or torch.compiler.is_dynamo_compiling():
+            return self._may_be_edited()
+        return not all(map(torch.equal, _key_lists(self), self._as_made))
 
     def _in_effect(self) -> list[Any]:
         """The lists of keys. While they are as made, they leave every block to `mask_mod`."""
@@ -132,7 +145,7 @@ def _key_lists(mask: BlockMask) -> list[Any]:
 
 def plan_of(mask: BlockMask) -> Plan:
     plan = _plans.get(mask)
-    return _plans.setdefault(mask, Plan()) if plan is None else plan
+    return _plans.setdefault(mask, ImplicitPlan()) if plan is None else plan
 
 
 def parts_of(mask: BlockMask, q_len: int, kv_len: int) -> tuple[MaskMod, BlockLists | None]:
@@ -146,7 +159,7 @@ def parts_of(mask: BlockMask, q_len: int, kv_len: int) -> tuple[MaskMod, BlockLi
             f"block_mask is for {rows} queries and {columns} keys, but the call has {q_len} and"
             f" {kv_len}; make another, or crop it with block_mask._adjust(q_len, kv_len)"
         )
-    if isinstance(mask, LazyBlockMask) and not mask._is_edited():
+    if isinstance(mask, LazyBlockMask) and not mask._may_be_edited():
         return mask.mask_mod, None
     lists = mask._in_effect() if isinstance(mask, LazyBlockMask) else _key_lists(mask)
     ranked = [_with_rank(x, rank) for x, rank in zip(lists, (3, 4, 3, 4), strict=True)]
