@@ -33,7 +33,7 @@ def refuse_transformed(values: Iterable[Any]) -> None:
 
 
 def refuse_context_parallel() -> None:
-    """That manager shards the sequence, and gathers it again only in the function that it patches."""
+    """That manager shards the sequence, and joins it only in the function that it patches."""
     patched = functional.scaled_dot_product_attention
     if patched is not _SDPA and getattr(patched, "__module__", "").startswith(_CONTEXT_PARALLEL):
         raise Error(

@@ -191,12 +191,52 @@ def test_packed_sequences_do_not_see_each_other(place, by, calls):
         starts = torch.tensor([0, 30, 31, 70, 75, 140], dtype=torch.int32, device=place)
         inputs |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "use_cache": True}
     assert_same(results(ours, inputs), truth)
-    assert calls[0] is calls[1]
-    assert calls[0].fills == 1
+    assert len(calls) == 2
+
+
+def flattened(place, lengths=(30, 1, 39)):
+    rows = [{"input_ids": torch.randint(2, IMAGE, (n,)).tolist()} for n in lengths]
+    batch = transformers.DataCollatorWithFlattening()(rows)
+    return {name: x.to(place) for name, x in batch.items()}
+
+
+@pytest.mark.parametrize("given", ["nothing", "ones", "ones alone", "static cache", "compiled"])
+def test_flattened_documents_do_not_see_each_other(place, given):
+    ours, eager = twins("gemma2", place)
+    inputs = flattened(place)
+    truth = results(eager, inputs | {"use_cache": False})
+    if given.startswith("ones"):
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        inputs["use_cache"] = given == "ones"
+    if given == "compiled":
+        torch.compiler.reset()
+        ours.compile(backend="aot_eager", fullgraph=True)
+    if given == "static cache":
+        with torch.no_grad():
+            found = ours(**inputs, past_key_values=transformers.StaticCache(ours.config, 90))
+        assert_same({"logits": found.logits}, {"logits": truth["logits"]})
+    else:
+        assert_same(results(ours, inputs), truth)
+
+
+def test_padding_within_a_row_starts_no_document(place):
+    """`generate` gives padding the position 0."""
+    inputs = {"input_ids": tokens(place, 12)["input_ids"][:1]}
+    inputs["attention_mask"] = (torch.arange(12, device=place)[None] != 5).long()
+    assert_same(*(generated(model, inputs, 3) for model in twins("llama", place)))
+
+
+def test_a_models_own_keywords_are_known_and_others_refused(place):
+    ours, _ = twins("llama", place)
+    inputs = tokens(place, 8)
+    inputs |= dict.fromkeys(("labels", "shift_labels", "token_type_ids"), inputs["input_ids"])
+    assert ours(**inputs, num_items_in_batch=16, output_hidden_states=True).loss.isfinite()
+    with pytest.raises(attnc.Error, match="refuses temperature_of_attention"):
+        ours(**inputs, temperature_of_attention=2.0)
 
 
 @pytest.mark.parametrize("kind", ["bool", "additive"])
-def test_prepared_masks(place, kind, calls):
+def test_prepared_masks(place, kind):
     ours, eager = twins("llama", place)
     visible = (torch.rand(2, 1, 70, 70, device=place) < 0.3) | torch.eye(70, device=place).bool()
     terms = torch.randn(visible.shape, device=place) * (kind == "additive")
@@ -205,8 +245,6 @@ def test_prepared_masks(place, kind, calls):
     truth = results(eager, inputs)
     inputs["attention_mask"] = visible if kind == "bool" else additive
     assert_same(results(ours, inputs), truth)
-    assert calls[0] is calls[1]
-    assert calls[0].fills == 1
 
 
 def test_a_decoder_made_bidirectional(place):

@@ -67,6 +67,61 @@ def test_a_prepared_mask_may_change_and_is_not_kept():
     assert kept() is None
 
 
+@pytest.mark.parametrize("name", ["attention_mask", "cu_seq_lens", "position_ids", "closure"])
+def test_a_write_that_leaves_no_version(device, name):
+    """It counts in what the layer is given. A mask keeps what it was made from, as on "sdpa"."""
+    place = "cuda" if device.name == "cuda" else "cpu"
+    qkv, at = list(torch.randn(3, 1, 1, 300, 32, device=place)), torch.arange(300, device=place)
+    buffer = None
+    for start in (150, 10):
+        document = at >= start
+        visible = document[:, None] == document
+        contents = {
+            "attention_mask": visible[None, None],
+            "cu_seq_lens": torch.tensor([0, start, 300], device=place),
+            "position_ids": (at - start * document)[None],
+            "closure": document,
+        }[name]
+        if buffer is None:
+            buffer, first = contents.clone(), visible
+            function = {
+                "closure": lambda b, h, q, kv, document=buffer: document[q] == document[kv]
+            }.get(name, lambda b, h, q, kv: q >= 0)
+            mask = make_mask(1, 300, 300, mask_function=function, device=place)
+        torch.from_dlpack(buffer).copy_(contents)
+        if name == "attention_mask":
+            assert_attends(qkv, buffer, visible)
+        elif name == "closure":
+            assert_attends(qkv, mask, first)
+        else:
+            names = [name] if name == "position_ids" else [f"{name}_q", f"{name}_k"]
+            assert_attends(qkv, mask, visible, **dict.fromkeys(names, buffer))
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+@pytest.mark.parametrize(
+    ("positions", "documents"),
+    [
+        ([2, 3, 4, 2, 2, 3], [0, 0, 0, 1, 2, 2]),
+        ([4, 5, 0, 1, 2, 3], [0, 0, 1, 1, 1, 1]),
+        ([4, 5, 5, 9, 7, 8], [0, 0, 0, 0, 0, 0]),
+    ],
+)
+@pytest.mark.parametrize("cached", [0, 4])
+def test_each_lowest_position_starts_a_document(positions, documents, has_mask, cached):
+    keys = 6 + cached
+    qkv = [torch.randn(1, 2, n, 32) for n in (6, keys, keys)]
+    of_keys = torch.tensor([0] * cached + documents)
+    visible = (of_keys[cached:, None] == of_keys).tril(cached)
+    mask = make_mask(1, 6, keys, q_offset=cached) if has_mask else None
+    assert_attends(qkv, mask, visible, is_causal=True, position_ids=torch.tensor([positions]))
+
+
+def test_the_mask_function_refuses_a_keyword_that_it_does_not_know():
+    with pytest.raises(attnc.Error, match="refuses dilation"):
+        make_mask(2, 20, 24, dilation=2)
+
+
 def test_a_mask_keeps_the_offset_that_a_static_cache_advances():
     offset = torch.tensor(4)
     mask = make_mask(2, 20, 24, q_offset=offset)
@@ -134,6 +189,8 @@ STARTS = torch.tensor([0, 20, 40])
         ({"indices": STARTS}, "indices"),
         ({"block_indices": STARTS}, "block_indices"),
         ({"cache": object()}, "cache"),
+        ({"sinks": torch.zeros(2, 2, 20, 1)}, "refuses sinks"),
+        ({"causal": False}, "refuses causal"),
         ({"softcap": math.nan}, "softcap"),
         ({"cu_seq_lens_q": STARTS}, "go together"),
         ({"cu_seq_lens_q": STARTS, "cu_seq_lens_k": STARTS, "is_causal": True}, "as many queries"),

@@ -111,7 +111,7 @@ def write_rows(
     """Where each sequence has a row of the caches to itself. A skipped one keeps what it holds."""
     for cache, x in zip(caches, new, strict=True):
         if skipped is not None:
-            x = torch.where(skipped[:, None, None, None], cache[table, positions], x)  # noqa: PLW2901
+            x = torch.where(skipped[:, None, None, None], cache[table, positions], x)
         cache[table, positions] = x
 
 

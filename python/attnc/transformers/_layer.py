@@ -4,31 +4,12 @@ import math
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from attnc import _dispatch
 from attnc._capi import Error
-from attnc._plan import Plan
-from attnc.transformers import _compiled
+from attnc.transformers import _compiled, _keywords
 from attnc.transformers._mask import MODEL_MASK, Mask, trace_mask
 from attnc.transformers._source import LayerSource
-
-_REFUSED = {
-    "output_attentions": "it never forms the weights",
-    "head_mask": "it does not scale heads",
-    "block_indices": "it does not read a sparse model's chosen blocks",
-    "cache": "it does not read the paged cache of continuous batching",
-}
-_plans_of_prepared_masks: Any = WeakIdKeyDictionary()
-
-
-def _plan_of(mask: Any) -> Plan | None:
-    if mask is None or torch.compiler.is_compiling():
-        return None
-    if isinstance(mask, Mask):
-        return None if mask.visible is None else mask.plan
-    plan: Plan = _plans_of_prepared_masks.setdefault(mask, Plan())
-    return plan
 
 
 def attention(
@@ -47,14 +28,13 @@ def attention(
     s_aux: torch.Tensor | None = None,
     cu_seq_lens_q: torch.Tensor | None = None,
     cu_seq_lens_k: torch.Tensor | None = None,
+    position_ids: torch.Tensor | None = None,
     indices: torch.Tensor | None = None,
     deterministic: bool | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [batch, heads, length, dim], and gives [batch, length, heads, dim] with no weights."""
-    for name, given in others.items():
-        if name in _REFUSED and given is not None and given is not False:
-            raise Error(f'attnc refuses {name}: {_REFUSED[name]}; use attn_implementation="eager"')
+    _keywords.check(others, _keywords.OF_LAYER)
     batch, heads, queries, _ = query.shape
     program, mask = LayerSource((batch, heads, queries, key.shape[2])), attention_mask
     if softcap is not None:
@@ -64,6 +44,7 @@ def attention(
     if position_bias is not None:
         program.score += f" + {program.at_pair('position_bias', position_bias)}"
 
+    is_causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
     if isinstance(mask, Mask) and mask.shape != (batch, 1, queries, key.shape[2]):
         mask = mask.tensor()  # it may yet broadcast
     if isinstance(mask, Mask):
@@ -72,12 +53,13 @@ def attention(
     elif isinstance(mask, torch.Tensor):
         program.add_prepared_mask(mask)
     elif mask is None:
-        is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        program.add_flags(bool(is_causal), sliding_window)
+        program.add_flags(is_causal, sliding_window)
     else:
         raise Error(f"attention_mask must be a tensor, not a {type(mask).__name__}")
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        program.add_sequences(cu_seq_lens_q, cu_seq_lens_k, mask)
+        program.add_sequences(cu_seq_lens_q, cu_seq_lens_k)
+    elif position_ids is not None and not isinstance(attention_mask, torch.Tensor):
+        program.add_documents(position_ids, attention_mask, is_causal)
     if indices is not None:
         program.add_chosen_keys(indices)
     if s_aux is not None:
@@ -103,4 +85,7 @@ def _run(
                 return _compiled.attend(mask.visible, source, qkv, bindings, options)
             mask.traced = trace_mask(mask.visible, mask.device)  # it has left a compiled region
         source, bindings = mask.traced[0] + source, {**mask.traced[1], **bindings}
-    return _dispatch.attend(source, *qkv, plan=_plan_of(mask), bind=bindings, **options)
+    # The caller may refill its tensors unseen, so a plan is shared only if none of them is in it.
+    is_shared = isinstance(mask, Mask) and not program.masks_by_tensor
+    plan = mask.plan if is_shared and not torch.compiler.is_compiling() else None
+    return _dispatch.attend(source, *qkv, plan=plan, bind=bindings, **options)

@@ -12,6 +12,7 @@ from transformers import masking_utils
 from attnc._capi import Error
 from attnc._plan import Plan
 from attnc._trace import trace
+from attnc.transformers import _keywords
 
 MODEL_MASK = "model_mask"
 
@@ -31,9 +32,12 @@ class Mask:
     evaluate: Callable[[], torch.Tensor]
     traced: tuple[str, dict[str, Any]] | None
     """What `trace_mask` gives for `visible`. Under torch.compile the layers see to it."""
-    plan: Plan
-    sequences: tuple[Any, Any, dict[str, torch.Tensor]] | None = field(default=None, init=False)
-    """The cu_seq_lens that a layer last gave, and the bindings made from them."""
+    plan: Plan | None
+    """Only if nobody else can write to the tensors in `traced`."""
+    offsets: tuple[torch.Tensor, torch.Tensor] | None
+    """The positions of the first query and the first key. None if they are 0, or do not matter."""
+    is_unpadded: torch.Tensor | None
+    """A 0-d bool, for one row of several queries that came with a padding mask."""
     _tensor: torch.Tensor | None = field(default=None, init=False)
     ndim = 4
 
@@ -47,6 +51,10 @@ class Mask:
             self._tensor = self.evaluate()
         return self._tensor
 
+    def first_query(self) -> Any:
+        """Its place among the keys."""
+        return 0 if self.offsets is None else self.offsets[0] - self.offsets[1]
+
     def to(self, *arguments: Any, **keywords: Any) -> Any:
         """A model that is spread over devices moves each layer's arguments."""
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **keywords)
@@ -57,7 +65,8 @@ class Mask:
         return replace(
             self,
             device=like.device,
-            plan=Plan(),
+            plan=self.plan and Plan(),
+            offsets=tree_map_only(torch.Tensor, lambda x: x.to(like.device), self.offsets),
             traced=tree_map_only(torch.Tensor, lambda x: x.to(like.device), self.traced),
             evaluate=lambda: self.evaluate().to(like.device),
         )
@@ -102,12 +111,13 @@ def make_mask(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     use_vmap: bool = False,
-    **_: Any,
+    **others: Any,
 ) -> Any:
     """Never waits for the device, so it does not look whether any token is padding."""
+    _keywords.check(others, _keywords.OF_MASK)
     if isinstance(attention_mask, Mask):  # `generate` makes a static cache's mask ahead
         return attention_mask
-    device, padding, offsets = torch.device(device), None, None
+    device, padding, offsets, is_unpadded = torch.device(device), None, None, None
     if attention_mask is not None:
         if attention_mask.ndim != 2:
             raise Error(f"attention_mask must have 2 or 4 dimensions, not {attention_mask.ndim}")
@@ -115,6 +125,8 @@ def make_mask(
         in_call = whole[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
         # A copy, whose strides are the same at each step of a static cache.
         padding = in_call.clone(memory_format=torch.contiguous_format)
+        if batch_size == 1 and q_length > 1:
+            is_unpadded = attention_mask[:, -kv_length:].bool().all()
     sees_all = mask_function is masking_utils.bidirectional_mask_function
     if not sees_all and (isinstance(q_offset, torch.Tensor) or q_offset or kv_offset):
         offsets = _on_device(q_offset, device), _on_device(kv_offset, device)
@@ -126,21 +138,35 @@ def make_mask(
             *sizes, mask_function=visible, dtype=dtype, device=device, use_vmap=use_vmap
         )
 
-    shape, traced = torch.Size((batch_size, 1, q_length, kv_length)), None
+    shape = torch.Size((batch_size, 1, q_length, kv_length))
+    mask = Mask(shape, dtype, device, visible, evaluate, None, None, offsets, is_unpadded)
     if sees_all and padding is None:
-        return Mask(shape, dtype, device, None, evaluate, None, Plan())
-    if not torch.compiler.is_dynamo_compiling():
-        try:
-            source, bindings = trace_mask(visible, device)
-        except Error as error:
-            warnings.warn(f"attnc builds a dense attention mask: {error}", stacklevel=1)
-            return evaluate()
-        if torch.is_inference_mode_enabled():
-            # A plan is shared only if what the mask reads has version counters, which these get.
+        mask.visible = None
+    elif not torch.compiler.is_dynamo_compiling():
+        _trace_now(mask, visible, (padding, *(offsets or ())))
+    return mask
+
+
+def _trace_now(mask: Mask, visible: Callable[..., Any], own: tuple[Any, ...]) -> None:
+    """Copies the tensors that are not the mask's `own`, so that its plan cannot go stale."""
+    try:
+        source, bindings = trace_mask(visible, mask.device)
+    except Error as error:
+        warnings.warn(f"attnc builds a dense attention mask: {error}", stacklevel=1)
+        dense = mask.evaluate() == 0
+        source, bindings = trace_mask(lambda b, h, q, kv: dense[b, 0, q, kv], mask.device)
+        own = (dense,)
+
+    def private(x: torch.Tensor) -> torch.Tensor:
+        if x.is_inference():  # a plan takes only tensors that have version counters
             with torch.inference_mode(False):
-                bindings = tree_map_only(torch.Tensor, torch.clone, bindings)
-        traced = source, bindings
-    return Mask(shape, dtype, device, visible, evaluate, traced, Plan())
+                return x.detach().clone()
+        return x if any(x is mine for mine in own) else x.detach().clone()
+
+    mask.traced = source, tree_map_only(torch.Tensor, private, bindings)
+    # Each replay of a CUDA graph would write to the copies.
+    if mask.device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+        mask.plan = Plan()
 
 
 def trace_mask(visible: Callable[..., Any], device: torch.device) -> tuple[str, dict[str, Any]]:

@@ -19,6 +19,8 @@ class LayerSource:
         self.text, self.score = "", "s"
         self.conditions: list[str] = []
         self.bindings: dict[str, Any] = {}
+        self.masks_by_tensor = False
+        """Whether a condition of the layer's own reads a tensor."""
 
     def capture(self, name: str, tensor: torch.Tensor, sizes: str, dtype: str = "") -> None:
         self.text += f"layer_{name}: {dtype or _TYPES.get(tensor.dtype, 'f32')}[{sizes}]\n"
@@ -42,7 +44,7 @@ class LayerSource:
     def add_prepared_mask(self, mask: torch.Tensor) -> None:
         if mask.dtype != torch.bool and not mask.is_floating_point():
             raise Error(f"a prepared attention_mask must be bool or float, not {mask.dtype}")
-        # Detached, or the plan would keep alive the tensor that it is filed under.
+        self.masks_by_tensor = True
         visible = self.at_pair("attention_mask", mask.detach())
         if mask.dtype == torch.bool:
             self.conditions.append(visible)
@@ -59,7 +61,7 @@ class LayerSource:
         if window is not None:
             self.conditions.append(f"abs({behind}) < {int(window)}")
 
-    def add_sequences(self, starts_q: Any, starts_kv: Any, mask: Any) -> None:
+    def add_sequences(self, starts_q: Any, starts_kv: Any) -> None:
         batch, _, queries, keys = self.shape
         if starts_q is None or starts_kv is None:
             raise Error("cu_seq_lens_q and cu_seq_lens_k go together")
@@ -67,16 +69,38 @@ class LayerSource:
             raise Error(
                 f"cu_seq_lens with a mask needs as many queries as keys, not {queries} and {keys}"
             )
-        known = mask.sequences if isinstance(mask, Mask) else None
-        if known is None or known[0] is not starts_q or known[1] is not starts_kv:
-            of_rows = {"q": _sequence_ids(starts_q, batch, queries)}
-            of_rows["kv"] = _sequence_ids(starts_kv, batch, keys)
-            known = starts_q, starts_kv, of_rows
-            if isinstance(mask, Mask) and not torch.compiler.is_compiling():
-                mask.sequences = known
-        for axis, ids in known[2].items():
-            self.capture(f"{axis}_sequence", ids, f"batch, {axis}_len", "i32")
+        of_queries = _sequence_ids(starts_q, batch, queries)
+        is_same = starts_kv is starts_q and queries == keys
+        self._keep_apart(
+            of_queries, of_queries if is_same else _sequence_ids(starts_kv, batch, keys)
+        )
+
+    def add_documents(self, position_ids: torch.Tensor, mask: Mask | None, is_causal: bool) -> None:
+        """As "flash_attention_2": in one row without padding, each lowest position starts one.
+
+        It does not look whether there are several, since that would wait for the device.
+        """
+        batch, _, queries, keys = self.shape
+        if batch != 1 or queries < 2 or position_ids.shape != (1, queries):
+            return
+        if queries != keys and not is_causal:  # the keys are another text's
+            return
+        is_start = position_ids == position_ids.min()
+        if mask is not None and mask.is_unpadded is not None:
+            is_start = is_start & mask.is_unpadded.to(is_start.device)
+        of_queries = of_keys = is_start.cumsum(1, dtype=torch.int32)
+        if queries != keys:
+            # Keys in the cache go with the first query, and its unused rows with the last.
+            first = keys - queries if mask is None else mask.first_query()
+            nearest = torch.arange(keys, device=of_queries.device) - first
+            of_keys = of_queries[:, nearest.clamp(0, queries - 1)]
+        self._keep_apart(of_queries, of_keys)
+
+    def _keep_apart(self, of_queries: torch.Tensor, of_keys: torch.Tensor) -> None:
+        self.capture("q_sequence", of_queries, "batch, q_len", "i32")
+        self.capture("kv_sequence", of_keys, "batch, kv_len", "i32")
         self.conditions.append("layer_q_sequence[b, q] == layer_kv_sequence[b, kv]")
+        self.masks_by_tensor = True
 
     def add_chosen_keys(self, indices: torch.Tensor) -> None:
         """`indices` is [batch, queries, any]. Those outside the keys choose nothing."""
@@ -87,6 +111,7 @@ class LayerSource:
         chosen = places.new_zeros((*places.shape[:2], keys + 1), dtype=torch.bool)
         chosen = chosen.scatter_(2, places, True)[:, None, :, :keys]
         self.conditions.append(self.at_pair("indices", chosen))
+        self.masks_by_tensor = True
 
     def add_sinks(self, sinks: torch.Tensor) -> None:
         self.capture("s_aux", sinks if sinks.ndim == 1 else sinks.flatten(), "heads")
