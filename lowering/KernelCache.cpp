@@ -39,8 +39,9 @@ std::string assemblerIdentity() {
   fs::file_status status;
   if (fs::status(path, status))
     return "none";
-  return concat(path, " ", status.getSize(), " ",
-                status.getLastModificationTime().time_since_epoch().count());
+  // One that is too old is passed over only if the search found it.
+  return concat(llvm::sys::Process::GetEnv("ATTNC_PTXAS") ? "named " : "", path, " ",
+                status.getSize(), " ", status.getLastModificationTime().time_since_epoch().count());
 }
 
 uint64_t sizeLimit() {

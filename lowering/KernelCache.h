@@ -10,7 +10,8 @@ namespace attnc {
 
 class CacheEntry {
 public:
-  /// `request` holds all that the caller asked for. Throws an Error if the size limit is malformed.
+  /// `request` holds all that the caller asked for. Throws an Error for a malformed size limit or
+  /// ATTNC_PTXAS.
   explicit CacheEntry(std::string_view request);
 
   std::optional<Bundle> find() const;

@@ -34,7 +34,8 @@ private:
 
 /// ATTNC_PTXAS overrides the search; set to nothing, it leaves assembling to the driver.
 std::string findPtxas();
-/// A cubin, or nothing if no ptxas is found or it fails: the CUDA driver can assemble PTX too.
+/// A cubin, or nothing if the search finds no ptxas or too old a one: the CUDA driver can assemble
+/// PTX too.
 std::string assemble(const std::string &ptx, int32_t arch, bool portable);
 
 } // namespace attnc
