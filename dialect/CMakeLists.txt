@@ -11,6 +11,7 @@ attnc_tablegen(attnc_tile_generated tile/TileOps.td
 add_library(attnc_dialect STATIC
   Dialects.cpp
   Expr.cpp
+  ForkGuard.cpp
   attn/AttnOps.cpp
   attn/Dependence.cpp
   parser/EmitExpressions.cpp

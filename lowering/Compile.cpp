@@ -1,5 +1,6 @@
 #include "lowering/Compile.h"
 
+#include "dialect/ForkGuard.h"
 #include "lowering/KernelCache.h"
 #include "lowering/Tuning.h"
 #include "lowering/passes/Passes.h"
@@ -64,14 +65,20 @@ Scheduled buildTuned(MLIRContext &context, const Bundle &bundle, const Variant &
   }
 }
 
+Variant generatePtx(const Bundle &bundle, const Variant &wanted, const Tiles &tuned) {
+  ForkGuard guard;
+  std::unique_ptr<MLIRContext> context = makeContext();
+  Scheduled scheduled = buildTuned(*context, bundle, wanted, tuned);
+  Variant variant = std::move(scheduled.variant);
+  runPasses(*scheduled.kernels, addLoweringPasses);
+  variant.ptx = Backend(*scheduled.kernels, variant.isPortable, bundle.problem.firstArch()).ptx();
+  return variant;
+}
+
 /// Variants share nothing, so each has a thread and a context of its own.
 std::vector<Variant> generateCode(const Bundle &wanted, ArrayRef<Tiles> tuned) {
   auto generate = [&](size_t index) {
-    std::unique_ptr<MLIRContext> context = makeContext();
-    Scheduled scheduled = buildTuned(*context, wanted, wanted.variants[index], tuned[index]);
-    Variant variant = std::move(scheduled.variant);
-    runPasses(*scheduled.kernels, addLoweringPasses);
-    variant.ptx = Backend(*scheduled.kernels, variant.isPortable, wanted.problem.firstArch()).ptx();
+    Variant variant = generatePtx(wanted, wanted.variants[index], tuned[index]);
     variant.cubin = assemble(variant.ptx, variant.arch, variant.isPortable);
     return variant;
   };
@@ -106,12 +113,14 @@ Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, const Variant
 Compiled compile(std::string_view source, const attnc_compile_options &options) {
   require(options.emit >= ATTNC_EMIT_BUNDLE && options.emit <= ATTNC_EMIT_PTX, "emit is ",
           options.emit, ", which is no attnc_emit");
+  std::optional<ForkGuard> guard(std::in_place);
   std::unique_ptr<MLIRContext> context = makeContext();
   Compiled result{readRequest(*context, source, options)};
   Bundle &bundle = result.bundle;
   std::vector<Tiles> tuned = tunedTiles(bundle, options);
 
   if (options.emit == ATTNC_EMIT_BUNDLE) {
+    guard.reset(); // each variant's thread has its own
     std::optional<CacheEntry> entry;
     if (options.use_cache)
       if (std::optional<Bundle> found = entry.emplace(cacheKeyOf(bundle, tuned)).find())

@@ -2,6 +2,7 @@
 
 #include "runtime/Error.h"
 #include "simulator/Bytecode.h"
+#include "simulator/Interruption.h"
 
 namespace attnc::sim {
 
@@ -66,6 +67,7 @@ History &Team::writeTogether(Allocation &allocation, int64_t index) {
 
 ThreadBlock::ThreadBlock(tile::KernelOp kernel, ArrayRef<RoleCode> roles, Grid &grid, int64_t id)
     : grid(grid), id(id) {
+  checkInterrupt();
   size_t actors = 0;
   for (const RoleCode &code : roles) {
     tile::RoleOp role = code.role;
@@ -92,6 +94,7 @@ ThreadBlock::ThreadBlock(tile::KernelOp kernel, ArrayRef<RoleCode> roles, Grid &
 }
 
 static void join(Team &team, Barrier &barrier, int64_t count) {
+  checkInterrupt();
   barrier.arrived += count;
   barrier.arrivals.join(team.clock);
   team.clock.raise(team.actor, team.clock[team.actor] + 1);

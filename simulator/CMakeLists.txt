@@ -3,6 +3,7 @@ add_library(attnc_simulator STATIC
   Bytecode.cpp
   Findings.cpp
   GlobalMemory.cpp
+  Interruption.cpp
   Judge.cpp
   Operands.cpp
   Products.cpp

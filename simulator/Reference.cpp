@@ -2,12 +2,11 @@
 
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
+#include "simulator/Interruption.h"
 #include "simulator/Operands.h"
 
-#include <future>
 #include <mutex>
 #include <numeric>
-#include <thread>
 
 namespace attnc::sim {
 namespace {
@@ -31,16 +30,6 @@ void roundToE4m3(MutableArrayRef<double> weights) {
 }
 
 double &doubleAt(int64_t address) { return *reinterpret_cast<double *>(pointerTo(address)); }
-
-void inParallel(const std::function<void(int64_t part, int64_t parts)> &body) {
-  int64_t parts = std::max(std::thread::hardware_concurrency(), 1U);
-  std::vector<std::future<void>> running;
-  running.reserve(parts);
-  for (int64_t part = 0; part < parts; ++part)
-    running.push_back(std::async(body, part, parts));
-  for (std::future<void> &part : running)
-    part.get();
-}
 
 /// Philox-2x32 on a counter whose low half is the first word.
 uint64_t philox(uint64_t counter, uint32_t key, int rounds) {
@@ -234,6 +223,7 @@ private:
   }
 
   Softmax softmaxOf(const Row &row) const {
+    checkInterrupt();
     int64_t count = std::ssize(row.keys);
     Softmax result{{},
                    {},

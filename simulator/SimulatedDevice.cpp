@@ -1,9 +1,11 @@
 #include "simulator/SimulatedDevice.h"
 
+#include "dialect/ForkGuard.h"
 #include "dialect/parser/Program.h"
 #include "runtime/Architecture.h"
 #include "runtime/Error.h"
 #include "simulator/Bytecode.h"
+#include "simulator/RowFunction.h"
 
 #include <chrono>
 #include <set>
@@ -31,6 +33,9 @@ public:
   const std::vector<Variant> &variants() const override { return rebuilt; }
 
   void launch(const Launch &launch) const override {
+    if (options.on_large_call && launch.followsOnlyPlan &&
+        launch.kernel.stage != Kernel::Stage::Plan)
+      announceIfLarge(launch.call);
     Grid grid{GlobalMemory(launch.call)};
     grid.overlapsPrevious = launch.overlapsPrevious;
     grid.followsOnlyPlan = launch.followsOnlyPlan;
@@ -63,6 +68,22 @@ private:
   std::vector<Variant> rebuilt;
   std::vector<OwningOpRef<ModuleOp>> modules;
   std::vector<std::vector<SimulatedKernel>> kernels;
+
+  void announceIfLarge(const Call &call) const {
+    constexpr double kLarge = 0x1p32;
+    double pairs = 0;
+    for (int64_t b = 0; b < call[Quantity::Batch]; ++b) {
+      Sequence sequence(call, b);
+      pairs += static_cast<double>(sequence.q.length * sequence.kv.length);
+    }
+    int64_t perPair = call[Quantity::Heads] * (bundle->problem.headDim + bundle->problem.vHeadDim);
+    if (pairs * static_cast<double>(perPair) < kLarge)
+      return;
+    const char *message = "this large call runs on the CPU, in a simulator that is made for tests "
+                          "and far slower than a GPU; it may take minutes or hours";
+    if (options.on_large_call(options.user, message))
+      fail(ATTNC_UNSUPPORTED, message);
+  }
 };
 
 class SimulatedDevice : public Device {
@@ -80,6 +101,7 @@ public:
   }
 
   std::unique_ptr<Executable> load(std::shared_ptr<const Bundle> bundle, int32_t served) override {
+    ForkGuard guard;
     return std::make_unique<SimulatedExecutable>(*this, options, std::move(bundle), served,
                                                  rebuild);
   }

@@ -11,7 +11,7 @@ from attnc._merge import merge
 from attnc._options import BlockLists
 from attnc._plan import Plan
 from attnc._program import Attention, compile, load
-from attnc._simulator import IndexWarning
+from attnc._simulator import IndexWarning, SimulatorWarning
 
 __all__ = [
     "Attention",
@@ -22,6 +22,7 @@ __all__ = [
     "Parameter",
     "Plan",
     "Report",
+    "SimulatorWarning",
     "Tiles",
     "check",
     "compile",

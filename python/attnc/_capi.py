@@ -8,6 +8,8 @@ from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_ui
 from pathlib import Path
 from typing import Any
 
+from attnc import _interruption
+
 DTYPES = {"bf16": 1, "f16": 2, "f32": 3, "bool": 4, "i32": 5, "i64": 6, "f64": 7, "e4m3": 8}
 DTYPE_NAMES = {number: name for name, number in DTYPES.items()}
 QUANTIZE = {None: 0, "int8": 1, "fp8": 2}
@@ -127,6 +129,7 @@ class DeviceInfo(Struct):
 
 
 Warn = ctypes.CFUNCTYPE(None, c_void_p, c_char_p)
+OnLargeCall = ctypes.CFUNCTYPE(c_int32, c_void_p, c_char_p)
 
 
 class SimulatorOptions(Struct):
@@ -135,6 +138,7 @@ class SimulatorOptions(Struct):
         seed=c_uint64,
         warn=Warn,
         user=c_void_p,
+        on_large_call=OnLargeCall,
     )
 
 
@@ -167,6 +171,7 @@ def library() -> ctypes.CDLL:
             loaded = ctypes.CDLL(str(path))
             loaded.attnc_last_error.restype = c_char_p
             loaded.attnc_output_bundle.restype = c_void_p
+            loaded.attnc_output_data.restype = c_void_p
             return loaded
     raise Error(f"libattnc_compiler.so is not in {' or '.join(map(str, folders))}; run `make`")
 
@@ -174,7 +179,10 @@ def library() -> ctypes.CDLL:
 def attempt(name: str, *arguments: Any) -> bool:
     """Calls attnc_NAME, passing structs by pointer, and tells whether it succeeded."""
     passed = (ctypes.byref(a) if isinstance(a, Struct) else a for a in arguments)
-    return bool(getattr(library(), f"attnc_{name}")(*passed) == 0)
+    _interruption.allow(library())
+    status = getattr(library(), f"attnc_{name}")(*passed)
+    _interruption.raise_pending()
+    return bool(status == 0)
 
 
 def call(name: str, *arguments: Any) -> None:

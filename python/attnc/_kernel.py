@@ -2,10 +2,11 @@
 
 import ctypes
 import functools
+import hashlib
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from attnc import _capi, _simulator
+from attnc import _capi, _fork, _simulator
 
 
 @dataclass(frozen=True)
@@ -66,19 +67,29 @@ class Variant:
     emit: int = _capi.EMIT_SIMULATOR_BUNDLE
 
 
+_driver = _fork.awaited_lock()
+"""Held while the CUDA driver starts or loads code, for which it takes locks of its own."""
+_GPU_MODULES: dict[tuple[int, bytes], _capi.Handle] = {}
+"""By GPU and the bundle's digest. None is ever unloaded, since a kernel in flight or a captured
+graph may need its code, and neither says when it is done."""
+
+
 @functools.cache
 def cuda_device(index: int) -> tuple[_capi.Handle, int]:
     """The device, and the architecture to compile for."""
-    device, info = _capi.Handle("device", "device_open_cuda", index), _capi.DeviceInfo()
+    with _driver:
+        device, info = _capi.Handle("device", "device_open_cuda", index), _capi.DeviceInfo()
     _capi.call("device_get_info", device, info)
     return device, info.compile_arch
 
 
 class Kernel:
-    def __init__(self, bundle: Any, owner: _capi.Handle) -> None:
+    def __init__(self, bundle: Any, owner: _capi.Handle, data: bytes) -> None:
         self.bundle, self._owner = bundle, owner
+        self._digest = hashlib.sha256(data).digest()
         self.info = _capi.BundleInfo()
         _capi.call("bundle_get_info", bundle, self.info)
+        self.parameters = self._read_parameters()
         self._modules: dict[int | None, _capi.Handle] = {}
 
     @classmethod
@@ -91,15 +102,16 @@ class Kernel:
         options = _capi.CompileOptions(file_name=file_name, use_cache=True, **numbers)
         options.learned, options.learned_count = (ctypes.c_char_p * len(names))(*names), len(names)
         output = _capi.Handle("output", "compile", source, ctypes.c_size_t(len(source)), options)
-        return cls(ctypes.c_void_p(_capi.library().attnc_output_bundle(output)), output)
+        library, size = _capi.library(), ctypes.c_size_t()
+        data = ctypes.string_at(library.attnc_output_data(output, ctypes.byref(size)), size.value)
+        return cls(ctypes.c_void_p(library.attnc_output_bundle(output)), output, data)
 
     @classmethod
     def from_bundle(cls, data: bytes) -> "Kernel":
         bundle = _capi.Handle("bundle", "bundle_load", data, ctypes.c_size_t(len(data)))
-        return cls(bundle, bundle)
+        return cls(bundle, bundle, data)
 
-    @functools.cached_property
-    def parameters(self) -> dict[str, Parameter]:
+    def _read_parameters(self) -> dict[str, Parameter]:
         found = {}
         for index in range(self.info.parameter_count):
             raw = _capi.Parameter()
@@ -122,8 +134,15 @@ class Kernel:
     def module(self, gpu: int | None) -> _capi.Handle:
         """On that GPU, or on the simulator for None."""
         if gpu not in self._modules:
-            device = _simulator.device(self.info.arch) if gpu is None else cuda_device(gpu)[0]
-            self._modules.setdefault(
-                gpu, _capi.Handle("module", "module_load", device, self.bundle)
-            )
+            self._modules.setdefault(gpu, self._load(gpu))
         return self._modules[gpu]
+
+    def _load(self, gpu: int | None) -> _capi.Handle:
+        device = _simulator.device(self.info.arch) if gpu is None else cuda_device(gpu)[0]
+        load = functools.partial(_capi.Handle, "module", "module_load", device, self.bundle)
+        if gpu is None:
+            return load()
+        with _driver:
+            if (key := (gpu, self._digest)) not in _GPU_MODULES:
+                _GPU_MODULES[key] = load()
+            return _GPU_MODULES[key]

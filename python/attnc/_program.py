@@ -5,14 +5,13 @@ import ctypes
 import functools
 import hashlib
 import os
-import threading
 import weakref
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from attnc import _capi, _plan, _simulator
+from attnc import _capi, _fork, _plan, _simulator
 from attnc._arrays import Arrays, NumpyArrays, arrays_for, common_dtype, is_torch
 from attnc._call import Call, Gradients
 from attnc._capi import Error
@@ -43,7 +42,7 @@ class Attention:
         self._source, self._file_name = contents, os.fsencode(file_name)
         self._defaults = defaults
         self._kernels: dict[Variant, Kernel] = {}
-        self._compiling = threading.Lock()
+        self._compiling = _fork.Lock()
         self._bundle = Kernel.from_bundle(contents) if contents.startswith(_BUNDLE_MAGIC) else None
         # Compiling for any problem finds the program's errors and its parameters.
         sample = self._bundle or self._kernel(Variant(_capi.DTYPES["bf16"], 64, 64))

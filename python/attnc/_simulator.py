@@ -4,11 +4,15 @@ import functools
 import threading
 import warnings
 
-from attnc import _capi
+from attnc import _capi, _interruption
 
 
 class IndexWarning(UserWarning):
     """A program indexed outside a tensor for a real pair, and so read 0."""
+
+
+class SimulatorWarning(UserWarning):
+    """A large call is about to run on the simulator, because its arrays are not on a GPU."""
 
 
 class _Messages(threading.local):
@@ -21,13 +25,28 @@ _messages = _Messages()
 _collect = _capi.Warn(lambda _, text: _messages.pending.append(text.decode(errors="replace")))
 
 
+def _announce(_: int, text: bytes) -> bool:
+    """This warning is of no use after the call. As an error, it stops the call."""
+    try:
+        advice = "move the tensors to a GPU, or press Ctrl-C to stop"
+        warnings.warn(f"{text.decode()}; {advice}", SimulatorWarning, stacklevel=2)
+    except BaseException as error:
+        _interruption.defer(error)
+        return True
+    return False
+
+
+_on_large_call = _capi.OnLargeCall(_announce)
+
+
 @functools.cache
 def device(arch: int) -> _capi.Handle:
-    options = _capi.SimulatorOptions(arch=arch, warn=_collect)
+    options = _capi.SimulatorOptions(arch=arch, warn=_collect, on_large_call=_on_large_call)
     return _capi.Handle("device", "device_open_simulator", options)
 
 
 def issue_warnings() -> None:
     pending, _messages.pending = _messages.pending, []
+    _interruption.raise_pending()
     for message in pending:
         warnings.warn(message, IndexWarning, stacklevel=3)

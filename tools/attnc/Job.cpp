@@ -55,12 +55,16 @@ void Job::openDevice() {
                                   arch == 0 && program.isBundle() ? program.info().arch : arch};
   options.seed = settings.seed;
   options.user = &warnings;
-  if (attends) {
-    options.warn = [](void *seen, const char *message) {
-      if (static_cast<std::set<std::string> *>(seen)->insert(message).second)
-        std::cerr << message << '\n';
-    };
-  }
+  static constexpr auto kWarnOnce = [](void *seen, const char *message) {
+    if (static_cast<std::set<std::string> *>(seen)->insert(message).second)
+      std::cerr << message << '\n';
+  };
+  if (attends)
+    options.warn = kWarnOnce;
+  options.on_large_call = [](void *seen, const char *message) {
+    kWarnOnce(seen, concat("warning: ", message).c_str());
+    return 0;
+  };
   check(attnc_device_open_simulator(&options, &opened));
   device.reset(opened);
   isSimulated = true;

@@ -1,6 +1,8 @@
 // attnc/simulator.h
+#include "dialect/ForkGuard.h"
 #include "lowering/Compile.h"
 #include "runtime/Error.h"
+#include "simulator/Interruption.h"
 #include "simulator/Judge.h"
 #include "simulator/SimulatedDevice.h"
 
@@ -22,17 +24,34 @@ attnc_status attnc_device_open_simulator(const attnc_simulator_options *options,
   });
 }
 
+void attnc_set_interrupt_check(int32_t (*shouldStop)(void *), void *user) {
+  sim::setInterruptCheck(shouldStop, user);
+}
+
+namespace {
+/// A bundle's program, as the references take it.
+struct Parsed {
+  Parsed(const Bundle &bundle, bool hasGradients) {
+    ForkGuard guard;
+    context = makeContext();
+    program = parse(*context, bundle);
+    if (hasGradients)
+      differentiate(*program);
+  }
+
+  std::unique_ptr<MLIRContext> context;
+  OwningOpRef<ModuleOp> program;
+};
+} // namespace
+
 static void reference(const attnc_bundle *handle, const attnc_call *call, int32_t kind,
                       Direction direction) {
   require(kind >= ATTNC_REFERENCE_TRUTH && kind <= ATTNC_REFERENCE_QUANTIZED_PLAIN, "kind is ",
           kind, ", which is no attnc_reference_kind");
   const Bundle &bundle = *given(handle, "bundle").contents;
-  std::unique_ptr<MLIRContext> context = makeContext();
-  OwningOpRef<ModuleOp> program = parse(*context, bundle);
-  if (direction == Direction::Backward)
-    differentiate(*program);
-  sim::computeReference(*program, bundle, {bundle, call, Call::Purpose::Reference, direction},
-                        direction, kind);
+  Parsed parsed(bundle, direction == Direction::Backward);
+  sim::computeReference(*parsed.program, bundle,
+                        {bundle, call, Call::Purpose::Reference, direction}, direction, kind);
 }
 
 attnc_status attnc_reference(const attnc_bundle *bundle, const attnc_call *call, int32_t kind) {
@@ -47,15 +66,11 @@ attnc_status attnc_reference_backward(const attnc_bundle *bundle, const attnc_ca
 // NOLINTNEXTLINE(readability-identifier-naming): the C interface names it.
 struct attnc_judge {
   attnc_judge(std::shared_ptr<const Bundle> ofBundle, const attnc_judge_options &options)
-      : bundle(std::move(ofBundle)), program(parse(*context, *bundle)),
-        judge(*program, *bundle, options) {
-    if (bundle->problem.backward)
-      differentiate(*program);
-  }
+      : bundle(std::move(ofBundle)), parsed(*bundle, bundle->problem.backward),
+        judge(*parsed.program, *bundle, options) {}
 
   std::shared_ptr<const Bundle> bundle;
-  std::unique_ptr<MLIRContext> context = makeContext();
-  OwningOpRef<ModuleOp> program;
+  Parsed parsed;
   sim::Judge judge;
   std::string text, json;
 };
@@ -94,8 +109,7 @@ attnc_status attnc_reference_mask(const attnc_bundle *handle, const attnc_call *
                                   const attnc_mask_window *window, uint8_t *visible) {
   return guarded([&] {
     const Bundle &bundle = *given(handle, "bundle").contents;
-    std::unique_ptr<MLIRContext> context = makeContext();
-    sim::evaluateMask(*parse(*context, bundle), bundle, {bundle, call, Call::Purpose::Plan},
+    sim::evaluateMask(*Parsed(bundle, false).program, bundle, {bundle, call, Call::Purpose::Plan},
                       readStruct(window, "window"), &given(visible, "visible"));
   });
 }

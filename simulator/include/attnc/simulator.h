@@ -17,6 +17,9 @@ typedef struct attnc_simulator_options {
    * checked, which is quicker. */
   void (*warn)(void *user, const char *message);
   void *user;
+  /* Called on the launching thread before a pass of 2^32 products or more, which takes the
+   * simulator many seconds. A result other than 0 fails the call with ATTNC_UNSUPPORTED. */
+  int32_t (*on_large_call)(void *user, const char *message);
 } attnc_simulator_options;
 
 /* Its memory is the host's, streams mean nothing, and a launch returns when it is done. A deadlock,
@@ -24,6 +27,11 @@ typedef struct attnc_simulator_options {
  * `options` may be NULL. */
 ATTNC_API attnc_status attnc_device_open_simulator(const attnc_simulator_options *options,
                                                    attnc_device **device);
+
+/* While this thread waits for the simulator, a reference or a judge, it calls `should_stop` about
+ * 20 times a second. A result other than 0 fails that call with ATTNC_DEVICE_ERROR, and leaves its
+ * results unfinished; all handles stay usable. NULL removes the check. */
+ATTNC_API void attnc_set_interrupt_check(int32_t (*should_stop)(void *user), void *user);
 
 typedef enum attnc_reference_kind {
   /* fp64 throughout, except for floats that the program compares or turns into integers. */
