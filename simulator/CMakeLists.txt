@@ -6,6 +6,7 @@ add_library(attnc_simulator STATIC
   Interruption.cpp
   Judge.cpp
   Operands.cpp
+  Outliers.cpp
   Products.cpp
   Reference.cpp
   RowFunction.cpp

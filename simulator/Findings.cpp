@@ -119,7 +119,8 @@ std::string Findings::text() const {
   }
   if (checkedRows < rows)
     text += concat("sample   ", withCommas(checkedRows), " of ", withCommas(rows),
-                   " rows; the others were only searched for NaN and infinity\n");
+                   " rows; the others were searched for ",
+                   searchedOnlyOutliers ? "outliers, NaN and infinity\n" : "gross errors\n");
   for (const std::string &note : notes())
     text += "note     " + note + "\n";
   bool isOwn = isQuantised && !isForeign && llvm::all_of(results, [](const Result &result) {

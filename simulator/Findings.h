@@ -26,6 +26,8 @@ struct Findings {
   std::vector<Result> results;
   bool isQuantised = false, isForeign = false;
   int64_t rows = 0, checkedRows = 0;
+  /// Whether the rows outside the sample were too many to compute them all.
+  bool searchedOnlyOutliers = false;
 
   // Of the inputs.
   double scale = 0;

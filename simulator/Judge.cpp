@@ -2,12 +2,21 @@
 
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
+#include "simulator/Outliers.h"
 #include "simulator/RowFunction.h"
 
 #include <random>
 
 namespace attnc::sim {
 namespace {
+
+/// Budgets in products: for the sample, for the truth of all other rows, and where that is too
+/// much, for the truth of those that stand out.
+constexpr int64_t kSampleProducts = int64_t{1} << 33, kSearchProducts = int64_t{1} << 37,
+                  kOutlierProducts = int64_t{1} << 34;
+constexpr int64_t kFewestRows = 64;
+/// Of rows that fail in one way, no more are needed for a verdict.
+constexpr size_t kMostSuspects = 1024;
 
 double doubleAt(int64_t address) { return loadAs<double>(pointerTo(address)); }
 
@@ -43,6 +52,36 @@ std::vector<RowPlace> sampleOf(const Call &call, int64_t wanted) {
       places.push_back(place);
   });
   return places;
+}
+
+int64_t productsOfRow(const Problem &problem, int64_t keys) {
+  return std::max<int64_t>(keys, 1) * (problem.headDim + problem.vHeadDim);
+}
+
+RowResult resultAt(const Call &call, const RowPlace &place, int64_t width) {
+  auto [b, head, row] = place;
+  RowResult result{std::vector<double>(width)};
+  for (int64_t j = 0; j < width; ++j)
+    result.output[j] = doubleAt(call[Role::Out].at(b, head, row, j));
+  result.lse = call[Role::Lse].given ? doubleAt(call[Role::Lse].at(b, head, row)) : 0;
+  return result;
+}
+
+/// Infinite if any is not finite.
+double magnitudeOf(ArrayRef<double> values) {
+  double largest = 0;
+  for (double x : values)
+    largest = std::max(largest, std::isnan(x) ? HUGE_VAL : std::abs(x));
+  return largest;
+}
+
+/// The largest error of a row's output, and that of its LSE.
+std::array<double, 2> errorsOf(const RowResult &row, const RowResult &truth) {
+  Errors output, lse;
+  for (auto [x, y] : llvm::zip(row.output, truth.output))
+    output.add(x, y);
+  lse.add(row.lse, truth.lse);
+  return {output.largest, lse.largest};
 }
 
 std::vector<Operand *> gradientsOf(Call &call) {
@@ -93,14 +132,25 @@ Judge::Rows Judge::compute(const Call &call, std::vector<RowPlace> places) const
 }
 
 void Judge::expect(const attnc_call *raw) {
-  constexpr int64_t kMostProducts = int64_t{1} << 33, kFewestRows = 64;
   shapes.clear();
   Passes passes(bundle, raw);
   const Call &call = passes.forward;
-  int64_t perRow = std::max<int64_t>(call[Quantity::KvLen], 1) *
-                   (bundle.problem.headDim + bundle.problem.vHeadDim);
-  int64_t wanted = options.rows ? options.rows : std::max(kMostProducts / perRow, kFewestRows);
+  int64_t perRow = productsOfRow(bundle.problem, call[Quantity::KvLen]);
+  int64_t wanted = options.rows ? options.rows : std::max(kSampleProducts / perRow, kFewestRows);
   sample = compute(call, sampleOf(call, passes.backward ? INT64_MAX : wanted));
+
+  others.clear();
+  int64_t products = 0;
+  forEachRow(call, [&](const RowPlace &place, bool) {
+    if (std::ranges::binary_search(sample.places, place))
+      return;
+    others.push_back(place);
+    if (products <= kSearchProducts && place.sequence < call[Quantity::Batch])
+      products += productsOfRow(bundle.problem, Sequence(call, place.sequence).kv.length);
+  });
+  truthOfOthers.clear();
+  if (!others.empty() && products <= kSearchProducts)
+    truthOfOthers = referenceRows(program, bundle, call, truthKind(), others);
 
   gradients.assign(passes.backward ? ATTNC_REFERENCE_PLAIN + 1 : 0, {});
   for (auto [kind, tensors] : llvm::enumerate(gradients)) {
@@ -169,6 +219,83 @@ void Judge::addRows(const Call &call, const Rows &rows) {
            [&](int32_t kind) { return rows.results[kind][i].lse; });
 }
 
+int32_t Judge::truthKind() const {
+  return bundle.problem.quantize && !options.foreign ? ATTNC_REFERENCE_QUANTIZED
+                                                     : ATTNC_REFERENCE_TRUTH;
+}
+
+void Judge::addRowsThatAreNotFinite(const Call &call) {
+  std::vector<RowPlace> suspects, chosen;
+  for (const RowPlace &place : others)
+    if (RowResult row = resultAt(call, place, options.v_head_dim);
+        std::isinf(magnitudeOf(row.output)) || std::isnan(row.lse))
+      suspects.push_back(place);
+  // Where there are too many, they are thinned evenly.
+  size_t stride = suspects.size() / std::max(sample.places.size(), kMostSuspects) + 1;
+  for (size_t i = 0; i < suspects.size(); i += stride)
+    chosen.push_back(suspects[i]);
+  if (!chosen.empty())
+    addRows(call, compute(call, chosen));
+}
+
+void Judge::searchOthers(const Call &call) {
+  if (truthOfOthers.size() == others.size()) {
+    addGrossRows(call, others, truthOfOthers);
+    return;
+  }
+  findings.searchedOnlyOutliers = true;
+  std::vector<RowSummary> summaries;
+  for (const RowPlace &place : others) {
+    RowResult row = resultAt(call, place, options.v_head_dim);
+    summaries.push_back({magnitudeOf(row.output), row.lse});
+  }
+  int64_t affordable = kOutlierProducts / productsOfRow(bundle.problem, call[Quantity::KvLen]);
+  std::vector<RowPlace> places;
+  for (size_t i :
+       findOutliers(summaries, std::clamp<size_t>(affordable, kFewestRows, 4 * kMostSuspects)))
+    if (std::isfinite(summaries[i].magnitude) && !std::isnan(summaries[i].lse))
+      places.push_back(others[i]);
+  addGrossRows(call, places, referenceRows(program, bundle, call, truthKind(), places));
+}
+
+/// The worst of many rows may exceed what a sample allows by chance. So a row counts only if its
+/// error is also far beyond plain attention's in that row, and no small part of the row's values.
+void Judge::addGrossRows(const Call &call, ArrayRef<RowPlace> places, ArrayRef<RowResult> truths) {
+  constexpr double kTimesPlain = 8, kPartOfRow = 1.0 / 16;
+  SmallVector<double, 2> bySample = {resultNamed("output", {}, 2).judged.largestAllowed()};
+  if (call[Role::Lse].given)
+    bySample.push_back(resultNamed("lse", {}, 2).judged.largestAllowed());
+  auto excessOf = [&](size_t i, const std::array<double, 2> &plain) {
+    std::array errors = errorsOf(resultAt(call, places[i], options.v_head_dim), truths[i]);
+    std::array scales = {magnitudeOf(truths[i].output), 1.0};
+    double excess = 0;
+    for (size_t which = 0; which < bySample.size(); ++which) {
+      double allowed =
+          std::max({bySample[which], kTimesPlain * plain[which], kPartOfRow * scales[which]});
+      excess = std::fmax(excess, std::isinf(errors[which]) ? HUGE_VAL : errors[which] / allowed);
+    }
+    return excess;
+  };
+
+  std::vector<std::pair<double, size_t>> suspects;
+  for (size_t i = 0; i < places.size(); ++i)
+    if (double excess = excessOf(i, {}); excess > 1)
+      suspects.emplace_back(excess, i);
+  if (suspects.empty())
+    return;
+  std::ranges::sort(suspects, std::greater());
+  suspects.resize(std::min(suspects.size(), kMostSuspects));
+  std::vector<RowPlace> chosen, gross;
+  for (auto [excess, i] : suspects)
+    chosen.push_back(places[i]);
+  Rows rows = compute(call, chosen);
+  for (auto [suspect, plain] : llvm::zip(suspects, rows.results.back()))
+    if (excessOf(suspect.second, errorsOf(plain, truths[suspect.second])) > 1)
+      gross.push_back(places[suspect.second]);
+  if (!gross.empty())
+    addRows(call, compute(call, gross));
+}
+
 void Judge::addGradients(Call &call) {
   constexpr size_t kMatrices = 3;
   for (auto [which, tensor] : llvm::enumerate(gradientsOf(call))) {
@@ -206,24 +333,8 @@ void Judge::add(const attnc_call *raw) {
   findings.headDim = options.head_dim;
   findings.rows += rowsOf(call[Role::Q]);
   addRows(call, sample);
-
-  // Outside the sample, rows that are not finite are worth a reference of their own.
-  std::vector<RowPlace> suspects;
-  forEachRow(call, [&](const RowPlace &place, bool) {
-    bool isFinite = true;
-    for (int64_t j = 0; j < options.v_head_dim; ++j)
-      isFinite &=
-          std::isfinite(doubleAt(call[Role::Out].at(place.sequence, place.head, place.row, j)));
-    if (!isFinite && !std::ranges::binary_search(sample.places, place))
-      suspects.push_back(place);
-  });
-  // Where there are too many, they are thinned evenly.
-  size_t stride = suspects.size() / std::max<size_t>(sample.places.size(), 1024) + 1;
-  std::vector<RowPlace> chosen;
-  for (size_t i = 0; i < suspects.size(); i += stride)
-    chosen.push_back(suspects[i]);
-  if (!chosen.empty())
-    addRows(call, compute(call, chosen));
+  searchOthers(call);
+  addRowsThatAreNotFinite(call);
   if (passes.backward)
     addGradients(*passes.backward);
 }

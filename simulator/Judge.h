@@ -30,6 +30,9 @@ private:
   const Bundle &bundle;
   attnc_judge_options options;
   Rows sample;
+  /// The rows outside the sample, and their truth if it was affordable.
+  std::vector<RowPlace> others;
+  std::vector<RowResult> truthOfOthers;
   /// dQ, dK, dV and those of the learned parameters, in C order.
   ByKind<std::vector<std::vector<double>>> gradients;
   /// The sizes of all the results that are expected.
@@ -42,6 +45,12 @@ private:
   void record(Findings::Result &result, double value, const Errors::Index &index,
               llvm::function_ref<double(int32_t kind)> reference) const;
   void addRows(const Call &call, const Rows &rows);
+  /// The attnc_reference_kind that the verdict measures against.
+  int32_t truthKind() const;
+  void addRowsThatAreNotFinite(const Call &call);
+  void searchOthers(const Call &call);
+  void addGrossRows(const Call &call, llvm::ArrayRef<RowPlace> places,
+                    llvm::ArrayRef<RowResult> truths);
   void addGradients(Call &call);
 };
 

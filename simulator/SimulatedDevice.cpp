@@ -70,7 +70,7 @@ private:
   std::vector<std::vector<SimulatedKernel>> kernels;
 
   void announceIfLarge(const Call &call) const {
-    constexpr double kLarge = 0x1p32;
+    constexpr double kLarge = 0x1p33;
     double pairs = 0;
     for (int64_t b = 0; b < call[Quantity::Batch]; ++b) {
       Sequence sequence(call, b);

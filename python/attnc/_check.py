@@ -52,7 +52,8 @@ def check(
 ) -> Report:
     """Runs a call where its inputs are, and measures its errors against fp64 on the CPU.
 
-    `against` is another kernel's output, to be judged instead. `rows` is about how many to check.
+    `against` is another kernel's output, to be judged instead. `rows` is about how many to measure;
+    the others are searched for gross errors.
     With `dout` the gradients are checked too, also those of the parameters that `grad` names.
     """
     if not isinstance(attend, Attention):

@@ -193,6 +193,60 @@ def test_sampled_rows():
         assert (report["output"]["worst"]["batch"], report["output"]["worst"]["head"]) == wrong[:2]
 
 
+def worst_row(report):
+    return tuple(report["output"]["worst"][name] for name in ("batch", "head", "row"))
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "fp32"}, {"quantize": "int8"}], ids=str)
+def test_any_wrong_row_is_found_outside_the_sample(options):
+    attend, inputs = example("causal"), qkv(2, 2, 500, 500, 16)
+    out = attend(*inputs, **options)
+    assert attnc.check(attend, *inputs, rows=8, **options)
+    assert attnc.check(attend, *inputs, against=out, rows=8, **options)
+    at = 1, 0, 333
+    for wrong in (100, 0, -out[at], out[1, 1, 333], out[at] + np.eye(16)[5] / 2):
+        changed = out.copy()
+        changed[at] = wrong
+        report = attnc.check(attend, *inputs, against=changed, rows=8, **options)
+        assert not report
+        assert worst_row(report) == at
+
+
+@pytest.mark.parametrize("dim", [1, 8, 64])
+def test_the_search_does_not_fail_plain_attention(dim):
+    attend, inputs = example("causal"), qkv(2, 4, 400, 400, dim, dtype="bf16")
+    keywords = {"dtype": "bf16", "scale": 2.0}
+    plain = attend.reference(*inputs, plain=True, **keywords)[0]
+    assert attnc.check(attend, *inputs, against=plain, rows=4, **keywords)
+
+
+def test_outliers_are_found_where_rows_are_too_many_to_compute():
+    """Each query sees one key, so the output is V. The cost is counted as if it saw them all."""
+    attend = attnc.compile("def mask(b, h, q, kv): return q == kv")
+    q, k, v = qkv(1, 5, 2**13, 2**13, 256)
+    report = attnc.check(attend, q, k, v, against=v, rows=8)
+    assert report
+    assert "searched for outliers" in str(report)
+    at = 0, 3, 5000
+    for wrong in (v[at] * 4, 0):
+        changed = v.copy()
+        changed[at] = wrong
+        report = attnc.check(attend, q, k, v, against=changed, rows=8)
+        assert not report
+        assert worst_row(report) == at
+
+
+def test_the_command_finds_a_wrong_row_outside_the_sample(driver, tmp_path):
+    q, k, v = qkv(1, 2, 500, 100, 16)
+    out = example("full")(q, k, v)
+    out[0, 1, 77] *= -1
+    flags = saved(tmp_path, q=q, k=k, v=v, against=out)
+    text = driver(
+        "check", example_path("full"), "--dtype=fp16", "--rows=8", *flags, status=1
+    ).stdout
+    assert "worst: batch 0, head 1, row 77," in text
+
+
 def test_a_large_problem_is_sampled(gpu, driver):
     flags = ["--shape=1,4,16384,16384,128", "--quantize=fp8", "--json"]
     report = json.loads(driver("check", example_path("causal"), *flags).stdout)

@@ -90,7 +90,7 @@ def test_a_large_call_is_announced_before_it_runs(library):
 
 
 def test_the_command_announces_a_large_call(driver):
-    flags = ["--device=sim", "--shape=1,1,16384,16384,8", "--rows=1", "--bind=window=1"]
+    flags = ["--device=sim", "--shape=1,2,16384,16384,8", "--rows=1", "--bind=window=1"]
     done = driver("check", example_path("sliding_window"), *flags)
     assert done.stderr.count("warning: this large call runs on the CPU") == 1
 

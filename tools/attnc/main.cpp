@@ -157,7 +157,7 @@ int run(int argc, char **argv) {
       ->excludes("--backward", "--grad", "--dout");
   check
       .add_option("--rows", s.checkedRows,
-                  "About how many to check; default: all, or seconds' worth")
+                  "About how many to measure; the rest are searched for gross errors")
       ->check(CLI::Range(int64_t{1}, INT64_MAX, "POSITIVE"));
   CLI::App &bench = addCommand(app, "bench", "Measure the time on the GPU", s);
   addCallOptions(bench, s, false);

@@ -17,8 +17,8 @@ typedef struct attnc_simulator_options {
    * checked, which is quicker. */
   void (*warn)(void *user, const char *message);
   void *user;
-  /* Called on the launching thread before a pass of 2^32 products or more, which takes the
-   * simulator many seconds. A result other than 0 fails the call with ATTNC_UNSUPPORTED. */
+  /* Called on the launching thread before a pass of 2^33 products or more, which takes the
+   * simulator seconds to hours. A result other than 0 fails the call with ATTNC_UNSUPPORTED. */
   int32_t (*on_large_call)(void *user, const char *message);
 } attnc_simulator_options;
 
@@ -60,8 +60,8 @@ typedef struct attnc_judge_options {
   size_t struct_size;
   /* Before padding; the default is the bundle's. */
   int32_t head_dim, v_head_dim;
-  /* About how many rows of the output to check. The default is all, up to some seconds of work.
-   * A call with gradients is checked whole. */
+  /* About how many rows of the output to measure. The default is all, up to some seconds of work.
+   * The others are searched for gross errors. A call with gradients is measured whole. */
   int64_t rows;
   /* The results are another kernel's, which need not quantise as the bundle does. */
   int32_t foreign;
