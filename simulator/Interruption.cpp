@@ -15,7 +15,7 @@ constexpr std::chrono::milliseconds kInterval{50};
 struct Check {
   int32_t (*shouldStop)(void *) = nullptr;
   void *user = nullptr;
-  Clock::time_point next;
+  Clock::duration next{};
 };
 thread_local Check check;
 
@@ -24,12 +24,12 @@ thread_local Check check;
 void setInterruptCheck(int32_t (*shouldStop)(void *), void *user) { check = {shouldStop, user}; }
 
 void checkInterrupt() {
-  if (!check.shouldStop || Clock::now() < check.next)
+  if (!check.shouldStop || Clock::now().time_since_epoch() < check.next)
     return;
   // The callback may call attnc, and must not be entered again.
-  check.next = Clock::time_point::max();
+  check.next = Clock::duration::max();
   bool stops = check.shouldStop(check.user) != 0;
-  check.next = Clock::now() + kInterval;
+  check.next = Clock::now().time_since_epoch() + kInterval;
   if (stops)
     fail(ATTNC_DEVICE_ERROR, "interrupted by the caller");
 }
