@@ -12,10 +12,13 @@ add_library(attnc_dialect STATIC
   Dialects.cpp
   Expr.cpp
   ForkGuard.cpp
+  Map.cpp
   attn/AttnOps.cpp
   attn/Dependence.cpp
   parser/EmitExpressions.cpp
+  parser/EmitLoops.cpp
   parser/EmitStatements.cpp
+  parser/Floats.cpp
   parser/Hooks.cpp
   parser/Lexer.cpp
   parser/Operators.cpp

@@ -64,39 +64,6 @@ Exprs wrap(ImplicitLocOpBuilder &builder, ValueRange values) {
 
 SmallVector<Value> unwrap(ArrayRef<Expr> exprs) { return {exprs.begin(), exprs.end()}; }
 
-Exprs map(ArrayRef<Expr> inputs, function_ref<Exprs(ArrayRef<Expr>)> body) {
-  ImplicitLocOpBuilder &b = inputs.front().builder();
-  auto block = std::make_unique<Block>();
-  SmallVector<Value> tiles;
-  Exprs elements(inputs);
-  tile::RegType domain;
-  for (Expr &input : elements) {
-    tile::RegType type = input.tileType();
-    if (!type)
-      continue;
-    domain = !domain ? type
-                     : domain.with(std::max(domain.getRows(), type.getRows()),
-                                   std::max(domain.getColumns(), type.getColumns()));
-    tiles.push_back(input);
-    input = {b, block->addArgument(type.getElement(), b.getLoc())};
-  }
-  if (!domain)
-    return body(inputs);
-
-  SmallVector<Type> types;
-  {
-    OpBuilder::InsertionGuard guard(b);
-    b.setInsertionPointToEnd(block.get());
-    Exprs results = body(elements);
-    for (const Expr &result : results)
-      types.push_back(domain.with(result.type()));
-    tile::YieldOp::create(b, unwrap(results));
-  }
-  auto op = tile::MapOp::create(b, types, tiles);
-  op.getCode().push_back(block.release());
-  return wrap(b, op.getOutputs());
-}
-
 Expr elementwise(ArrayRef<Expr> inputs,
                  function_ref<Value(ImplicitLocOpBuilder &, ValueRange)> body) {
   const Expr &typed = *llvm::find_if(llvm::reverse(inputs), [](auto &x) { return !x.isNull(); });

@@ -56,7 +56,8 @@ Exprs wrap(ImplicitLocOpBuilder &builder, ValueRange values);
 SmallVector<Value> unwrap(ArrayRef<Expr> exprs);
 
 /// Runs `body` on each element of the tiles among `inputs`. Scalars reach it unchanged, and if all
-/// are scalars so are the results.
+/// are scalars so are the results. An `scf.for` in `body` becomes one loop for the whole tile, so
+/// its bounds must not differ between elements.
 Exprs map(ArrayRef<Expr> inputs, function_ref<Exprs(ArrayRef<Expr>)> body);
 
 /// A `map` with one result, whose literal inputs take the type of the last other input.

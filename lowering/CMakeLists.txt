@@ -11,12 +11,14 @@ add_library(attnc_lowering STATIC
   passes/BoundMask.cpp
   passes/ClassifyLoads.cpp
   passes/Differentiate.cpp
+  passes/DoubleMath.cpp
   passes/Expand.cpp
   passes/Intervals.cpp
   passes/MathLibrary.cpp
   passes/NarrowInts.cpp
   passes/Passes.cpp
   passes/RelaxFloats.cpp
+  passes/Slope.cpp
   planner/MmaSync.cpp
   planner/Planner.cpp
   planner/Search.cpp

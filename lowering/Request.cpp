@@ -11,15 +11,18 @@ namespace {
 int32_t dtypeOf(Type type) {
   if (type.isInteger())
     return type.isInteger(1) ? ATTNC_BOOL : type.isInteger(32) ? ATTNC_I32 : ATTNC_I64;
+  if (type.isF64())
+    return ATTNC_F64;
   return type.isBF16() ? ATTNC_BF16 : type.isF16() ? ATTNC_F16 : ATTNC_F32;
 }
 
 std::vector<Parameter> parametersOf(ModuleOp module) {
   DenseSet<Attribute> readByMask;
   if (auto mask = findOp<attn::MaskOp>(module))
-    for (Operation &op : mask.getOps())
-      op.getAttrDictionary().walk(
+    mask.walk([&](Operation *op) {
+      op->getAttrDictionary().walk(
           [&](FlatSymbolRefAttr name) { readByMask.insert(name.getAttr()); });
+    });
 
   std::vector<Parameter> parameters;
   for (Operation &op : module.getOps()) {
@@ -100,8 +103,8 @@ void markLearned(std::vector<Parameter> &parameters, const attnc_compile_options
         std::ranges::find(parameters, &given(name, "a learned parameter's name"), &Parameter::name);
     if (found == parameters.end())
       fail(ATTNC_INVALID_ARGUMENT, noSuchParameter(parameters, name));
-    require(found->dtype <= ATTNC_F32, "'", name, "' is ", dtypeName(found->dtype),
-            ", and only floats have gradients");
+    require(found->dtype <= ATTNC_F32 || found->dtype == ATTNC_F64, "'", name, "' is ",
+            dtypeName(found->dtype), ", and only floats have gradients");
     found->learned = true;
   }
 }

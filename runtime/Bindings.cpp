@@ -2,6 +2,7 @@
 
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
+#include "runtime/Rounding.h"
 
 #include <bit>
 #include <cmath>
@@ -14,8 +15,12 @@ using Purpose = Call::Purpose;
 
 Operand number(const Parameter &parameter, double value) {
   const char *name = parameter.name.c_str();
-  if (parameter.dtype == ATTNC_F32)
+  if (parameter.dtype == ATTNC_F64)
+    return {name, true, ATTNC_F64, std::bit_cast<int64_t>(value)};
+  if (parameter.dtype == ATTNC_F32) {
+    requireOrdinaryRounding(name, ATTNC_F32, {&value, 1});
     return {name, true, ATTNC_F32, std::bit_cast<int32_t>(static_cast<float>(value))};
+  }
   if (parameter.dtype == ATTNC_BOOL)
     require(value == 0 || value == 1, "'", name, "' is a bool, and cannot be ", value);
   require(value >= INT32_MIN && value <= INT32_MAX && value == std::floor(value), "'", name,

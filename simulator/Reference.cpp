@@ -1,5 +1,6 @@
 #include "simulator/Reference.h"
 
+#include "dialect/attn/Dependence.h"
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
 #include "simulator/Interruption.h"
@@ -60,39 +61,66 @@ std::vector<double> dropoutOf(const Call &call, const Row &row) {
   return factors;
 }
 
-/// A score or a sink. Its values are its results, then the indices of each learned read.
+/// A score or a sink, with the slopes by its learned reads.
 struct Logit {
   Logit(Block &body, const Bundle &bundle, const Call &call, bool plain) {
-    SmallVector<Value> roots(body.back().getOperands());
-    for (Operation &op : body) {
-      if (std::optional<uint64_t> slope = attn::slopeOf(&op)) {
-        auto parameter = std::ranges::find(bundle.parameters, attn::parameterOf(&op).getValue(),
+    ValueRange results = body.back().getOperands();
+    bool isScore = body.getNumArguments() > attn::kScore;
+    function = std::make_unique<RowFunction>(
+        body, results.take_front(isScore ? attn::kSlope + 1 : 1), bundle, call, plain);
+    // Reads outside loops share one evaluation. One in a loop is evaluated for each step.
+    SmallVector<Operation *> outsideLoops;
+    auto addGroup = [&](ArrayRef<Operation *> ops) {
+      SmallVector<Value> roots;
+      std::vector<Read> reads;
+      for (Operation *op : ops) {
+        auto parameter = std::ranges::find(bundle.parameters, attn::parameterOf(op).getValue(),
                                            &Parameter::name);
-        reads.push_back({&call.gradients[parameter - bundle.parameters.begin()], *slope,
-                         roots.size(), op.getNumOperands()});
-        llvm::append_range(roots, op.getOperands());
+        reads.push_back({&call.gradients[parameter - bundle.parameters.begin()], roots.size(),
+                         op->getNumOperands()});
+        roots.push_back(results[attn::slopeOf(op).value_or(0)]);
+        llvm::append_range(roots, op->getOperands());
       }
+      groups.push_back({reads, RowFunction(body, roots, bundle, call, plain)});
+    };
+    for (Operation &op : body) {
+      if (!attn::slopeOf(&op))
+        continue;
+      if (llvm::any_of(attn::sliceOfTerm(&op), llvm::IsaPred<attn::StepOp>))
+        addGroup(&op);
+      else
+        outsideLoops.push_back(&op);
     }
-    function = std::make_unique<RowFunction>(body, roots, bundle, call, plain);
+    if (!outsideLoops.empty())
+      addGroup(outsideLoops);
   }
 
   /// `gradients` are those of the logits.
-  void addGradients(const std::vector<Array> &values, ArrayRef<double> gradients) const {
-    for (const Read &read : reads) {
-      SmallVector<const Array *> indices(
-          llvm::make_pointer_range(ArrayRef(values).slice(read.firstIndex, read.rank)));
-      for (int64_t i = 0; i < std::ssize(gradients); ++i)
-        if (int64_t address = elementAddress(*read.gradient, indices, i);
-            address && gradients[i] != 0)
-          doubleAt(address) += gradients[i] * real(values[read.slope].at(0, i));
+  void addGradients(const Row &row, const Array &scores, ArrayRef<double> gradients) const {
+    for (const Group &group : groups) {
+      group.function.forEachStep(row, scores, [&](const std::vector<Array> &values) {
+        for (const Read &read : group.reads) {
+          SmallVector<const Array *> indices(
+              llvm::make_pointer_range(ArrayRef(values).slice(read.slope + 1, read.rank)));
+          for (int64_t i = 0; i < std::ssize(gradients); ++i)
+            if (int64_t address = elementAddress(*read.gradient, indices, i);
+                address && gradients[i] != 0)
+              doubleAt(address) += gradients[i] * real(values[read.slope].at(0, i));
+        }
+      });
     }
   }
 
   struct Read {
     const Operand *gradient;
-    size_t slope, firstIndex, rank;
+    /// Among its group's values, where its indices follow.
+    size_t slope, rank;
   };
-  std::vector<Read> reads;
+  struct Group {
+    std::vector<Read> reads;
+    RowFunction function;
+  };
+  std::vector<Group> groups;
   std::unique_ptr<RowFunction> function;
 };
 
@@ -183,6 +211,8 @@ private:
     /// The probabilities as the product with V takes them.
     std::vector<double> weights;
     double sinkProbability = 0, lse = 0, largestScore = 0;
+    /// What the score function is given.
+    Array scores;
   };
 
   static void update(const Operand &tensor, function_ref<double(double)> change) {
@@ -237,7 +267,7 @@ private:
       return cellOf(roundOrKeep(all[i] * call.scale));
     });
     if (score && count > 0)
-      logits = (result.ofScore = (*score->function)(row, logits))[attn::kLogit];
+      logits = (result.ofScore = (*score->function)(row, result.scores = logits))[attn::kLogit];
     double extra =
         sink ? real((result.ofSink = (*sink->function)(row))[attn::kLogit].scalar()) : -HUGE_VAL;
 
@@ -303,9 +333,9 @@ private:
 
     std::scoped_lock lock(adding);
     if (score && !dLogits.empty())
-      score->addGradients(softmax.ofScore, dLogits);
+      score->addGradients(row, softmax.scores, dLogits);
     if (sink)
-      sink->addGradients(softmax.ofSink, -softmax.sinkProbability * delta);
+      sink->addGradients(row, {}, -softmax.sinkProbability * delta);
   }
 };
 

@@ -69,28 +69,87 @@ int64_t elementAddress(const Operand &tensor, Operands indices, int64_t column) 
 
 RowFunction::RowFunction(Block &function, ValueRange roots, const Bundle &bundle, const Call &call,
                          bool plain)
-    : call(call), arguments(function.getNumArguments()) {
-  DenseSet<Value> exact = attn::findExactValues(function);
-  roundsScore = arguments > attn::kScore && exact.contains(function.getArgument(attn::kScore));
-  DenseMap<Value, size_t> numbers;
-  for (Value argument : function.getArguments())
-    numbers.try_emplace(argument, numbers.size());
-  for (Operation *op : attn::sliceOf(function, roots)) {
-    Value value = op->getResult(0);
-    steps.push_back(
-        {stepFor(op, bundle, !plain && !exact.contains(value)),
-         llvm::map_to_vector(op->getOperands(), [&](Value v) { return numbers.at(v); })});
-    numbers.try_emplace(value, numbers.size());
-  }
-  lastUse.resize(numbers.size());
-  for (auto [index, step] : llvm::enumerate(steps))
-    for (size_t operand : step.operands)
-      lastUse[operand] = index;
-  for (Value root : roots)
-    lastUse[results.emplace_back(numbers.at(root))] = steps.size();
+    : bundle(bundle), call(call), plain(plain), exact(attn::findExactValues(function)),
+      slotCount(attn::kScore + 1) {
+  roundsScore = function.getNumArguments() > attn::kScore &&
+                exact.contains(function.getArgument(attn::kScore));
+  for (BlockArgument argument : function.getArguments())
+    slots[argument] = argument.getArgNumber();
+  SmallVector<Operation *> ops = attn::sliceOf(function, roots);
+  for (Operation *op : ops)
+    instructions.push_back(translate(op));
+  results = slotsOf(roots);
+
+  // What follows a step runs again, and needs its inputs again.
+  if (llvm::any_of(ops, llvm::IsaPred<attn::StepOp>))
+    return;
+  DenseSet<Value> usedLater(roots.begin(), roots.end());
+  for (auto [op, instruction] : llvm::zip(llvm::reverse(ops), llvm::reverse(instructions)))
+    for (Value input : attn::inputsOf(op))
+      if (usedLater.insert(input).second)
+        instruction.freed.push_back(slots.at(input));
 }
 
-std::vector<Array> RowFunction::operator()(const Row &row, const Array &scores) const {
+SmallVector<size_t> RowFunction::slotsOf(ValueRange values) const {
+  return llvm::map_to_vector(values, [&](Value value) { return slots.at(value); });
+}
+
+RowFunction::Instruction RowFunction::translate(Operation *op) {
+  Instruction instruction{.operands = slotsOf(op->getOperands()), .result = slotCount++};
+  if (auto loop = dyn_cast<scf::ForOp>(op)) {
+    slots[loop.getInductionVar()] = instruction.result;
+    for (auto [carried, result] : llvm::zip(loop.getRegionIterArgs(), loop.getResults())) {
+      slots[carried] = slotCount;
+      slots[result] = slotCount++;
+    }
+    for (Operation *inner : attn::sliceOf(*loop.getBody(), loop.getYieldedValues()))
+      instruction.body.push_back(translate(inner));
+    instruction.yielded = slotsOf(loop.getYieldedValues());
+    return instruction;
+  }
+  slots[op->getResult(0)] = instruction.result;
+  if (auto step = dyn_cast<attn::StepOp>(op))
+    instruction.steps = step.getCount();
+  else
+    instruction.run = runFor(op);
+  return instruction;
+}
+
+void RowFunction::execute(ArrayRef<Instruction> code, const Sequence &sequence,
+                          std::vector<Array> &values, function_ref<void()> done) {
+  while (!code.empty()) {
+    const Instruction &next = code.consume_front();
+    Array &result = values[next.result];
+    if (next.steps > 0) {
+      for (int64_t step = 0; step < next.steps; ++step) {
+        result.set(step);
+        execute(code, sequence, values, done);
+      }
+      return;
+    }
+    SmallVector<const Array *> v =
+        llvm::map_to_vector(next.operands, [&](size_t i) -> const Array * { return &values[i]; });
+    if (next.run) {
+      next.run(sequence, result, v);
+    } else {
+      // All at once, since one carried value may become another.
+      auto carry = [&](ArrayRef<size_t> sources) {
+        auto copies = llvm::map_to_vector<4>(sources, [&](size_t i) { return values[i]; });
+        llvm::move(copies, &result + 1);
+      };
+      carry(ArrayRef(next.operands).take_back(next.yielded.size()));
+      for (int64_t counter = v[0]->scalar(); counter < v[1]->scalar(); ++counter) {
+        result.set(counter);
+        execute(next.body, sequence, values, [&] { carry(next.yielded); });
+      }
+    }
+    for (size_t slot : next.freed)
+      values[slot] = Array();
+  }
+  done();
+}
+
+void RowFunction::forEachStep(const Row &row, const Array &scores, Visit visit) const {
   const Sequence &sequence = row.sequence;
   std::vector<Array> values = {{1, 1, {sequence.index}},
                                {1, 1, {row.head}},
@@ -102,23 +161,23 @@ std::vector<Array> RowFunction::operator()(const Row &row, const Array &scores) 
   if (roundsScore)
     for (Cell &score : values[attn::kScore].cells)
       score = cellOf(roundTo(ATTNC_F32, real(score)));
-  values.resize(arguments);
-  values.reserve(lastUse.size());
-  for (auto [index, step] : llvm::enumerate(steps)) {
-    step.run(
-        sequence, values.emplace_back(),
-        llvm::map_to_vector(step.operands, [&](size_t i) -> const Array * { return &values[i]; }));
-    for (size_t operand : step.operands)
-      if (lastUse[operand] == index)
-        values[operand] = Array();
-  }
-  std::vector<Array> found(results.size());
-  llvm::transform(results, found.begin(), [&](size_t index) { return values[index]; });
+  values.resize(slotCount);
+  execute(instructions, sequence, values, [&] {
+    std::vector<Array> found(results.size());
+    llvm::transform(results, found.begin(), [&](size_t slot) { return values[slot]; });
+    visit(std::move(found));
+  });
+}
+
+std::vector<Array> RowFunction::operator()(const Row &row, const Array &scores) const {
+  std::vector<Array> found;
+  forEachStep(row, scores, [&](std::vector<Array> roots) { found = std::move(roots); });
   return found;
 }
 
-RowFunction::Run RowFunction::stepFor(Operation *op, const Bundle &bundle,
-                                      bool keepsDoubles) const {
+RowFunction::Run RowFunction::runFor(Operation *op) const {
+  // A function that narrows a float means the rounding.
+  bool keepsDoubles = !plain && !exact.contains(op->getResult(0)) && !isa<arith::TruncFOp>(op);
   auto bound = [&](StringRef name) -> const Operand & {
     return call.parameters[std::ranges::find(bundle.parameters, name, &Parameter::name) -
                            bundle.parameters.begin()];

@@ -33,23 +33,46 @@ public:
   RowFunction(Block &function, ValueRange roots, const Bundle &bundle, const Call &call,
               bool plain);
 
-  /// `scores` are for a score function.
+  /// `scores` are for a score function. The roots must not depend on an `attn.step`.
   std::vector<Array> operator()(const Row &row, const Array &scores = {}) const;
+  using Visit = function_ref<void(std::vector<Array> roots)>;
+  /// For each combination of the steps that the roots depend on.
+  void forEachStep(const Row &row, const Array &scores, Visit visit) const;
 
 private:
   using Run = std::function<void(const Sequence &, Array &, Operands)>;
-  struct Step {
+  /// An op, with its values as numbers of slots.
+  struct Instruction {
+    /// Null for a loop and for a step.
     Run run;
     SmallVector<size_t> operands;
+    /// A loop has its counter here, and what it carries in the next slots.
+    size_t result = 0;
+    /// The slots that nothing reads after this.
+    SmallVector<size_t> freed;
+    /// Of a loop.
+    std::vector<Instruction> body;
+    SmallVector<size_t> yielded;
+    /// Of an `attn.step`.
+    int64_t steps = 0;
   };
 
+  const Bundle &bundle;
   const Call &call;
-  std::vector<Step> steps;
-  std::vector<size_t> lastUse, results;
-  size_t arguments;
+  bool plain;
+  DenseSet<Value> exact;
+  DenseMap<Value, size_t> slots;
+  size_t slotCount = 0;
+  std::vector<Instruction> instructions;
+  SmallVector<size_t> results;
   bool roundsScore;
 
-  Run stepFor(Operation *op, const Bundle &bundle, bool keepsDoubles) const;
+  SmallVector<size_t> slotsOf(ValueRange values) const;
+  Instruction translate(Operation *op);
+  Run runFor(Operation *op) const;
+  /// Calls `done` at the end of `code`, once for each combination of its steps.
+  static void execute(ArrayRef<Instruction> code, const Sequence &sequence,
+                      std::vector<Array> &values, function_ref<void()> done);
 };
 
 /// The address of an element, or 0 if it is outside. A negative index counts from the end.

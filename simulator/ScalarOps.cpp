@@ -166,7 +166,7 @@ ArrayFunction floatOp(Operation *op, const Rules &r) {
       .Case([&](arith::MaxNumFOp) { return r.reals(extreme(true, false)); })
       .Case([&](arith::MinimumFOp) { return r.reals(extreme(false, true)); })
       .Case([&](arith::MaximumFOp) { return r.reals(extreme(true, true)); })
-      .Case<arith::ExtFOp, arith::TruncFOp>(
+      .Case<arith::ExtFOp, arith::TruncFOp, attn::AtStepOp>(
           [&](auto) { return r.reals([](double x, double) { return x; }); })
       .Case([&](arith::SIToFPOp) {
         return r.rounded([=](Cell x, Cell, Cell) {
@@ -198,6 +198,9 @@ ArrayFunction floatOp(Operation *op, const Rules &r) {
       .Case([&](math::Log2Op) { return r.function(::log2); })
       .Case([&](math::TanhOp) { return r.function(::tanh); })
       .Case([&](math::ErfOp) { return r.function(::erf); })
+      .Case([&](math::ErfcOp) { return r.function(::erfc); })
+      .Case([&](math::ExpM1Op) { return r.function(::expm1); })
+      .Case([&](math::Log1pOp) { return r.function(::log1p); })
       .Case([&](math::SinOp) { return r.function(::sin); })
       .Case([&](math::CosOp) { return r.function(::cos); })
       .Case([&](attn::SigmoidOp) { return r.function(attn::sigmoid); })

@@ -40,7 +40,7 @@ LogicalResult TensorOp::verify() {
 }
 
 Type TensorOp::getLoadedType() {
-  if (isa<FloatType>(getType()))
+  if (getType().isF16() || getType().isBF16())
     return Float32Type::get(getContext());
   return getType().isInteger(8) ? IntegerType::get(getContext(), 32) : getType();
 }
@@ -159,6 +159,10 @@ void BuiltinOp::inferResultRanges(ArrayRef<ConstantIntRanges>, SetIntRangeFn set
 
 void SizeOp::inferResultRanges(ArrayRef<ConstantIntRanges>, SetIntRangeFn setRange) {
   setRange(getResult(), ConstantIntRanges::fromSigned(APInt(64, 0), APInt::getSignedMaxValue(64)));
+}
+
+void StepOp::inferResultRanges(ArrayRef<ConstantIntRanges>, SetIntRangeFn setRange) {
+  setRange(getResult(), ConstantIntRanges::fromSigned(APInt(32, 0), APInt(32, getCount() - 1)));
 }
 
 LogicalResult ReadOp::verifySymbolUses(SymbolTableCollection &symbols) {

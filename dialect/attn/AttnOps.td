@@ -14,8 +14,9 @@ def Attn_Dialect : Dialect {
   let summary = "An attention problem and its mask, score and sink functions";
   let description = [{
     A module holds the program's parameters, its functions and one `attn.problem`. Functions are
-    straight-line scalar code: `arith` and `math` ops, and the ops here whose meaning differs from
-    upstream's. Every op is defined for every input. The dialect knows no GPU.
+    scalar code without branches: `arith` and `math` ops, the ops here whose meaning differs from
+    upstream's, and `scf.for`. A loop counts in i32 by 1, and its bounds are the same for all pairs.
+    Every op is defined for every input. The dialect knows no GPU.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect"];
   let hasConstantMaterializer = 1;
@@ -70,7 +71,7 @@ def Attn_ProblemOp : Attn_Op<"problem", [InModule]> {
 
 def Attn_ScalarOp : Attn_Op<"scalar", [InModule, Symbol]> {
   let summary = "A run-time scalar";
-  let arguments = (ins SymbolNameAttr:$sym_name, TypeAttrOf<AnyTypeOf<[I1, I32, F32]>>:$type,
+  let arguments = (ins SymbolNameAttr:$sym_name, TypeAttrOf<AnyTypeOf<[I1, I32, F32, F64]>>:$type,
                        OptionalAttr<F64Attr>:$fallback, UnitAttr:$learned);
   let assemblyFormat = [{
     (`learned` $learned^)? $sym_name `:` $type (`default` $fallback^)? attr-dict
@@ -85,7 +86,7 @@ def Attn_TensorOp : Attn_Op<"tensor", [InModule, Symbol]> {
     each sequence and head. A `learned` tensor or scalar gets a gradient.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name,
-                       TypeAttrOf<AnyTypeOf<[I1, I8, I32, I64, F16, BF16, F32]>>:$type,
+                       TypeAttrOf<AnyTypeOf<[I1, I8, I32, I64, F16, BF16, F32, F64]>>:$type,
                        ArrayAttr:$sizes, UnitAttr:$internal, UnitAttr:$learned);
   let assemblyFormat = [{
     (`internal` $internal^)? (`learned` $learned^)? $sym_name `:` $type $sizes attr-dict
@@ -170,7 +171,7 @@ def Attn_BuiltinOp : Attn_Op<"builtin", [Pure, InfersRange]> {
 def Attn_ReadOp : Attn_Op<"read", [Pure, UsesSymbol]> {
   let summary = "A scalar's value";
   let arguments = (ins FlatSymbolRefAttr:$scalar, OptionalAttr<I64Attr>:$slope);
-  let results = (outs AnyTypeOf<[I1, I32, F32]>:$result);
+  let results = (outs AnyTypeOf<[I1, I32, F32, F64]>:$result);
   let assemblyFormat = "$scalar (`slope` $slope^)? attr-dict `:` type($result)";
 }
 
@@ -191,7 +192,7 @@ def Attn_LoadOp : Attn_Op<"load", [Pure, UsesSymbol]> {
   let arguments = (ins FlatSymbolRefAttr:$tensor, Variadic<I64>:$indices,
                        OptionalAttr<Attn_Access>:$access,
                        UnitAttr:$saturates, UnitAttr:$diagonal, OptionalAttr<I64Attr>:$slope);
-  let results = (outs AnyTypeOf<[I1, I32, I64, F32]>:$result);
+  let results = (outs AnyTypeOf<[I1, I32, I64, F32, F64]>:$result);
   let assemblyFormat = [{
     ($access^)? (`saturates` $saturates^)? (`diagonal` $diagonal^)? $tensor `[` $indices `]`
     (`slope` $slope^)? attr-dict `:` type($result)
@@ -204,7 +205,7 @@ def Attn_FetchOp : Attn_Op<"fetch", [Pure, UsesSymbol]> {
   let arguments = (ins FlatSymbolRefAttr:$tensor, I1:$inside, Variadic<I64>:$indices,
                        OptionalAttr<Attn_Access>:$access,
                        UnitAttr:$saturates, UnitAttr:$diagonal, OptionalAttr<I64Attr>:$slope);
-  let results = (outs AnyTypeOf<[I1, I32, I64, F32]>:$result);
+  let results = (outs AnyTypeOf<[I1, I32, I64, F32, F64]>:$result);
   let assemblyFormat = [{
     ($access^)? (`saturates` $saturates^)? (`diagonal` $diagonal^)? $tensor `[` $indices `]`
     `if` $inside (`slope` $slope^)? attr-dict `:` type($result)
@@ -217,6 +218,30 @@ def Attn_CheckIndexOp : Attn_Op<"check_index", [UsesSymbol]> {
   let assemblyFormat = "$tensor `[` $indices `]` `if` $taken attr-dict";
 }
 
+//===-- Slopes by what a loop reads -------------------------------------------------------------===//
+
+def Attn_StepOp : Attn_Op<"step", [Pure, InfersRange]> {
+  let summary = "Any one step of a loop, from 0 to below `count`";
+  let description = [{
+    A loop that reads a learned parameter has another element and another slope at each step. So
+    `attn-differentiate` copies its body out, with this as the counter. Whoever sums a gradient
+    runs through the steps that the slope depends on. `id` tells a function's steps apart.
+  }];
+  let arguments = (ins I64Attr:$id, ConfinedAttr<I32Attr, [IntPositive]>:$count);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$id `of` $count attr-dict";
+}
+
+def Attn_AtStepOp : Attn_Op<"at_step", [Pure]> {
+  let summary = "`slope` itself, as that by a learned read at one step of a loop";
+  let description = [{
+    It keeps the read alive, and makes the slope count once for each step even if all are alike.
+  }];
+  let arguments = (ins F32:$slope, AnyTypeOf<[F32, F64]>:$read, I32:$step);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$slope `by` $read `at` $step attr-dict `:` type($read)";
+}
+
 //===-- Arithmetic as Python does it ------------------------------------------------------------===//
 
 class Attn_BinaryOp<string mnemonic, TypeConstraint type>
@@ -227,11 +252,11 @@ class Attn_BinaryOp<string mnemonic, TypeConstraint type>
   let hasFolder = 1;
 }
 
-def Attn_FloorDivOp : Attn_BinaryOp<"floordiv", AnyTypeOf<[I64, F32]>> {
+def Attn_FloorDivOp : Attn_BinaryOp<"floordiv", AnyTypeOf<[I64, F32, F64]>> {
   let summary = "Division rounded down; an integer divided by 0 gives 0";
 }
 
-def Attn_ModOp : Attn_BinaryOp<"mod", AnyTypeOf<[I64, F32]>> {
+def Attn_ModOp : Attn_BinaryOp<"mod", AnyTypeOf<[I64, F32, F64]>> {
   let summary = "The remainder, with the divisor's sign; an integer modulo 0 gives 0";
 }
 
@@ -245,17 +270,17 @@ def Attn_ShrOp : Attn_BinaryOp<"shr", I64> {
 
 def Attn_ToIntOp : Attn_Op<"to_int", [Pure]> {
   let summary = "Rounds towards 0 and saturates; NaN gives 0";
-  let arguments = (ins F32:$operand);
+  let arguments = (ins AnyTypeOf<[F32, F64]>:$operand);
   let results = (outs I64:$result);
-  let assemblyFormat = "$operand attr-dict";
+  let assemblyFormat = "$operand attr-dict `:` type($operand)";
   let hasFolder = 1;
 }
 
-def Attn_SigmoidOp : Attn_Op<"sigmoid", [Pure]> {
+def Attn_SigmoidOp : Attn_Op<"sigmoid", [Pure, SameOperandsAndResultType]> {
   let summary = "1 / (1 + exp(-x))";
-  let arguments = (ins F32:$operand, UnitAttr:$approximate);
-  let results = (outs F32:$result);
-  let assemblyFormat = "(`approximate` $approximate^)? $operand attr-dict";
+  let arguments = (ins AnyTypeOf<[F32, F64]>:$operand, UnitAttr:$approximate);
+  let results = (outs AnyTypeOf<[F32, F64]>:$result);
+  let assemblyFormat = "(`approximate` $approximate^)? $operand attr-dict `:` type($result)";
 }
 
 def Attn_DistanceOp : Attn_Op<"distance", [Pure]> {

@@ -1,5 +1,6 @@
 // The emitter's expressions.
 #include "dialect/parser/Emitter.h"
+#include "dialect/parser/Floats.h"
 #include "dialect/parser/Operators.h"
 #include "llvm/ADT/StringExtras.h"
 
@@ -67,12 +68,13 @@ Object Emitter::evaluate(const Expression &expression) {
       for (const Expression &part : parts)
         items.push_back(evaluate(part));
     } else {
-      iterate(expression, taken.like(true), [&](const Object &item, const Expr &included) {
+      auto append = [&](const Object &item, const Expr &included) {
         if (!included.asConstantInt())
           throw SourceError(expression.token.at, "only any, all and sum can filter at run time");
         items.push_back(item);
         return true;
-      });
+      };
+      iterate(expression, taken.like(true), {append});
     }
     return makeTuple(std::move(items), expression.token);
   }
@@ -88,7 +90,7 @@ Object Emitter::atom(const Token &token) {
   case Token::Int:
     return Expr(token.integer).materialized(b, b.getI64Type());
   case Token::Float:
-    return Expr(token.real).materialized(b, b.getF32Type());
+    return floatConstant(b, token.real);
   case Token::Keyword:
     return taken.like(token.text == "True");
   case Token::Name:
@@ -110,7 +112,7 @@ Object Emitter::lookUp(const Token &name) {
   if (std::optional<attn::Builtin> builtin = builtinNamed(name.text))
     return Expr(b, attn::BuiltinOp::create(b, *builtin)).i64();
   if (name.text == "inf")
-    return Expr(HUGE_VAL).materialized(b, b.getF32Type());
+    return floatConstant(b, HUGE_VAL);
   if (isNumericFunction(name.text) ||
       llvm::is_contained({"where", "range", "any", "all", "sum"}, name.text))
     return BuiltinFunction{name.text};
@@ -201,7 +203,7 @@ Object Emitter::tupleItem(const Tuple &tuple, const Expr &index, const Token &at
   return result;
 }
 
-//===-- Calls and iteration -------------------------------------------------------------------===//
+//===-- Calls ---------------------------------------------------------------------------------===//
 
 Object Emitter::callExpression(const Expression &expression) {
   Object callee = evaluate(expression.operands[0]);
@@ -232,11 +234,13 @@ Object Emitter::callBuiltin(Token name, ArrayRef<Expression> arguments) {
     double value = 0;
     if (!llvm::to_float(StringRef(arguments[0].token.text), value))
       throw SourceError(arguments[0].token.at, "this string is not a float");
-    return Expr(value).materialized(b, b.getF32Type());
+    return floatConstant(b, value);
   }
 
   Exprs values;
   if (arguments.size() == 1 && (name.text == "min" || name.text == "max")) {
+    if (arguments[0].kind == Expression::Generator)
+      return aggregate(name, arguments[0]);
     Object items = evaluate(arguments[0]);
     if (!items.as<Tuple>())
       throw SourceError(name.at, quoted(name.text) + " takes at least 2 numbers, or a tuple");
@@ -247,92 +251,6 @@ Object Emitter::callBuiltin(Token name, ArrayRef<Expression> arguments) {
       values.push_back(number(argument));
   }
   return applyFunction(name, values);
-}
-
-Range Emitter::range(const Token &name, ArrayRef<Expression> arguments) {
-  if (arguments.empty() || arguments.size() > 3)
-    throw SourceError(name.at, "'range' takes 1 to 3 arguments");
-  SmallVector<int64_t, 3> bounds;
-  for (const Expression &argument : arguments) {
-    std::optional<int64_t> bound = number(argument).asConstantInt();
-    if (!bound)
-      throw SourceError(argument.token.at, "'range' needs constant integers: loops are unrolled");
-    bounds.push_back(*bound);
-  }
-  if (bounds.size() == 1)
-    return {0, bounds[0], 1};
-  if (bounds.size() == 3 && bounds[2] == 0)
-    throw SourceError(arguments[2].token.at, "a range's step cannot be 0");
-  return {bounds[0], bounds[1], bounds.size() == 3 ? bounds[2] : 1};
-}
-
-Expr Emitter::aggregate(const Token &name, const Expression &items) {
-  llvm::SaveAndRestore outerTaken(taken);
-  bool isSum = name.text == "sum", isAny = name.text == "any";
-  Expr result = taken.like(!isSum && !isAny);
-  iterate(items, taken.like(true), [&](const Object &item, const Expr &included) {
-    Expr value = asNumber(item, items.token);
-    if (isSum) {
-      Token plus{Token::Symbol, name.at, "+"};
-      result = applyBinary(plus, result, choose(included, value, value.like(0)));
-      return true;
-    }
-    Expr decides = included & (isAny ? truthOf(value) : ~truthOf(value));
-    result = isAny ? result | decides : result & ~decides;
-    taken = taken & ~decides;
-    return true;
-  });
-  return isSum && result.type().isInteger(1) ? result.i64() : result;
-}
-
-bool Emitter::iterate(const Expression &items, const Expr &included, Visitor visit) {
-  if (items.kind == Expression::Generator)
-    return generate(items, 1, included, visit);
-  Object sequence = evaluate(items);
-  if (const auto *tuple = sequence.as<Tuple>()) {
-    return llvm::all_of(*tuple->items, [&](const Object &item) {
-      locate(items.token);
-      return visit(item, included);
-    });
-  }
-  const auto *range = sequence.as<Range>();
-  if (!range)
-    throw SourceError(items.token.at, "expected a range or a tuple, found " + sequence.kind());
-  for (int64_t i = range->start; range->step > 0 ? i < range->stop : i > range->stop;) {
-    locate(items.token);
-    if (!visit(Expr(i).materialized(b, b.getI64Type()), included))
-      return false;
-    if (llvm::AddOverflow(i, range->step, i))
-      break;
-  }
-  return true;
-}
-
-bool Emitter::generate(const Expression &generator, size_t clause, const Expr &included,
-                       Visitor visit) {
-  auto nested = enter(generator.token);
-  if (clause == generator.operands.size())
-    return visit(evaluateIf(included, generator.operands[0]), included);
-  const Expression &current = generator.operands[clause];
-  if (current.kind == Expression::Filter) {
-    Expr passes = truthOf(asNumber(evaluateIf(included, current.operands[0]), current.token));
-    return passes.asConstantInt() == 0 || generate(generator, clause + 1, included & passes, visit);
-  }
-  return iterate(current.operands[1], included, [&](const Object &item, const Expr &kept) {
-    // The generator's variables are its own: neither its consumer nor later code sees them.
-    Scope outer = scope();
-    steps += static_cast<int64_t>(outer.size()) / 8;
-    assign(current.operands[0], item);
-    auto outside = [&](const Object &value, const Expr &passed) {
-      std::swap(scope(), outer);
-      bool goesOn = visit(value, passed);
-      std::swap(scope(), outer);
-      return goesOn;
-    };
-    bool goesOn = generate(generator, clause + 1, kept, outside);
-    scope() = std::move(outer);
-    return goesOn;
-  });
 }
 
 } // namespace attnc::syntax

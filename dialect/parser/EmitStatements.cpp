@@ -4,28 +4,23 @@
 #include "dialect/parser/Operators.h"
 
 namespace attnc::syntax {
-namespace {
 
-void declareLocals(const Expression &target, Scope &locals) {
+static void declareLocals(const Expression &target, Scope &locals) {
   if (target.isName())
     locals.emplace(target.token.text, Unusable{"is used before it is assigned"});
   for (const Expression &part : target.operands)
     declareLocals(part, locals);
 }
 
-/// As in Python, a name assigned anywhere in a function is local throughout it.
-void declareLocals(const Suite &suite, Scope &locals) {
-  for (const Statement &statement : suite) {
-    size_t targets = statement.kind == Statement::Assign ? statement.expressions.size() - 1 : 1;
-    if (statement.kind != Statement::If && statement.kind < Statement::Return)
-      for (const Expression &target : ArrayRef(statement.expressions).take_front(targets))
-        declareLocals(target, locals);
-    for (const Suite &inner : statement.suites)
+void declareLocals(const Statement &statement, Scope &locals) {
+  size_t targets = statement.kind == Statement::Assign ? statement.expressions.size() - 1 : 1;
+  if (statement.kind != Statement::If && statement.kind < Statement::Return)
+    for (const Expression &target : ArrayRef(statement.expressions).take_front(targets))
+      declareLocals(target, locals);
+  for (const Suite &suite : statement.suites)
+    for (const Statement &inner : suite)
       declareLocals(inner, locals);
-  }
 }
-
-} // namespace
 
 Emitter::Emitter(StringAttr fileName, Block *block, int64_t &opCount)
     : b(UnknownLoc::get(fileName.getContext()), fileName.getContext()), fileName(fileName),
@@ -36,8 +31,14 @@ Emitter::Emitter(StringAttr fileName, Block *block, int64_t &opCount)
 }
 
 void Emitter::notifyOperationInserted(Operation *op, OpBuilder::InsertPoint) {
-  if (!isa<arith::ConstantOp>(op))
-    ++opCount;
+  if (isa<arith::ConstantOp>(op))
+    return;
+  ++opCount;
+  // Math functions are expanded, and a float that is loaded may need a gradient.
+  constexpr int64_t kCostly = 6;
+  bool givesFloat = llvm::any_of(op->getResultTypes(), llvm::IsaPred<FloatType>);
+  bool isCostly = isa<math::MathDialect, attn::AttnDialect>(op->getDialect());
+  cost += givesFloat && isCostly ? kCostly : 1;
 }
 
 void Emitter::locate(const Token &at) {
@@ -57,7 +58,32 @@ llvm::SaveAndRestore<int> Emitter::enter(const Token &at) {
   return {depth, depth + 1};
 }
 
+/// A loop's results are no constants. A function that needs them to be has its loops unrolled.
 Object Emitter::call(const Statement &function, ArrayRef<Object> arguments, const Token &at) {
+  if (calls > 0)
+    return inlineCall(function, arguments, at);
+  Block &block = *b.getBlock();
+  Operation *last = block.empty() ? nullptr : &block.back();
+  std::pair counts(opCount, steps);
+  hasTriedLoop = false;
+  try {
+    return inlineCall(function, arguments, at);
+  } catch (const SourceError &error) {
+    if (!hasTriedLoop)
+      throw;
+    while (!block.empty() && &block.back() != last)
+      block.back().erase();
+    std::tie(opCount, steps) = counts;
+    llvm::SaveAndRestore unrolling(mayKeepLoops, false);
+    try {
+      return inlineCall(function, arguments, at);
+    } catch (const SourceError &) {
+      throw error;
+    }
+  }
+}
+
+Object Emitter::inlineCall(const Statement &function, ArrayRef<Object> arguments, const Token &at) {
   if (arguments.size() != function.expressions.size())
     throw SourceError(at.at, quoted(function.token.text) + " takes " +
                                  std::to_string(function.expressions.size()) +
@@ -65,7 +91,8 @@ Object Emitter::call(const Statement &function, ArrayRef<Object> arguments, cons
   Frame callee{.path = taken.like(true)};
   for (auto [parameter, argument] : llvm::zip(function.expressions, arguments))
     callee.locals[parameter.token.text] = argument;
-  declareLocals(function.suites[0], callee.locals);
+  // As in Python, a name assigned anywhere in a function is local throughout it.
+  declareLocals(function, callee.locals);
   steps += static_cast<int64_t>(callee.locals.size());
 
   llvm::SaveAndRestore<Frame *> inCallee(frame, &callee);
@@ -114,12 +141,7 @@ bool Emitter::run(const Statement &statement) {
   case Statement::If:
     return runBranches(statement);
   case Statement::For:
-    return !iterate(parts[1], taken.like(true), [&](const Object &item, const Expr &included) {
-      if (!included.asConstantInt())
-        throw SourceError(parts[1].token.at, "a 'for' needs a constant number of items");
-      assign(parts[0], item);
-      return !run(statement.suites[0]);
-    });
+    return runFor(statement);
   case Statement::Return: {
     Object value = evaluate(parts[0]);
     frame->returns.emplace_back(frame->path, value);

@@ -1,5 +1,5 @@
-// Runs a program's statements symbolically: helpers are inlined, loops unrolled, and both sides of
-// a branch computed and selected between, which leaves straight-line code.
+// Runs a program's statements symbolically: helpers are inlined, short loops unrolled, and both
+// sides of a branch computed and selected between. That leaves straight-line code and `scf.for`.
 #ifndef ATTNC_DIALECT_PARSER_EMITTER_H
 #define ATTNC_DIALECT_PARSER_EMITTER_H
 
@@ -38,19 +38,27 @@ private:
   StringAttr fileName;
   int64_t &opCount;
   int64_t steps = 0;
+  /// What the ops so far will take to compile, counted in plain ones.
+  int64_t cost = 0;
   int calls = 0, depth = 0;
   Frame *frame = nullptr;
-  /// Whether Python would be running this code. Only warnings use it.
+  /// Whether Python would be running this code. Only index checks use it.
   Expr taken;
+  /// How often the loops around this code repeat it.
+  int64_t repeats = 1;
+  bool mayKeepLoops = true, hasTriedLoop = false;
 
   void notifyOperationInserted(Operation *op, OpBuilder::InsertPoint previous) override;
   [[nodiscard]] llvm::SaveAndRestore<int> enter(const Token &at);
   void locate(const Token &at);
   Scope &scope() { return frame ? frame->locals : globals; }
 
+  Object inlineCall(const Statement &function, ArrayRef<Object> arguments, const Token &at);
+
   // Statements. Each tells whether every path through it has returned.
   bool run(const Suite &suite);
   bool run(const Statement &statement);
+  bool runFor(const Statement &statement);
   bool runBranches(const Statement &statement);
   void assign(const Expression &target, const Object &value);
   Object merge(const Expr &condition, const Object &x, const Object &y, const Token &at);
@@ -66,15 +74,34 @@ private:
   Object tupleItem(const Tuple &tuple, const Expr &index, const Token &at);
   static Tuple makeTuple(std::vector<Object> items, const Token &at);
 
-  // Calls and iteration. A visitor returns false to stop.
-  using Visitor = function_ref<bool(const Object &item, const Expr &included)>;
+  // Calls.
   Object callExpression(const Expression &call);
   Object callBuiltin(Token name, ArrayRef<Expression> arguments);
+
+  // Loops.
+  struct Visitor {
+    /// Returns false to stop.
+    function_ref<bool(const Object &item, const Expr &included)> visit;
+    /// All that `visit` changes. Without these, the loop is unrolled.
+    function_ref<Object()> getState;
+    function_ref<void(const Object &)> setState;
+  };
   Range range(const Token &name, ArrayRef<Expression> arguments);
   Expr aggregate(const Token &name, const Expression &items);
-  bool iterate(const Expression &items, const Expr &included, Visitor visit);
-  bool generate(const Expression &generator, size_t clause, const Expr &included, Visitor visit);
+  bool iterate(const Expression &items, const Expr &included, const Visitor &visitor);
+  bool generate(const Expression &generator, size_t clause, const Expr &included,
+                const Visitor &visitor);
+  /// Visits `count` items in an `scf.for`. If they cannot share one body, it changes nothing and
+  /// returns false.
+  bool keepLoop(int64_t first, int64_t step, uint64_t count, const Expr &included,
+                const Visitor &visitor, const Token &at);
+  /// `object` with each of its numbers changed. `form` gains all else about it.
+  Object mapNumbers(const Object &object, function_ref<Expr(const Expr &)> change,
+                    std::vector<int64_t> &form, const Token &at);
 };
+
+/// Adds the names that `statement` may assign.
+void declareLocals(const Statement &statement, Scope &locals);
 
 /// The built-in value of this name that programs can use.
 std::optional<attn::Builtin> builtinNamed(std::string_view name);

@@ -1,6 +1,7 @@
 #include "dialect/parser/Operators.h"
 
 #include "dialect/attn/Arithmetic.h"
+#include "dialect/parser/Floats.h"
 
 #include <map>
 
@@ -10,10 +11,17 @@ namespace {
 bool isBool(const Expr &x) { return x.type().isInteger(1); }
 Expr asNumber(const Expr &x) { return isBool(x) ? x.i64() : x; }
 
+Expr promotedToFloat(const Expr &x) {
+  return x.isFloat() ? x : keepingConstantsWide(x, [](ArrayRef<Expr> v) { return asFloat(v[0]); });
+}
+
 std::pair<Expr, Expr> promoted(const Expr &x, const Expr &y) {
   if (x.type() == y.type())
     return {x, y};
-  return x.isFloat() || y.isFloat() ? std::pair(x.f32(), y.f32()) : std::pair(x.i64(), y.i64());
+  if (x.type().isF64() || y.type().isF64())
+    return {widened(x), widened(y)};
+  return x.isFloat() || y.isFloat() ? std::pair(promotedToFloat(x), promotedToFloat(y))
+                                    : std::pair(x.i64(), y.i64());
 }
 
 Expr repeatedProduct(Expr base, uint64_t exponent) {
@@ -36,7 +44,7 @@ Expr power(const Token &op, const Expr &x, const Expr &y) {
     if (*exponent >= 0)
       return repeatedProduct(x, *exponent);
   }
-  Expr base = x.f32(), exponent = y.f32();
+  Expr base = promotedToFloat(x), exponent = promotedToFloat(y);
   std::optional<double> knownBase = base.asConstantFloat();
   std::optional<double> knownExponent = exponent.asConstantFloat();
   if (knownBase && knownExponent)
@@ -46,27 +54,34 @@ Expr power(const Token &op, const Expr &x, const Expr &y) {
   return knownBase == 2 ? emit<math::Exp2Op>(exponent) : emit<math::PowFOp>(base, exponent);
 }
 
-/// As in Python, a NaN is the result only if it comes first.
+/// As in PyTorch, a NaN on either side is the result.
 Expr extreme(bool largest, const Expr &first, const Expr &second) {
   auto [x, y] = promoted(first, second);
   if (isBool(x))
     return largest ? x | y : x & y;
-  if (std::optional<double> bound = y.asConstantFloat(); bound && !std::isnan(*bound))
+  if (x.isFloat())
     return largest ? emit<arith::MaximumFOp>(x, y) : emit<arith::MinimumFOp>(x, y);
-  Expr result = largest ? max(x, y) : min(x, y);
-  return x.isFloat() ? select(isNan(x), x, result) : result;
+  return largest ? max(x, y) : min(x, y);
 }
 
 struct Function {
   size_t fewest, most;
   std::function<Expr(ArrayRef<Expr>)> emit;
+  bool setsWidth = false;
 };
+
+template <typename Target>
+Function narrowing() {
+  return {1, 1,
+          [](ArrayRef<Expr> v) { return narrowed(v[0], Target::get(v[0].type().getContext())); },
+          true};
+}
 
 /// Constants are folded in fp64 and rounded once, which is what a kernel computes too.
 template <typename Op>
 Function mathFunction(double (*fold)(double)) {
   return {1, 1, [fold](ArrayRef<Expr> v) {
-            Expr x = v[0].f32();
+            Expr x = asFloat(v[0]);
             std::optional<double> constant = x.asConstantFloat();
             return constant ? x.like(fold(*constant)) : emit<Op>(x);
           }};
@@ -90,7 +105,11 @@ const std::map<std::string_view, Function> &functions() {
       {"max", extremeFunction(true)},
       {"clamp", {3, 3, [](Args v) { return extreme(false, extreme(true, v[0], v[1]), v[2]); }}},
       {"bool", {1, 1, [](Args v) { return truthOf(v[0]); }}},
-      {"float", {1, 1, [](Args v) { return v[0].f32(); }}},
+      {"float", {1, 1, [](Args v) { return asFloat(v[0]); }}},
+      {"f16", narrowing<Float16Type>()},
+      {"bf16", narrowing<BFloat16Type>()},
+      {"f32", narrowing<Float32Type>()},
+      {"f64", {1, 1, [](Args v) { return widened(v[0]); }}},
       {"int",
        {1, 1, [](Args v) { return v[0].isFloat() ? emit<attn::ToIntOp>(v[0]) : v[0].i64(); }}},
       {"floor",
@@ -101,46 +120,30 @@ const std::map<std::string_view, Function> &functions() {
       {"sqrt", mathFunction<math::SqrtOp>(::sqrt)},
       {"exp", mathFunction<math::ExpOp>(::exp)},
       {"exp2", mathFunction<math::Exp2Op>(::exp2)},
+      {"expm1", mathFunction<math::ExpM1Op>(::expm1)},
+      {"log1p", mathFunction<math::Log1pOp>(::log1p)},
       {"log", mathFunction<math::LogOp>(::log)},
       {"log2", mathFunction<math::Log2Op>(::log2)},
       {"tanh", mathFunction<math::TanhOp>(::tanh)},
       {"sigmoid", mathFunction<attn::SigmoidOp>(attn::sigmoid)},
       {"erf", mathFunction<math::ErfOp>(::erf)},
+      {"erfc", mathFunction<math::ErfcOp>(::erfc)},
       {"sin", mathFunction<math::SinOp>(::sin)},
       {"cos", mathFunction<math::CosOp>(::cos)},
   };
   return table;
 }
 
-} // namespace
-
-Expr truthOf(const Expr &x) { return isBool(x) ? x : unequal(x, 0); }
-
-Expr choose(const Expr &condition, const Expr &x, const Expr &y) {
-  if (std::optional<int64_t> known = condition.asConstantInt())
-    return *known ? x : y;
-  auto [taken, otherwise] = promoted(x, y);
-  return select(condition, taken, otherwise);
-}
-
-Expr applyUnary(const Token &op, const Expr &x) {
-  if (op.text == "not")
-    return ~truthOf(x);
-  if (op.text != "~")
-    return op.text == "-" ? -asNumber(x) : asNumber(x);
-  if (x.isFloat())
-    throw SourceError(op.at, "'~' needs an integer or a bool, not a float");
-  return ~x;
-}
-
-Expr applyBinary(const Token &op, const Expr &lhs, const Expr &rhs) {
+Expr binary(const Token &op, const Expr &lhs, const Expr &rhs) {
   using Rule = Expr (*)(const Expr &, const Expr &);
   static const std::map<std::string_view, Rule> onBits = {
       {"&", operator& }, {"|", operator| }, {"^", operator^ } };
   static const std::map<std::string_view, Rule> onNumbers = {
       {"+", operator+ },
        {"-", operator- },
-        {"*", operator* }, {"/", [](const Expr &x, const Expr &y) { return x.f32() / y.f32(); }},
+        {"*", operator* },
+         {"/",
+          [](const Expr &x, const Expr &y) { return promotedToFloat(x) / promotedToFloat(y); }},
          {"//", emit<attn::FloorDivOp>}, {"%", emit<attn::ModOp>}, {"<<", emit<attn::ShlOp>},
          {">>", emit<attn::ShrOp>},
          {"<", operator<},
@@ -158,6 +161,33 @@ Expr applyBinary(const Token &op, const Expr &lhs, const Expr &rhs) {
   return op.text == "**" ? power(op, x, y) : onNumbers.at(op.text)(x, y);
 }
 
+} // namespace
+
+Expr truthOf(const Expr &x) { return isBool(x) ? x : unequal(x, 0); }
+
+Expr choose(const Expr &condition, const Expr &x, const Expr &y) {
+  if (std::optional<int64_t> known = condition.asConstantInt())
+    return *known ? x : y;
+  auto [taken, otherwise] = promoted(x, y);
+  return select(condition, taken, otherwise);
+}
+
+Expr applyUnary(const Token &op, const Expr &x) {
+  if (op.text == "not")
+    return ~truthOf(x);
+  if (op.text == "-")
+    return keepingConstantsWide(x, [](ArrayRef<Expr> v) { return -asNumber(v[0]); });
+  if (op.text == "+")
+    return asNumber(x);
+  if (x.isFloat())
+    throw SourceError(op.at, "'~' needs an integer or a bool, not a float");
+  return ~x;
+}
+
+Expr applyBinary(const Token &op, const Expr &lhs, const Expr &rhs) {
+  return keepingConstantsWide({lhs, rhs}, [&](ArrayRef<Expr> v) { return binary(op, v[0], v[1]); });
+}
+
 bool isNumericFunction(std::string_view name) { return functions().contains(name); }
 
 Expr applyFunction(const Token &name, ArrayRef<Expr> arguments) {
@@ -167,7 +197,8 @@ Expr applyFunction(const Token &name, ArrayRef<Expr> arguments) {
                                    (function.most > function.fewest ? "at least " : "") +
                                    std::to_string(function.fewest) + " argument(s), but got " +
                                    std::to_string(arguments.size()));
-  return function.emit(arguments);
+  return function.setsWidth ? function.emit(arguments)
+                            : keepingConstantsWide(arguments, function.emit);
 }
 
 } // namespace attnc::syntax

@@ -1,4 +1,4 @@
-// The language's operators and numeric functions, on bools (i1), ints (i64) and floats (f32).
+// The language's operators and numeric functions, on bools (i1), ints (i64) and floats (f32, f64).
 #ifndef ATTNC_DIALECT_PARSER_OPERATORS_H
 #define ATTNC_DIALECT_PARSER_OPERATORS_H
 

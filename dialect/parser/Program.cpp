@@ -2,6 +2,7 @@
 #include "dialect/parser/Program.h"
 
 #include "dialect/parser/Emitter.h"
+#include "dialect/parser/Floats.h"
 #include "dialect/parser/Hooks.h"
 #include "dialect/parser/Operators.h"
 #include "llvm/ADT/StringSwitch.h"
@@ -110,6 +111,7 @@ private:
         .Case("f16", top.getF16Type())
         .Case("bf16", top.getBF16Type())
         .Case("f32", top.getF32Type())
+        .Case("f64", top.getF64Type())
         .Default({});
   }
 
@@ -124,23 +126,23 @@ private:
     const Token &name = statement.expressions[0].token;
     checkCount<attn::ScalarOp>(name, kMaxScalars, " scalars");
     Type type = typeNamed(statement.expressions[1]);
-    if (!type || !(type.isInteger(1) || type.isInteger(32) || type.isF32()))
+    if (!type || !(type.isInteger(1) || type.isInteger(32) || type.isF32() || type.isF64()))
       throw SourceError(statement.expressions[1].token.at,
-                        "a scalar's type is i32, f32 or bool; a constant has no annotation");
+                        "a scalar's type is i32, f32, f64 or bool; a constant has no annotation");
     FloatAttr fallback;
     if (statement.expressions.size() == 3) {
       Position at = statement.expressions[2].token.at;
       Expr value = emitter.number(statement.expressions[2]);
       std::optional<int64_t> integer = value.asConstantInt();
-      std::optional<double> real = value.f32().asConstantFloat();
+      std::optional<double> real = widened(value).asConstantFloat();
       if (!real)
         throw SourceError(at, "a default must be a constant");
       if (type.isInteger(32) && (!integer || !llvm::isInt<32>(*integer)))
         throw SourceError(at, "the default of an i32 must be an integer that fits 32 bits");
       if (type.isInteger(1) && (!integer || !llvm::isUInt<1>(*integer)))
         throw SourceError(at, "the default of a bool must be True or False");
-      fallback =
-          top.getF64FloatAttr(integer && !type.isF32() ? static_cast<double>(*integer) : *real);
+      fallback = top.getF64FloatAttr(
+          type.isF32() ? narrowed(value, top.getF32Type()).asConstantFloat().value_or(0) : *real);
     }
     return attn::ScalarOp::create(top, StringRef(name.text), type, fallback);
   }
@@ -151,7 +153,7 @@ private:
     checkCount<attn::TensorOp>(name, kMaxTensors, " captured tensors");
     Type element = typeNamed(type.operands[0]);
     if (!element)
-      throw SourceError(type.token.at, "a tensor holds bool, i32, i64, f16, bf16 or f32");
+      throw SourceError(type.token.at, "a tensor holds bool, i32, i64, f16, bf16, f32 or f64");
     if (statement.expressions.size() == 3)
       throw SourceError(statement.expressions[2].token.at, "a tensor cannot have a default");
     if (type.operands.size() != 2 || sizesOf(type).empty() || sizesOf(type).size() > 4)
@@ -210,6 +212,7 @@ private:
       throw SourceError(at, "'mask' must return a bool, not a float; a bias belongs in 'score'");
     attn::YieldOp::create(b,
                           Value(isMask ? truthOf(*result.as<Expr>()) : result.as<Expr>()->f32()));
+    body.walk([](arith::ConstantOp constant) { constant->removeAttr(kWideValue); });
     for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
       if (isOpTriviallyDead(&op))
         op.erase();

@@ -36,10 +36,10 @@ struct ApplyBlockLists : impl::ApplyBlockListsBase<ApplyBlockLists> {
                                         attn::AccessAttr(), false, false, nullptr));
     Expr partial = equal(listed, int{kPartialBlock}), full = equal(listed, int{kFullBlock});
 
-    for (attn::CheckIndexOp check : body.getOps<attn::CheckIndexOp>()) {
+    body.walk([&](attn::CheckIndexOp check) {
       b.setInsertionPoint(check);
       check.getTakenMutable().assign(partial & Expr(b, check.getTaken()));
-    }
+    });
     Operation *yield = body.getTerminator();
     b.setInsertionPoint(yield);
     yield->setOperand(0, full | (partial & Expr(b, yield->getOperand(0))));

@@ -15,19 +15,25 @@ using attn::Dependence;
 constexpr size_t kMaxSummaries = 8;
 
 /// Turns a float's bits into an integer with the same order, and back.
-Expr flipNegative(const Expr &bits) { return bits ^ ((bits >> 31) & INT32_MAX); }
+Expr flipNegative(const Expr &bits) {
+  unsigned width = bits.type().getIntOrFloatBitWidth();
+  return bits ^ ((bits >> (width - 1)) & llvm::maxIntN(width));
+}
+
+Type bitsOf(Type type) { return IntegerType::get(type.getContext(), type.getIntOrFloatBitWidth()); }
 
 Expr toOrderedInteger(const Expr &x) {
-  return (x.isFloat() ? flipNegative(x.bitcast(x.builder().getI32Type())) : x).i64();
+  return (x.isFloat() ? flipNegative(x.bitcast(bitsOf(x.type()))) : x).i64();
 }
 
 Interval fromOrderedIntegers(const Expr &low, const Expr &high, Type type) {
   if (type.isInteger(1))
     return {low > 0, high > 0};
-  if (!type.isF32())
+  if (type.isInteger())
     return {low, high};
   // NaNs sort beyond the infinities, so any in the tile is at one end.
-  Expr first = flipNegative(low.i32()).bitcast(type), last = flipNegative(high.i32()).bitcast(type);
+  Expr first = flipNegative(low.to(bitsOf(type))).bitcast(type);
+  Expr last = flipNegative(high.to(bitsOf(type))).bitcast(type);
   return {select(isNan(last), last, first), select(isNan(first), first, last)};
 }
 
@@ -37,17 +43,16 @@ SmallVector<Value> findSummaries(Block &mask, const Dependence &dependence, unsi
   DenseSet<Value> loaded;
   SmallVector<Value> found;
   for (Operation &op : mask.without_terminator()) {
-    Value value = op.getResult(0);
-    bool followsLoad = isa<attn::LoadOp>(op) ||
-                       llvm::any_of(op.getOperands(), [&](Value v) { return loaded.contains(v); });
-    if (!followsLoad || !dependence.any(value, axis) || dependence.any(value, other))
-      continue;
-    loaded.insert(value);
-    bool isLast = llvm::any_of(value.getUsers(), [&](Operation *user) {
-      return isa<attn::YieldOp>(user) || dependence.any(user->getResult(0), other);
-    });
-    if (isLast && found.size() < kMaxSummaries)
-      found.push_back(value);
+    bool followsLoad = attn::readsTensor(&op) || llvm::any_of(attn::inputsOf(&op), [&](Value v) {
+                         return loaded.contains(v);
+                       });
+    for (Value value : op.getResults()) {
+      if (!followsLoad || !dependence.any(value, axis) || dependence.any(value, other))
+        continue;
+      loaded.insert(value);
+      if (dependence.meets(value, other) && found.size() < kMaxSummaries)
+        found.push_back(value);
+    }
   }
   return found;
 }
@@ -72,7 +77,7 @@ struct BoundMask : impl::BoundMaskBase<BoundMask> {
     if (!mask)
       return;
     Block &body = *mask.getBody();
-    if (!body.getOps<attn::CheckIndexOp>().empty()) {
+    if (body.walk([](attn::CheckIndexOp) { return WalkResult::interrupt(); }).wasInterrupted()) {
       mask.emitOpError("still has index checks; run attn-drop-checks first");
       return signalPassFailure();
     }

@@ -44,7 +44,7 @@ bool readsRows(attn::LoadOp load, const Dependence &dependence) {
 /// The size of the slice that a tile can read, or more than fits.
 int64_t sliceWords(attn::LoadOp load, const Dependence &dependence) {
   constexpr int64_t kTooMany = kTableWords + 1;
-  int64_t words = load.getType().isInteger(64) ? kTooMany : 1;
+  int64_t words = load.getType().getIntOrFloatBitWidth() > 32 ? kTooMany : 1;
   for (auto [dimension, index] : llvm::enumerate(load.getIndices()))
     if (dependence.any(index, kAcrossTile))
       words *=
@@ -75,8 +75,7 @@ bool followsDiagonals(attn::LoadOp load, const Dependence &dependence) {
   };
   return load.getType().isF32() && !dependence.any(load, Dependence::OnScore) &&
          llvm::none_of(attn::sliceOf(score, load.getIndices(), isDifference), [&](Operation *op) {
-           return llvm::is_contained(op->getOperands(), q) ||
-                  llvm::is_contained(op->getOperands(), kv);
+           return llvm::any_of(attn::inputsOf(op), [&](Value v) { return v == q || v == kv; });
          });
 }
 

@@ -1,7 +1,7 @@
-// Reverse-mode differentiation of straight-line code.
+// Differentiation: in reverse mode, but through a loop in forward mode, which needs no tape.
+#include "dialect/attn/Dependence.h"
 #include "lowering/passes/Passes.h"
-
-#include <numbers>
+#include "lowering/passes/Slope.h"
 
 namespace attnc {
 
@@ -10,158 +10,248 @@ namespace attnc {
 
 namespace {
 
-using arith::FastMathFlags;
+using Slopes = DenseMap<Value, Slope>;
 
-/// factor * value where `taken` holds, else 0. Null stands for 1 and for true.
-///
-/// A branch is left out by the condition, not multiplied by 0, since its own slope may be NaN.
-/// Constants are kept apart so that they cancel, as in `30 * tanh(s / 30)`.
-struct Slope {
-  double factor = 1;
-  Expr value, taken;
+bool isFloat(Value value) { return isa<FloatType>(value.getType()); }
 
-  Slope times(double constant) const { return {factor * constant, value, taken}; }
-  Slope times(const Expr &x) const {
-    if (std::optional<double> constant = x.asConstantFloat())
-      return times(*constant);
-    return {factor, value.isNull() ? x : value * x, taken};
-  }
-  Slope onlyIf(const Expr &condition) const {
-    return {factor, value, taken.isNull() ? condition : taken & condition};
-  }
+void add(ImplicitLocOpBuilder &b, Slopes &slopes, Value value, const Slope &term) {
+  Slope slope = term.to(value.getType());
+  if (auto [entry, isNew] = slopes.try_emplace(value, slope); !isNew)
+    entry->second = entry->second.plus(b, value.getType(), slope);
+}
 
-  Expr number(ImplicitLocOpBuilder &b) const {
-    Expr product = Expr(factor).materialized(b, b.getF32Type());
-    product = value.isNull() ? product : value * product;
-    return taken.isNull() ? product : select(taken, product, 0);
+/// Whether each step only adds to this result, and adds nothing that a carried float went into.
+bool isSum(scf::ForOp loop, OpResult result) {
+  DenseSet<Value> carried, sums = {loop.getRegionIterArgs()[result.getResultNumber()]};
+  carried.insert_range(llvm::make_filter_range(loop.getRegionIterArgs(), isFloat));
+  for (Operation &op : loop.getBody()->without_terminator()) {
+    auto count = llvm::count_if(attn::inputsOf(&op), [&](Value v) { return carried.contains(v); });
+    auto isTotal = [&](unsigned operand) { return sums.contains(op.getOperand(operand)); };
+    for (OpResult value : op.getResults()) {
+      if (count == 0 || !isFloat(value))
+        continue;
+      carried.insert(value);
+      bool adds = llvm::TypeSwitch<Operation *, bool>(&op)
+                      .Case([&](arith::AddFOp) { return count == 1 && (isTotal(0) || isTotal(1)); })
+                      .Case([&](arith::SubFOp) { return count == 1 && isTotal(0); })
+                      .Case([&](arith::SelectOp) { return isTotal(1) && isTotal(2); })
+                      .Case([&](scf::ForOp inner) {
+                        return count == 1 &&
+                               sums.contains(inner.getInitArgs()[value.getResultNumber()]) &&
+                               isSum(inner, value);
+                      })
+                      .Default(false);
+      if (adds)
+        sums.insert(value);
+    }
   }
-  Slope plus(ImplicitLocOpBuilder &b, const Slope &other) const {
-    return {1, number(b) + other.number(b),
-            taken.isNull() || other.taken.isNull() ? Expr() : taken | other.taken};
-  }
-};
+  return sums.contains(loop.getYieldedValues()[result.getResultNumber()]);
+}
 
-/// The rules of one op. What they add is approximate only if the op is.
-class ChainRule {
+/// Copies ops, and finds the slopes of their results by one value.
+class ForwardMode {
 public:
-  ChainRule(ImplicitLocOpBuilder &b, Operation *op)
-      : b(b), op(op), v(wrap(b, op->getOperands())), y(b, op->getResult(0)) {
-    if (auto flagged = dyn_cast<arith::ArithFastMathInterface>(op))
-      isRelaxed = flagged.getFastMathFlagsAttr() &&
-                  flagged.getFastMathFlagsAttr().getValue() != FastMathFlags::none;
-  }
+  ForwardMode(ImplicitLocOpBuilder &b, Value source) : b(b), slopes{{source, Slope()}} {}
 
-  /// The slope by operand `index`, given that by the result. None for a step function.
-  std::optional<Slope> apply(const Slope &outer, unsigned index) const {
-    using namespace std::numbers;
-    const Expr &x = v[0];
-    bool isFirst = index == 0;
-    return llvm::TypeSwitch<Operation *, std::optional<Slope>>(op)
-        .Case([&](arith::AddFOp) { return outer; })
-        .Case([&](arith::SubFOp) { return outer.times(isFirst ? 1 : -1); })
-        .Case([&](arith::NegFOp) { return outer.times(-1); })
-        .Case([&](arith::MulFOp) { return outer.times(v[1 - index]); })
-        .Case([&](arith::DivFOp) {
-          return isFirst ? over(outer, v[1]) : over(outer.times(y), v[1]).times(-1);
-        })
-        .Case([&](arith::SelectOp) { return outer.onlyIf(index == 1 ? x : ~x); })
-        .Case<arith::MaximumFOp, arith::MaxNumFOp>(
-            [&](auto) { return outer.onlyIf(isFirst ? ~(x < v[1]) : x < v[1]); })
-        .Case<arith::MinimumFOp, arith::MinNumFOp>(
-            [&](auto) { return outer.onlyIf(isFirst ? ~(x > v[1]) : x > v[1]); })
-        .Case([&](math::AbsFOp) {
-          return outer.times(emit<math::CopySignOp>(1, x)).onlyIf(unequal(x, 0));
-        })
-        .Case([&](math::SqrtOp) { return over(outer, y).times(0.5); })
-        .Case([&](math::ExpOp) { return outer.times(y); })
-        .Case([&](math::Exp2Op) { return outer.times(y).times(ln2); })
-        .Case([&](math::LogOp) { return over(outer, x); })
-        .Case([&](math::Log2Op) { return over(outer, x).times(log2e); })
-        .Case([&](math::TanhOp) { return outer.times(fma(-y, y, 1)); })
-        .Case([&](attn::SigmoidOp) { return outer.times(fma(-y, y, y)); })
-        .Case([&](math::ErfOp) {
-          return outer.times(function<math::ExpOp>(-x * x)).times(2 * inv_sqrtpi);
-        })
-        .Case([&](math::SinOp) { return outer.times(function<math::CosOp>(x)); })
-        .Case([&](math::CosOp) { return outer.times(function<math::SinOp>(x)).times(-1); })
-        .Case([&](math::PowFOp) {
-          if (isFirst)
-            return outer.times(v[1])
-                .times(function<math::PowFOp>(x, v[1] - 1))
-                .onlyIf(unequal(v[1], 0));
-          return outer.times(y).times(function<math::LogOp>(x)).onlyIf(unequal(x, 0));
-        })
-        .Case([&](attn::ModOp) {
-          return isFirst ? outer : outer.times(emit<attn::FloorDivOp>(x, v[1])).times(-1);
-        })
-        .Case<attn::FloorDivOp, math::FloorOp>([](auto) { return std::nullopt; })
-        .DefaultUnreachable("every op from floats to a float has a rule");
+  const Slope &slopeOf(Value value) const { return slopes.at(value); }
+
+  void copy(Operation *op) {
+    auto moves = [&](Value value) { return slopes.contains(value); };
+    if (isa<scf::ForOp>(op) && llvm::any_of(attn::inputsOf(op), moves)) {
+      copyLoop(cast<scf::ForOp>(op));
+      return;
+    }
+    Operation *twin = b.clone(*op, mapping);
+    for (OpOperand &operand : op->getOpOperands())
+      if (moves(operand.get()) && isFloat(op->getResult(0)))
+        if (std::optional<Slope> slope =
+                applyChainRule(b, twin, operand.getOperandNumber(), slopeOf(operand.get())))
+          add(b, slopes, op->getResult(0), *slope);
   }
 
 private:
   ImplicitLocOpBuilder &b;
-  Operation *op;
-  Exprs v;
-  Expr y;
-  bool isRelaxed = false;
+  IRMapping mapping;
+  Slopes slopes;
 
-  template <typename Op>
-  Expr function(const auto &...operands) const {
-    return {b, Op::create(b, operands..., isRelaxed ? FastMathFlags::afn : FastMathFlags::none)};
+  /// The values' copies, and then each float's slope as a number and a condition.
+  SmallVector<Value> withSlopes(ValueRange values) {
+    SmallVector<Value> all =
+        llvm::map_to_vector(values, [&](Value v) { return mapping.lookupOrDefault(v); });
+    for (Value value : llvm::make_filter_range(values, isFloat)) {
+      Slope slope = slopes.lookup_or(value, Slope{0});
+      Expr taken = slope.taken.isNull() ? Expr(slopes.contains(value)) : slope.taken;
+      all.append({slope.number(b, value.getType()), taken.materialized(b, b.getI1Type())});
+    }
+    return all;
   }
 
-  Slope over(const Slope &slope, const Expr &x) const {
-    if (std::optional<double> constant = x.asConstantFloat())
-      return slope.times(1 / *constant);
-    return {slope.factor,
-            function<arith::DivFOp>(slope.value.isNull() ? x.like(1) : slope.value, x),
-            slope.taken};
-  }
-};
-
-void differentiate(Block &function, const DenseSet<Attribute> &learned) {
-  Operation *yield = function.getTerminator();
-  SmallVector<Value> sources;
-  if (function.getNumArguments() > attn::kScore)
-    sources.push_back(function.getArgument(attn::kScore));
-  SmallVector<Operation *> ops(llvm::make_pointer_range(function.without_terminator()));
-  DenseSet<Value> moves(sources.begin(), sources.end());
-  for (Operation *op : ops) {
-    if (op->getNumResults() != 1 || !op->getResult(0).getType().isF32())
-      continue;
-    if (learned.contains(attn::parameterOf(op)))
-      moves.insert(sources.emplace_back(op->getResult(0)));
-    else if (llvm::any_of(op->getOperands(), [&](Value x) { return moves.contains(x); }))
-      moves.insert(op->getResult(0));
-  }
-
-  ImplicitLocOpBuilder b(yield->getLoc(), yield);
-  DenseMap<Value, Slope> slopes = {{yield->getOperand(attn::kLogit), Slope()}};
-  for (Operation *op : llvm::reverse(ops)) {
-    if (op->getNumResults() != 1 || !slopes.contains(op->getResult(0)))
-      continue;
-    for (OpOperand &operand : op->getOpOperands()) {
-      if (!moves.contains(operand.get()))
-        continue;
-      std::optional<Slope> slope =
-          ChainRule(b, op).apply(slopes.at(op->getResult(0)), operand.getOperandNumber());
-      if (!slope)
-        continue;
-      if (auto [entry, isNew] = slopes.try_emplace(operand.get(), *slope); !isNew)
-        entry->second = entry->second.plus(b, *slope);
+  /// The reverse of `withSlopes`.
+  void assume(ValueRange values, ValueRange all) {
+    mapping.map(values, all);
+    size_t next = values.size();
+    for (Value value : llvm::make_filter_range(values, isFloat)) {
+      slopes[value] = {1, {b, all[next]}, {b, all[next + 1]}};
+      next += 2;
     }
   }
 
-  for (Value source : sources) {
-    Operation *read = source.getDefiningOp();
-    if (read && !slopes.contains(source))
-      continue;
-    if (read)
-      read->setAttr("slope", b.getI64IntegerAttr(yield->getNumOperands()));
-    yield->insertOperands(yield->getNumOperands(),
-                          Value(slopes.lookup_or(source, Slope{0}).number(b)));
+  void copyLoop(scf::ForOp loop) {
+    auto twin = scf::ForOp::create(
+        b, mapping.lookupOrDefault(loop.getLowerBound()),
+        mapping.lookupOrDefault(loop.getUpperBound()), mapping.lookupOrDefault(loop.getStep()),
+        withSlopes(loop.getInitArgs()), [](OpBuilder &, Location, Value, ValueRange) {});
+    OpBuilder::InsertionGuard guard(b);
+    b.setInsertionPointToEnd(twin.getBody());
+    mapping.map(loop.getInductionVar(), twin.getInductionVar());
+    assume(loop.getRegionIterArgs(), twin.getRegionIterArgs());
+    for (Operation *op : attn::sliceOf(*loop.getBody(), loop.getYieldedValues()))
+      copy(op);
+    scf::YieldOp::create(b, withSlopes(loop.getYieldedValues()));
+    assume(loop.getResults(), twin.getResults());
   }
-}
+};
+
+class ReverseMode {
+public:
+  ReverseMode(Block &function, const DenseSet<Attribute> &learned)
+      : function(function), yield(function.getTerminator()), b(yield->getLoc(), yield),
+        learned(learned) {}
+
+  void run() {
+    SmallVector<Operation *> ops(llvm::make_pointer_range(function.without_terminator()));
+    DenseSet<Value> moves;
+    bool isScore = function.getNumArguments() > attn::kScore;
+    if (isScore)
+      moves.insert(function.getArgument(attn::kScore));
+    Slopes slopes = {{yield->getOperand(attn::kLogit), Slope()}};
+    pullBack(ops, moves, slopes, {});
+    if (isScore)
+      append(slopes.lookup_or(function.getArgument(attn::kScore), Slope{0}));
+    for (const Term &term : terms) {
+      term.read->setAttr("slope", b.getI64IntegerAttr(yield->getNumOperands()));
+      append(term.slope, term.read->getResult(0), term.steps);
+    }
+  }
+
+private:
+  /// A learned read's part of the gradient.
+  struct Term {
+    Operation *read;
+    Slope slope;
+    SmallVector<Value> steps;
+  };
+
+  Block &function;
+  Operation *yield;
+  ImplicitLocOpBuilder b;
+  const DenseSet<Attribute> &learned;
+  std::vector<Term> terms;
+  int64_t stepCount = 0;
+
+  void append(const Slope &slope, Value read = {}, ValueRange steps = {}) {
+    Value number = slope.to(b.getF32Type()).number(b, b.getF32Type());
+    for (Value step : steps)
+      number = attn::AtStepOp::create(b, number, read, step);
+    yield->insertOperands(yield->getNumOperands(), number);
+  }
+
+  bool readsLearned(Operation *op) const {
+    return op
+        ->walk([&](Operation *inner) {
+          return learned.contains(attn::parameterOf(inner)) ? WalkResult::interrupt()
+                                                            : WalkResult::advance();
+        })
+        .wasInterrupted();
+  }
+
+  /// From the slopes by later values, finds those by `moves` and by the learned reads of `ops`.
+  void pullBack(ArrayRef<Operation *> ops, DenseSet<Value> moves, Slopes &slopes,
+                ValueRange steps) {
+    for (Operation *op : ops)
+      if (readsLearned(op) ||
+          llvm::any_of(attn::inputsOf(op), [&](Value x) { return moves.contains(x); }))
+        moves.insert_range(llvm::make_filter_range(op->getResults(), isFloat));
+
+    for (Operation *op : llvm::reverse(ops)) {
+      if (llvm::none_of(op->getResults(), [&](Value x) { return slopes.contains(x); }))
+        continue;
+      if (auto loop = dyn_cast<scf::ForOp>(op)) {
+        pullBackLoop(loop, moves, slopes);
+        if (readsLearned(loop))
+          pullBackStep(loop, slopes, steps);
+        continue;
+      }
+      for (OpOperand &operand : op->getOpOperands())
+        if (moves.contains(operand.get()))
+          if (std::optional<Slope> slope =
+                  applyChainRule(b, op, operand.getOperandNumber(), slopes.at(op->getResult(0))))
+            add(b, slopes, operand.get(), *slope);
+    }
+    for (Operation *op : ops)
+      if (learned.contains(attn::parameterOf(op)) && slopes.contains(op->getResult(0)))
+        terms.push_back({op, slopes.at(op->getResult(0)), steps});
+  }
+
+  /// To what the loop takes from outside.
+  void pullBackLoop(scf::ForOp loop, const DenseSet<Value> &moves, Slopes &slopes) {
+    SmallVector<Value> inputs = attn::inputsOf(loop);
+    ArrayRef<Value> captured = ArrayRef(inputs).drop_front(loop->getNumOperands());
+    for (Value input : SetVector<Value>(inputs.begin(), inputs.end())) {
+      if (!moves.contains(input))
+        continue;
+      std::optional<ForwardMode> forward;
+      for (auto [result, first] : llvm::zip(loop->getResults(), loop.getInitArgs())) {
+        if (!slopes.contains(result))
+          continue;
+        Slope outer = slopes.at(result);
+        if (!llvm::is_contained(captured, input) && isSum(loop, result)) {
+          if (first == input)
+            add(b, slopes, input, outer);
+          continue;
+        }
+        if (!forward)
+          forward.emplace(b, input).copy(loop);
+        add(b, slopes, input, outer.times(forward->slopeOf(result)));
+      }
+    }
+  }
+
+  /// To the learned reads inside. The loop is the steps before any one, that step, and those after.
+  void pullBackStep(scf::ForOp loop, const Slopes &slopes, ValueRange outerSteps) {
+    int64_t count = Expr(b, loop.getUpperBound()).asConstantInt().value_or(0);
+    Expr step(b, attn::StepOp::create(b, stepCount++, count));
+    auto before = cast<scf::ForOp>(b.clone(*loop));
+    before.setUpperBound(step);
+
+    IRMapping mapping;
+    mapping.map(loop.getInductionVar(), Value(step));
+    mapping.map(loop.getRegionIterArgs(), before.getResults());
+    SmallVector<Operation *> ops;
+    for (Operation *op : attn::sliceOf(*loop.getBody(), loop.getYieldedValues()))
+      ops.push_back(b.clone(*op, mapping));
+    SmallVector<Value> nexts = llvm::map_to_vector(
+        loop.getYieldedValues(), [&](Value v) { return mapping.lookupOrDefault(v); });
+
+    Value following = step + 1;
+    auto after = cast<scf::ForOp>(b.clone(*loop));
+    after.setLowerBound(following);
+    after.getInitArgsMutable().assign(nexts);
+    Slopes inner;
+    for (auto [result, last] : llvm::zip(loop.getResults(), after.getResults()))
+      if (slopes.contains(result))
+        inner[last] = slopes.at(result);
+    DenseSet<Value> moves;
+    for (Value next : nexts)
+      if (isFloat(next) && llvm::is_contained(ops, next.getDefiningOp()))
+        moves.insert(next);
+    pullBackLoop(after, moves, inner);
+
+    SmallVector<Value> steps(outerSteps);
+    steps.push_back(step);
+    pullBack(ops, {}, inner, steps);
+  }
+};
 
 struct Differentiate : impl::DifferentiateBase<Differentiate> {
   void runOnOperation() override {
@@ -175,7 +265,7 @@ struct Differentiate : impl::DifferentiateBase<Differentiate> {
         learned.insert(FlatSymbolRefAttr::get(&op));
     for (Block *function : functionsOf(module))
       if (isa<attn::ScoreOp, attn::SinkOp>(function->getParentOp()))
-        differentiate(*function, learned);
+        ReverseMode(*function, learned).run();
   }
 };
 

@@ -1,4 +1,5 @@
 #include "dialect/attn/Dependence.h"
+#include "lowering/passes/DoubleMath.h"
 #include "lowering/passes/MathLibrary.h"
 #include "lowering/passes/Passes.h"
 
@@ -24,12 +25,16 @@ Division divideIntegers(const Expr &x, const Expr &y) {
           rest + select(roundedUp, y, 0)};
 }
 
-/// Exact while the quotient is below 2^52.
-Division divideFloats(const Expr &x32, const Expr &y32) {
-  Expr x = x32.f64(), y = y32.f64(), estimate = emit<math::FloorOp>(x / y);
+/// The remainder is exact while the quotient is below 2^104, and NaN beyond.
+Division divideFloats(const Expr &dividend, const Expr &divisor) {
+  Expr x = dividend.f64(), y = divisor.f64(), estimate = emit<math::FloorOp>(x / y);
   Expr rest = select(equal(estimate, 0), x, fma(-estimate, y, x));
+  // An estimate with more digits than a double has leaves many divisors in the rest.
+  Expr again = select(abs(estimate) < 0x1p104, fma(-emit<math::FloorOp>(rest / y), y, rest), NAN);
+  rest = select(abs(estimate) < 0x1p53, rest, again);
   Expr roundedUp = ((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0));
-  return {select(roundedUp, estimate - 1, estimate).f32(), select(roundedUp, rest + y, rest).f32()};
+  return {select(roundedUp, estimate - 1, estimate).to(dividend.type()),
+          select(roundedUp, rest + y, rest).to(dividend.type())};
 }
 
 Division divide(const Expr &x, const Expr &y) {
@@ -39,9 +44,9 @@ Division divide(const Expr &x, const Expr &y) {
 Expr shiftCount(const Expr &count) { return emit<arith::MinUIOp>(count, 63); }
 
 Expr toInteger(const Expr &x) {
-  constexpr double kLargestBelow = 0x1p63 - 0x1p39;
-  Expr converted = clamp(x, -0x1p63, kLargestBelow).i64();
-  return select(isNan(x), 0, select(x > kLargestBelow, INT64_MAX, converted));
+  double largestBelow = 0x1p63 - (x.type().isF32() ? 0x1p39 : 0x1p10);
+  Expr converted = clamp(x, -0x1p63, largestBelow).i64();
+  return select(isNan(x), 0, select(x > largestBelow, INT64_MAX, converted));
 }
 
 struct CheckedIndex {
@@ -81,14 +86,8 @@ Expr expandArithmetic(Operation *op, ArrayRef<Expr> v, ImplicitLocOpBuilder &b) 
       .Default(Expr());
 }
 
-Expr expandMath(Operation *op, ArrayRef<Expr> v) {
-  auto flagged = dyn_cast<arith::ArithFastMathInterface>(op);
-  auto sigmoid = dyn_cast<attn::SigmoidOp>(op);
-  bool approximate =
-      sigmoid ? sigmoid.getApproximate()
-              : flagged && flagged.getFastMathFlagsAttr() &&
-                    flagged.getFastMathFlagsAttr().getValue() == arith::FastMathFlags::afn;
-  MathLibrary library(approximate ? MathLibrary::Approximate : MathLibrary::Precise);
+template <typename Library>
+Expr expandWith(const Library &library, Operation *op, ArrayRef<Expr> v) {
   return llvm::TypeSwitch<Operation *, Expr>(op)
       .Case([&](math::ExpOp) { return library.exp(v[0]); })
       .Case([&](math::Exp2Op) { return library.exp2(v[0]); })
@@ -98,9 +97,25 @@ Expr expandMath(Operation *op, ArrayRef<Expr> v) {
       .Case([&](attn::SigmoidOp) { return library.sigmoid(v[0]); })
       .Case([&](math::TanhOp) { return library.tanh(v[0]); })
       .Case([&](math::ErfOp) { return library.erf(v[0]); })
+      .Case([&](math::ErfcOp) { return library.erfc(v[0]); })
+      .Case([&](math::ExpM1Op) { return library.expm1(v[0]); })
+      .Case([&](math::Log1pOp) { return library.log1p(v[0]); })
       .Case([&](math::SinOp) { return library.sin(v[0]); })
       .Case([&](math::CosOp) { return library.cos(v[0]); })
       .Default(Expr());
+}
+
+Expr expandMath(Operation *op, ArrayRef<Expr> v) {
+  if (!v.empty() && v[0].type().isF64())
+    return expandWith(DoubleMath(), op, v);
+  auto flagged = dyn_cast<arith::ArithFastMathInterface>(op);
+  auto sigmoid = dyn_cast<attn::SigmoidOp>(op);
+  bool approximate =
+      sigmoid ? sigmoid.getApproximate()
+              : flagged && flagged.getFastMathFlagsAttr() &&
+                    flagged.getFastMathFlagsAttr().getValue() == arith::FastMathFlags::afn;
+  return expandWith(MathLibrary(approximate ? MathLibrary::Approximate : MathLibrary::Precise), op,
+                    v);
 }
 
 /// The hardware's tanh is good to 2^-11, which is lost in the rounding of scores to bf16 only.
@@ -111,10 +126,11 @@ DenseSet<Operation *> findHardwareTanh(ModuleOp module) {
   if (!problem || !score || !problem.getDtype().isBF16())
     return found;
   attn::Dependence dependence(*score.getBody());
-  for (math::TanhOp tanh : score.getOps<math::TanhOp>())
+  score.walk([&](math::TanhOp tanh) {
     if (tanh.getFastmath() == arith::FastMathFlags::afn &&
         dependence.any(tanh, attn::Dependence::OnScore))
       found.insert(tanh);
+  });
   return found;
 }
 

@@ -149,6 +149,10 @@ std::optional<Rule> integerRule(Operation *op, Operands v) {
 std::optional<Rule> floatRule(Operation *op, Operands v) {
   using Result = std::optional<Rule>;
   auto bothFinite = [&] { return finite(v[0]) & finite(v[1]); };
+  Type type = op->getResult(0).getType();
+  // In f64 these are not correctly rounded, so they may step back by a unit in the last place.
+  if (type.isF64() && isa<math::ExpOp, math::Exp2Op, math::LogOp, math::Log2Op>(op))
+    return std::nullopt;
   return llvm::TypeSwitch<Operation *, Result>(op)
       .Case([&](arith::AddFOp) { return Rule{sum(v[0], v[1]), bothFinite()}; })
       .Case([&](arith::SubFOp) { return Rule{difference(v[0], v[1]), bothFinite()}; })
@@ -161,8 +165,10 @@ std::optional<Rule> floatRule(Operation *op, Operands v) {
       .Case<arith::SIToFPOp, arith::UIToFPOp>([&](auto) -> Result {
         if (isa<arith::UIToFPOp>(op) != isBool(v[0].low))
           return std::nullopt;
-        return Rule{{v[0].low.f32(), v[0].high.f32()}};
+        return Rule{{v[0].low.to(type), v[0].high.to(type)}};
       })
+      .Case<arith::ExtFOp, arith::TruncFOp>(
+          [&](auto) { return Rule{{v[0].low.to(type), v[0].high.to(type)}}; })
       .Case<math::FloorOp, math::ExpOp, math::Exp2Op>(
           [&](auto function) { return Rule{increasing<decltype(function)>(v[0])}; })
       .Case<math::SqrtOp, math::LogOp, math::Log2Op>(
@@ -181,25 +187,20 @@ std::optional<Rule> ruleFor(Operation *op, Operands v) {
     return Rule{onBools ? logical(op, v[0], v[1]) : bitwise(op, v[0], v[1])};
   if (onBools ? isa<arith::ExtUIOp>(op) : isa<arith::ExtSIOp>(op))
     return Rule{{v[0].low.i64(), v[0].high.i64()}};
-  if (!onBools && isa<arith::MinSIOp, arith::MinNumFOp, arith::MinimumFOp>(op))
+  if (!onBools && isa<arith::MinSIOp, arith::MinimumFOp>(op))
     return Rule{{lower(v[0].low, v[1].low), lower(v[0].high, v[1].high)}};
-  if (!onBools && isa<arith::MaxSIOp, arith::MaxNumFOp, arith::MaximumFOp>(op))
+  if (!onBools && isa<arith::MaxSIOp, arith::MaximumFOp>(op))
     return Rule{{higher(v[0].low, v[1].low), higher(v[0].high, v[1].high)}};
   if (auto test = dyn_cast<arith::CmpIOp>(op); test && !onBools) {
     StringRef relation = stringifyEnum(test.getPredicate());
     relation.consume_front("s");
     return comparison(relation, v[0], v[1]);
   }
-  if (auto test = dyn_cast<arith::CmpFOp>(op)) {
-    if (test.getPredicate() == arith::CmpFPredicate::UNO) {
-      Expr unknown = isNan(v[0].low) | isNan(v[1].low);
-      return Rule{{unknown.like(false), unknown}};
-    }
+  if (auto test = dyn_cast<arith::CmpFOp>(op))
     return comparison(stringifyEnum(test.getPredicate()).drop_front(), v[0], v[1]);
-  }
   if (type.isInteger(64))
     return integerRule(op, v);
-  return type.isF32() ? floatRule(op, v) : std::nullopt;
+  return isa<FloatType>(type) ? floatRule(op, v) : std::nullopt;
 }
 
 } // namespace
@@ -223,12 +224,46 @@ IntervalEmitter::IntervalEmitter(ImplicitLocOpBuilder &b, Block &function)
 }
 
 Interval IntervalEmitter::of(Value value) {
-  for (Operation *op :
-       attn::sliceOf(function, value, [&](Value v) { return intervals.contains(v); })) {
-    b.setLoc(op->getLoc());
-    assume(op->getResult(0), bound(op));
-  }
+  boundIn(function, value);
   return intervals.at(value);
+}
+
+void IntervalEmitter::boundIn(Block &block, ValueRange values) {
+  for (Operation *op :
+       attn::sliceOf(block, values, [&](Value v) { return intervals.contains(v); })) {
+    b.setLoc(op->getLoc());
+    if (auto loop = dyn_cast<scf::ForOp>(op))
+      boundLoop(loop);
+    else
+      assume(op->getResult(0), bound(op));
+  }
+}
+
+/// The same loop, carrying both ends of each value.
+void IntervalEmitter::boundLoop(scf::ForOp loop) {
+  auto endsOf = [&](ValueRange values) {
+    SmallVector<Value> ends;
+    for (Value value : values)
+      ends.append({intervals.at(value).low, intervals.at(value).high});
+    return ends;
+  };
+  auto assumeEnds = [&](ValueRange values, ValueRange ends) {
+    for (auto [index, value] : llvm::enumerate(values))
+      intervals.try_emplace(value, Interval{{b, ends[2 * index]}, {b, ends[2 * index + 1]}});
+  };
+  SmallVector<Value> bounds =
+      llvm::map_to_vector(loop->getOperands().take_front(loop.getNumControlOperands()),
+                          [&](Value bound) -> Value { return intervals.at(bound).low.i32(); });
+  auto copy = scf::ForOp::create(b, bounds[0], bounds[1], bounds[2], endsOf(loop.getInitArgs()),
+                                 [](OpBuilder &, Location, Value, ValueRange) {});
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToEnd(copy.getBody());
+  Expr counter = Expr(b, copy.getInductionVar()).i64();
+  assume(loop.getInductionVar(), {counter, counter});
+  assumeEnds(loop.getRegionIterArgs(), copy.getRegionIterArgs());
+  boundIn(*loop.getBody(), loop.getYieldedValues());
+  scf::YieldOp::create(b, endsOf(loop.getYieldedValues()));
+  assumeEnds(loop.getResults(), copy.getResults());
 }
 
 Expr IntervalEmitter::atLowEnds(Operation *op, ArrayRef<Interval> operands) {

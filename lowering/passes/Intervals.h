@@ -31,6 +31,8 @@ private:
   Block &function;
   DenseMap<Value, Interval> intervals;
 
+  void boundIn(Block &block, ValueRange values);
+  void boundLoop(scf::ForOp loop);
   Interval bound(Operation *op);
   Expr atLowEnds(Operation *op, ArrayRef<Interval> operands);
   Interval everything(Type type);

@@ -1,27 +1,12 @@
 #include "lowering/passes/MathLibrary.h"
 
+#include "lowering/passes/DoubleMath.h"
+
 #include <numbers>
 
 namespace attnc {
-namespace {
 
 namespace numbers = std::numbers;
-
-/// The sum of `terms` terms c[n] x^n, where c[0] = 1 and c[n] = c[n - 1] * ratio(n).
-Expr series(const Expr &x, int terms, function_ref<double(double n)> ratio) {
-  SmallVector<double> coefficients = {1};
-  for (int n = 1; n < terms; ++n)
-    coefficients.push_back(coefficients.back() * ratio(n));
-  Expr sum = x.like(coefficients.pop_back_val());
-  for (double coefficient : llvm::reverse(coefficients))
-    sum = fma(sum, x, coefficient);
-  return sum;
-}
-
-Expr nearestInteger(const Expr &x) { return emit<math::FloorOp>(x + 0.5); }
-Expr withSignOf(const Expr &size, const Expr &x) { return emit<math::CopySignOp>(size, x); }
-
-} // namespace
 
 Expr MathLibrary::powerOfTwo(const Expr &x) const {
   if (!precise)
@@ -49,12 +34,22 @@ Expr MathLibrary::binaryLog(const Expr &x) const {
 Expr MathLibrary::exp(const Expr &x) const { return powerOfTwo(wide(x) * numbers::log2e).f32(); }
 Expr MathLibrary::log(const Expr &x) const { return (binaryLog(wide(x)) * numbers::ln2).f32(); }
 
+Expr MathLibrary::expm1(const Expr &x) const {
+  if (precise)
+    return DoubleMath::expm1(x.f64()).f32();
+  return select(abs(x) < 0.5, x * series(x, 8, [](double n) { return 1 / (n + 1); }), exp(x) - 1);
+}
+
+Expr MathLibrary::log1p(const Expr &x) const {
+  if (precise)
+    return DoubleMath::log1p(x.f64()).f32();
+  Expr z = x * reciprocal(2 + x);
+  Expr atanh = z * series(z * z, 5, [](double n) { return (2 * n - 1) / (2 * n + 1); });
+  return select(abs(x) < 0.3, 2 * atanh, log(1 + x));
+}
+
 Expr MathLibrary::pow(const Expr &x, const Expr &y) const {
-  Expr size = powerOfTwo(binaryLog(wide(abs(x))) * wide(y)).f32();
-  size = select(equal(y, 0) | equal(x, 1) | (equal(x, -1) & ~isNan(y)), 1, size);
-  auto isWhole = [](const Expr &z) { return equal(emit<math::FloorOp>(z), z); };
-  Expr result = select(isWhole(y) & ~isWhole(y * 0.5), withSignOf(size, x), size);
-  return select((x < 0) & (x > -HUGE_VAL) & ~isWhole(y), std::nan(""), result);
+  return signedPower(x, y, powerOfTwo(binaryLog(wide(abs(x))) * wide(y)).f32());
 }
 
 Expr MathLibrary::sigmoid(const Expr &x) const {
@@ -85,27 +80,32 @@ Expr MathLibrary::erf(const Expr &x) const {
   return select(isNan(x), x, withSignOf(select(z < 0.25, bySeries(4), 1 - tail * t * gaussian), x));
 }
 
+Expr MathLibrary::erfc(const Expr &x) const {
+  if (precise)
+    return DoubleMath::erfc(x.f64()).f32();
+  // A least-squares fit of erfc(z) exp(z^2) / t, with a relative error of 2e-7.
+  Expr z = min(abs(x), 10.5), t = reciprocal(fma(z, 0.5, 1)), fit = t.like(-0.0623340149);
+  for (double coefficient : {0.299228222, -0.51491037, 0.306794897, -0.0444090991, 0.209389524,
+                             0.241607659, 0.282555537, 0.282077464})
+    fit = fma(fit, t, coefficient);
+  Expr tail = fit * t * exp(-z * z);
+  return select(isNan(x), x, select(x < 0, 2 - tail, tail));
+}
+
 Expr MathLibrary::sine(const Expr &x, int quarters) const {
-  // Counts half turns: x / pi + quarters / 2 is `whole` plus `rest`, modulo 2. A float times 28
-  // bits of 1 / pi is exact in fp64, and eight such pieces reach past the largest float. Two pieces
-  // are enough for an argument that is itself approximate.
+  // A float times 28 bits of 1 / pi is exact in fp64, and eight such pieces reach past the largest
+  // float. Two pieces are enough for an argument that is itself approximate.
   constexpr std::array kInversePi = {0x517CC1B, 0x727220A, 0x94FE13A, 0xBE8FA9A,
                                      0x6EE06DB, 0x14ACC9E, 0x21C820F, 0xF28B1D5};
-  Expr z = x.f64(), rest = z.like(0.5 * quarters), whole = z.like(0);
+  Expr z = x.f64();
+  HalfTurns turns(z.like(0.5 * quarters));
   double unit = 1;
   for (int piece : ArrayRef(kInversePi).take_front(precise ? kInversePi.size() : 2)) {
     unit *= 0x1p-28;
-    Expr part = z * (piece * unit);
-    part = fma(emit<math::FloorOp>(fma(part, 0.5, 0.5)), -2, part);
-    Expr carry = nearestInteger(rest + part);
-    rest = (rest - carry) + part;
-    whole = whole + carry;
+    turns.add(z * (piece * unit));
   }
-  Expr angle = rest * numbers::pi;
-  auto ratio = [](double n) { return -1 / (2 * n * (2 * n + 1)); };
-  Expr value = precise ? (angle * series(angle * angle, 12, ratio)).f32()
-                       : approximate<math::SinOp>(angle.f32());
-  return select(equal(emit<math::FloorOp>(whole * 0.5) * 2, whole), value, -value);
+  return turns.withSign(precise ? turns.sineOfRest().f32()
+                                : approximate<math::SinOp>(turns.angle().f32()));
 }
 
 } // namespace attnc

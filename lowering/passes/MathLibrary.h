@@ -17,12 +17,15 @@ public:
 
   Expr exp2(const Expr &x) const { return powerOfTwo(wide(x)).f32(); }
   Expr exp(const Expr &x) const;
+  Expr expm1(const Expr &x) const;
+  Expr log1p(const Expr &x) const;
   Expr log2(const Expr &x) const { return binaryLog(wide(x)).f32(); }
   Expr log(const Expr &x) const;
   Expr pow(const Expr &x, const Expr &y) const;
   Expr sigmoid(const Expr &x) const;
   Expr tanh(const Expr &x) const;
   Expr erf(const Expr &x) const;
+  Expr erfc(const Expr &x) const;
   Expr sin(const Expr &x) const { return sine(x, 0); }
   Expr cos(const Expr &x) const { return sine(x, 1); }
 

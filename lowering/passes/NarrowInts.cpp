@@ -7,13 +7,21 @@ namespace attnc {
 
 namespace {
 
-/// Functions are straight-line code, so one walk from the top finds every range.
+/// One walk from the top finds every range. What a loop carries may be anything.
 class Narrower {
 public:
   void run(Block &function) {
     if (auto source = dyn_cast<InferIntRangeInterface>(function.getParentOp()))
       infer(source, {});
     rewriteEach(function, [&](Operation *op, ArrayRef<Expr> v, ImplicitLocOpBuilder &b) -> Expr {
+      if (auto loop = dyn_cast<scf::ForOp>(op)) {
+        APInt first = rangeOf(loop.getLowerBound()).smin(),
+              end = rangeOf(loop.getUpperBound()).smax();
+        if (first.slt(end))
+          ranges.insert_or_assign(loop.getInductionVar(),
+                                  ConstantIntRanges::fromSigned(first, end - 1));
+        return {};
+      }
       if (op->getNumResults() != 1)
         return {};
       Value result = op->getResult(0);

@@ -27,6 +27,8 @@ void addPreparationPasses(OpPassManager &passes) {
   passes.addPass(createApplyBlockLists());
   passes.addPass(createDropChecks());
   addCleanUp(passes);
+  passes.addPass(createLoopInvariantCodeMotionPass());
+  passes.addPass(createCSEPass());
   passes.addPass(createBoundMask());
   passes.addPass(createClassifyLoads());
   passes.addPass(createRelaxFloats());
@@ -48,6 +50,8 @@ void rewriteEach(Block &block,
   for (Operation &op : llvm::make_early_inc_range(block)) {
     ImplicitLocOpBuilder b(op.getLoc(), &op);
     Expr replacement = rewrite(&op, wrap(b, op.getOperands()), b);
+    if (auto loop = dyn_cast<scf::ForOp>(op))
+      rewriteEach(*loop.getBody(), rewrite);
     if (replacement.isNull())
       continue;
     op.getResult(0).replaceAllUsesWith(replacement);

@@ -31,7 +31,8 @@ Op addFunction(ImplicitLocOpBuilder &b, ModuleOp module, unsigned arguments) {
   return function;
 }
 
-/// Offers each op of `block` to `rewrite`, which emits a replacement or returns null.
+/// Offers each op of `block`, and after a loop those of its body, to `rewrite`, which emits a
+/// replacement or returns null.
 void rewriteEach(
     Block &block,
     function_ref<Expr(Operation *op, ArrayRef<Expr> operands, ImplicitLocOpBuilder &b)> rewrite);

@@ -57,7 +57,8 @@ def Differentiate : AttnPass<"attn-differentiate"> {
   let description = [{
     It acts if the problem has `backward`. `s * s + t[h]`, for a learned `t`, then also yields
     `s + s` and 1, and the load says `slope 2`. Where a function has a corner, the slope is that of
-    the operand that `min` or `max` returns, and 0 for `abs`.
+    the operand that `min` or `max` returns, and 0 for `abs`. A learned read inside a loop gets a
+    copy outside it, whose index and slope depend on an `attn.step`.
   }];
 }
 

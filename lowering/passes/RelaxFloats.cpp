@@ -79,14 +79,14 @@ struct RelaxFloats : impl::RelaxFloatsBase<RelaxFloats> {
     DenseSet<Value> exact = attn::findExactValues(body);
     // Decided beforehand, since the analyses know nothing of replacements.
     DenseSet<Operation *> relaxed, sharedDivisor;
-    for (Operation &op : body) {
-      if (op.getNumResults() != 1 || !op.getResult(0).getType().isF32() ||
-          exact.contains(op.getResult(0)) || !dependence.any(op.getResult(0), kAcrossRow))
-        continue;
-      relaxed.insert(&op);
-      if (isa<arith::DivFOp>(op) && !dependence.any(op.getOperand(1), kAcrossRow))
-        sharedDivisor.insert(&op);
-    }
+    body.walk([&](Operation *op) {
+      if (op->getNumResults() != 1 || !op->getResult(0).getType().isF32() ||
+          exact.contains(op->getResult(0)) || !dependence.any(op->getResult(0), kAcrossRow))
+        return;
+      relaxed.insert(op);
+      if (isa<arith::DivFOp>(op) && !dependence.any(op->getOperand(1), kAcrossRow))
+        sharedDivisor.insert(op);
+    });
 
     rewriteEach(body, [&](Operation *op, ArrayRef<Expr> v, ImplicitLocOpBuilder &b) -> Expr {
       if (!relaxed.erase(op))

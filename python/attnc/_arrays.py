@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from attnc import _capi
+from attnc import _capi, _rounding
 from attnc._capi import Error
 
 INT32_MAX = 2**31 - 1
@@ -25,6 +25,9 @@ class Arrays(Protocol):
 
     def convert(self, value: Any, dtype: str, name: str, saturate: bool = False) -> Any:
         """As an array on this device. Integers that do not fit are refused, or saturated."""
+
+    def check_rounding(self, value: Any, dtype: str, name: str) -> None:
+        """Refuses an array that `convert` would change by more than ordinary rounding."""
 
     def aligned(self, array: Any, width: int) -> Any:
         """As it is if kernels can read it, else a copy. Zeros pad its last size to `width`."""
@@ -87,7 +90,10 @@ def check_kind(name: str, source: str, is_float: bool, is_bool: bool, dtype: str
 def round_to_bf16(array: Any) -> Any:
     """The bits of the nearest bf16, ties to even."""
     with np.errstate(over="ignore", invalid="ignore"):
-        fraction, exponent = np.frexp(array.astype(np.float64))
+        wide = array.astype(np.float64)
+        # A mask of fp32's lowest number must stay finite.
+        bounded = np.clip(wide, -_rounding.LARGEST_BF16, _rounding.LARGEST_BF16)
+        fraction, exponent = np.frexp(np.where(np.abs(wide) < 2.0**128, bounded, wide))
         kept = 8 - np.maximum(-125 - exponent, 0)  # subnormals have fewer bits
         rounded = np.ldexp(np.rint(np.ldexp(fraction, kept)), exponent - kept).astype(np.float32)
     return (np.asarray(rounded).view(np.uint32) >> 16).astype(np.uint16)
@@ -104,6 +110,13 @@ def round_to_e4m3(array: Any) -> Any:
 def is_e4m3(array: Any) -> bool:
     """In PyTorch, or in NumPy through ml_dtypes."""
     return str(array.dtype).endswith("float8_e4m3fn")
+
+
+def _on_host(value: Any) -> Any:
+    if is_torch(value):
+        value = value.detach().cpu()
+        value = value.double() if value.is_floating_point() else value
+    return np.asarray(value)
 
 
 class NumpyArrays:
@@ -131,11 +144,15 @@ class NumpyArrays:
         names = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
         return names.get(array.dtype.name, str(array.dtype.name))
 
+    def check_rounding(self, value: Any, dtype: str, name: str) -> None:
+        if _rounding.can_be_harmed(str(getattr(value, "dtype", "")), dtype):
+            values = _on_host(value).astype(np.float64, copy=False)
+            finite = values[np.isfinite(values)]
+            ends = float(finite.min(initial=np.inf)), float(finite.max(initial=-np.inf))
+            _rounding.check(name, dtype, *ends, lambda: finite)
+
     def convert(self, value: Any, dtype: str, name: str, saturate: bool = False) -> Any:
-        if is_torch(value):
-            value = value.detach().cpu()
-            value = value.double() if value.is_floating_point() else value
-        array = np.asarray(value)
+        array = _on_host(value)
         if is_e4m3(array):
             array = array.astype(np.float32)
         is_bf16 = array.dtype.name == "bfloat16"

@@ -282,6 +282,7 @@ class Call:
         if in_mask:
             self.mask_inputs[name] = value
         array = self.arrays.convert(value, dtype, name.removeprefix(BOUND), name in POSITIONS)
+        self.arrays.check_rounding(value, dtype, name.removeprefix(BOUND))
         raw.tensor = self._tensor(name, array, dtype)
         return raw
 

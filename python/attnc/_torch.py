@@ -1,11 +1,12 @@
 """The array library's part, on PyTorch."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from attnc import _capi
+from attnc import _capi, _rounding
 from attnc._arrays import INT32_MAX, NumpyArrays, check_kind, describe, is_aligned, swap
 from attnc._capi import Error
 
@@ -64,6 +65,23 @@ class TorchArrays:
     def dtype_of(self, array: Any) -> str:
         return _NAMES.get(array.dtype, str(array.dtype))
 
+    def check_rounding(self, value: Any, dtype: str, name: str) -> None:
+        if not (isinstance(value, torch.Tensor) and value.is_cuda):
+            NumpyArrays().check_rounding(value, dtype, name)
+            return
+        # bf16 has the range of fp32, so the usual case of mixed precision needs no look.
+        keeps_range = value.dtype == torch.float32 and dtype == "bf16"
+        if keeps_range or not value.numel() or not _rounding.can_be_harmed(str(value.dtype), dtype):
+            return
+        # Looking waits for the GPU, which a graph cannot do.
+        if self.is_capturing():
+            raise Error(f"'{name}' must be {dtype} in a CUDA graph, not {value.dtype}")
+        wide = value.detach().double()
+        bottom = wide.nan_to_num(math.inf, math.inf, math.inf).min()
+        top = wide.nan_to_num(-math.inf, -math.inf, -math.inf).max()
+        ends = torch.stack([bottom, top]).tolist()
+        _rounding.check(name, dtype, ends[0], ends[1], lambda: wide.cpu().numpy())
+
     def convert(self, value: Any, dtype: str, name: str, saturate: bool = False) -> Any:
         target = TYPES[dtype]
         if isinstance(value, torch.Tensor) and value.dtype == target:
@@ -83,6 +101,10 @@ class TorchArrays:
             if not saturate and not torch.equal(bounded, value):
                 raise Error(f"'{name}' has values that do not fit i32")
             value = bounded
+        if dtype == "bf16" and value.dtype in (torch.float32, torch.float64):
+            # A mask of fp32's lowest number must stay finite.
+            bounded = value.clamp(-_rounding.LARGEST_BF16, _rounding.LARGEST_BF16)
+            value = bounded.where(value.abs() <= torch.finfo(torch.float32).max, value)
         if dtype == "e4m3":
             value = value.float().clamp(-448, 448)  # PyTorch would give NaN beyond
         return value.detach().to(self.device, target)

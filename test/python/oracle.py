@@ -5,8 +5,11 @@ import math
 
 import numpy as np
 
+OF_MATH = "floor sqrt exp expm1 log1p log2 tanh erf erfc sin cos inf".split()
 FUNCTIONS = {
-    **{name: getattr(math, name) for name in "floor sqrt exp log2 tanh erf sin cos inf".split()},
+    **{name: getattr(math, name) for name in OF_MATH},
+    "f32": lambda x: float(np.float32(x)),
+    "f64": float,
     "exp2": lambda x: 2.0**x,
     "log": lambda x: np.float32(math.log(x) if x else -math.inf),
     "sigmoid": lambda x: 1 / (1 + math.exp(-x)),

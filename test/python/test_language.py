@@ -66,7 +66,10 @@ def test_meaning(device, name):
         ("int(inf * zero)", 0),
         ("1 / zero == inf", 1),
         ("~(zero > 0)", 1),
-        ("min(1, inf * zero) + max(2, inf * zero)", 3),
+        ("sum(x != x for x in (min(1, inf * zero), max(inf * zero, 2), max(2, inf * zero)))", 3),
+        ("sum(x != x for x in (clamp(inf * zero, 0, 1), clamp(1, inf * zero, 2)))", 2),
+        ("(zero + 2.0**80) % 7", 2**80 % 7),
+        ("bf16(zero + 259) + f16(zero + 2049.0) + f32(zero + 2**24 + 1) % 2", 260 + 2048),
         ("(zero - 5.0) // inf + (zero + 5.0) % inf", 4),
     ],
 )
@@ -77,8 +80,10 @@ def test_where_python_would_raise_or_grow(device, zero, expression, expected):
 
 
 FUNCTIONS = {
-    **{name: getattr(math, name) for name in ("exp", "tanh", "erf", "sin", "cos")},
+    **{name: getattr(math, name) for name in ("exp", "expm1", "tanh", "erf", "sin", "cos")},
     **{f"{f.__name__}(abs(x))": lambda x, f=f: f(abs(x)) for f in (math.log, math.log2, math.sqrt)},
+    "log1p(abs(x))": lambda x: math.log1p(abs(x)),
+    "erfc": math.erfc,
     "exp2": lambda x: 2**x,
     "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
     "abs(x) ** 1.5": lambda x: abs(x) ** 1.5,
@@ -106,6 +111,22 @@ def test_compared_sines_are_right_for_every_size(device, function):
     call = f"{function.__name__}(t[q])"
     source = f"t: f32[n]\nwant: f32[n]\ndef score(s, b, h, q, kv): return {call} == want[q]"
     assert values_of(device, source, len(x), t=x, want=[function(each) for each in x]).all()
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (math.erfc, np.linspace(-3, 9, 200)),
+        (math.expm1, np.geomspace(-2, -1e-30, 200)),
+        (math.log1p, np.geomspace(-0.9, -1e-30, 200)),
+    ],
+)
+def test_approximate_tails_keep_their_relative_accuracy(device, function, x):
+    x = np.float32(x)
+    call = f"{function.__name__}(t[q] + s) / want[q]"
+    source = f"t: f32[n]\nwant: f32[n]\ndef score(s, b, h, q, kv): return {call}"
+    ratios = values_of(device, source, len(x), t=x, want=[function(each) for each in x])
+    np.testing.assert_allclose(ratios, 1, rtol=2e-5)
 
 
 def test_t5s_bucket_edges(device):
@@ -194,7 +215,7 @@ MASK = "def mask(b, h, q, kv):\n    "
         ("A = 1\n" + MASK + "A = A + 1\n    return A", "3:9", "before it is assigned"),
         ("def mask(q, kv): return True", "1:5", r"must take \(b, h, q, kv\)"),
         ("import math", "1:1", "imports are not part"),
-        ("x: f64", "1:4", "i32, f32 or bool"),
+        ("x: f16", "1:4", "i32, f32, f64 or bool"),
         ("x: i32 = 2**31", "1:11", "fits 32 bits"),
         ("x: i32\nx = 2", "2:1", "cannot be redefined"),
         ("t: f32[1, 1, 1, 1, 1]", "1:4", "1 to 4 sizes"),
@@ -203,6 +224,10 @@ MASK = "def mask(b, h, q, kv):\n    "
         pytest.param("x = " + "(" * 201 + "1" + ")" * 201, "1:205", "limit of 200", id="brackets"),
         pytest.param("x = " + "-" * 100_000 + "1", "1:205", "limit of 200", id="signs"),
         pytest.param(MASK + "return q" + " + kv" * 150_000, "2:", "100,000 ops", id="ops"),
+        (MASK + "return any(q == i for i in range(10**18))", "2:", "1,048,576 steps"),
+        (MASK + "return sum(q * i * j for i in range(2000) for j in range(2000))", "2:", "steps"),
+        (MASK + "return max(i for i in range(9) if q)", "2:", "cannot filter its first item"),
+        (MASK + "return max(q for i in range(0))", "2:12", "at least 1 item"),
         (MASK + "for i in range(10**18): pass", "2:", "100,000 ops"),
         pytest.param("".join(f"t{i}: f32[1]\n" for i in range(33)), "33:1", "of 32", id="tensors"),
     ],

@@ -63,7 +63,8 @@ INSTANTIATE_TEST_SUITE_P(
                     "where(s > 0, log(s), sqrt(-s))", "sqrt(max(s, 0))",
                     "floor(s) * t + int(t) * s", "sqrt(s * s + t * t)", "exp(s * t)", "exp2(s - t)",
                     "log(abs(s * t))", "log2(abs(s / t))", "30 * tanh(s / 30)", "t * tanh(s / t)",
-                    "sigmoid(s * t)", "erf(s - t)", "sin(s * t)", "cos(s + t)",
+                    "sigmoid(s * t)", "erf(s - t)", "erfc(s * t)", "expm1(s * t)",
+                    "log1p(abs(s * t))", "f64(s) * sin(f64(t) / 3)", "sin(s * t)", "cos(s + t)",
                     "sum(s * t ** i for i in range(4))",
                     "(sqrt(s) if s > 0 else 0) + (s if t > 0 else log(-t) * s)"));
 

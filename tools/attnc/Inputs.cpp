@@ -1,6 +1,8 @@
 #include "tools/attnc/Inputs.h"
 
 #include "runtime/Bundle.h"
+#include "runtime/File.h"
+#include "runtime/Rounding.h"
 #include "tools/attnc/Npy.h"
 
 #include <filesystem>
@@ -18,13 +20,34 @@ std::optional<double> numberIn(const std::string &text) {
   return !text.empty() && *end == '\0' ? std::optional(number) : std::nullopt;
 }
 
+/// A parameter's floats, which must survive their rounding.
+HostTensor decodeRounded(std::string_view bytes, int32_t dtype, const std::string &name,
+                         const std::string &path) {
+  constexpr double kLargestBf16 = 0x1.FEp127;
+  HostTensor tensor = decodeNpy(bytes, dtype, path), wide = decodeNpy(bytes, ATTNC_F64, path);
+  std::vector<double> values(wide.size());
+  for (int64_t i = 0; i < wide.size(); ++i) {
+    values[i] = wide.floatAt(i);
+    // A mask of fp32's lowest number must stay finite.
+    if (dtype == ATTNC_BF16 && std::isfinite(roundTo(ATTNC_F32, values[i]))) {
+      values[i] = std::clamp(values[i], -kLargestBf16, kLargestBf16);
+      storeFloat(dtype, tensor.at(i), values[i]);
+    }
+  }
+  requireOrdinaryRounding(name, dtype, values);
+  return tensor;
+}
+
 Inputs::Value valueFrom(const std::string &name, const std::string &text, int32_t dtype) {
   if (std::optional<double> number = numberIn(text))
     return {name, *number};
   std::error_code error;
   require(text.ends_with(".npy") || std::filesystem::exists(text, error), "'", text,
           "', given for '", name, "', is neither a number nor a .npy file");
-  return {name, 0, readNpy(text, dtype)};
+  // `readNpy` refuses a device, which has no end.
+  if (dtype > ATTNC_F32 || std::filesystem::is_character_file(text, error))
+    return {name, 0, readNpy(text, dtype)};
+  return {name, 0, decodeRounded(readFile(text), dtype, name, text)};
 }
 
 const char *layoutOf(bool inPages, bool isSequenceMajor) {

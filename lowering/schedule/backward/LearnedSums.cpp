@@ -95,15 +95,18 @@ void LearnedSums::addSinkKernel(ModuleOp module, const Deltas &deltas, bool meas
       Expr gradient = select(equal(lse, -HUGE_VAL), 0, -probability * deltas.loadDelta(b, queries));
       for (Operation *read : reads) {
         Attribute parameter = attn::parameterOf(read);
-        Expr terms =
-            select(equal(gradient, 0), 0, gradient * sink.result(attn::slopeOf(read).value_or(0)));
-        if (measures)
-          measure(b, parameter,
-                  b.reduce(Combiner::Max, abs(terms).bitcast(b.getI32Type()) & INT32_MAX)
-                      .bitcast(b.getF32Type()));
-        else
-          add(b, read, sink.values(read->getOperands()),
-              b.reduce(Combiner::Add, (terms * unitsOf(b, parameter)).i64()));
+        forEachStep(b, sink, read, [&](Inliner &atStep, double steps) {
+          Expr terms = select(equal(gradient, 0), 0,
+                              gradient * atStep.result(attn::slopeOf(read).value_or(0)));
+          if (measures)
+            measure(b, parameter,
+                    b.reduce(Combiner::Max, abs(terms).bitcast(b.getI32Type()) & INT32_MAX)
+                            .bitcast(b.getF32Type()) *
+                        steps);
+          else
+            add(b, read, atStep.values(read->getOperands()),
+                b.reduce(Combiner::Add, (terms * unitsOf(b, parameter)).i64()));
+        });
       }
     });
   });

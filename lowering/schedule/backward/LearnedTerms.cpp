@@ -62,16 +62,69 @@ Exprs LearnedTerms::noMagnitudes(int64_t rows) const {
   return any() ? Exprs(reads.size(), b.splat(b.f32(0), rows, 4)) : Exprs();
 }
 
+static bool isStep(Operation *op) { return isa<attn::StepOp>(op); }
+
+void LearnedTerms::forEachStep(const Logits::Tile &tile, const Expr &products,
+                               ArrayRef<Operation *> ops, Known known,
+                               KernelBuilder::Carried carried,
+                               function_ref<void(const Known &)> body) const {
+  ArrayRef<Operation *> outside = ops.take_until(isStep);
+  if (outside.size() == ops.size()) {
+    body(known);
+    return;
+  }
+  SmallVector<Value> results;
+  for (Operation *op : outside)
+    if (isa<scf::ForOp>(op))
+      llvm::append_range(results, op->getResults());
+  if (!results.empty()) {
+    Exprs tiles = onScores(tile, products, known, {},
+                           [&](Inliner &score, ArrayRef<Expr>) { return score.values(results); });
+    for (auto [value, result] : llvm::zip(results, tiles))
+      known.emplace_back(value, result);
+  }
+  auto step = cast<attn::StepOp>(ops[outside.size()]);
+  b.forRange(0, step.getCount(), carried, [&](const Expr &counter) {
+    known.emplace_back(step, counter);
+    forEachStep(tile, products, ops.drop_front(outside.size() + 1), known, carried, body);
+  });
+}
+
+Exprs LearnedTerms::onScores(const Logits::Tile &tile, const Expr &products, const Known &known,
+                             ArrayRef<Expr> extras, Logits::OnScore body) const {
+  Exprs inputs(llvm::make_second_range(known));
+  llvm::append_range(inputs, extras);
+  return logits.onScores(tile, products, inputs, [&](Inliner &score, ArrayRef<Expr> v) {
+    for (auto [value, element] : llvm::zip(llvm::make_first_range(known), v))
+      score.assume(value, element);
+    return body(score, v.drop_front(known.size()));
+  });
+}
+
 void LearnedTerms::measure(const Logits::Tile &tile, const Expr &products, const Expr &gradients,
                            Exprs &magnitudes) const {
   for (auto [entry, magnitude] : llvm::zip(reads, magnitudes)) {
-    Exprs terms = logits.onScores(tile, products, gradients, [&](Inliner &score, ArrayRef<Expr> v) {
-      Expr sum;
-      for (Operation *read : entry.second)
-        sum = sum.isNull() ? abs(termOf(score, read, v[0])) : sum + abs(termOf(score, read, v[0]));
-      return Exprs{sum};
-    });
-    magnitude = magnitude + b.reduceRows(tile::Combiner::Add, terms[0], 4);
+    auto addMagnitudes = [&](ArrayRef<Operation *> together, const Known &known) {
+      Exprs terms =
+          onScores(tile, products, known, gradients, [&](Inliner &score, ArrayRef<Expr> v) {
+            Expr sum;
+            for (Operation *read : together)
+              sum = sum.isNull() ? abs(termOf(score, read, v[0]))
+                                 : sum + abs(termOf(score, read, v[0]));
+            return Exprs{sum};
+          });
+      magnitude = magnitude + b.reduceRows(tile::Combiner::Add, terms[0], 4);
+    };
+    SmallVector<Operation *> outsideLoops;
+    for (Operation *read : entry.second) {
+      if (SmallVector<Operation *> ops = attn::sliceOfTerm(read); llvm::any_of(ops, isStep))
+        forEachStep(tile, products, ops, {}, {&magnitude},
+                    [&](const Known &known) { addMagnitudes(read, known); });
+      else
+        outsideLoops.push_back(read);
+    }
+    if (!outsideLoops.empty())
+      addMagnitudes(outsideLoops, {});
   }
 }
 
@@ -89,18 +142,20 @@ void LearnedTerms::add(const Logits::Tile &tile, const Expr &products, const Exp
                        ArrayRef<Expr> units, const Bins &bins) const {
   for (auto [entry, perOne] : llvm::zip(reads, units)) {
     for (Operation *read : entry.second) {
-      Exprs terms =
-          logits.onScores(tile, products, gradients, [&](Inliner &score, ArrayRef<Expr> v) {
-            return Exprs{termOf(score, read, v[0]) * perOne};
-          });
-      addRead(tile, products, read, terms[0], bins);
+      forEachStep(tile, products, attn::sliceOfTerm(read), {}, {}, [&](const Known &known) {
+        Exprs terms =
+            onScores(tile, products, known, gradients, [&](Inliner &score, ArrayRef<Expr> v) {
+              return Exprs{termOf(score, read, v[0]) * perOne};
+            });
+        addRead(tile, products, known, read, terms[0], bins);
+      });
     }
   }
 }
 
 /// Reduces as far as the way in which the read's index moves across the tile allows.
-void LearnedTerms::addRead(const Logits::Tile &tile, const Expr &products, Operation *read,
-                           const Expr &terms, const Bins &bins) const {
+void LearnedTerms::addRead(const Logits::Tile &tile, const Expr &products, const Known &known,
+                           Operation *read, const Expr &terms, const Bins &bins) const {
   const Rows &rows = tile.rows;
   Site site = logits.withTables(rows.site, tile);
   // Each bin stands for the pairs whose index is that of one pair.
@@ -110,6 +165,9 @@ void LearnedTerms::addRead(const Logits::Tile &tile, const Expr &products, Opera
       auto [row, column] = pairOf(bin);
       map({row, column, sum}, [&](ArrayRef<Expr> v) {
         Inliner score(b, program, program.score, site, site.pair(site.head, v[0], v[1]));
+        for (const auto &[value, counter] : known)
+          if (isStep(value.getDefiningOp()))
+            score.assume(value, counter);
         sums.add(b, read, score.values(read->getOperands()), v[2]);
         return Exprs();
       });
@@ -159,7 +217,7 @@ void LearnedTerms::addRead(const Logits::Tile &tile, const Expr &products, Opera
                   sums.add(b, read, tables.operandsOf(fetch, word, score), sum);
                 });
     } else {
-      logits.onScores(uneven, products, terms, [&](Inliner &score, ArrayRef<Expr> v) {
+      onScores(uneven, products, known, terms, [&](Inliner &score, ArrayRef<Expr> v) {
         sums.add(b, read, score.values(read->getOperands()), v[0].i64());
         return Exprs();
       });

@@ -53,8 +53,18 @@ private:
   llvm::MapVector<Attribute, SmallVector<Operation *>> reads;
 
   double outputFactor() const;
-  void addRead(const Logits::Tile &tile, const Expr &products, Operation *read, const Expr &terms,
-               const Bins &bins) const;
+
+  /// The score's values that are known at one step of the loops around a read: the counters, and
+  /// as tiles the results of loops that need not run again for each step.
+  using Known = SmallVector<std::pair<Value, Expr>>;
+  /// `ops` are those behind the read's term that are yet to be looked at.
+  void forEachStep(const Logits::Tile &tile, const Expr &products, ArrayRef<Operation *> ops,
+                   Known known, KernelBuilder::Carried carried,
+                   function_ref<void(const Known &)> body) const;
+  Exprs onScores(const Logits::Tile &tile, const Expr &products, const Known &known,
+                 ArrayRef<Expr> extras, Logits::OnScore body) const;
+  void addRead(const Logits::Tile &tile, const Expr &products, const Known &known, Operation *read,
+               const Expr &terms, const Bins &bins) const;
 };
 
 } // namespace attnc

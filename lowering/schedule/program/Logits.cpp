@@ -11,36 +11,39 @@ unsigned dependenceOn(attn::Axis axis) {
 
 /// A hoisted value holds registers through the whole loop, so only the costliest few are worth it.
 SmallVector<Value> findHoisted(Block *function, Direction direction, attn::Axis rowAxis) {
-  constexpr int kMemoryCost = 8, kWorthwhile = 6, kHighestCost = 1 << 20;
+  constexpr int kMemoryCost = 8, kLoopCost = 1 << 10, kWorthwhile = 6, kHighestCost = 1 << 20;
 
   if (!function)
     return {};
   Dependence dependence(*function);
   DenseMap<Value, int> costs;
   SmallVector<Value> found;
-  unsigned acrossRow = dependenceOn(across(rowAxis)) | Dependence::OnScore;
+  unsigned acrossRow = dependenceOn(across(rowAxis)) | Dependence::OnScore | Dependence::OnStep;
   ValueRange results = resultsOf(function);
   SmallVector<Operation *> slice =
       attn::sliceOf(*function, direction == Direction::Forward ? results.take_front() : results);
   for (Operation &op : llvm::make_pointee_range(slice)) {
-    Value value = op.getResult(0);
-    if (dependence.any(value, acrossRow) || isa<arith::ConstantOp, attn::SizeOp>(op))
+    if (dependence.any(op.getResult(0), acrossRow) || isa<arith::ConstantOp, attn::SizeOp>(op))
       continue;
     int cost = isa<attn::FetchOp, attn::ReadOp, arith::DivSIOp, arith::RemSIOp, arith::DivFOp>(op)
                    ? kMemoryCost
-                   : 1;
-    for (Value operand : op.getOperands())
-      cost = std::min(cost + costs.lookup(operand), kHighestCost);
-    costs[value] = cost;
-    bool isLast = llvm::any_of(value.getUsers(), [&](Operation *user) {
-      return isa<attn::YieldOp>(user) || dependence.any(user->getResult(0), acrossRow);
-    });
-    if (isLast && cost >= kWorthwhile)
-      found.push_back(value);
+               : isa<scf::ForOp>(op) ? kLoopCost
+                                     : 1;
+    for (Value input : attn::inputsOf(&op))
+      cost = std::min(cost + costs.lookup(input), kHighestCost);
+    for (Value value : op.getResults()) {
+      costs[value] = cost;
+      if (cost >= kWorthwhile && dependence.meets(value, acrossRow))
+        found.push_back(value);
+    }
   }
+  auto place = [](Value x) { return cast<OpResult>(x).getResultNumber(); };
   llvm::sort(found, [&](Value x, Value y) {
-    return costs[x] != costs[y] ? costs[x] > costs[y]
-                                : x.getDefiningOp()->isBeforeInBlock(y.getDefiningOp());
+    if (costs[x] != costs[y])
+      return costs[x] > costs[y];
+    return x.getDefiningOp() == y.getDefiningOp()
+               ? place(x) < place(y)
+               : x.getDefiningOp()->isBeforeInBlock(y.getDefiningOp());
   });
   size_t most = direction == Direction::Forward ? 3 : 2;
   found.truncate(std::min(found.size(), most));
@@ -118,7 +121,7 @@ Exprs Logits::onElements(const Tile &tile, ArrayRef<Expr> extras,
 }
 
 Inliner Logits::inliner(Block *function, const Element &element, const Expr &score) const {
-  bool loads = !function->getOps<attn::FetchOp>().empty();
+  bool loads = attn::readsTensor(function->getParentOp());
   Exprs arguments = element.site.pair(element.head, element.row,
                                       loads ? clampPosition(element.column) : element.column);
   arguments.push_back(score);

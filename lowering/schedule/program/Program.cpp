@@ -73,15 +73,33 @@ Inliner::Inliner(KernelBuilder &b, const Program &program, Block *function, Site
       assume(parameter, argument);
 }
 
-Exprs Inliner::values(ValueRange roots) {
-  for (Operation *op :
-       attn::sliceOf(*function, roots, [&](Value v) { return mapping.contains(v); })) {
-    if (isa<attn::AttnDialect>(op->getDialect()))
+Exprs Inliner::values(ValueRange roots) { return valuesIn(*function, roots); }
+
+Exprs Inliner::valuesIn(Block &block, ValueRange roots) {
+  for (Operation *op : attn::sliceOf(block, roots, [&](Value v) { return mapping.contains(v); })) {
+    if (auto loop = dyn_cast<scf::ForOp>(op))
+      copyLoop(loop);
+    else if (isa<attn::AttnDialect>(op->getDialect()))
       assume(op->getResult(0), translate(op));
     else
       b.clone(*op, mapping);
   }
   return wrap(b, llvm::map_to_vector(roots, [&](Value root) { return mapping.lookup(root); }));
+}
+
+void Inliner::copyLoop(scf::ForOp loop) {
+  SmallVector<Value> v =
+      llvm::map_to_vector(loop->getOperands(), [&](Value x) { return mapping.lookup(x); });
+  auto copy =
+      scf::ForOp::create(b, v[0], v[1], v[2], ArrayRef(v).drop_front(loop.getNumControlOperands()),
+                         [](OpBuilder &, Location, Value, ValueRange) {});
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToEnd(copy.getBody());
+  // The body's copies must not be known outside it.
+  Inliner inner = *this;
+  inner.mapping.map(loop.getBody()->getArguments(), copy.getBody()->getArguments());
+  scf::YieldOp::create(b, unwrap(inner.valuesIn(*loop.getBody(), loop.getYieldedValues())));
+  mapping.map(loop.getResults(), copy.getResults());
 }
 
 Expr Inliner::translate(Operation *op) {
@@ -91,6 +109,7 @@ Expr Inliner::translate(Operation *op) {
       .Case([&](attn::BuiltinOp op) { return builtin(op.getWhich()); })
       .Case([&](attn::ReadOp op) { return scalar(op); })
       .Case([&](attn::SizeOp op) { return size(op); })
+      .Case([&](attn::AtStepOp) { return v[0]; })
       .Case([&](attn::DistanceOp) {
         if (site.columnOrigin.isNull())
           return (v[0] - v[1]).f32();
@@ -132,7 +151,8 @@ Expr Inliner::builtin(attn::Builtin which) {
 
 Expr Inliner::scalar(attn::ReadOp read) {
   HostOperand bound = operand(read.getScalar());
-  Expr address = b.arg64(bound.address()), number = b.arg32(bound.number());
+  Expr address = b.arg64(bound.address()),
+       number = read.getType().isF64() ? b.arg64(bound.number()) : b.arg32(bound.number());
   if (read.getType().isInteger(1))
     return unequal(b.loadInput(address, unequal(address, 0), number.to(b.getI8Type())), 0);
   return b.loadInput(address, unequal(address, 0), number).bitcast(read.getType());
@@ -162,16 +182,39 @@ Expr Inliner::address(attn::FetchOp fetch, ArrayRef<Expr> indices) {
 
 Expr Inliner::loadStored(attn::FetchOp fetch, const Expr &inside, ArrayRef<Expr> indices) {
   attn::TensorOp tensor = declarationOf(fetch);
-  Expr zero =
-      Expr(0).materialized(b, tensor.getType().isInteger(1) ? b.getI8Type() : tensor.getType());
+  Type type = tensor.getType();
+  Expr zero = Expr(0).materialized(b, type.isInteger(1) ? b.getI8Type()
+                                      : type.isF64()    ? b.getI64Type()
+                                                        : type);
   // Kernels read the block table only after a wait that its address depends on, or in a launch of
   // their own, so it may be treated as an input too.
-  return b.loadInput(address(fetch, indices), inside, zero);
+  Expr stored = b.loadInput(address(fetch, indices), inside, zero);
+  return type.isF64() ? stored.bitcast(type) : stored;
 }
 
 Expr Inliner::load(attn::FetchOp fetch, const Expr &inside, ArrayRef<Expr> indices) {
   Expr stored = loadStored(fetch, inside, indices);
   return fetch.getType().isInteger(1) ? unequal(stored, 0) : stored.to(fetch.getType());
+}
+
+static void forStepsAmong(KernelBuilder &b, Inliner &function, ArrayRef<Operation *> ops,
+                          double steps, function_ref<void(Inliner &, double steps)> body) {
+  ops = ops.drop_until(llvm::IsaPred<attn::StepOp>);
+  if (ops.empty()) {
+    body(function, steps);
+    return;
+  }
+  auto step = cast<attn::StepOp>(ops.front());
+  b.forRange(0, step.getCount(), {}, [&](const Expr &counter) {
+    Inliner atStep = function;
+    atStep.assume(step, counter);
+    forStepsAmong(b, atStep, ops.drop_front(), steps * step.getCount(), body);
+  });
+}
+
+void forEachStep(KernelBuilder &b, Inliner &function, Operation *read,
+                 function_ref<void(Inliner &, double steps)> body) {
+  forStepsAmong(b, function, attn::sliceOfTerm(read), 1, body);
 }
 
 void Inliner::audit(const Expr &real) {

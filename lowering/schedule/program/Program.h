@@ -27,7 +27,9 @@ struct Program {
     return mask && !mask->getArgument(argument).use_empty();
   }
   /// A few comparisons, or no mask at all.
-  bool hasShortMask() const { return !mask || mask->getOperations().size() < 16; }
+  bool hasShortMask() const {
+    return !mask || (mask->getOperations().size() < 16 && mask->getOps<scf::ForOp>().empty());
+  }
   /// A short one that reads no tensor.
   bool hasCheapMask() const {
     return hasShortMask() && (!mask || mask->getOps<attn::FetchOp>().empty());
@@ -139,7 +141,14 @@ private:
   Expr scalar(attn::ReadOp read);
   Expr size(attn::SizeOp size);
   Expr translate(Operation *op);
+  Exprs valuesIn(Block &block, ValueRange roots);
+  void copyLoop(scf::ForOp loop);
 };
+
+/// A learned read in a loop has a term for each step. This runs `body` for each, with a copy of
+/// `function` that knows the step, and tells it how many there are. Other reads have one.
+void forEachStep(KernelBuilder &b, Inliner &function, Operation *read,
+                 function_ref<void(Inliner &atStep, double steps)> body);
 
 /// Keeps a padding lane's position in the range that functions were optimised for.
 inline Expr clampPosition(const Expr &position) { return min(position, attn::kPositionLimit - 1); }

@@ -94,10 +94,10 @@ Expr Plan::seenWord(KernelBuilder &b, const Expr &sequence, const Expr &head, co
 static uint64_t fingerprintOf(Block *mask, std::string text) {
   llvm::raw_string_ostream out(text);
   DenseMap<Value, size_t> numbers;
-  if (mask) {
-    for (Value argument : mask->getArguments())
+  std::function<void(Block &)> describe = [&](Block &block) {
+    for (Value argument : block.getArguments())
       numbers.try_emplace(argument, numbers.size());
-    for (Operation &op : *mask) {
+    for (Operation &op : block) {
       out << op.getName() << op.getAttrDictionary();
       for (Value operand : op.getOperands())
         out << ' ' << numbers.at(operand);
@@ -105,8 +105,12 @@ static uint64_t fingerprintOf(Block *mask, std::string text) {
         out << result.getType();
         numbers.try_emplace(result, numbers.size());
       }
+      if (auto loop = dyn_cast<scf::ForOp>(op))
+        describe(*loop.getBody());
     }
-  }
+  };
+  if (mask)
+    describe(*mask);
   return hashBytes(text) | 1;
 }
 
@@ -135,7 +139,7 @@ PlanShape describePlans(const Program &program, ArrayRef<Plan> plans, const Regi
 
   SmallVector<Host> valueKeys;
   Block none;
-  for (Operation &op : program.mask ? *program.mask : none) {
+  (program.mask ? *program.mask : none).walk([&](Operation *op) {
     if (auto read = dyn_cast<attn::ReadOp>(op)) {
       HostOperand scalar = host.parameter(program.parameterIndex(read.getScalar()));
       valueKeys.append({scalar.number(), 0 < scalar.address()});
@@ -147,7 +151,7 @@ PlanShape describePlans(const Program &program, ArrayRef<Plan> plans, const Regi
       if (builtin.getWhich() <= attn::Builtin::KvHeads)
         shapeKeys.push_back(host[kCounts[static_cast<size_t>(builtin.getWhich())]]);
     }
-  }
+  });
   for (const Host &key : shapeKeys)
     shape.shapeKeys.push_back(key.in(host));
   for (const Host &key : valueKeys)
