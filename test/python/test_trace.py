@@ -376,12 +376,6 @@ def test_a_mask_must_be_boolean():
         flex.trace(mask_mod=lambda b, h, q, kv: q - kv)
 
 
-def test_a_mask_of_float64_values_warns():
-    times = FLOATS.double()
-    with pytest.warns(UserWarning, match="rounds to float32"):
-        flex.trace(mask_mod=lambda b, h, q, kv: times[q] >= times[kv])
-
-
 def test_detach_is_fine_where_no_gradient_flows():
     assert "where" in source_of(score_mod=lambda s, b, h, q, kv: s.where(s.detach() > 0, 0))
     with torch.no_grad():

@@ -77,7 +77,7 @@ def trace(
         key.clear()
     if not key:
         return _run(functions, Session((), device), _programs)[0]
-    key += device, torch.is_grad_enabled()
+    key += device, torch.is_grad_enabled(), torch.get_default_dtype()
     count = len(reach.tensors)
     if (recipe := _recipes.get(tuple(key))) and (traced := recipe.follow(reach.tensors)):
         return traced

@@ -21,7 +21,6 @@ Index = tuple[Any, ...]
 MOST_RANK = 4
 READS: ContextVar[list[tuple[torch.Tensor, int]]] = ContextVar("reads")
 """The tensors that the running trace has captured, each with its version then."""
-_DEFAULT_TYPES = (torch.bool, torch.int64, torch.float32)
 _NARROW_TYPES = (torch.uint8, torch.int8, torch.int16, torch.uint16)
 
 
@@ -61,13 +60,17 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
+def default_type(kind: Kind) -> torch.dtype:
+    return (torch.bool, torch.int64, torch.get_default_dtype())[kind]
+
+
 def filled(value: Expr, dtype: torch.dtype, shape: Sequence[Any] = ()) -> Array:
     return Array(shape, dtype, lambda _: value)
 
 
 def constant(value: Any, dtype: torch.dtype | None = None, shape: Sequence[Any] = ()) -> Array:
     value = plain_number(value)
-    dtype = dtype or _DEFAULT_TYPES[expr.kind_of_number(value)]
+    dtype = dtype or default_type(expr.kind_of_number(value))
     if dtype in (torch.float16, torch.bfloat16):
         value = rounded(value, dtype)
     return filled(wrapped(number_as(value, kind_of(dtype)), dtype), dtype, shape)
@@ -92,13 +95,15 @@ def rounded(value: Any, dtype: torch.dtype) -> Any:
 
 
 def number_as(value: Any, kind: Kind) -> Expr:
+    if isinstance(value, torch.SymFloat) and kind == Kind.DOUBLE:
+        return expr.number(value, kind)
     if isinstance(value, expr.SYMBOLIC_NUMBERS):
         return expr.number(value).to(kind)
-    value = (bool, int, float)[kind](value)
+    value = (bool, int, float)[kind.category](value)
     if kind == Kind.INT and not -(2**63) <= value < 2**63:
         raise Error(f"{value} does not fit a 64-bit integer")
     # True and False are how masks start a chain of & or |, and should leave no trace.
-    return expr.as_expr(value) if kind == Kind.BOOL else expr.number(value)
+    return expr.as_expr(value) if kind == Kind.BOOL else expr.number(value, kind)
 
 
 def captured(tensor: torch.Tensor) -> Array:
@@ -115,7 +120,7 @@ def captured(tensor: torch.Tensor) -> Array:
 
 
 def from_start(index: Any, size: Expr) -> Any:
-    if isinstance(index, int) or index.op == "name":
+    if isinstance(index, int) or index.op in ("name", "index"):
         return index
     return expr.where(index < 0, index + size, index)
 
@@ -143,6 +148,12 @@ def wrapped(x: Expr, dtype: torch.dtype) -> Expr:
     return (x + -limits.min) % period - -limits.min if limits.min else x % period
 
 
+def cast(x: Expr, dtype: torch.dtype) -> Expr:
+    """To the dtype's kind, and for a float of 16 bits to its precision."""
+    x = x.to(kind_of(dtype))
+    return Expr(expr.ROUNDINGS[dtype], x.kind, x) if dtype in expr.ROUNDINGS else x
+
+
 def converted(x: Array, dtype: torch.dtype) -> Array:
     if dtype == x.dtype:
         return x
@@ -150,7 +161,7 @@ def converted(x: Array, dtype: torch.dtype) -> Array:
         raise Error(f"cannot trace a conversion to {dtype}")
     kind = kind_of(dtype)
     if kind != Kind.INT or x.dtype == torch.bool:
-        return Array(x.shape, dtype, lambda index: x.at(index).to(kind))
+        return Array(x.shape, dtype, lambda index: cast(x.at(index), dtype))
     return Array(x.shape, dtype, lambda index: wrapped(x.at(index).to(kind), dtype))
 
 
@@ -161,10 +172,10 @@ def promoted_type(operands: Sequence[Any]) -> torch.dtype:
         if isinstance(x, Array):
             tier, dtype = 0 if x.shape else 1, x.dtype
         else:
-            tier, dtype = 2, _DEFAULT_TYPES[expr.kind_of_number(x)]
+            tier, dtype = 2, default_type(expr.kind_of_number(x))
         known = tiers[tier] or dtype
         tiers[tier] = dtype if known == dtype else torch.promote_types(known, dtype)
-    return max((dtype for dtype in tiers if dtype is not None), key=kind_of)
+    return max((dtype for dtype in tiers if dtype is not None), key=lambda x: kind_of(x).category)
 
 
 def broadcast_shape(operands: Sequence[Any]) -> tuple[Any, ...]:
@@ -191,7 +202,7 @@ def elementwise(
     operands = tuple(x if isinstance(x, Array) else plain_number(x) for x in operands)
     dtype = promoted_type(operands)
     if kind_of(dtype) < least:
-        dtype = _DEFAULT_TYPES[least]
+        dtype = default_type(least)
     kind = kind_of(dtype)
     result_type = torch.bool if compares else dtype
     rounds = compares and kind == Kind.FLOAT and dtype.itemsize == 2
@@ -202,9 +213,13 @@ def elementwise(
     if dtype in _NARROW_TYPES:
         inputs = [x if isinstance(x, Array) else wrapped(x, dtype) for x in inputs]
 
+    def element(x: Array, index: Index) -> Expr:
+        value = x.broadcast_at(index)
+        return value if x.dtype == dtype else cast(value, dtype)
+
     def at(index: Index) -> Expr:
-        values = (x.broadcast_at(index).to(kind) if isinstance(x, Array) else x for x in inputs)
-        result = function(*values).to(kind_of(result_type))
+        values = (element(x, index) if isinstance(x, Array) else x for x in inputs)
+        result = cast(function(*values), result_type)
         return wrapped(result, result_type) if grows else result
 
     return Array(broadcast_shape(operands), result_type, at)

@@ -13,6 +13,12 @@ class Kind(IntEnum):
     BOOL = 0
     INT = 1
     FLOAT = 2
+    DOUBLE = 3
+
+    @property
+    def category(self) -> "Kind":
+        """PyTorch's, in which all floats are alike."""
+        return min(self, Kind.FLOAT)
 
 
 # What an expression inherits from its operands.
@@ -24,7 +30,8 @@ LARGE = 8
 """Made from a product, a shift or 64-bit data, so it may pass 32 bits."""
 IRREGULAR = 16
 """Not a linear function of the positions."""
-FROM_DOUBLE = 32
+STACKED = 32
+"""Of a loop's index: it chooses among many tensors, which only a constant does cheaply."""
 # Only floats have these.
 HAS_GRADIENT = 64
 LEARNED = 128
@@ -33,12 +40,16 @@ DETACHED = 256
 _LINEAR = frozenset(("+", "-", "*", "//", "neg", "name"))
 _GROWING = frozenset(("*", "<<", "**"))
 COMPARISONS = frozenset(("<", "<=", ">", ">=", "==", "!="))
+ROUNDINGS = {torch.float16: "f16", torch.bfloat16: "bf16"}
+_NO_INDICES: frozenset["Expr"] = frozenset()
 SYMBOLIC_NUMBERS = (torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
 def kind_of(dtype: torch.dtype) -> Kind:
     if dtype == torch.bool:
         return Kind.BOOL
+    if dtype == torch.float64:
+        return Kind.DOUBLE
     return Kind.FLOAT if dtype.is_floating_point else Kind.INT
 
 
@@ -58,18 +69,27 @@ class Expr:
     """`op` is an operator or a function of the language, or one of these, which have a `value`:
 
     name: an argument of the function. literal: a constant of the tracer's own. number: one of the
-    user's, which may change. scalar: a 0-d tensor. load: an element of a tensor.
+    user's, which may change. scalar: a 0-d tensor. load: an element of a tensor. index: a loop's,
+    with the number of loops around that one. reduce: the loop, with its reduction's name and its
+    length; its operands are its index and its term.
     """
 
-    __slots__ = ("kind", "op", "operands", "traits", "value")
+    __slots__ = ("indices", "kind", "op", "operands", "steps", "traits", "value")
 
     def __init__(
         self, op: str, kind: Kind, *operands: "Expr", value: Any = None, traits: int = 0
     ) -> None:
         self.op, self.kind, self.operands, self.value = op, kind, operands, value
+        self.indices: frozenset[Expr] = _NO_INDICES
+        """Those of the loops that it must be computed in."""
+        self.steps = 1
+        """Of the nested loops that run again for each value of those."""
         for operand in operands:
             traits |= operand.traits
-        if kind != Kind.FLOAT:
+            if operand.indices:
+                self.indices |= operand.indices
+                self.steps = max(self.steps, operand.steps)
+        if kind < Kind.FLOAT:
             traits &= HAS_GRADIENT - 1
         if op in _GROWING:
             traits |= LARGE
@@ -98,15 +118,36 @@ class Expr:
         return Expr("abs", max(self.kind, Kind.INT), self)
 
     def to(self, kind: Kind) -> "Expr":
-        return self if kind == self.kind else Expr(kind.name.lower(), kind, self)
+        if kind == self.kind:
+            return self
+        if kind == Kind.DOUBLE:
+            # The language would compute a float of integers and constants again, without rounding.
+            is_computed = self.kind == Kind.FLOAT and self.op not in ("name", "load", "scalar")
+            return Expr("f64", kind, Expr("f32", self.kind, self) if is_computed else self)
+        narrows = (self.kind, kind) == (Kind.DOUBLE, Kind.FLOAT)
+        return Expr("f32" if narrows else kind.name.lower(), kind, self)
 
 
 def as_expr(x: Any) -> Expr:
     return x if isinstance(x, Expr) else Expr("literal", kind_of_number(x), value=x)
 
 
-def number(value: Any) -> Expr:
-    return Expr("number", kind_of_number(value), value=value)
+def number(value: Any, kind: Kind | None = None) -> Expr:
+    return Expr("number", kind or kind_of_number(value), value=value)
+
+
+def loop_index(depth: int) -> Expr:
+    index = Expr("index", Kind.INT, value=depth)
+    index.indices = frozenset((index,))
+    return index
+
+
+def reduction(name: str, index: Expr, length: int, term: Expr) -> Expr:
+    loop = Expr("reduce", term.kind, index, term, value=(name, length))
+    loop.indices -= {index}
+    loop.steps *= length
+    loop.traits |= LARGE * (name == "prod")
+    return loop
 
 
 def binary(symbol: str, left: Any, right: Any) -> Expr:
@@ -139,8 +180,7 @@ def read(tensor: torch.Tensor, *indices: Any) -> Expr:
         kind_of(tensor.dtype),
         *map(as_expr, indices),
         value=tensor,
-        traits=(HAS_GRADIENT | LEARNED) * tensor.requires_grad
-        | FROM_DOUBLE * (tensor.dtype == torch.float64),
+        traits=(HAS_GRADIENT | LEARNED) * tensor.requires_grad,
     )
     is_wide = tensor.dtype in (torch.int64, torch.uint32, torch.uint64)
     element.traits = element.traits & ~LARGE | LARGE * is_wide

@@ -24,10 +24,12 @@ from attnc._trace.array import (
 from attnc._trace.expr import Expr, Kind, call, kind_of, where
 
 Function = Callable[..., Expr]
-exp, log, sqrt, tanh, sigmoid, erf, sin, cos = (
-    partial(call, name) for name in "exp log sqrt tanh sigmoid erf sin cos".split()
+exp, expm1, log, log1p, sqrt, tanh, sigmoid, erfc, sin, cos = (
+    partial(call, name) for name in "exp expm1 log log1p sqrt tanh sigmoid erfc sin cos".split()
 )
 on_floats = partial(elementwise, least=Kind.FLOAT)
+_HUGE = 2.0**30
+"""Beside its square, 1 is lost even in a double."""
 
 
 def _unary(names: str, function: Function, **how: Any) -> None:
@@ -39,8 +41,8 @@ def _binary(names: str, function: Function, **how: Any) -> None:
 
 
 def _whole(rounding: Function) -> Function:
-    """Floats from 2^23 on are whole already, and may not fit an integer."""
-    return lambda x: where(abs(x) < 2.0**23, rounding(x), x) if x.kind == Kind.FLOAT else x
+    """Floats from 2^52 on are whole already, and may not fit an integer."""
+    return lambda x: where(abs(x) < 2.0**52, rounding(x), x) if x.kind >= Kind.FLOAT else x
 
 
 def _floor(x: Expr) -> Expr:
@@ -57,13 +59,13 @@ _trunc = _whole(lambda x: x.to(Kind.INT))
 
 
 def _truncated_quotient(x: Expr, y: Expr) -> Expr:
-    if x.kind == Kind.FLOAT:
+    if x.kind >= Kind.FLOAT:
         return _trunc(x / y)
     return where((x < 0) ^ (y < 0), -(-x // y), x // y)
 
 
 def _extreme(name: str, x: Expr, y: Expr) -> Expr:
-    if x.kind == Kind.FLOAT and (x.traits | y.traits) & expr.LEARNED:
+    if (x.traits | y.traits) & expr.LEARNED:
         # Parameters often start equal, and PyTorch shares the gradient at a tie.
         return where(x.equals(y), 0.5 * x + 0.5 * y, call(name, x, y))
     return call(name, x, y)
@@ -72,31 +74,45 @@ def _extreme(name: str, x: Expr, y: Expr) -> Expr:
 maximum, minimum = partial(_extreme, "max"), partial(_extreme, "min")
 
 
+def _ignoring_nan(name: str, x: Expr, y: Expr) -> Expr:
+    if x.kind < Kind.FLOAT:
+        return call(name, x, y)
+    return where((x >= y if name == "max" else x <= y) | y.differs(y), x, y)
+
+
 def _integer_power(base: Expr, exponent: Expr) -> Expr:
     result, square = where((exponent & 1).equals(1), base, 1), base
     for bit in range(1, 6):
         square = square * square
         result = result * where((exponent & (1 << bit)).differs(0), square, 1)
-    return where((abs(base) > 1) & (exponent < 0) | base.equals(0) & exponent.differs(0), 0, result)
-
-
-def _log1p(x: Expr) -> Expr:
-    z = x / (2 + x)
-    return where(abs(x) < 0.125, z * (2 + z * z * (2 / 3 + z * z * 0.4)), log(1 + x))
-
-
-def _expm1(x: Expr) -> Expr:
-    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120)))))
-    return where(abs(x) < 0.125, series, exp(x) - 1)
+    is_zero = (abs(base) > 1) & (exponent < 0) | base.equals(0) & exponent.differs(0)
+    return where(is_zero | (base & 1).equals(0) & (exponent > 63), 0, result)
 
 
 def _softplus(x: Expr) -> Expr:
-    return where(x > 0, x, 0.0) + _log1p(exp(where(x > 0, -x, x)))
+    return where(x > 0, x, 0.0) + log1p(exp(where(x > 0, -x, x)))
+
+
+def _hypot(x: Expr, y: Expr) -> Expr:
+    """Scaled by a power of 2, the squares neither overflow nor vanish."""
+    size, (edge, shift) = abs(x) + abs(y), (500, 600) if x.kind == Kind.DOUBLE else (50, 90)
+    scale = where(size > 2.0**edge, 2.0**-shift, where(size < 2.0**-edge, 2.0**shift, 1.0))
+    result = sqrt((x * scale) ** 2 + (y * scale) ** 2) / scale
+    return where(abs(x).equals(math.inf) | abs(y).equals(math.inf), math.inf, result)
 
 
 def _asinh(x: Expr) -> Expr:
     sign = where(x < 0, -1.0, 1.0)
-    return sign * _log1p(sign * x + x * x / (1 + sqrt(1 + x * x)))
+    near = log1p(sign * x + x * x / (1 + sqrt(1 + x * x)))
+    return sign * where(abs(x) < _HUGE, near, log(abs(x)) + math.log(2))
+
+
+def _acosh(x: Expr) -> Expr:
+    return where(x < _HUGE, log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1)), log(x) + math.log(2))
+
+
+def _atanh(x: Expr) -> Expr:
+    return 0.5 * (log1p(x) - log1p(-x))
 
 
 def _atan(x: Expr) -> Expr:
@@ -105,34 +121,48 @@ def _atan(x: Expr) -> Expr:
     t = where(is_steep, -1 / where(is_steep, x, 1.0), x)
     for _ in range(2):
         t = t / (1 + sqrt(1 + t * t))
-    u = t * t
-    angle = 4 * t * (1 + u * (-1 / 3 + u * (1 / 5 + u * (-1 / 7 + u / 9))))
-    return angle + where(is_steep, where(x > 0, math.pi / 2, -math.pi / 2), 0.0)
+    u, series = t * t, expr.as_expr(0.0)
+    for n in reversed(range(12 if x.kind == Kind.DOUBLE else 5)):
+        series = 1 / (2 * n + 1) - u * series
+    return 4 * t * series + where(is_steep, where(x > 0, math.pi / 2, -math.pi / 2), 0.0)
+
+
+def _log10(x: Expr) -> Expr:
+    """Exact at powers of 10, so that 1000 does not fall in the bucket below 3."""
+    if x.kind == Kind.FLOAT:
+        return (log(x.to(Kind.DOUBLE)) / math.log(10)).to(x.kind)
+    whole = call("clamp", _floor(log(x) / math.log(10) + 0.5), -300, 300).to(x.kind)
+    return whole + log(x / expr.as_expr(10.0) ** whole) / math.log(10)
+
+
+def _normal_cdf(x: Expr) -> Expr:
+    return 0.5 * erfc(x * -math.sqrt(0.5))
 
 
 def _logaddexp(x: Expr, y: Expr) -> Expr:
-    sums = where(x > y, x + _log1p(exp(y - x)), y + _log1p(exp(x - y)))
+    sums = where(x > y, x + log1p(exp(y - x)), y + log1p(exp(x - y)))
     return where(x.equals(y), 0.5 * x + 0.5 * y + math.log(2), sums)
 
 
 _OF_FLOATS: dict[str, Function] = {
     **{name: partial(call, name) for name in "exp log log2 sqrt tanh sin cos".split()},
     "exp2 special_exp2": partial(call, "exp2"),
-    "erf special_erf": erf,
+    "erf special_erf": partial(call, "erf"),
     "sigmoid special_expit": sigmoid,
-    "erfc special_erfc": lambda x: 1 - erf(x),
-    "expm1 special_expm1": _expm1,
-    "log1p special_log1p": _log1p,
-    "log10": lambda x: log(x) / math.log(10),
+    "erfc special_erfc": erfc,
+    "special_ndtr": _normal_cdf,
+    "expm1 special_expm1": expm1,
+    "log1p special_log1p": log1p,
+    "log10": _log10,
     "rsqrt": lambda x: 1 / sqrt(x),
     "reciprocal": lambda x: 1 / x,
     "tan": lambda x: sin(x) / cos(x),
     "atan arctan": _atan,
-    "sinh": lambda x: 0.5 * (_expm1(x) - _expm1(-x)),
+    "sinh": lambda x: 0.5 * (expm1(x) - expm1(-x)),
     "cosh": lambda x: 0.5 * (exp(x) + exp(-x)),
     "asinh arcsinh": _asinh,
-    "acosh arccosh": lambda x: log(x + sqrt(x * x - 1)),
-    "atanh arctanh": lambda x: 0.5 * _log1p(2 * x / (1 - x)),
+    "acosh arccosh": _acosh,
+    "atanh arctanh": _atanh,
     "log_sigmoid": lambda x: -_softplus(-x),
     "silu": lambda x: x * sigmoid(x),
     "mish": lambda x: x * tanh(_softplus(x)),
@@ -170,8 +200,10 @@ _binary("lshift bitwise_left_shift", operator.lshift, grows=True)
 _binary("rshift bitwise_right_shift", operator.rshift)
 _binary("maximum", maximum)
 _binary("minimum", minimum)
+_binary("fmax", partial(_ignoring_nan, "max"))
+_binary("fmin", partial(_ignoring_nan, "min"))
 _binary("logaddexp", _logaddexp, least=Kind.FLOAT)
-_binary("hypot", lambda x, y: sqrt(x * x + y * y), least=Kind.FLOAT)
+_binary("hypot", _hypot, least=Kind.FLOAT)
 _binary("lt less", operator.lt, compares=True)
 _binary("le less_equal", operator.le, compares=True)
 _binary("gt greater", operator.gt, compares=True)
@@ -206,7 +238,7 @@ def _divide(input: Any, other: Any, *, rounding_mode: str | None = None) -> Arra
 
 @rule("pow")
 def _power(input: Any, exponent: Any) -> Array:
-    if kind_of(promoted_type((input, exponent))) == Kind.FLOAT:
+    if kind_of(promoted_type((input, exponent))) >= Kind.FLOAT:
         return elementwise(operator.pow, input, exponent)
     if not isinstance(exponent, int):
         return elementwise(_integer_power, input, exponent, grows=True)
@@ -256,11 +288,10 @@ def select(condition: Array, input: Any, other: Any) -> Array:
         raise Error("a condition must be a tensor of bools")
     sides = [x if isinstance(x, Array) else plain_number(x) for x in (input, other)]
     dtype = promoted_type(sides)
-    x, y = (x if isinstance(x, Array) else constant(x, dtype) for x in sides)
+    x, y = (converted(x, dtype) if isinstance(x, Array) else constant(x, dtype) for x in sides)
 
     def at(index: Index) -> Expr:
-        chosen = where(condition.broadcast_at(index), x.broadcast_at(index), y.broadcast_at(index))
-        return chosen.to(kind_of(dtype))
+        return where(condition.broadcast_at(index), x.broadcast_at(index), y.broadcast_at(index))
 
     return Array(broadcast_shape((condition, x, y)), dtype, at)
 
@@ -273,11 +304,11 @@ def _masked_fill(input: Array, mask: Array, value: Any) -> Array:
 @rule("gelu")
 def _gelu(input: Array, approximate: str = "none") -> Array:
     if approximate == "tanh":
-        slope = math.sqrt(2 / math.pi)
-        return on_floats(lambda x: 0.5 * x * (1 + tanh(slope * (x + 0.044715 * x * x * x))), input)
+        slope = 2 * math.sqrt(2 / math.pi)
+        return on_floats(lambda x: x * sigmoid(slope * (x + 0.044715 * x * x * x)), input)
     if approximate != "none":
         raise Error(f"gelu's approximate must be 'none' or 'tanh', not {approximate!r}")
-    return on_floats(lambda x: 0.5 * x * (1 + erf(x * math.sqrt(0.5))), input)
+    return on_floats(lambda x: x * _normal_cdf(x), input)
 
 
 @rule("softplus")

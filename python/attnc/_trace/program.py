@@ -1,19 +1,19 @@
 """Decides which of a program's numbers are constants: those that have never changed."""
 
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from attnc._trace import source
-from attnc._trace.expr import SYMBOLIC_NUMBERS, Kind, kind_of_number
+from attnc._trace.expr import SYMBOLIC_NUMBERS, Kind
 from attnc._trace.outline import Outline, literal
 
 _MOST_SCALARS = 224
 """The language's limit, less room for 0-d tensors."""
 _NARROW, _WIDE = 1, 2
-"""How many 32-bit scalars a number takes."""
-_SCALAR_TYPES = {Kind.BOOL: "bool", Kind.INT: "i32", Kind.FLOAT: "f32"}
-_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+"""How many scalars a number takes."""
+_SCALAR_TYPES = {Kind.BOOL: "bool", Kind.INT: "i32", Kind.FLOAT: "f32", Kind.DOUBLE: "f64"}
 
 
 def _form(value: Any, earlier: str | int | None) -> str | int:
@@ -35,6 +35,8 @@ class Program:
     scalars: dict[int, tuple[str, ...]]
     """Their names, by the number's place."""
     tensors: list[str]
+    kinds: dict[int, Kind]
+    """Of the numbers."""
 
     def scalar_bindings(self, numbers: list[Any]) -> dict[str, Any]:
         bindings = {}
@@ -43,8 +45,8 @@ class Program:
             if len(names) == _WIDE:
                 bindings[names[0]] = value >> 32
                 value = (value + 2**31) % 2**32 - 2**31
-            elif isinstance(value, float) and abs(value) >= _FLOAT32_OVERFLOW:
-                value *= float("inf")
+            elif isinstance(value, float) and self.kinds[place] == Kind.FLOAT:
+                value = ctypes.c_float(value).value  # as PyTorch does beside a float32
             bindings[names[-1]] = value
         return bindings
 
@@ -70,13 +72,14 @@ def program_for(
     scalars: dict[int, tuple[str, ...]] = {}
     texts: list[str] = []
     types: dict[str, str] = {}
+    kinds = {node.detail: node.kind for node in outline.structure.nodes if node.op == "number"}
     for place, (value, form) in enumerate(zip(outline.numbers, forms, strict=True)):
         if isinstance(form, str):
             texts.append(form)
             continue
         suffixes = ("_high", "_low") if form == _WIDE else ("",)
         parts = scalars[place] = tuple(names.fresh(name_of(value) + end) for end in suffixes)
-        types |= dict.fromkeys(parts, _SCALAR_TYPES[kind_of_number(value)])
+        types |= dict.fromkeys(parts, _SCALAR_TYPES[kinds[place]])
         texts.append(f"({parts[0]} << 32 | {parts[1]} & 0xFFFFFFFF)" if form == _WIDE else parts[0])
     text = source.write(outline.structure, texts, types, tensors, sizes)
-    return Program(text, forms, sizes, scalars, tensors)
+    return Program(text, forms, sizes, scalars, tensors, kinds)

@@ -1,6 +1,6 @@
-"""PyTorch's reductions and products, unrolled."""
+"""PyTorch's reductions and products."""
 
-import itertools
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -11,38 +11,68 @@ import torch
 
 from attnc._capi import Error
 from attnc._trace import expr, pointwise
-from attnc._trace.array import RULES, Array, Index, converted, elementwise, rule
+from attnc._trace.array import RULES, Array, Index, cast, converted, elementwise, rule
 from attnc._trace.expr import Expr, Kind, kind_of
 from attnc._trace.views import axis, unsqueeze
 
 MOST_TERMS = 1024
-Combine = Callable[[Expr, Expr], Expr]
+_MOST_UNROLLED = 4
+"""The compiler decides about longer ones."""
+_MOST_REPEATED_STEPS = 512
+"""A loop cannot keep a layer's outputs, so it computes them again for each unit of the next."""
+_COMBINERS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "any": operator.or_,
+    "all": operator.and_,
+    "max": partial(expr.call, "max"),
+    "min": partial(expr.call, "min"),
+}
+_OF_NONE = {"sum": 0, "prod": 1, "any": False, "all": True}
 
 
-def _reduce(combine: Combine, of_none: Any, x: Array, dim: Any, keepdim: bool) -> Array:
+def _along(
+    name: str, length: int, term: Callable[[Any], Expr], outer: Index, is_long: bool
+) -> Expr:
+    """`outer` has the indices that `term` uses besides its argument."""
+    if is_long and length > 1:
+        depths = [loop.value for i in outer if isinstance(i, Expr) for loop in i.indices]
+        index = expr.loop_index(max(depths, default=-1) + 1)
+        x = term(index)
+        repeats = depths and x.steps > 1 and x.steps * length > _MOST_REPEATED_STEPS
+        if not repeats and not index.traits & expr.STACKED:
+            return expr.reduction(name, index, length, x)
+    return functools.reduce(_COMBINERS[name], map(term, range(length)))
+
+
+def _reduce(name: str, x: Array, dim: Any, keepdim: bool) -> Array:
     given = [dim] if isinstance(dim, int) else dim or range(x.rank)
     dims = sorted({axis(d, x.rank) for d in given}) if x.rank else []
     count = math.prod(x.shape[d] for d in dims)
     if count > MOST_TERMS:
         raise Error(f"a reduction over {count} elements passes the limit of {MOST_TERMS}")
-    if count == 0 and of_none is None:
+    if count == 0 and name not in _OF_NONE:
         raise Error("cannot take the largest or smallest of no elements")
+    if x.dtype == torch.bool:
+        name = {"max": "any", "min": "all"}.get(name, name)
     kept = [d for d in range(x.rank) if keepdim or d not in dims]
 
+    def over(rest: list[int], place: dict[int, Any]) -> Expr:
+        if not rest:
+            return x.at(tuple(place[d] for d in range(x.rank)))
+        first, outer = rest[0], tuple(place.values())
+        length, is_long = int(x.shape[first]), count > _MOST_UNROLLED
+        return _along(name, length, lambda i: over(rest[1:], place | {first: i}), outer, is_long)
+
     def at(index: Index) -> Expr:
-        result, place = None, dict(zip(kept, index, strict=True))
-        for inner in itertools.product(*(range(x.shape[d]) for d in dims)):
-            place.update(zip(dims, inner, strict=True))
-            term = x.at(tuple(place[d] for d in range(x.rank)))
-            result = term if result is None else combine(result, term)
-        return expr.as_expr(of_none).to(kind_of(x.dtype)) if result is None else result
+        place = {d: i for d, i in zip(kept, index, strict=True) if d not in dims}
+        return cast(over(dims, place) if count else expr.as_expr(_OF_NONE[name]), x.dtype)
 
     return Array([1 if d in dims else x.shape[d] for d in kept], x.dtype, at)
 
 
 def _accumulate(
-    combine: Combine,
-    of_none: int,
+    name: str,
     input: Array,
     dim: Any = None,
     keepdim: bool = False,
@@ -50,31 +80,43 @@ def _accumulate(
     dtype: torch.dtype | None = None,
 ) -> Array:
     x = converted(input, dtype) if dtype else input
-    x = x if kind_of(x.dtype) == Kind.FLOAT else converted(x, torch.int64)
-    return converted(_reduce(combine, of_none, x, dim, keepdim), dtype or x.dtype)
+    x = x if kind_of(x.dtype) >= Kind.FLOAT else converted(x, torch.int64)
+    return converted(_reduce(name, x, dim, keepdim), dtype or x.dtype)
 
 
-def _quantify(
-    combine: Combine, of_none: bool, input: Array, dim: Any = None, keepdim: bool = False
-) -> Array:
-    return _reduce(combine, of_none, converted(input, torch.bool), dim, keepdim)
+def _quantify(name: str, input: Array, dim: Any = None, keepdim: bool = False) -> Array:
+    return _reduce(name, converted(input, torch.bool), dim, keepdim)
+
+
+def _is_beaten(name: str, input: Array, dim: Any) -> Array:
+    """False for each of the extremes. A NaN beats all numbers."""
+    best = _reduce(name, input, dim, True)
+    return elementwise(lambda x, y: x.differs(y) & x.equals(x), input, best, compares=True)
 
 
 def _extreme(name: str, input: Array, dim: Any = None, keepdim: bool = False) -> Array:
-    return _reduce(partial(expr.call, name), None, input, dim, keepdim)
+    best = _reduce(name, input, dim, keepdim)
+    if 0 in best.shape or not best.at((0,) * best.rank).traits & expr.LEARNED:
+        return best
+    # Parameters often start equal, and PyTorch shares the gradient among ties. So this is their
+    # mean, which fp64 gives exactly.
+    is_beaten = _is_beaten(name, input, dim)
+    ties = _sum(RULES["logical_not"](is_beaten), dim, True)
+    shares = RULES["div"](converted(input, torch.float64), ties)
+    return converted(_sum(pointwise.select(is_beaten, 0.0, shares), dim, keepdim), input.dtype)
 
 
 def _place_of_extreme(name: str, input: Array, dim: Any = None, keepdim: bool = False) -> Array:
     """The first, among equals."""
     if dim is None and input.rank != 1:
         raise TypeError("give dim")
-    dim, best = axis(dim or 0, input.rank), _extreme(name, input, dim, True)
+    dim = axis(dim or 0, input.rank)
+    is_beaten = _is_beaten(name, input, dim)
 
     def place_if_best(index: Index) -> Expr:
-        is_worse = input.at(index).differs(best.broadcast_at(index))
-        return expr.where(is_worse, input.shape[dim] - 1, index[dim])
+        return expr.where(is_beaten.at(index), input.shape[dim] - 1, index[dim])
 
-    return _extreme("min", Array(input.shape, torch.int64, place_if_best), dim, keepdim)
+    return _reduce("min", Array(input.shape, torch.int64, place_if_best), dim, keepdim)
 
 
 def _max_or_min(
@@ -82,16 +124,16 @@ def _max_or_min(
 ) -> Any:
     if other is not None or isinstance(dim, Array):
         return RULES[f"{name}imum"](input, dim if other is None else other)
-    values = _extreme(name, input, dim, keepdim)
     if dim is None:
-        return values
-    return getattr(torch.return_types, name)((values, _place_of_extreme(name, input, dim, keepdim)))
+        return _extreme(name, input)
+    results = _reduce(name, input, dim, keepdim), _place_of_extreme(name, input, dim, keepdim)
+    return getattr(torch.return_types, name)(results)
 
 
-_sum = rule("sum")(partial(_accumulate, operator.add, 0))
-rule("prod")(partial(_accumulate, operator.mul, 1))
-rule("any")(partial(_quantify, operator.or_, False))
-rule("all")(partial(_quantify, operator.and_, True))
+_sum = rule("sum")(partial(_accumulate, "sum"))
+rule("prod")(partial(_accumulate, "prod"))
+for _name in ("any", "all"):
+    rule(_name)(partial(_quantify, _name))
 for _name in ("max", "min"):
     rule(_name)(partial(_max_or_min, _name))
     rule(f"a{_name}")(partial(_extreme, _name))
@@ -107,7 +149,7 @@ def _mean(input: Array, dim: Any = None, keepdim: bool = False, *, dtype: Any = 
 
 @rule("linalg_vector_norm")
 def _norm(x: Array, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
-    sizes = elementwise(abs, x)
+    sizes = elementwise(abs, converted(x, dtype or x.dtype))
     if math.isinf(ord):
         return _extreme("max" if ord > 0 else "min", sizes, dim, keepdim)
     if ord in (0, 1):

@@ -1,6 +1,5 @@
 """Runs the user's functions on symbolic tensors."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -88,12 +87,6 @@ class Session(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
             raise Error(f"{role}_mod changes a tensor in place after reading it")
         value = _result_of(role, result)
         gradients.check_result(value)
-        if role == "mask" and value.traits & expr.FROM_DOUBLE:
-            warnings.warn(
-                "mask_mod reads a float64 tensor, which attnc rounds to float32; use int64 for"
-                " values that must compare exactly, or convert it to float32",
-                stacklevel=2,
-            )
         return value
 
     def place_of(self, tensor: torch.Tensor) -> int:

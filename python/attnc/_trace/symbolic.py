@@ -11,7 +11,6 @@ from attnc._capi import Error
 # Importing these fills RULES.
 from attnc._trace import conversions, gradients, pointwise, reductions, views  # noqa: F401
 from attnc._trace.array import RULES, Array, captured, constant, converted
-from attnc._trace.expr import kind_of
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()
 _OTHER_OPERATORS = "lt le gt ge eq ne neg pos abs invert getitem".split()
@@ -183,7 +182,7 @@ def _by_rule(name: str, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
     target = args[0]
     if not isinstance(target, Symbolic):
         raise Error(f"cannot trace {name} in place on a captured tensor")
-    if result.shape != target.array.shape or kind_of(result.dtype) > kind_of(target.array.dtype):
+    if result.shape != target.array.shape or not torch.can_cast(result.dtype, target.array.dtype):
         raise Error(f"the result of {name} does not fit in place in {target!r}")
     target.array = converted(result, target.array.dtype)
     target.writes_seen = target.writes[0] = target.writes_seen + 1

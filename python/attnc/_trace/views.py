@@ -21,6 +21,9 @@ from attnc._trace.array import (
 )
 from attnc._trace.expr import Expr, Kind, kind_of
 
+_LEAST_LOOPED_PART = 4
+"""A reduction over shorter tensors that were joined is unrolled."""
+
 
 def axis(dim: int, rank: int) -> int:
     if not -max(rank, 1) <= dim < max(rank, 1):
@@ -221,6 +224,9 @@ def _concatenate(tensors: Sequence[Array], dim: int = 0) -> Array:
             return x.at(replaced(index, dim, inside)).to(kind_of(dtype))
 
         parts = [x for x in tensors if x.shape[dim]]
+        if isinstance(index[dim], Expr) and _LEAST_LOOPED_PART * len(parts) > total:
+            for loop in index[dim].indices:
+                loop.traits |= expr.STACKED
         return among(parts, from_start(index[dim], expr.as_expr(total)), pick)
 
     return Array(replaced(tensors[0].shape, dim, total), dtype, at)
