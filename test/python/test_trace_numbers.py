@@ -156,6 +156,15 @@ def test_masks_round_as_pytorch_does():
         assert_close(out, unfused(*inputs, visible=visible)[0])
 
 
+def test_a_learned_extreme_equals_its_ties():
+    table, inputs = torch.full((40, 7), 0.1).mul(normal(40, 1)).requires_grad_(), qkv("cpu")
+
+    def score_mod(s, b, h, q, kv):
+        return s * (table[kv].amax() == table[kv, 0])
+
+    assert_close(flex.flex_attention(*inputs, score_mod), unfused(*inputs)[0])
+
+
 def test_long_reductions_are_written_as_loops():
     chosen, a = torch.zeros(9, 512, dtype=torch.int32), normal(9, 1024)
     source = flex.trace(

@@ -72,6 +72,9 @@ class Expr:
     user's, which may change. scalar: a 0-d tensor. load: an element of a tensor. index: a loop's,
     with the number of loops around that one. reduce: the loop, with its reduction's name and its
     length; its operands are its index and its term.
+
+    either has no value: it is its first operand if it feeds a comparison or an integer, and else
+    its second.
     """
 
     __slots__ = ("indices", "kind", "op", "operands", "steps", "traits", "value")

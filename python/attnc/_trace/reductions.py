@@ -11,7 +11,16 @@ import torch
 
 from attnc._capi import Error
 from attnc._trace import expr, pointwise
-from attnc._trace.array import RULES, Array, Index, cast, converted, elementwise, rule
+from attnc._trace.array import (
+    RULES,
+    Array,
+    Index,
+    broadcast_shape,
+    cast,
+    converted,
+    elementwise,
+    rule,
+)
 from attnc._trace.expr import Expr, Kind, kind_of
 from attnc._trace.views import axis, unsqueeze
 
@@ -88,33 +97,30 @@ def _quantify(name: str, input: Array, dim: Any = None, keepdim: bool = False) -
     return _reduce(name, converted(input, torch.bool), dim, keepdim)
 
 
-def _is_beaten(name: str, input: Array, dim: Any) -> Array:
-    """False for each of the extremes. A NaN beats all numbers."""
-    best = _reduce(name, input, dim, True)
-    return elementwise(lambda x, y: x.differs(y) & x.equals(x), input, best, compares=True)
-
-
 def _extreme(name: str, input: Array, dim: Any = None, keepdim: bool = False) -> Array:
     best = _reduce(name, input, dim, keepdim)
     if 0 in best.shape or not best.at((0,) * best.rank).traits & expr.LEARNED:
         return best
-    # Parameters often start equal, and PyTorch shares the gradient among ties. So this is their
-    # mean, which fp64 gives exactly.
-    is_beaten = _is_beaten(name, input, dim)
-    ties = _sum(RULES["logical_not"](is_beaten), dim, True)
-    shares = RULES["div"](converted(input, torch.float64), ties)
-    return converted(_sum(pointwise.select(is_beaten, 0.0, shares), dim, keepdim), input.dtype)
+    # Parameters often start equal, and PyTorch shares the gradient among ties. Their mean does
+    # that, but its rounding must not reach a comparison.
+    is_beaten = RULES["lt" if name == "max" else "gt"](input, _reduce(name, input, dim, True))
+    ties = _sum(RULES["logical_not"](is_beaten), dim, True, dtype=torch.float32)
+    shares = RULES["mul"](input, RULES["reciprocal"](converted(ties, input.dtype)))
+    mean = _sum(pointwise.select(is_beaten, 0.0, shares), dim, keepdim)
+    return elementwise(lambda exact, x: Expr("either", x.kind, exact, x), best, mean)
 
 
 def _place_of_extreme(name: str, input: Array, dim: Any = None, keepdim: bool = False) -> Array:
-    """The first, among equals."""
+    """The first, among equals. A NaN beats all numbers."""
     if dim is None and input.rank != 1:
         raise TypeError("give dim")
     dim = axis(dim or 0, input.rank)
-    is_beaten = _is_beaten(name, input, dim)
+    best = _reduce(name, input, dim, True)
 
     def place_if_best(index: Index) -> Expr:
-        return expr.where(is_beaten.at(index), input.shape[dim] - 1, index[dim])
+        x = input.at(index)
+        is_worse = x.differs(best.broadcast_at(index)) & x.equals(x)
+        return expr.where(is_worse, input.shape[dim] - 1, index[dim])
 
     return _reduce("min", Array(input.shape, torch.int64, place_if_best), dim, keepdim)
 
@@ -162,6 +168,15 @@ def _norm(x: Array, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype:
         return expr.where(total.equals(0), 0.0, result)
 
     return elementwise(root, _sum(elementwise(lambda size: size**ord, sizes), dim, keepdim))
+
+
+@rule("cosine_similarity")
+def _cosine(x1: Array, x2: Array, dim: int = 1, eps: Any = 1e-8) -> Any:
+    """PyTorch divides each element by the norms, which would put a division in the loop."""
+    shape = broadcast_shape((x1, x2))
+    x1, x2 = RULES["expand"](x1, shape), RULES["expand"](x2, shape)
+    norms = (RULES["clamp_min"](_norm(x, 2, dim), eps) for x in (x1, x2))
+    return functools.reduce(RULES["div"], norms, _sum(RULES["mul"](x1, x2), dim))
 
 
 @rule("matmul", "dot", "vdot", "mv", "mm", "bmm")

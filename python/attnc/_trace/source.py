@@ -70,7 +70,7 @@ class _Function:
     def __init__(
         self, structure: Structure, numbers: Sequence[str], tensors: Sequence[str], names: Names
     ) -> None:
-        nodes = structure.nodes
+        nodes = list(structure.nodes)
         self._wide = {place for place, (dtype, _) in enumerate(structure.tensors) if dtype == "i64"}
         self._nodes, self._numbers, self._tensors, self._names = nodes, numbers, tensors, names
         self._texts: dict[int, Text] = {}
@@ -83,9 +83,13 @@ class _Function:
             loops.append(bits & ~loops[node.operands[0]] if node.op == "reduce" else bits)
         self._depths = [bits.bit_length() for bits in loops]
         self._deciding: set[int] = set()
+        """The values that feed a comparison or an integer."""
         for place, node in reversed(list(enumerate(nodes))):
+            if node.op == "either":
+                chosen = node.operands[0 if place in self._deciding else 1]
+                nodes[place] = node._replace(op="float", operands=(chosen,))
             if node.kind < Kind.FLOAT or place in self._deciding:
-                self._deciding.update(node.operands)
+                self._deciding.update(nodes[place].operands)
 
     def write(self, role: str, end: int) -> str:
         lines = [f"def {role}({', '.join(SIGNATURES[role])}):", *self._statements(end, 0)]
