@@ -62,6 +62,16 @@ def test_a_changing_number_keeps_its_width(attend):
         assert_close(attend(*inputs, score_mod), unfused(*inputs, score_mod)[0])
 
 
+def test_tensors_are_not_bound_to_a_type_that_would_harm_them(device):
+    place = place_of(device)
+    attend = attnc.compile("t: f32[n]\nu: f16[n]\ndef mask(b, h, q, kv): return t[kv] > u[q]")
+    times, fine = 1.7e9 + torch.arange(40.0, dtype=torch.float64), normal(40).double()
+    attend(*qkv(place), t=fine, u=fine.to(place))
+    for t, u, message in [(times, fine, "'t' is f32"), (fine, fine.bfloat16() * 1e9, "'u' is f16")]:
+        with pytest.raises(attnc.Error, match=message):
+            attend(*qkv(place), t=t.to(place), u=u.to(place))
+
+
 def values_of(function, x):
     """Of the kernel, from the LSE of rows with one key."""
     q = torch.zeros(1, 1, len(x), 8, device=x.device)
