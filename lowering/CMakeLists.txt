@@ -5,6 +5,7 @@ add_library(attnc_lowering STATIC
   KernelCache.cpp
   Request.cpp
   Schedule.cpp
+  Terms.cpp
   Tuning.cpp
   UserFiles.cpp
   passes/ApplyBlockLists.cpp
@@ -13,6 +14,7 @@ add_library(attnc_lowering STATIC
   passes/Differentiate.cpp
   passes/DoubleMath.cpp
   passes/Expand.cpp
+  passes/FindFaults.cpp
   passes/Intervals.cpp
   passes/MathLibrary.cpp
   passes/NarrowInts.cpp
@@ -60,6 +62,7 @@ add_library(attnc_lowering STATIC
   schedule/forward/Scales.cpp
   schedule/forward/SlowForward.cpp
   schedule/guards/Faults.cpp
+  schedule/guards/IndexChecks.cpp
   schedule/guards/Repair.cpp
   schedule/guards/RowWalk.cpp
   schedule/operands/MmaOperands.cpp
@@ -80,6 +83,7 @@ add_library(attnc_lowering STATIC
   schedule/work/Plan.cpp
   schedule/work/PlanKernels.cpp
   schedule/work/SeenKeys.cpp
+  schedule/work/TileBounds.cpp
   schedule/work/Work.cpp
   schedule/work/WorkList.cpp)
 add_dependencies(attnc_lowering attnc_passes_generated)

@@ -2,6 +2,7 @@
 
 #include "dialect/ForkGuard.h"
 #include "lowering/KernelCache.h"
+#include "lowering/Terms.h"
 #include "lowering/Tuning.h"
 #include "lowering/passes/Passes.h"
 #include "lowering/ptx/Backend.h"
@@ -54,14 +55,14 @@ std::string cacheKeyOf(const Bundle &wanted, ArrayRef<Tiles> tuned) {
 Scheduled buildTuned(MLIRContext &context, const Bundle &bundle, const Variant &wanted,
                      const Tiles &tuned) {
   if (tuned == Tiles())
-    return buildKernels(context, bundle, wanted, false);
+    return buildKernels(context, bundle, wanted);
   try {
-    return buildKernels(context, bundle, {wanted.arch, wanted.direction, tuned}, false);
+    return buildKernels(context, bundle, {wanted.arch, wanted.direction, tuned});
   } catch (const Error &error) {
     // Another release may have stored tiles that this one refuses.
     if (error.status != ATTNC_UNSUPPORTED)
       throw;
-    return buildKernels(context, bundle, wanted, false);
+    return buildKernels(context, bundle, wanted);
   }
 }
 
@@ -93,19 +94,37 @@ std::vector<Variant> generateCode(const Bundle &wanted, ArrayRef<Tiles> tuned) {
 
 } // namespace
 
-void differentiate(ModuleOp program) {
-  runPasses(program, [](OpPassManager &passes) { passes.addPass(createDifferentiate()); });
+OwningOpRef<ModuleOp> parseForReference(MLIRContext &context, const Bundle &bundle,
+                                        bool differentiates) {
+  OwningOpRef<ModuleOp> program = parse(context, bundle);
+  runPasses(*program, [&](OpPassManager &passes) {
+    passes.addPass(createFindFaults());
+    passes.addPass(createDropChecks());
+    if (differentiates)
+      passes.addPass(createDifferentiate());
+  });
+  return program;
 }
 
-Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, const Variant &wanted,
-                       bool audits) {
+Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, const Variant &wanted) {
   OwningOpRef<ModuleOp> program = parse(context, bundle), audit;
-  if (audits && wanted.direction == Direction::Forward) {
+  runPasses(*program, addSimplificationPasses);
+  // The backward pass learns of a fault from the NaN in LSE.
+  SmallVector<FaultSite> sites;
+  if (wanted.direction == Direction::Forward)
+    sites = findFaults(*program);
+  ProgramTerms terms = termsOf(*program, sites);
+  if (!sites.empty()) {
     audit = program->clone();
-    runPasses(*audit, addAuditPasses);
+    findOp<attn::FaultsOp>(*program).erase();
+    runPasses(*audit, [](OpPassManager &passes) {
+      passes.addPass(createIsolateFaults());
+      addExpansionPasses(passes);
+    });
   }
-  runPasses(*program, addPreparationPasses);
+  runPasses(*program, addExpansionPasses);
   Scheduled scheduled = schedule(*program, audit.get(), wanted);
+  scheduled.variant.program = std::move(terms);
   runPasses(*scheduled.kernels, [](OpPassManager &passes) { passes.addPass(createCSEPass()); });
   return scheduled;
 }

@@ -7,12 +7,12 @@
 
 namespace attnc {
 
-/// Runs only `attn-differentiate`.
-void differentiate(ModuleOp program);
+/// A bundle's program with its `attn.faults`, and perhaps its slopes.
+OwningOpRef<ModuleOp> parseForReference(MLIRContext &context, const Bundle &bundle,
+                                        bool differentiates);
 
-/// From a bundle's source and problem to `tile` kernels. With `audits` they also check indices.
-Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, const Variant &wanted,
-                       bool audits);
+/// From a bundle's source and problem to `tile` kernels.
+Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, const Variant &wanted);
 
 struct Compiled {
   Bundle bundle;

@@ -39,7 +39,6 @@ Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted)
     choose(config.tiles(), config.isPortable());
     workspaceBytes = addBackwardKernels(*result.kernels, program, config, host, variant);
   }
-  variant.program.terms = {{Term::Kind::Range, 0, 1}};
   variant.workspaceBytes = workspaceBytes.in(host);
   variant.requirements.insert(
       variant.requirements.begin(),

@@ -13,9 +13,9 @@ struct Scheduled {
   Variant variant;
 };
 
-/// Plans and builds the kernels of an expanded program. `audit` is its copy with index checks, for
-/// the simulator, or null. Of `wanted` it takes the architecture, the direction and the tiles.
-/// Throws an Error.
+/// Plans and builds the kernels of an expanded program. `audit` is its copy after
+/// `attn-isolate-faults`, or null. Of `wanted` it takes the architecture, the direction and the
+/// tiles. Throws an Error.
 Scheduled schedule(ModuleOp program, ModuleOp audit, const Variant &wanted);
 
 } // namespace attnc

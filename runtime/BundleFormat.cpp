@@ -43,10 +43,8 @@ void fields(auto &io, PlanShape &x) {
   io(x.bytes, x.headTables, x.batchTables, x.rows, x.rowBytes, x.fingerprint, x.shapeKeys, x.valueKeys);
 }
 void fields(auto &io, Term &x) { io(x.kind, x.a, x.b, x.c); }
-void fields(auto &io, IndexCheck &x) {
-  io(x.index, x.counts, x.parameter, x.dimension, x.readsSequence, x.readsHead, x.where);
-}
-void fields(auto &io, ProgramTerms &x) { io(x.terms, x.checks, x.isVisible, x.isDiagonalVisible); }
+void fields(auto &io, IndexCheck &x) { io(x.index, x.size, x.isOutside, x.cause); }
+void fields(auto &io, ProgramTerms &x) { io(x.terms, x.checks, x.isVisible, x.isDiagonalVisible, x.cause); }
 void fields(auto &io, Variant &x) {
   io(x.arch, x.direction, x.tiles, x.isPortable, x.rounds, x.formulas, x.requirements,
      x.workspaceBytes, x.plan, x.kernels, x.ptx, x.cubin, x.decodeTiles);
@@ -145,7 +143,8 @@ void validateFormulas(const std::vector<Formula> &formulas, size_t parameters) {
   }
 }
 
-void validateTerms(const ProgramTerms &program, size_t parameters) {
+void validateTerms(const Variant &variant, size_t parameters) {
+  const ProgramTerms &program = variant.program;
   constexpr int kMostDimensions = 4;
   for (size_t index = 0; index < program.terms.size(); ++index) {
     auto [kind, a, b, c] = program.terms[index];
@@ -161,13 +160,12 @@ void validateTerms(const ProgramTerms &program, size_t parameters) {
         checkIndex(operand, index);
     }
   }
-  for (TermId id : {program.isVisible, program.isDiagonalVisible})
+  for (TermId id : {program.isVisible, program.isDiagonalVisible, program.cause})
     checkIndex(id, std::max<size_t>(program.terms.size(), 1));
   for (const IndexCheck &each : program.checks) {
-    for (TermId id : {each.index, each.counts})
+    for (TermId id : {each.index, each.size, each.isOutside})
       checkIndex(id, program.terms.size());
-    checkIndex(each.parameter, parameters);
-    checkIndex(each.dimension, kMostDimensions);
+    checkIndex(each.cause - 1, variant.causes.size());
   }
 }
 
@@ -215,7 +213,7 @@ void validate(const Bundle &bundle) {
     check(isDtype(parameter.dtype) && parameter.sizes.size() <= 4, "a parameter is impossible");
   for (const Variant &variant : bundle.variants) {
     validateFormulas(variant.formulas, bundle.parameters.size());
-    validateTerms(variant.program, bundle.parameters.size());
+    validateTerms(variant, bundle.parameters.size());
     validate(variant);
   }
 }

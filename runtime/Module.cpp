@@ -128,7 +128,7 @@ Module::Prepared Module::chooseVariant(Call &&call, Direction direction, int64_t
     if (variant.arch != arch || variant.direction != direction)
       continue;
     if (call.purpose >= Call::Purpose::Plan)
-      prove(call, variant.program, direction);
+      prove(call, variant);
     std::vector<int64_t> values = call.evaluate(variant.formulas);
     auto unmet = std::ranges::find_if(variant.requirements, [&](const Requirement &requirement) {
       return values[requirement.value] > requirement.limit;

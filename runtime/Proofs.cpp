@@ -145,21 +145,20 @@ private:
 
 class Prover {
 public:
-  Prover(Call &call, const ProgramTerms &program)
-      : call(call), program(program), whole(call), values(program.terms.size()) {}
-
-  void checkIndices() {
+  Prover(Call &call, const Variant &variant)
+      : call(call), program(variant.program), causes(variant.causes), whole(call),
+        values(program.terms.size()) {
     evaluate(whole);
-    bool isProven = true, bySequence = !whole.isExact, byHead = false;
-    for (const IndexCheck &check : program.checks) {
-      if (values[check.counts].high == 0 || insideOf(check).contains(values[check.index]))
-        continue;
-      isProven = false;
-      bySequence |= check.readsSequence;
-      byHead |= check.readsHead;
-    }
+    showsDiagonal = values[program.isDiagonalVisible].low == 1;
+  }
+
+  /// It must come first, as it takes the values for the whole box.
+  void checkIndices() {
+    bool isProven = values[program.cause].high == 0;
+    int64_t sources = isProven ? 0 : sourcesOfCause();
+    bool bySequence = !whole.isExact || (sources & Term::kOnSequence);
     call[Quantity::CheckedSequences] = isProven ? 0 : bySequence ? call[Quantity::Batch] : 1;
-    call[Quantity::CheckedHeads] = byHead ? call[Quantity::Heads] : 1;
+    call[Quantity::CheckedHeads] = sources & Term::kOnHead ? call[Quantity::Heads] : 1;
     if (isProven || !whole.isExact)
       return;
     // An index is most likely to be at its extremes in the corners.
@@ -174,8 +173,7 @@ public:
     Variable other = axis == Variable::Key ? Variable::Query : Variable::Key;
     if (!whole.isExact)
       return false;
-    evaluate(whole);
-    if (values[program.isDiagonalVisible].low == 1 && whole[other].contains(whole[axis]))
+    if (showsDiagonal && whole[other].contains(whole[axis]))
       return true;
     evaluate(whole.at(other, other == Variable::Query));
     return values[program.isVisible].low == 1;
@@ -184,8 +182,10 @@ public:
 private:
   Call &call;
   const ProgramTerms &program;
+  const std::vector<std::string> &causes;
   Box whole;
   std::vector<Interval> values;
+  bool showsDiagonal;
 
   Interval valueOf(const Term &term, const Box &box) const {
     switch (term.kind) {
@@ -211,41 +211,47 @@ private:
       values[id] = valueOf(program.terms[id], box);
   }
 
-  /// A dimension of size 1 is broadcast. A tensor that is not bound yet may have any size.
-  Interval insideOf(const IndexCheck &check) const {
-    const Operand &tensor = call.parameters[check.parameter];
-    int64_t size = tensor.sizes[check.dimension];
-    return !tensor.given || size == 1 ? Interval() : Interval{-size, size - 1};
+  /// A term that has one value in the whole box passes on none of its operands' sources.
+  int64_t sourcesOfCause() const {
+    std::vector<int64_t> sources(values.size());
+    for (size_t id = 0; id < values.size(); ++id) {
+      auto [kind, a, b, c] = program.terms[id];
+      if (values[id].isPoint())
+        continue;
+      if (kind == Term::Kind::Range)
+        sources[id] = c;
+      else if (kind == Term::Kind::Variable)
+        sources[id] = Term::sourcesOf(static_cast<Variable>(a));
+      else if (kind >= Term::Kind::Add)
+        sources[id] = sources[a] | sources[b] | sources[c];
+    }
+    return sources[program.cause];
   }
 
   void checkPair(const Box &pair) {
     evaluate(pair);
     for (const IndexCheck &check : program.checks) {
-      Interval index = values[check.index], inside = insideOf(check);
-      if (values[check.counts].low == 0 || (index.low <= inside.high && inside.low <= index.high))
+      Interval index = values[check.index];
+      if (values[program.cause].low != check.cause || values[check.isOutside].low == 0)
         continue;
-      const Operand &tensor = call.parameters[check.parameter];
-      fail(ATTNC_INVALID_ARGUMENT, check.where, ": ",
-           index.isPoint() ? concat("index ", index.low) : "an index", " is outside dimension ",
-           check.dimension, " of '", tensor.name, "', which has size ",
-           tensor.sizes[check.dimension], ", for b=", pair[Variable::Sequence].low,
-           ", h=", pair[Variable::Head].low, ", q=", pair[Variable::Query].low,
-           ", kv=", pair[Variable::Key].low);
+      fail(ATTNC_INVALID_ARGUMENT, causes[check.cause - 1], ", whose size is ",
+           values[check.size].low, index.isPoint() ? concat(": it is ", index.low) : ",",
+           " for b=", pair[Variable::Sequence].low, ", h=", pair[Variable::Head].low,
+           ", q=", pair[Variable::Query].low, ", kv=", pair[Variable::Key].low);
     }
   }
 };
 
 } // namespace
 
-void prove(Call &call, const ProgramTerms &program, Direction direction) {
-  if (program.terms.empty())
+void prove(Call &call, const Variant &variant) {
+  if (variant.program.terms.empty())
     return;
-  Prover prover(call, program);
-  if (!program.checks.empty())
-    prover.checkIndices();
+  Prover prover(call, variant);
+  prover.checkIndices();
   // In the forward pass a query reaches only its own results.
   bool showsAll = prover.showsAll(Variable::Key) &&
-                  (direction == Direction::Forward || prover.showsAll(Variable::Query));
+                  (variant.direction == Direction::Forward || prover.showsAll(Variable::Query));
   call[Quantity::MayHideRows] = showsAll ? 0 : 1;
 }
 

@@ -8,7 +8,7 @@ namespace attnc {
 
 /// Refuses a call that is sure to index outside a tensor, and sets the quantities that say which
 /// kernels it can do without.
-void prove(Call &call, const ProgramTerms &program, Direction direction);
+void prove(Call &call, const Variant &variant);
 
 } // namespace attnc
 

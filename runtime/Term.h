@@ -5,7 +5,6 @@
 
 #include <compare>
 #include <cstdint>
-#include <string>
 #include <vector>
 
 namespace attnc {
@@ -34,7 +33,7 @@ enum class Variable : uint8_t {
 /// A bool is 0 or 1, and arithmetic is the language's.
 struct Term {
   enum class Kind : uint8_t {
-    Range,    // anything from a to b; what comes from device memory or a float is one of these
+    Range,    // anything from a to b, such as what is loaded; c has its sources
     Variable, // Variable a
     Scalar,   // parameter a
     Size,     // dimension b of parameter a
@@ -56,16 +55,18 @@ struct Term {
   int64_t a = 0, b = 0, c = 0;
 
   auto operator<=>(const Term &) const = default;
+
+  /// Sources: whether a value may differ among sequences, and among heads.
+  static constexpr int64_t kOnSequence = 1, kOnHead = 2;
+  static constexpr int64_t sourcesOf(attnc::Variable which) {
+    return which == Variable::Sequence ? kOnSequence : which == Variable::Head ? kOnHead : 0;
+  }
 };
 
 /// One index of one load.
 struct IndexCheck {
-  /// `counts` holds for the pairs whose result depends on the load.
-  TermId index = 0, counts = 0;
-  int32_t parameter = 0, dimension = 0;
-  bool readsSequence = false, readsHead = false;
-  /// "file:line:column"
-  std::string where;
+  TermId index = 0, size = 0, isOutside = 0;
+  int32_t cause = 0;
 };
 
 struct ProgramTerms {
@@ -74,6 +75,8 @@ struct ProgramTerms {
   std::vector<IndexCheck> checks;
   /// Whether the mask shows a pair and the score keeps it, and the same with the query as the key.
   TermId isVisible = 0, isDiagonalVisible = 0;
+  /// Of a pair's fault, which counts the variant's causes from 1; or 0.
+  TermId cause = 0;
 };
 
 } // namespace attnc

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 staged=build/pack/attnc
 rm -rf "$staged"
 cmake --install build --prefix "$staged/build" --strip >/dev/null
-cp -r --parents README.md pyproject.toml docs examples bench python test/python "$staged"
+cp -r --parents README.md CHANGELOG.md pyproject.toml docs examples bench python test/python "$staged"
 cp scripts/run-packed-tests.sh "$staged/run-tests"
 mkdir -p dist
 tar -c -C build/pack --exclude __pycache__ attnc | xz -3 -T0 >dist/attnc.tar.xz

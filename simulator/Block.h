@@ -71,7 +71,8 @@ struct Grid {
   bool overlapsPrevious = false, followsOnlyPlan = false;
   /// Whether any block has waited for the previous kernel.
   bool hasAwaitedPrevious = false;
-  std::function<void(tile::WarnOp)> warn;
+  /// What `tile.fault_word` points to.
+  uint64_t fault = 0;
 };
 
 class ThreadBlock;

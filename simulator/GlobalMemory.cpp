@@ -1,11 +1,21 @@
 #include "simulator/GlobalMemory.h"
 
+#include "dialect/tile/TileOps.h"
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
 
 #include <span>
 
 namespace attnc::sim {
+
+int64_t nanRow() {
+  alignas(16) static constexpr auto kRow = [] {
+    std::array<uint8_t, tile::NanRowOp::kBytes> bytes{};
+    bytes.fill(UINT8_MAX);
+    return bytes;
+  }();
+  return addressOf(kRow.data());
+}
 
 GlobalMemory::GlobalMemory(const Call &call)
     : plan(call[Quantity::PlanAddress]), planBytes(call.planBytes),
@@ -16,6 +26,8 @@ GlobalMemory::GlobalMemory(const Call &call)
       allow(tensor, tensor.isWritten);
   allow("the workspace", call[Quantity::WorkspaceAddress], call.workspaceBytes);
   allow("the plan", plan, planBytes);
+  allow({"the row of NaN", true, ATTNC_BOOL, 0, nanRow(), {tile::NanRowOp::kBytes, 1, 1, 1}, {1}},
+        false);
 }
 
 void GlobalMemory::allow(const char *name, int64_t address, int64_t bytes) {

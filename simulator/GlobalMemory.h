@@ -6,6 +6,9 @@
 
 namespace attnc::sim {
 
+/// What `tile.nan_row` gives.
+int64_t nanRow();
+
 class GlobalMemory {
 public:
   GlobalMemory() = default;

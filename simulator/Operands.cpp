@@ -1,6 +1,7 @@
 #include "simulator/Operands.h"
 
 #include "runtime/Dtype.h"
+#include "runtime/Error.h"
 
 #include <numeric>
 
@@ -16,7 +17,7 @@ double dot(const float *x, const float *y, int64_t size) {
 }
 
 Matrix::Matrix(const Operand &tensor, const Operand *pageTable)
-    : sizes(tensor.sizes), pageTable(pageTable), zeros(sizes[3]) {
+    : sizes(tensor.sizes), pageTable(pageTable) {
   elements.reserve(rows() * sizes[3]);
   for (int64_t b = 0; b < sizes[0]; ++b)
     for (int64_t h = 0; h < sizes[1]; ++h)
@@ -28,10 +29,11 @@ Matrix::Matrix(const Operand &tensor, const Operand *pageTable)
 
 const float *Matrix::row(int64_t b, int64_t h, int64_t row) const {
   if (pageTable) {
-    b = loadAs<int32_t>(pointerTo(pageTable->at(b, row / sizes[2])));
+    int64_t page = loadAs<int32_t>(pointerTo(pageTable->at(b, row / sizes[2])));
+    require(page >= 0 && page < sizes[0], "page_table puts key ", row, " of sequence ", b,
+            " in page ", page, ", outside the cache");
+    b = page;
     row %= sizes[2];
-    if (b < 0 || b >= sizes[0])
-      return zeros.data();
   }
   return &elements[indexOf(b, h, row) * sizes[3]];
 }

@@ -26,7 +26,7 @@ public:
 private:
   std::array<int64_t, 4> sizes;
   const Operand *pageTable;
-  std::vector<float> elements, zeros;
+  std::vector<float> elements;
 };
 
 class Matrices {

@@ -132,7 +132,8 @@ public:
         dtype(kind & ATTNC_REFERENCE_PLAIN ? problem.dtype : ATTNC_F64),
         hasE4m3Weights(kind == ATTNC_REFERENCE_QUANTIZED_PLAIN &&
                        problem.quantize == ATTNC_QUANTIZE_FP8),
-        visibility(program, bundle, call) {
+        visibility(program, bundle, call), checkScore(program, attn::kOfScore, bundle, call),
+        checkSink(program, attn::kOfSink, bundle, call) {
     bool plain = dtype != ATTNC_F64;
     if (auto op = findOp<attn::ScoreOp>(program))
       score.emplace(*op.getBody(), bundle, call, plain);
@@ -203,6 +204,7 @@ private:
   int32_t dtype;
   bool hasE4m3Weights;
   Visibility visibility;
+  FaultCheck checkScore, checkSink;
   std::optional<Logit> score, sink;
 
   struct Softmax {
@@ -266,6 +268,9 @@ private:
       result.largestScore = std::max(result.largestScore, std::abs(all[i] * call.scale));
       return cellOf(roundOrKeep(all[i] * call.scale));
     });
+    checkScore(row, logits);
+    if (sink)
+      checkSink({row.sequence, row.head, row.query, {0}});
     if (score && count > 0)
       logits = (result.ofScore = (*score->function)(row, result.scores = logits))[attn::kLogit];
     double extra =

@@ -2,6 +2,7 @@
 
 #include "dialect/attn/Dependence.h"
 #include "runtime/Dtype.h"
+#include "runtime/Error.h"
 #include "simulator/ScalarOps.h"
 
 #include <numeric>
@@ -11,22 +12,27 @@ namespace {
 
 int64_t integerAt(int64_t address) { return loadAs<int32_t>(pointerTo(address)); }
 
-Extent extentOf(const Call &call, int64_t b, Role matrix, Role starts, Quantity longest,
-                Role offset, Role whole) {
-  RowSpan rows{0, call[longest]};
-  if (call[starts].given)
-    rows = RowSpan::between(integerAt(call[starts].at(b)), integerAt(call[starts].at(b + 1)),
-                            call[matrix].sizes[2], call[longest]);
-  if (matrix == Role::K && call[Role::KvLens].given)
-    rows.length = std::clamp<int64_t>(integerAt(call[Role::KvLens].at(b)), 0, rows.length);
-  auto position = [&](Role role, int64_t most) {
+/// Clamps what is impossible, as kernels do, and then sets `culprit` to the operand's name.
+Extent extentOf(const Call &call, int64_t b, Role matrix, Role starts, Role offset, Role whole,
+                const char *&culprit) {
+  auto within = [&](Role role, int64_t index, int64_t least, int64_t most) {
     const Operand &operand = call[role];
-    return std::clamp<int64_t>(operand.address ? integerAt(operand.at(b)) : operand.number, 0,
-                               most);
+    int64_t value = operand.address ? integerAt(operand.at(index)) : operand.number;
+    if (value < least || value > most)
+      culprit = operand.name;
+    return std::clamp(value, least, most);
   };
-  int64_t first = position(offset, kLengthLimit - 1 - rows.length);
-  return {rows.start, rows.length, first,
-          call[whole].given ? position(whole, kLengthLimit - 1) : first + rows.length};
+  int64_t start = 0, length = call[matrix].sizes[2];
+  if (call[starts].given) {
+    start = within(starts, b, 0, length);
+    length = within(starts, b + 1, start, length) - start;
+  } else if (matrix == Role::K && call[Role::KvLens].given) {
+    length = within(Role::KvLens, b, 0,
+                    std::min(call[Role::PageTable].sizes[1] * length, kLengthLimit - 1));
+  }
+  int64_t first = within(offset, b, 0, kLengthLimit - 1 - length);
+  return {start, length, first,
+          call[whole].given ? within(whole, b, 0, kLengthLimit - 1) : first + length};
 }
 
 auto fixed(Cell value) {
@@ -47,9 +53,8 @@ auto load(const Operand &tensor, Type element) {
 
 Sequence::Sequence(const Call &call, int64_t index)
     : index(index),
-      q(extentOf(call, index, Role::Q, Role::QStarts, Quantity::QLen, Role::QOffset, Role::QWhole)),
-      kv(extentOf(call, index, Role::K, Role::KvStarts, Quantity::KvLen, Role::KvOffset,
-                  Role::KvWhole)) {
+      q(extentOf(call, index, Role::Q, Role::QStarts, Role::QOffset, Role::QWhole, culprit)),
+      kv(extentOf(call, index, Role::K, Role::KvStarts, Role::KvOffset, Role::KvWhole, culprit)) {
   if (call[Quantity::AlignEnd]) {
     q.whole = kv.whole;
     q.offset = kv.whole - q.length;
@@ -60,9 +65,9 @@ int64_t elementAddress(const Operand &tensor, Operands indices, int64_t column) 
   int64_t address = tensor.address;
   for (auto [dimension, each] : llvm::enumerate(indices)) {
     int64_t index = each->at(0, column), size = tensor.sizes[dimension];
-    if (index < -size || index >= size)
+    if (size != 1 && (index < -size || index >= size))
       return 0;
-    address += (index < 0 ? index + size : index) * tensor.strides[dimension];
+    address += (size == 1 ? 0 : index < 0 ? index + size : index) * tensor.strides[dimension];
   }
   return address;
 }
@@ -210,27 +215,57 @@ RowFunction::Run RowFunction::runFor(Operation *op) const {
       });
 }
 
+FaultCheck::FaultCheck(ModuleOp program, attn::FaultsResult which, const Bundle &bundle,
+                       const Call &call)
+    : faults(findOp<attn::FaultsOp>(program)) {
+  if (!faults)
+    return;
+  Value cause = faults.getBody()->back().getOperand(which);
+  if (!matchPattern(cause, m_Zero()))
+    causes.emplace(*faults.getBody(), cause, bundle, call, false);
+}
+
+void FaultCheck::operator()(const Row &row, const Array &scores) const {
+  if (!causes || row.keys.empty())
+    return;
+  Array found = (*causes)(row, scores).front();
+  for (int64_t i = 0; i < std::ssize(row.keys); ++i)
+    if (Cell cause = found.at(0, i))
+      fail(ATTNC_INVALID_ARGUMENT,
+           cast<StringAttr>(attn::FaultsOp(faults).getMessages()[cause - 1]).str(),
+           ", for b=", row.sequence.index, ", h=", row.head,
+           ", q=", row.sequence.q.offset + row.query,
+           ", kv=", row.sequence.kv.offset + row.keys[i]);
+}
+
 Visibility::Visibility(ModuleOp program, const Bundle &bundle, const Call &call)
-    : problem(bundle.problem), call(call) {
+    : problem(bundle.problem), call(call), checkMask(program, attn::kOfMask, bundle, call) {
   if (auto op = findOp<attn::MaskOp>(program))
     mask.emplace(*op.getBody(), op.getBody()->back().getOperands(), bundle, call, false);
 }
 
 Row Visibility::rowOf(const Sequence &sequence, int64_t head, int64_t query, int64_t first,
                       int64_t count) const {
+  require(!sequence.culprit, sequence.culprit, " is out of range for sequence ", sequence.index);
   Row row{sequence, head, query, std::vector<int64_t>(count)};
   std::iota(row.keys.begin(), row.keys.end(), first);
   Array holds = mask && count > 0 ? (*mask)(row).front() : Array{1, 1, {cellOf(true)}};
   if (problem.listBlockQ == 0) {
+    checkMask(row);
     std::erase_if(row.keys, [&](int64_t key) { return !holds.at(0, key - first); });
     return row;
   }
+  require(sequence.q.length <= call[Quantity::QLen] && sequence.kv.length <= call[Quantity::KvLen],
+          "sequence ", sequence.index, " is longer than max_q_len or max_kv_len");
   std::vector<bool> partial = listedBlocks(Role::PartialCounts, Role::PartialIndices, row);
   std::vector<bool> full = listedBlocks(Role::FullCounts, Role::FullIndices, row);
-  std::erase_if(row.keys, [&](int64_t key) {
-    int64_t block = key / problem.listBlockKv;
-    return !full[block] && !(partial[block] && holds.at(0, key - first));
-  });
+  auto isFull = [&](int64_t key) -> bool { return full[key / problem.listBlockKv]; };
+  std::erase_if(row.keys,
+                [&](int64_t key) { return !isFull(key) && !partial[key / problem.listBlockKv]; });
+  Row masked = row;
+  std::erase_if(masked.keys, isFull);
+  checkMask(masked);
+  std::erase_if(row.keys, [&](int64_t key) { return !isFull(key) && !holds.at(0, key - first); });
   return row;
 }
 
@@ -238,7 +273,9 @@ std::vector<bool> Visibility::listedBlocks(Role counts, Role indices, const Row 
   std::vector<bool> listed(call[Quantity::KvLen] / problem.listBlockKv + 1);
   int64_t b = row.sequence.index, block = row.query / problem.listBlockQ;
   int64_t count = call[counts].given ? integerAt(call[counts].at(b, row.head, block)) : 0;
-  for (int64_t i = 0; i < std::min(count, call[indices].sizes[3]); ++i)
+  require(count <= call[indices].sizes[3], call[counts].name, " exceeds the length of ",
+          call[indices].name);
+  for (int64_t i = 0; i < count; ++i)
     if (int64_t entry = integerAt(call[indices].at(b, row.head, block, i));
         entry >= 0 && entry < std::ssize(listed))
       listed[entry] = true;

@@ -17,6 +17,8 @@ struct Sequence {
   Sequence(const Call &call, int64_t index);
 
   int64_t index;
+  /// The name of an operand that gives it an impossible length or position, if any does.
+  const char *culprit = nullptr;
   Extent q, kv;
 };
 
@@ -78,6 +80,18 @@ private:
 /// The address of an element, or 0 if it is outside. A negative index counts from the end.
 int64_t elementAddress(const Operand &tensor, Operands indices, int64_t column);
 
+/// Refuses a row for one of whose pairs a function is undefined.
+class FaultCheck {
+public:
+  FaultCheck(ModuleOp program, attn::FaultsResult which, const Bundle &bundle, const Call &call);
+
+  void operator()(const Row &row, const Array &scores = {}) const;
+
+private:
+  attn::FaultsOp faults;
+  std::optional<RowFunction> causes;
+};
+
 /// The program's mask, and the call's block lists.
 class Visibility {
 public:
@@ -91,6 +105,7 @@ private:
   const Problem &problem;
   const Call &call;
   std::optional<RowFunction> mask;
+  FaultCheck checkMask;
 
   std::vector<bool> listedBlocks(Role counts, Role indices, const Row &row) const;
 };

@@ -1,14 +1,14 @@
 #include "simulator/SimulatedDevice.h"
 
 #include "dialect/ForkGuard.h"
-#include "dialect/parser/Program.h"
 #include "runtime/Architecture.h"
+#include "runtime/Dtype.h"
 #include "runtime/Error.h"
 #include "simulator/Bytecode.h"
 #include "simulator/RowFunction.h"
 
+#include <atomic>
 #include <chrono>
-#include <set>
 
 namespace attnc::sim {
 namespace {
@@ -18,12 +18,13 @@ public:
   SimulatedExecutable(const Device &device, const attnc_simulator_options &options,
                       std::shared_ptr<const Bundle> ofBundle, int32_t served,
                       const Rebuild &rebuild)
-      : device(device), options(options), bundle(std::move(ofBundle)) {
+      : device(device), options(options), bundle(std::move(ofBundle)),
+        faults(bundle->variants.size()) {
     for (const Variant &variant : bundle->variants) {
       if (variant.arch != served)
         continue;
       rebuilt.push_back({variant.arch, variant.direction, variant.tiles});
-      modules.push_back(rebuild(*context, *bundle, rebuilt.back(), options.warn != nullptr));
+      modules.push_back(rebuild(*context, *bundle, rebuilt.back()));
       std::vector<SimulatedKernel> &list = kernels.emplace_back();
       for (tile::KernelOp kernel : modules.back()->getOps<tile::KernelOp>())
         list.emplace_back(kernel);
@@ -46,24 +47,23 @@ public:
     for (size_t index = 0; index < launch.kernel.tensorMaps.size(); ++index)
       grid.tensorMaps.push_back(launch.tensorMap(index));
 
-    std::set<unsigned> warnedLines;
-    grid.warn = [&](tile::WarnOp warning) {
-      auto at = warning.getLoc()->findInstanceOf<FileLineColLoc>();
-      if (options.warn && at && warnedLines.insert(at.getLine()).second)
-        options.warn(options.user, locatedMessage(bundle->source, bundle->fileName, at.getLine(),
-                                                  at.getColumn(), "warning", warning.getMessage())
-                                       .c_str());
-    };
+    grid.memory.allow("the fault word", addressOf(&grid.fault), sizeof grid.fault);
     kernels[launch.variant][launch.index].run(grid, launch.values[launch.kernel.blocks],
                                               device.multiprocessors, options.seed);
+    if (grid.fault == 0)
+      return;
+    faults[launch.variant] = grid.fault;
+    if (options.warn)
+      options.warn(options.user, rebuilt[launch.variant].causes[(grid.fault >> 32) - 1].c_str());
   }
 
-  uint64_t takeFault(size_t variant, void *) const override { return 0; }
+  uint64_t takeFault(size_t variant, void *) const override { return faults[variant].exchange(0); }
 
 private:
   const Device &device;
   attnc_simulator_options options;
   std::shared_ptr<const Bundle> bundle;
+  mutable std::vector<std::atomic<uint64_t>> faults;
   std::unique_ptr<MLIRContext> context = makeContext();
   std::vector<Variant> rebuilt;
   std::vector<OwningOpRef<ModuleOp>> modules;

@@ -8,9 +8,8 @@
 namespace attnc::sim {
 
 /// Compiles a bundle's source again for one of its variants, which it replaces with the new one.
-/// With `audits`, the kernels also check indices.
 using Rebuild = std::function<OwningOpRef<ModuleOp>(MLIRContext &context, const Bundle &bundle,
-                                                    Variant &variant, bool audits)>;
+                                                    Variant &variant)>;
 
 std::shared_ptr<Device> openSimulator(const attnc_simulator_options &options, Rebuild rebuild);
 

@@ -205,12 +205,10 @@ Action tileInstruction(Operation *op) {
       .Case([](tile::TakeTicketOp) { return perElement(takeTicket); })
       .Case([](tile::ReadOp) { return perElement(readWord); })
       .Case([](tile::WriteOp) { return perElement(writeWord); })
-      .Case([](tile::WarnOp op) {
-        return always([op](Team &team, Array &, Operands v) {
-          if (team.block.grid.warn && llvm::any_of(v[0]->cells, [](Cell x) { return x != 0; }))
-            team.block.grid.warn(op);
-        });
+      .Case([](tile::FaultWordOp) {
+        return perElement([](Team &team, Cells) { return addressOf(&team.block.grid.fault); });
       })
+      .Case([](tile::NanRowOp) { return perElement([](Team &, Cells) { return nanRow(); }); })
       .DefaultUnreachable("every op that can stand in a role is handled");
 }
 

@@ -15,7 +15,10 @@ int main(int argc, char **argv) {
   mlir::registerCanonicalizerPass();
   mlir::registerCSEPass();
   mlir::PassPipelineRegistration<>("attn-prepare", "Every pass before attn-schedule",
-                                   attnc::addPreparationPasses);
+                                   [](mlir::OpPassManager &passes) {
+                                     attnc::addSimplificationPasses(passes);
+                                     attnc::addExpansionPasses(passes);
+                                   });
   mlir::PassPipelineRegistration<>("tile-lower", "Every pass after attn-schedule",
                                    attnc::addLoweringPasses);
   mlir::DialectRegistry registry;

@@ -109,6 +109,12 @@ LogicalResult SinkOp::verifyRegions() {
   return verifySignature(*this, 2, {}, logitResults(getBody()));
 }
 
+LogicalResult FaultsOp::verifyRegions() {
+  Builder builder(getContext());
+  return verifySignature(*this, 4, builder.getF32Type(),
+                         SmallVector<Type>(3, builder.getI32Type()));
+}
+
 LogicalResult SummaryOp::verifyRegions() {
   SmallVector<Type> results(getBody()->back().getNumOperands(), IntegerType::get(getContext(), 64));
   return verifySignature(*this, 4, {}, results);
@@ -134,6 +140,7 @@ LogicalResult ScoreBoundsOp::verifyRegions() {
 ATTNC_ARGUMENT_RANGES(MaskOp)
 ATTNC_ARGUMENT_RANGES(ScoreOp)
 ATTNC_ARGUMENT_RANGES(SinkOp)
+ATTNC_ARGUMENT_RANGES(FaultsOp)
 ATTNC_ARGUMENT_RANGES(SummaryOp)
 ATTNC_ARGUMENT_RANGES(MaskBoundsOp)
 ATTNC_ARGUMENT_RANGES(ScoreBoundsOp)
@@ -190,7 +197,7 @@ static LogicalResult verifyIndexing(Op op, SymbolTableCollection &symbols) {
     return op.emitOpError("names no tensor");
   if (op.getIndices().size() != tensor.getSizes().size())
     return op.emitOpError("needs ") << tensor.getSizes().size() << " indices";
-  if (op->getNumResults() == 1 && op->getResult(0).getType() != tensor.getLoadedType())
+  if (op.getType() != tensor.getLoadedType())
     return op.emitOpError("must give ") << tensor.getLoadedType();
   return success();
 }
@@ -200,10 +207,6 @@ LogicalResult LoadOp::verifySymbolUses(SymbolTableCollection &symbols) {
 }
 
 LogicalResult FetchOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyIndexing(*this, symbols);
-}
-
-LogicalResult CheckIndexOp::verifySymbolUses(SymbolTableCollection &symbols) {
   return verifyIndexing(*this, symbols);
 }
 

@@ -30,6 +30,9 @@ enum BoundsArgument : uint8_t { kLastQuery = 4, kLastKey, kFirstSummary };
 /// A differentiated score's results. The slopes by learned values follow.
 enum ScoreResult : uint8_t { kLogit, kSlope };
 
+/// The results of an `attn.faults`.
+enum FaultsResult : uint8_t { kOfMask, kOfScore, kOfSink };
+
 /// For a read of a learned tensor or scalar: which of its function's results is the slope by it.
 std::optional<uint64_t> slopeOf(mlir::Operation *op);
 /// The tensor or scalar that a load, a fetch or a read names; null for other ops.

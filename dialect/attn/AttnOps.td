@@ -153,6 +153,15 @@ def Attn_ScoreBoundsOp : Attn_FunctionOp<"score_bounds"> {
   }];
 }
 
+def Attn_FaultsOp : Attn_FunctionOp<"faults"> {
+  let summary = "(b, h, q, kv: i32, s: f32) -> (i32, i32, i32), why a function is undefined";
+  let description = [{
+    The results are for the mask, for the score where the mask holds, and for the sink. Each is 0, or
+    counts the `messages` from 1.
+  }];
+  let arguments = (ins StrArrayAttr:$messages);
+}
+
 def Attn_YieldOp : Attn_Op<"yield", [Pure, Terminator]> {
   let summary = "A function's results";
   let arguments = (ins Variadic<AnyType>:$values);
@@ -185,7 +194,8 @@ def Attn_SizeOp : Attn_Op<"size", [Pure, UsesSymbol, InfersRange]> {
 def Attn_LoadOp : Attn_Op<"load", [Pure, UsesSymbol]> {
   let summary = "A captured tensor's element";
   let description = [{
-    A negative index counts from the end. An index outside the tensor reads 0.
+    A negative index counts from the end, and a dimension of size 1 takes any index. Another index
+    outside the tensor gives 0, which `attn.faults` counts as undefined.
     `slope` says which of the function's results is its slope by this element. The other attributes
     are findings of `attn-classify-loads`. None changes the meaning.
   }];
@@ -212,10 +222,11 @@ def Attn_FetchOp : Attn_Op<"fetch", [Pure, UsesSymbol]> {
   }];
 }
 
-def Attn_CheckIndexOp : Attn_Op<"check_index", [UsesSymbol]> {
-  let summary = "Asks the simulator to warn if `taken` holds and the index is outside the tensor";
-  let arguments = (ins FlatSymbolRefAttr:$tensor, I1:$taken, Variadic<I64>:$indices);
-  let assemblyFormat = "$tensor `[` $indices `]` `if` $taken attr-dict";
+def Attn_TupleItemOp : Attn_Op<"tuple_item", [Pure, AllTypesMatch<["item", "result"]>]> {
+  let summary = "`item` itself, which `index` chose from a tuple; undefined if that is outside it";
+  let arguments = (ins AnyType:$item, I64:$index, I64Attr:$size);
+  let results = (outs AnyType:$result);
+  let assemblyFormat = "$item `at` $index `of` $size attr-dict `:` type($result)";
 }
 
 //===-- Slopes by what a loop reads -------------------------------------------------------------===//

@@ -74,7 +74,7 @@ Object Emitter::evaluate(const Expression &expression) {
         items.push_back(item);
         return true;
       };
-      iterate(expression, taken.like(true), {append});
+      iterate(expression, boolean(true), {append});
     }
     return makeTuple(std::move(items), expression.token);
   }
@@ -92,7 +92,7 @@ Object Emitter::atom(const Token &token) {
   case Token::Float:
     return floatConstant(b, token.real);
   case Token::Keyword:
-    return taken.like(token.text == "True");
+    return boolean(token.text == "True");
   case Token::Name:
     return lookUp(token);
   default:
@@ -119,17 +119,12 @@ Object Emitter::lookUp(const Token &name) {
   throw SourceError(name.at, "name " + quoted(name.text) + " is not defined");
 }
 
-Object Emitter::evaluateIf(const Expr &condition, const Expression &expression) {
-  llvm::SaveAndRestore narrowed(taken, taken & condition);
-  return evaluate(expression);
-}
-
 Object Emitter::conditional(const Expression &condition, const Expression &x, const Expression &y) {
   Expr holds = truthOf(number(condition));
   if (std::optional<int64_t> known = holds.asConstantInt())
     return evaluate(*known ? x : y);
-  Object first = evaluateIf(holds, x);
-  Object second = evaluateIf(~holds, y);
+  Object first = evaluate(x);
+  Object second = evaluate(y);
   Object result = merge(holds, first, second, condition.token);
   if (result.as<Unusable>())
     throw SourceError(condition.token.at, "cannot choose at run time between " + first.kind() +
@@ -138,9 +133,9 @@ Object Emitter::conditional(const Expression &condition, const Expression &x, co
 }
 
 Expr Emitter::comparison(const Expression &chain) {
-  Expr left = number(chain.operands[0]), result = taken.like(true);
+  Expr left = number(chain.operands[0]), result = boolean(true);
   for (auto [op, operand] : llvm::zip(chain.operators, llvm::drop_begin(chain.operands))) {
-    Expr right = asNumber(evaluateIf(result, operand), operand.token);
+    Expr right = asNumber(evaluate(operand), operand.token);
     result = result & applyBinary(op, left, right);
     left = right;
   }
@@ -155,7 +150,7 @@ Expr Emitter::logical(const Expression &chain) {
     Expr goesOn = isAnd ? truthOf(result) : ~truthOf(result);
     if (goesOn.asConstantInt() == 0)
       break;
-    Expr next = asNumber(evaluateIf(goesOn, operand), operand.token);
+    Expr next = asNumber(evaluate(operand), operand.token);
     if (result.type().isInteger(1) && next.type().isInteger(1))
       result = isAnd ? result & next : result | next;
     else
@@ -179,14 +174,12 @@ Object Emitter::subscript(const Object &base, const Object &index, const Token &
   if (tensor.indices.size() < tensor.declaration.getSizes().size())
     return tensor;
   StringRef name = tensor.declaration.getSymName();
-  attn::CheckIndexOp::create(b, name, taken, unwrap(tensor.indices));
   Expr element(b, attn::LoadOp::create(b, tensor.declaration.getLoadedType(), name,
                                        unwrap(tensor.indices), attn::AccessAttr(), false, false,
                                        nullptr));
   return element.type().isInteger(32) ? element.i64() : element;
 }
 
-/// A run-time index outside the tuple reads 0, as it does in a tensor.
 Object Emitter::tupleItem(const Tuple &tuple, const Expr &index, const Token &at) {
   auto size = static_cast<int64_t>(tuple.items->size());
   Expr wrapped = select(index < 0, index + size, index);
@@ -195,12 +188,12 @@ Object Emitter::tupleItem(const Tuple &tuple, const Expr &index, const Token &at
       throw SourceError(at.at, "the index is outside this tuple of " + std::to_string(size));
     return (*tuple.items)[*known];
   }
-  Expr result = taken.like(false);
+  Expr result = boolean(false);
   for (auto [position, item] : llvm::enumerate(*tuple.items)) {
     locate(at);
     result = choose(equal(wrapped, position), asNumber(item, at), result);
   }
-  return result;
+  return Expr(b, attn::TupleItemOp::create(b, result, index, size));
 }
 
 //===-- Calls ---------------------------------------------------------------------------------===//

@@ -63,7 +63,7 @@ bool Emitter::runFor(const Statement &statement) {
   };
   // While a generator runs, the scope is its own.
   if (items.kind == Expression::Generator)
-    return !iterate(items, taken.like(true), {visit});
+    return !iterate(items, boolean(true), {visit});
 
   Scope assigned;
   declareLocals(statement, assigned);
@@ -79,16 +79,15 @@ bool Emitter::runFor(const Statement &statement) {
          llvm::zip(llvm::make_first_range(assigned), *state.as<Tuple>()->items))
       scope()[name] = value;
   };
-  return !iterate(items, taken.like(true), {visit, getState, setState});
+  return !iterate(items, boolean(true), {visit, getState, setState});
 }
 
 Expr Emitter::aggregate(const Token &name, const Expression &items) {
-  llvm::SaveAndRestore outerTaken(taken);
   bool isSum = name.text == "sum", isAny = name.text == "any";
   bool isExtreme = name.text == "min" || name.text == "max";
   Object result = Unusable{};
   if (!isExtreme)
-    result = taken.like(!isSum && !isAny);
+    result = boolean(!isSum && !isAny);
   auto visit = [&](const Object &item, const Expr &included) {
     Expr value = asNumber(item, items.token);
     const Expr *old = result.as<Expr>();
@@ -105,11 +104,10 @@ Expr Emitter::aggregate(const Token &name, const Expression &items) {
     } else {
       Expr decides = included & (isAny ? truthOf(value) : ~truthOf(value));
       result = isAny ? *old | decides : *old & ~decides;
-      taken = taken & ~decides;
     }
     return true;
   };
-  iterate(items, taken.like(true),
+  iterate(items, boolean(true),
           {visit, [&] { return result; }, [&](const Object &state) { result = state; }});
   if (!result.as<Expr>())
     throw SourceError(name.at, quoted(name.text) + " needs at least 1 item");
@@ -153,10 +151,10 @@ bool Emitter::generate(const Expression &generator, size_t clause, const Expr &i
                        const Visitor &visitor) {
   auto nested = enter(generator.token);
   if (clause == generator.operands.size())
-    return visitor.visit(evaluateIf(included, generator.operands[0]), included);
+    return visitor.visit(evaluate(generator.operands[0]), included);
   const Expression &current = generator.operands[clause];
   if (current.kind == Expression::Filter) {
-    Expr passes = truthOf(asNumber(evaluateIf(included, current.operands[0]), current.token));
+    Expr passes = truthOf(asNumber(evaluate(current.operands[0]), current.token));
     return passes.asConstantInt() == 0 ||
            generate(generator, clause + 1, included & passes, visitor);
   }
@@ -215,7 +213,6 @@ bool Emitter::keepLoop(int64_t first, int64_t step, uint64_t count, const Expr &
   std::vector<std::pair<Expr, Object>> none;
   auto &returns = frame ? frame->returns : none;
   const Object before = visitor.getState();
-  const Expr takenBefore = taken;
   const size_t returnsBefore = returns.size();
   const std::pair counts(opCount, cost);
 
@@ -241,10 +238,8 @@ bool Emitter::keepLoop(int64_t first, int64_t step, uint64_t count, const Expr &
   try {
     OpBuilder::InsertionGuard guard(b);
     b.setInsertionPointToEnd(body.get());
-    taken = carry(taken);
     visitor.setState(mapNumbers(before, carry, formBefore, at));
     repeatsAlike = visitor.visit(counter.i64() * step + first, included);
-    pass(taken);
     after = mapNumbers(visitor.getState(), pass, formAfter, at);
     repeatsAlike &= formAfter == formBefore;
     if (returns.size() > returnsBefore) {
@@ -272,7 +267,6 @@ bool Emitter::keepLoop(int64_t first, int64_t step, uint64_t count, const Expr &
   returns.resize(returnsBefore);
   if (!repeatsAlike) {
     visitor.setState(before);
-    taken = takenBefore;
     std::tie(opCount, cost) = counts;
     return false;
   }
@@ -285,7 +279,6 @@ bool Emitter::keepLoop(int64_t first, int64_t step, uint64_t count, const Expr &
   loop.getRegion().push_back(body.release());
   unsigned next = 0;
   auto result = [&](const Expr &) { return Expr(b, loop.getResult(next++)); };
-  taken = result({});
   visitor.setState(mapNumbers(after, result, unused, at));
   if (!returned.as<Unusable>()) {
     Expr hasReturned = result({});

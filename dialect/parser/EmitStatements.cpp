@@ -27,7 +27,6 @@ Emitter::Emitter(StringAttr fileName, Block *block, int64_t &opCount)
       opCount(opCount) {
   b.setInsertionPointToEnd(block);
   b.setListener(this);
-  taken = Expr(true).materialized(b, b.getI1Type());
 }
 
 void Emitter::notifyOperationInserted(Operation *op, OpBuilder::InsertPoint) {
@@ -88,7 +87,7 @@ Object Emitter::inlineCall(const Statement &function, ArrayRef<Object> arguments
     throw SourceError(at.at, quoted(function.token.text) + " takes " +
                                  std::to_string(function.expressions.size()) +
                                  " argument(s), but got " + std::to_string(arguments.size()));
-  Frame callee{.path = taken.like(true)};
+  Frame callee{.path = boolean(true)};
   for (auto [parameter, argument] : llvm::zip(function.expressions, arguments))
     callee.locals[parameter.token.text] = argument;
   // As in Python, a name assigned anywhere in a function is local throughout it.
@@ -96,7 +95,6 @@ Object Emitter::inlineCall(const Statement &function, ArrayRef<Object> arguments
   steps += static_cast<int64_t>(callee.locals.size());
 
   llvm::SaveAndRestore<Frame *> inCallee(frame, &callee);
-  llvm::SaveAndRestore callerTaken(taken);
   llvm::SaveAndRestore deeper(calls, calls + 1);
   if (!run(function.suites[0]))
     throw SourceError(function.token.at,
@@ -145,7 +143,6 @@ bool Emitter::run(const Statement &statement) {
   case Statement::Return: {
     Object value = evaluate(parts[0]);
     frame->returns.emplace_back(frame->path, value);
-    taken = taken.like(false);
     return true;
   }
   case Statement::Define:
@@ -165,31 +162,24 @@ bool Emitter::runBranches(const Statement &statement) {
   std::vector<Survivor> survivors;
   llvm::SaveAndRestore outerPath(frame->path);
   const Scope before = frame->locals;
-  Expr takenAfter = taken.like(false);
-  size_t returnsBefore = frame->returns.size();
-  Expr takenBefore = taken;
 
   for (size_t index = 0;; ++index) {
     Expr condition = index < statement.expressions.size()
                          ? truthOf(number(statement.expressions[index]))
-                         : taken.like(true);
+                         : boolean(true);
     if (condition.asConstantInt() == 0)
       continue;
-    Expr restPath = frame->path & ~condition, restTaken = taken & ~condition;
+    Expr restPath = frame->path & ~condition;
     frame->path = frame->path & condition;
-    taken = taken & condition;
     if (index == statement.suites.size() || !run(statement.suites[index]))
       survivors.push_back({frame->path, std::move(frame->locals)});
-    takenAfter = takenAfter | taken;
     frame->locals = before;
     steps += static_cast<int64_t>(before.size());
     if (condition.asConstantInt() == 1)
       break;
     frame->path = restPath;
-    taken = restTaken;
   }
 
-  taken = frame->returns.size() == returnsBefore ? takenBefore : takenAfter;
   if (survivors.empty())
     return true;
   frame->locals = std::move(survivors.back().locals);

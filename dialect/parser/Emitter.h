@@ -42,8 +42,6 @@ private:
   int64_t cost = 0;
   int calls = 0, depth = 0;
   Frame *frame = nullptr;
-  /// Whether Python would be running this code. Only index checks use it.
-  Expr taken;
   /// How often the loops around this code repeat it.
   int64_t repeats = 1;
   bool mayKeepLoops = true, hasTriedLoop = false;
@@ -51,6 +49,7 @@ private:
   void notifyOperationInserted(Operation *op, OpBuilder::InsertPoint previous) override;
   [[nodiscard]] llvm::SaveAndRestore<int> enter(const Token &at);
   void locate(const Token &at);
+  Expr boolean(bool value) { return Expr(value).materialized(b, b.getI1Type()); }
   Scope &scope() { return frame ? frame->locals : globals; }
 
   Object inlineCall(const Statement &function, ArrayRef<Object> arguments, const Token &at);
@@ -66,7 +65,6 @@ private:
   // Expressions.
   Object lookUp(const Token &name);
   Object atom(const Token &token);
-  Object evaluateIf(const Expr &condition, const Expression &expression);
   Object conditional(const Expression &condition, const Expression &x, const Expression &y);
   Expr comparison(const Expression &chain);
   Expr logical(const Expression &chain);

@@ -328,10 +328,9 @@ LogicalResult MapOp::verifyRegions() {
       !llvm::equal(yield.getOperandTypes(), results))
     return emitOpError("must take and yield the tiles' elements");
   for (Operation &op : getBody()->without_terminator()) {
-    bool scalar =
-        isa<TileDialect>(op.getDialect())
-            ? isa<LoadOp, StoreOp, AtomicOp, ReadOp, WriteOp, AddToWordOp, WarnOp, BlockIdOp>(op)
-            : op.getNumRegions() == 0;
+    bool scalar = isa<TileDialect>(op.getDialect())
+                      ? isa<LoadOp, StoreOp, AtomicOp, ReadOp, WriteOp, AddToWordOp, BlockIdOp>(op)
+                      : op.getNumRegions() == 0;
     if (!scalar)
       return op.emitOpError("is not straight-line scalar code, so it cannot be in a map");
   }

@@ -58,6 +58,22 @@ def Tile_BlockIdOp : Tile_Op<"block_id", [Pure]> {
   let assemblyFormat = "attr-dict";
 }
 
+def Tile_FaultWordOp : Tile_Op<"fault_word", [Pure]> {
+  let summary = "The address of the module's `.global` i64 in which kernels record a fault";
+  let results = (outs I64:$result);
+  let assemblyFormat = "attr-dict";
+}
+
+def Tile_NanRowOp : Tile_Op<"nan_row", [Pure]> {
+  let summary = "The address of `kBytes` of `.global` memory that are NaN in every float type";
+  let results = (outs I64:$result);
+  let assemblyFormat = "attr-dict";
+  let extraClassDeclaration = [{
+    /// The widest row of K.
+    static constexpr int64_t kBytes = 576 * 4;
+  }];
+}
+
 //===-- Synchronisation -------------------------------------------------------------------------===//
 
 def Tile_ArriveOp : Tile_Op<"arrive", [Orders]> {
@@ -481,12 +497,6 @@ def Tile_AddToWordOp : Tile_Op<"add_to_word", [Orders]> {
   let arguments = (ins I32:$value, Tile_WordsType:$words, I32:$index);
   let results = (outs I32:$result);
   let assemblyFormat = "$value `to` $words `[` $index `]` attr-dict `:` qualified(type($words))";
-}
-
-def Tile_WarnOp : Tile_Op<"warn", [MemoryEffects<[MemWrite]>]> {
-  let summary = "The simulator reports the message at this op's location; a GPU does nothing";
-  let arguments = (ins I1:$condition, StrAttr:$message);
-  let assemblyFormat = "$message `if` $condition attr-dict";
 }
 
 #endif

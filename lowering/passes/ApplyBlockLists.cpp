@@ -36,10 +36,6 @@ struct ApplyBlockLists : impl::ApplyBlockListsBase<ApplyBlockLists> {
                                         attn::AccessAttr(), false, false, nullptr));
     Expr partial = equal(listed, int{kPartialBlock}), full = equal(listed, int{kFullBlock});
 
-    body.walk([&](attn::CheckIndexOp check) {
-      b.setInsertionPoint(check);
-      check.getTakenMutable().assign(partial & Expr(b, check.getTaken()));
-    });
     Operation *yield = body.getTerminator();
     b.setInsertionPoint(yield);
     yield->setOperand(0, full | (partial & Expr(b, yield->getOperand(0))));

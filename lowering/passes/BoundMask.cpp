@@ -77,11 +77,6 @@ struct BoundMask : impl::BoundMaskBase<BoundMask> {
     if (!mask)
       return;
     Block &body = *mask.getBody();
-    if (body.walk([](attn::CheckIndexOp) { return WalkResult::interrupt(); }).wasInterrupted()) {
-      mask.emitOpError("still has index checks; run attn-drop-checks first");
-      return signalPassFailure();
-    }
-
     Dependence dependence(body);
     SmallVector<Value> summarised;
     for (attn::Axis axis : {attn::Axis::Q, attn::Axis::Kv}) {

@@ -54,17 +54,19 @@ struct CheckedIndex {
   Expr inside;
 };
 
-template <typename Op>
-CheckedIndex checkIndex(Op op, ImplicitLocOpBuilder &b) {
+/// A dimension of size 1 has a stride of 0, so there any index will do.
+CheckedIndex checkIndex(attn::LoadOp op, ImplicitLocOpBuilder &b) {
   attn::TensorOp tensor = declarationOf(op);
   CheckedIndex result{{}, Expr(true).materialized(b, b.getI1Type())};
   for (auto [dimension, index] : llvm::enumerate(wrap(b, op.getIndices()))) {
     std::optional<int64_t> known = tensor.getConstantSize(dimension);
     Expr size =
         known ? index.like(*known) : Expr(b, attn::SizeOp::create(b, op.getTensor(), dimension));
-    Expr wrapped = select(index < 0, index + size, index);
+    Expr wrapped = known == 1 ? index.like(0) : select(index < 0, index + size, index);
+    Expr inside = within(wrapped, size);
     result.indices.push_back(wrapped);
-    result.inside = result.inside & within(wrapped, size);
+    result.inside =
+        result.inside & (known || tensor.getInternal() ? inside : inside | equal(size, 1));
   }
   return result;
 }
@@ -139,11 +141,6 @@ struct Expand : impl::ExpandBase<Expand> {
     DenseSet<Operation *> kept = findHardwareTanh(getOperation());
     for (Block *function : functionsOf(getOperation())) {
       rewriteEach(*function, [&](Operation *op, ArrayRef<Expr> v, ImplicitLocOpBuilder &b) -> Expr {
-        if (auto check = dyn_cast<attn::CheckIndexOp>(op)) {
-          // From here on, `taken` alone says whether to warn.
-          check.getTakenMutable().assign(Expr(b, check.getTaken()) & ~checkIndex(check, b).inside);
-          return {};
-        }
         Expr expanded = expandArithmetic(op, v, b);
         return !expanded.isNull() || kept.contains(op) ? expanded : expandMath(op, v);
       });

@@ -12,7 +12,10 @@ namespace {
 
 struct DropChecks : impl::DropChecksBase<DropChecks> {
   void runOnOperation() override {
-    getOperation().walk([](attn::CheckIndexOp check) { check.erase(); });
+    getOperation().walk([](attn::TupleItemOp item) {
+      item.replaceAllUsesWith(item.getItem());
+      item.erase();
+    });
   }
 };
 
@@ -23,8 +26,12 @@ void addCleanUp(OpPassManager &passes) {
 
 } // namespace
 
-void addPreparationPasses(OpPassManager &passes) {
+void addSimplificationPasses(OpPassManager &passes) {
   passes.addPass(createApplyBlockLists());
+  addCleanUp(passes);
+}
+
+void addExpansionPasses(OpPassManager &passes) {
   passes.addPass(createDropChecks());
   addCleanUp(passes);
   passes.addPass(createLoopInvariantCodeMotionPass());
@@ -33,13 +40,6 @@ void addPreparationPasses(OpPassManager &passes) {
   passes.addPass(createClassifyLoads());
   passes.addPass(createRelaxFloats());
   passes.addPass(createDifferentiate());
-  passes.addPass(createExpand());
-  passes.addPass(createNarrowInts());
-  addCleanUp(passes);
-}
-
-void addAuditPasses(OpPassManager &passes) {
-  passes.addPass(createApplyBlockLists());
   passes.addPass(createExpand());
   passes.addPass(createNarrowInts());
   addCleanUp(passes);

@@ -9,10 +9,10 @@ namespace attnc {
 #define GEN_PASS_DECL
 #include "lowering/passes/Passes.h.inc"
 
-/// From a parsed program to one that a schedule can inline.
-void addPreparationPasses(OpPassManager &passes);
-/// The same for the copy of a program whose index checks the simulator runs.
-void addAuditPasses(OpPassManager &passes);
+/// From a parsed program to one whose faults can be found.
+void addSimplificationPasses(OpPassManager &passes);
+/// From there to one that a schedule can inline.
+void addExpansionPasses(OpPassManager &passes);
 /// From `tile` kernels to the LLVM dialect.
 void addLoweringPasses(OpPassManager &passes);
 

@@ -19,8 +19,25 @@ def ApplyBlockLists : AttnPass<"attn-apply-block-lists"> {
   }];
 }
 
+def FindFaults : AttnPass<"attn-find-faults"> {
+  let summary = "Adds an `attn.faults`, which says where an index outside its tensor counts";
+  let description = [{
+    Such an element is undefined, and so is whatever is computed from it. The exceptions are an
+    untaken branch, and an operand of `and` or `or` whose other operand decides. So
+    `kv < n and t[kv]` gives the cause `1 if kv < n and outside(kv) else 0`.
+
+    No kernel but attention's has `s`, so a score whose fault depends on that is made to give NaN
+    itself. So is a sink, which counts even in a row without keys.
+  }];
+}
+
+def IsolateFaults : AttnPass<"attn-isolate-faults"> {
+  let summary = "Replaces a program's functions by a mask that shows the pairs with a fault";
+  let description = [{ The passes that bound a mask over a tile then do that for faults. }];
+}
+
 def DropChecks : AttnPass<"attn-drop-checks"> {
-  let summary = "Removes `attn.check_index`, which only the simulator acts on";
+  let summary = "Removes `attn.tuple_item`, which only `attn-find-faults` acts on";
 }
 
 def BoundMask : AttnPass<"attn-bound-mask"> {

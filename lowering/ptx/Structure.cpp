@@ -2,6 +2,7 @@
 #include "lowering/passes/Passes.h"
 #include "lowering/ptx/ThreadEmitter.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "runtime/Bundle.h"
 
 namespace attnc {
 
@@ -10,8 +11,8 @@ namespace attnc {
 
 using tile::kWarpThreads;
 
-constexpr StringLiteral kSharedSymbol = "shared_memory";
-constexpr unsigned kSharedSpace = 3;
+constexpr StringLiteral kSharedSymbol = "shared_memory", kNanRow = "attnc_nan_row";
+constexpr unsigned kGlobalSpace = 1, kSharedSpace = 3;
 
 Fragment::Fragment(tile::RegType type, int64_t teamThreads)
     : rows(type.getRows()), columns(std::max<int64_t>(type.getColumns() / teamThreads, 1)) {
@@ -199,7 +200,14 @@ void ThreadEmitter::emitControlFlow(Operation *op) {
 
 Exprs ThreadEmitter::emitOp(Operation *op) {
   Exprs result;
+  auto addressOf = [&](StringRef variable) {
+    Value pointer =
+        LLVM::AddressOfOp::create(b, b.getType<LLVM::LLVMPointerType>(kGlobalSpace), variable);
+    result = {Expr(b, LLVM::PtrToIntOp::create(b, b.getI64Type(), pointer))};
+  };
   llvm::TypeSwitch<Operation *>(op)
+      .Case([&](tile::FaultWordOp) { addressOf(kFaultWord); })
+      .Case([&](tile::NanRowOp) { addressOf(kNanRow); })
       .Case(
           [&](tile::BlockIdOp) { result = {Expr(b, NVVM::BlockIdXOp::create(b, b.getI32Type()))}; })
       .Case([&](tile::ArriveOp op) {
@@ -276,6 +284,15 @@ struct TileToLLVM : impl::TileToLLVMBase<TileToLLVM> {
     auto b = ImplicitLocOpBuilder::atBlockBegin(module.getLoc(), module.getBody());
     LLVM::GlobalOp::create(b, LLVM::LLVMArrayType::get(b.getI8Type(), 0), false,
                            LLVM::Linkage::External, kSharedSymbol, Attribute(), 1024, kSharedSpace);
+    auto addVariable = [&]<typename User>(StringRef name, int64_t words, int64_t value) {
+      if (!module.walk([](User) { return WalkResult::interrupt(); }).wasInterrupted())
+        return;
+      auto contents = DenseElementsAttr::get(RankedTensorType::get(words, b.getI64Type()), value);
+      LLVM::GlobalOp::create(b, LLVM::LLVMArrayType::get(b.getI64Type(), words), false,
+                             LLVM::Linkage::External, name, contents, 16, kGlobalSpace);
+    };
+    addVariable.operator()<tile::FaultWordOp>(kFaultWord, 1, 0);
+    addVariable.operator()<tile::NanRowOp>(kNanRow, tile::NanRowOp::kBytes / 8, -1);
     for (tile::KernelOp kernel : llvm::make_early_inc_range(module.getOps<tile::KernelOp>())) {
       ThreadEmitter::lower(kernel);
       kernel.erase();

@@ -6,6 +6,7 @@ from typing import Any
 from attnc._call import Gradients
 from attnc._capi import Error
 from attnc._check import Report, check
+from attnc._faults import take_faults
 from attnc._kernel import Parameter, Tiles
 from attnc._merge import merge
 from attnc._options import BlockLists
@@ -28,6 +29,7 @@ __all__ = [
     "compile",
     "load",
     "merge",
+    "take_faults",
 ]
 
 

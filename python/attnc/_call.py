@@ -344,7 +344,7 @@ class Call:
             self._set_indices(f"{LISTS}{kind}_counts", counts)
         elif indices is not None:
             counts = self.arrays.empty(indices.shape[:-1], "i32")
-            counts[...] = INT32_MAX
+            counts[...] = indices.shape[-1]
             self._set(f"{LISTS}{kind}_counts", counts, "i32")
 
 

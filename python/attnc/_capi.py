@@ -151,6 +151,10 @@ class TileReport(Struct):
     )
 
 
+class Fault(Struct):
+    _fields_ = _fields(cause=c_char_p, sequence=c_int32)
+
+
 class JudgeOptions(Struct):
     _fields_ = _fields(**_all(c_int32, "head_dim v_head_dim"), rows=c_int64, foreign=c_int32)
 

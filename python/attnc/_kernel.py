@@ -69,7 +69,7 @@ class Variant:
 
 _driver = _fork.awaited_lock()
 """Held while the CUDA driver starts or loads code, for which it takes locks of its own."""
-_GPU_MODULES: dict[tuple[int, bytes], _capi.Handle] = {}
+GPU_MODULES: dict[tuple[int, bytes], _capi.Handle] = {}
 """By GPU and the bundle's digest. None is ever unloaded, since a kernel in flight or a captured
 graph may need its code, and neither says when it is done."""
 
@@ -143,6 +143,6 @@ class Kernel:
         if gpu is None:
             return load()
         with _driver:
-            if (key := (gpu, self._digest)) not in _GPU_MODULES:
-                _GPU_MODULES[key] = load()
-            return _GPU_MODULES[key]
+            if (key := (gpu, self._digest)) not in GPU_MODULES:
+                GPU_MODULES[key] = load()
+            return GPU_MODULES[key]

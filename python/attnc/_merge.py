@@ -29,8 +29,9 @@ def merge(*parts: tuple[Any, Any], layout: str = "bhsd", dtype: str | None = Non
     dtype = common_dtype({f"output {i}": out for i, (out, _) in enumerate(parts)}, options.dtype)
     first = parts[0][0]
     if is_torch(first):
-        from attnc import _autograd  # noqa: PLC0415 - PyTorch is optional
+        from attnc import _autograd, _contexts  # noqa: PLC0415 - PyTorch is optional
 
+        _contexts.refuse_transformed([x for part in parts for x in part])
         if _autograd.is_needed([x for part in parts for x in part]):
             raise Error("merge has no gradient; call it under torch.no_grad()")
     if first.ndim not in (3, 4):

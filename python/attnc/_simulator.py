@@ -8,7 +8,7 @@ from attnc import _capi, _interruption
 
 
 class IndexWarning(UserWarning):
-    """A program indexed outside a tensor for a real pair, and so read 0."""
+    """A call on the simulator met a fault, such as an index outside a tensor, and gave NaN."""
 
 
 class SimulatorWarning(UserWarning):
@@ -21,6 +21,8 @@ class _Messages(threading.local):
 
 
 _messages = _Messages()
+faults: dict[str, None] = {}
+"""The causes that `take_faults` has yet to give, as an ordered set."""
 # An exception cannot cross the C call, so warnings, which may be errors, are raised after it.
 _collect = _capi.Warn(lambda _, text: _messages.pending.append(text.decode(errors="replace")))
 
@@ -48,5 +50,7 @@ def device(arch: int) -> _capi.Handle:
 def issue_warnings() -> None:
     pending, _messages.pending = _messages.pending, []
     _interruption.raise_pending()
-    for message in pending:
+    causes = dict.fromkeys(pending)
+    faults.update(causes)
+    for message in causes:
         warnings.warn(message, IndexWarning, stacklevel=3)

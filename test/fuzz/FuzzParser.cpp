@@ -9,6 +9,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char *data, size_t size) {
   try {
     if (failed(mlir::verify(*attnc::parseProgram(*context, {data, size}, "f"))))
       std::abort();
+    attnc::lintProgram({data, size}, "f");
   } catch (const attnc::ProgramError &error) {
     if (!std::string_view(error.what()).starts_with("f:"))
       std::abort();

@@ -1,5 +1,6 @@
 // What the runtime asks of the CUDA driver, which here is a mock.
 #include "runtime/Bundle.h"
+#include "runtime/Error.h"
 #include "test/mock/CudaMock.h"
 #include "test/unit/Harness.h"
 
@@ -44,8 +45,9 @@ TEST_P(LaunchTest, EvenAFirstLaunchOnlyLaunches) {
   int others = cudaCalls().others, launches = cudaCalls().launches;
   launchMany(32);
   EXPECT_EQ(cudaCalls().others, others);
-  // Two kernels for the plan; then a list, attention and a merge, or attention alone.
-  EXPECT_EQ(cudaCalls().launches - launches, 16 * 5 + 16 * 3);
+  // Two kernels for the plan; then a list, attention and a merge, or attention alone; then the
+  // search for NaN from the keys that no query sees.
+  EXPECT_EQ(cudaCalls().launches - launches, 16 * 6 + 16 * 4);
 }
 
 TEST_P(LaunchTest, DecodingEqualLengthsNeedsNoListAndMergesOnlySplits) {
@@ -64,6 +66,28 @@ TEST_P(LaunchTest, DecodingEqualLengthsNeedsNoListAndMergesOnlySplits) {
   EXPECT_EQ(launchesFor(64, 1), 2);
 }
 
+TEST_P(LaunchTest, WhatTheHostCanProveNeedsNoKernel) {
+  std::array<int32_t, 500> documents{};
+  attnc_tensor tensor{sizeof tensor, documents.data(), ATTNC_I32, 1, {500}, {1}};
+  attnc_value binding{sizeof binding, "t", 0, &tensor};
+  auto launchesFor = [&](const char *mask, int64_t queries) {
+    load(concat("t: i32[n]\ndef mask(b, h, q, kv): return ", mask).c_str());
+    call.bindings = &binding;
+    call.binding_count = 1;
+    q.shape[2] = out.shape[2] = queries;
+    addWorkspace();
+    int before = cudaCalls().launches;
+    EXPECT_THAT(attnc_forward(module, &call), IsOk());
+    return cudaCalls().launches - before;
+  };
+  const char *packed = "kv <= q and t[q] == t[kv]";
+  int planAndAttention = launchesFor(packed, 500);
+  EXPECT_EQ(planAndAttention, 5);
+  EXPECT_EQ(launchesFor(packed, 400), planAndAttention + 1) << "the last keys are hidden";
+  EXPECT_EQ(launchesFor("kv <= q and t[t[q]] == t[t[kv]]", 500), planAndAttention + 2)
+      << "indices are on the device";
+}
+
 TEST_P(LaunchTest, AHundredThousandLeaveTheHeapFlat) {
   launchMany(1000);
   size_t before = heapBytes();
@@ -78,7 +102,7 @@ TEST_P(LaunchTest, ThreadsShareAModule) {
   for (std::jthread &thread : threads)
     thread = std::jthread([this] { launchMany(320); });
   threads.clear();
-  EXPECT_EQ(cudaCalls().launches - launches, 8 * 160 * (5 + 3));
+  EXPECT_EQ(cudaCalls().launches - launches, 8 * 160 * (6 + 4));
 }
 
 TEST_P(LaunchTest, ADriversFailureBecomesAStatus) {

@@ -31,6 +31,8 @@ def score(s, b, h, q, kv):
 def sink(b, h):
     return bias[h, 0] + q_len / 100
 """
+LEFT_PADDING = "def score(s, b, h, q, kv): return s - 1e9 if b == 1 else s"
+SLOPE = "slopes: f32[heads]\ndef score(s, b, h, q, kv): return s + slopes[h] * kv"
 
 
 @contextlib.contextmanager
@@ -97,6 +99,9 @@ def check_results(where):
     check(where, example("causal"), 190, dtype="bf16", dropout=0.3, dropout_seed=5)
     check(where, example("causal"), 61, 150, align="end")
     check(where, example("causal"), 3)
+    check(where, program(LEFT_PADDING), 96, dtype="bf16")
+    slopes = np.array([0.3, 0.05], np.float32)
+    check(where, program(SLOPE), 16, 300, dtype="bf16", grad=("slopes",), slopes=slopes)
     check(where, attnc.load(support.example_path("sliding_window"), window=20), 100)
 
 

@@ -120,11 +120,12 @@ def test_check(driver, device):
     assert 0 < report["output"]["max_error"] <= report["output"]["max_error_allowed"] < 0.1
 
 
-def test_check_fails_a_wrong_result(driver, inputs, save):
-    """A masked value that is not finite breaks the contract, and poisons the rows beside it."""
+def test_check_passes_nan_only_where_the_truth_has_it(driver, inputs, save):
     inputs[2][0, 0, 100] = np.nan
     save(v=inputs[2])
-    assert "OUTSIDE" in driver("check", CAUSAL, *FILES, status=1).stdout
+    assert "fp64 gives NaN too" in driver("check", CAUSAL, *FILES).stdout
+    save(against=np.full((*inputs[0].shape[:3], inputs[2].shape[3]), np.nan, np.float32))
+    assert "OUTSIDE" in driver("check", CAUSAL, *FILES, "--against=against.npy", status=1).stdout
 
 
 def test_show_in_the_terminal(driver):

@@ -50,10 +50,12 @@ def call_of(case, place):
 def assert_outcome(case, out, arguments, expected):
     assert all(map(torch.equal, arguments[1:3], expected))
     for b, slots in enumerate(CASES[case][2]):
-        if out is not None and len(slots) == 2:
-            assert out[b].isfinite().all()
+        if out is not None:
+            assert (out[b].isfinite() if len(slots) == 2 else out[b, -1].isnan()).all()
+    attnc.take_faults()
 
 
+@pytest.mark.filterwarnings("ignore::attnc.IndexWarning")
 @pytest.mark.parametrize("case", CASES)
 def test_only_good_slots_are_written_when_compiled(device, case):
     torch.compiler.reset()
@@ -62,7 +64,8 @@ def test_only_good_slots_are_written_when_compiled(device, case):
     backend = "inductor" if device.name == "cuda" else "eager"
     step = torch.compile(flash_attn_with_kvcache, backend=backend, fullgraph=True)
     try:
-        out = step(*arguments, **keywords)
+        with torch.no_grad():  # a graph that raises does not restore the mode
+            out = step(*arguments, **keywords)
     except attnc.Error:
         assert device.name != "cuda"
         out = None

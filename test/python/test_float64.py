@@ -120,8 +120,7 @@ def test_a_decay_over_unix_times(device, dtype):
         qkv(1, 2, 200, 200, 16, dtype=dtype),
         {"t": TIMES, "rate": np.array([0.1, 0.02])},
     )
-    learned = ["t", "rate", "now"] if dtype == "fp32" else []
-    device.check(program(DECAY), *inputs, grad=learned, **bindings)
+    device.check(program(DECAY), *inputs, grad=["t", "rate", "now"], **bindings)
     truth = program(DECAY).reference(*inputs, dtype=dtype, **bindings)[0]
     np.testing.assert_allclose(truth, oracle.attention(DECAY, *inputs, **bindings)[0], atol=1e-5)
 

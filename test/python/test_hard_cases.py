@@ -1,7 +1,5 @@
 """Inputs that have broken other attention kernels."""
 
-import warnings
-
 import numpy as np
 import oracle
 import pytest
@@ -54,8 +52,7 @@ def test_the_softmax_is_that_of_the_scores_as_rounded_to_fp32(device, shift):
     bias = (shift + 2 * generator(1).integers(0, 100, (70, 300))).astype(np.float32)
     attend = program("t: f32[q_len, kv_len]\ndef score(s, b, h, q, kv): return t[q, kv]")
     out, lse = device.check_forward(attend, q, k, v, t=bias)
-    gradients = device.gradients(attend, q, k, v, t=bias, grad="t")
-    assert all(np.isfinite(gradient).all() for gradient in gradients.values())
+    device.check_gradients(attend, q, k, v, t=bias, grad=["t"])
     top = bias.max(1, keepdims=True).astype(np.float64)
     expected, rest = oracle.softmax_attention(bias - top, v[0, 0])
     np.testing.assert_allclose(out[0, 0], expected, atol=3e-3)
@@ -145,33 +142,3 @@ def test_a_small_table(device, index):
     # Whole numbers make every dot product exact, so that `int` of one has a single right value.
     inputs = np.round(q), np.round(k), v
     device.check(program(source), *inputs, t=generator(3).standard_normal((3, 201, 4)), grad="t")
-
-
-OUTSIDE = """t: f32[n]
-def mask(b, h, q, kv):
-    return kv < 100 or t[kv] > 0
-def score(s, b, h, q, kv):
-    return s + (t[q] if q < n else 0) + where(kv > 200, t[kv], t[-1])
-def sink(b, h):
-    return t[150 * h]
-"""
-
-
-def test_an_index_outside_reads_zero(device):
-    inputs, values = qkv(1, 2, 300, 300, 64), np.ones(150, np.float32)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        device.check_gradients(program(OUTSIDE), *inputs, t=values, grad="t")
-        caught.clear()
-        device.check_forward(program(OUTSIDE), *inputs, t=values)
-    # Line 5 is outside only in untaken branches and under the mask.
-    lines = [str(w.message).split(":")[1] for w in caught if w.category is attnc.IndexWarning]
-    assert sorted(lines) == (["3", "7"] if device.name == "sim" else [])
-
-
-def test_the_simulator_shows_the_line_of_an_index_outside():
-    attend = program("t: f32[kv_len]\ndef score(s, b, h, q, kv):\n    return s + t[kv + 1]")
-    with pytest.warns(
-        attnc.IndexWarning, match=r"3:16: warning: .* 't'.*\n.*t\[kv \+ 1\]\n {15}\^"
-    ):
-        attend(*qkv(1, 1, 5, 129, 64), t=np.ones(129))

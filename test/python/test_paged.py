@@ -140,18 +140,6 @@ def test_pages_that_no_query_sees_may_hold_nan(device, arch, page_size, q_length
     np.testing.assert_array_equal(device.run(attend, q, k, v, **options)[0], expected)
 
 
-@ARCHS
-def test_a_page_outside_the_cache_reads_as_zeros(device, arch):
-    (q, k, v), options = ragged([1, 60], [200, 200])
-    options["page_table"][:, 2:7] = -1, len(k), 2**31 - 1, -(2**31), 2**27
-    out, _ = device.check_forward(example("causal"), q, k, v, arch=arch, **options)
-    options["page_table"][:, 2:7] = len(k)
-    with_zeros = (np.concatenate([x, np.zeros_like(x[:1])]) for x in (k, v))
-    np.testing.assert_array_equal(
-        device.run(example("causal"), q, *with_zeros, arch=arch, **options)[0], out
-    )
-
-
 @pytest.mark.parametrize("q_len", [1, 20])
 @pytest.mark.parametrize("batch", [0, 2])
 def test_an_empty_cache(device, batch, q_len):
@@ -161,14 +149,6 @@ def test_an_empty_cache(device, batch, q_len):
     assert out.shape == q.shape
     assert (out == 0).all()
     assert (lse == -np.inf).all()
-
-
-def test_a_cache_without_pages_reads_as_zeros(device):
-    q, cache = np.ones((1, 2, 20, 64), np.float16), np.ones((0, 16, 2, 64), np.float16)
-    options = {"page_table": np.zeros((1, 16), np.int32), "kv_lens": np.array([256])}
-    out, lse = device.run(example("full"), q, cache, cache, **options)
-    assert (out == 0).all()
-    np.testing.assert_allclose(lse, np.log(256), rtol=1e-6)
 
 
 @pytest.mark.parametrize("decode", [False, True])
@@ -209,7 +189,6 @@ def test_tiles_are_counted_by_each_sequences_length(device):
         ({"kv_lens": np.array([5])}, "kv_lens is for 1 sequences, but the batch has 2"),
         ({"page_table": np.zeros(2, int)}, "page_table must have 2 dimension"),
         ({"page_table": np.zeros((2, 4))}, "'page_table' must be i32"),
-        ({"max_kv_len": 10}, "max_kv_len is 10, but a sequence has 20"),
         ({"cu_seqlens_kv": np.array([0, 1, 2])}, "takes kv_lens, not cu_seqlens_kv"),
         ({"page_layout": "bhsd"}, "page_layout must be one of"),
     ],

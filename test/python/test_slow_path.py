@@ -1,4 +1,4 @@
-"""Calls that tensor cores alone would get wrong: NaN in hidden rows, and bounds that are too low."""
+"""What the fast kernels alone would get wrong: NaN in hidden rows, and bounds that are too low."""
 
 import numpy as np
 import pytest

@@ -186,7 +186,7 @@ def random_lists(shape, blocks):
     return [
         array
         for _ in ("partial", "full")
-        for array in (numbers.integers(-1, 6, shape), numbers.integers(-2, blocks + 2, (*shape, 4)))
+        for array in (numbers.integers(-1, 5, shape), numbers.integers(-2, blocks + 2, (*shape, 4)))
     ]
 
 

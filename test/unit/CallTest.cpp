@@ -133,19 +133,21 @@ TEST_P(CallTest, AWorkspaceServesEverySmallerCall) {
   }
 }
 
-TEST_P(CallTest, LengthsPastTheirBoundsAreClamped) {
+TEST_P(CallTest, BadOffsetsAreFaults) {
   load(kWindow, {.packed = 1});
   drawInputs({300, 2, 64});
   call.max_q_len = call.max_kv_len = 200;
   call.cu_seqlens_q = call.cu_seqlens_kv = integers({0, 100, 300});
   addWorkspace();
-  std::vector<char> expected = forward();
-  call.cu_seqlens_q = call.cu_seqlens_kv = integers({-7, 100, INT32_MAX});
-  EXPECT_EQ(forward(), expected);
-  for (const std::vector<int32_t> &junk :
-       {std::vector{0, 290, 300}, {250, 10, 200}, {INT32_MAX, INT32_MIN, 5}}) {
-    call.cu_seqlens_q = call.cu_seqlens_kv = integers(junk);
-    forward(); // which fails on any access outside a tensor
+  EXPECT_THAT(nanRowsOf(forward()), testing::IsEmpty());
+  EXPECT_EQ(takeFault().cause, nullptr);
+  for (const std::vector<int32_t> &bad : {std::vector{-7, 100, INT32_MAX},
+                                          {0, 100, 301},
+                                          {250, 10, 200},
+                                          {INT32_MAX, INT32_MIN, 5}}) {
+    call.cu_seqlens_q = call.cu_seqlens_kv = integers(bad);
+    EXPECT_THAT(nanRowsOf(forward()), testing::Contains(2 * 150));
+    EXPECT_THAT(takeFault().cause, testing::HasSubstr("cu_seqlens"));
   }
 }
 

@@ -16,8 +16,7 @@ public:
     Bundle bundle{.source = "t: f32\ndef score(s, b, h, q, kv): return " + expression,
                   .problem = {.headDim = 64, .vHeadDim = 64, .backward = true},
                   .parameters = {{.name = "t", .learned = true}}};
-    program = parse(*context, bundle);
-    differentiate(*program);
+    program = parseForReference(*context, bundle, true);
   }
 
   struct Values {

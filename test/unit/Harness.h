@@ -4,10 +4,12 @@
 
 #include "attnc/compiler.h"
 #include "attnc/simulator.h"
+#include "runtime/Dtype.h"
 #include "tools/attnc/HostTensor.h"
 
 #include <gmock/gmock.h>
 
+#include <cmath>
 #include <deque>
 
 namespace attnc::test {
@@ -126,6 +128,21 @@ protected:
     EXPECT_THAT(attnc_forward(module, &call), IsOk());
     copy(bytes.data(), out.data, bytes.size());
     return bytes;
+  }
+
+  /// Counted in the order of memory.
+  std::vector<int64_t> nanRowsOf(const std::vector<char> &bytes) const {
+    std::vector<int64_t> rows;
+    for (int64_t size = 2 * out.shape[out.rank - 1], row = 0; row * size < std::ssize(bytes); ++row)
+      if (std::isnan(loadFloat(ATTNC_BF16, &bytes[row * size])))
+        rows.push_back(row);
+    return rows;
+  }
+
+  attnc_fault takeFault() {
+    attnc_fault fault{sizeof fault};
+    EXPECT_THAT(attnc_take_fault(module, nullptr, &fault), IsOk());
+    return fault;
   }
 
   std::mt19937_64 random{1};

@@ -38,17 +38,25 @@ protected:
 };
 ATTNC_ON_BOTH_DEVICES(InferenceTest);
 
-TEST_P(InferenceTest, LengthsPastTheirBoundsAreClamped) {
+TEST_P(InferenceTest, ABadLengthSpoilsItsSequenceAlone) {
+  prepare();
+  for (int32_t length : {321, INT32_MAX, -5}) {
+    overwrite(call.kv_lens, {length, 100, 0});
+    EXPECT_THAT(nanRowsOf(forward()), testing::ElementsAre(0, 1, 2, 3));
+    attnc_fault fault = takeFault();
+    EXPECT_THAT(fault.cause, testing::HasSubstr("kv_lens"));
+    EXPECT_EQ(fault.sequence, 0);
+  }
+}
+
+TEST_P(InferenceTest, ASequencePastItsBoundKeepsEveryKey) {
   prepare();
   std::vector<char> expected = forward();
-  overwrite(call.kv_lens, {INT32_MAX, 100, -5});
-  EXPECT_EQ(forward(), expected);
-
-  overwrite(call.kv_lens, {150, 100, 0});
-  expected = forward();
-  overwrite(call.kv_lens, {320, 100, 0});
   call.max_kv_len = 150;
-  EXPECT_EQ(forward(), expected);
+  std::vector<char> actual = forward();
+  for (size_t at = 0; at < actual.size(); at += 2)
+    ASSERT_NEAR(loadFloat(ATTNC_BF16, &actual[at]), loadFloat(ATTNC_BF16, &expected[at]), 4e-3);
+  EXPECT_EQ(takeFault().cause, nullptr);
 }
 
 TEST_P(InferenceTest, JunkInDeviceMemoryNeverHangsOrReadsOutside) {

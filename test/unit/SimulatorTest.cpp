@@ -54,8 +54,8 @@ Outcome run(const Sabotage &sabotage, uint64_t seed, int32_t arch = 90, bool pag
                                               "def score(s, b, h, q, kv): return s + t[kv]",
                                               options)
                                    .bundle)};
-  auto rebuild = [&](MLIRContext &context, const Bundle &source, Variant &variant, bool) {
-    Scheduled scheduled = buildKernels(context, source, variant, false);
+  auto rebuild = [&](MLIRContext &context, const Bundle &source, Variant &variant) {
+    Scheduled scheduled = buildKernels(context, source, variant);
     if (auto victim = scheduled.kernels->lookupSymbol<tile::KernelOp>(kernel))
       sabotage(victim);
     variant = scheduled.variant;

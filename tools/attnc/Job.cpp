@@ -54,15 +54,10 @@ void Job::openDevice() {
   attnc_simulator_options options{sizeof options,
                                   arch == 0 && program.isBundle() ? program.info().arch : arch};
   options.seed = settings.seed;
-  options.user = &warnings;
-  static constexpr auto kWarnOnce = [](void *seen, const char *message) {
-    if (static_cast<std::set<std::string> *>(seen)->insert(message).second)
-      std::cerr << message << '\n';
-  };
-  if (attends)
-    options.warn = kWarnOnce;
-  options.on_large_call = [](void *seen, const char *message) {
-    kWarnOnce(seen, concat("warning: ", message).c_str());
+  options.user = &hasWarned;
+  options.on_large_call = [](void *hasWarned, const char *message) {
+    if (!std::exchange(*static_cast<bool *>(hasWarned), true))
+      std::cerr << "warning: " << message << '\n';
     return 0;
   };
   check(attnc_device_open_simulator(&options, &opened));
@@ -112,6 +107,14 @@ void Job::sizeWorkspace() {
     call.workspace = allocate(call.workspace_bytes = std::max(forward, backward));
 }
 
+void Job::refuseFaults() const {
+  attnc_fault fault{sizeof fault};
+  check(attnc_take_fault(module.get(), nullptr, &fault));
+  if (fault.cause)
+    fail(ATTNC_INVALID_ARGUMENT, fault.cause,
+         fault.sequence < 0 ? "" : concat(", in sequence ", fault.sequence));
+}
+
 const Results &Job::compute() {
   auto transfer = [&](bool toDevice) {
     for (size_t i = 0; i < resultViews.size(); ++i) {
@@ -127,6 +130,7 @@ const Results &Job::compute() {
   check(attnc_forward(module.get(), &placed->call));
   if (settings.wantsGradients())
     check(attnc_backward(module.get(), &placed->call));
+  refuseFaults();
   transfer(false);
   return *results;
 }
@@ -142,6 +146,7 @@ double Job::time(Pass pass, int repeats) {
   };
   double milliseconds = 0;
   check(attnc_device_time(device.get(), nullptr, enqueue, &work, &milliseconds));
+  refuseFaults();
   return milliseconds;
 }
 

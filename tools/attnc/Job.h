@@ -5,8 +5,6 @@
 #include "tools/attnc/Output.h"
 #include "tools/attnc/PlacedCall.h"
 
-#include <set>
-
 namespace attnc::driver {
 
 class Job {
@@ -40,8 +38,7 @@ public:
 
 private:
   const Settings &settings;
-  bool attends, isSimulated = false;
-  std::set<std::string> warnings;
+  bool attends, isSimulated = false, hasWarned = false;
   Owned<attnc_device> device{nullptr, attnc_device_free};
   Owned<attnc_module> module{nullptr, attnc_module_free};
   std::vector<void *> allocations;
@@ -54,6 +51,7 @@ private:
   attnc_device_info deviceInfo() const;
   void *allocate(size_t bytes);
   void sizeWorkspace();
+  void refuseFaults() const;
   /// Of `repeats` calls, in milliseconds.
   double time(Pass pass, int repeats);
   void releaseAll();

@@ -8,9 +8,8 @@
 
 using namespace attnc;
 
-static OwningOpRef<ModuleOp> rebuild(MLIRContext &context, const Bundle &bundle, Variant &variant,
-                                     bool audits) {
-  Scheduled scheduled = buildKernels(context, bundle, variant, audits);
+static OwningOpRef<ModuleOp> rebuild(MLIRContext &context, const Bundle &bundle, Variant &variant) {
+  Scheduled scheduled = buildKernels(context, bundle, variant);
   variant = std::move(scheduled.variant);
   return std::move(scheduled.kernels);
 }
@@ -34,9 +33,7 @@ struct Parsed {
   Parsed(const Bundle &bundle, bool hasGradients) {
     ForkGuard guard;
     context = makeContext();
-    program = parse(*context, bundle);
-    if (hasGradients)
-      differentiate(*program);
+    program = parseForReference(*context, bundle, hasGradients);
   }
 
   std::unique_ptr<MLIRContext> context;

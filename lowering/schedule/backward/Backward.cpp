@@ -101,7 +101,7 @@ struct Plans {
       std::string prefix = concat(isOfStored ? "plan_stored" : "plan",
                                   all[index].outer.axis == attn::Axis::Q ? "_dq" : "_dk");
       addIf(max(isKept, isOfStored ? storesTiles : 1 - storesTiles), kernels, host,
-            [&] { addPlanKernels(module, prefix, program, nullptr, all[index], host, kernels); });
+            [&] { addPlanKernels(module, prefix, program, all[index], host, kernels); });
     }
   }
 };
@@ -209,7 +209,7 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
   if (dq)
     kernels.push_back(buildRoundingKernel(module, program, *dq, 1, host));
   learned.addSinkKernel(module, deltas, /*measures=*/false, kernels);
-  Faults faults(program, variant);
+  Faults faults(program, nullptr, variant);
   if (needsRepair(program))
     kernels.push_back(
         buildBackwardRepair(module,

@@ -263,12 +263,15 @@ private:
       Expr word = tile.firstColumn + gradients.logits.flagsOf(tile.isPartial, isCut);
       Totals totals;
       if (holdsKeys())
-        totals = work.deltas.loadTotals(b, {item.sequence, item.head, tile.firstColumn,
-                                            ColumnTotals::steps(b, pass.columns())});
+        totals = work.deltas.loadUncorrected(
+            b, Deltas::columnsOf(b, item.sequence, item.head, tile.firstColumn, pass.columns()));
       shared.headers.awaitFree(tile.use);
       wantWork(item, equal(tile.index, max(item.tiles - kLead, 0)));
       if (holdsKeys()) {
         totalsAt(tile.use).write(totals);
+        b.when(totals.isHuge, {}, [&] {
+          work.deltas.correct(totalsAt(tile.use), item.sequence, item.head, tile.firstColumn);
+        });
         word = word + totals.isHuge.i32() * kHugeFlag;
       }
       b.write(word, shared.headerWords, shared.header(tile.use));

@@ -49,8 +49,9 @@ void LearnedSums::add(KernelBuilder &b, Operation *read, ArrayRef<Expr> operands
   Expr element = b.i64(0), matters = unequal(units, 0);
   if (!operands.empty())
     matters = matters & operands.consume_front();
+  // A dimension of size 1 takes any index.
   for (auto [size, index] : llvm::zip(sums.sizes, operands))
-    element = element * b.arg64(size) + index;
+    element = element * b.arg64(size) + (index & b.arg64(0 - (1 < size)));
   b.atomic(Combiner::Add, units, b.arg64(sums.address) + element * 8, matters);
 }
 
@@ -90,8 +91,9 @@ void LearnedSums::addSinkKernel(ModuleOp module, const Deltas &deltas, bool meas
       Deltas::Queries queries{sequence, tile.head, tile.firstRow, b.lanes(kPerWarp)};
       Expr lse = Deltas::loadLse(b, queries);
       // A sink has no value, so its dP is 0.
-      Expr probability =
-          approximate<math::Exp2Op>(min(sink.result() - lse, 0) * std::numbers::log2e);
+      Expr probability = approximate<math::Exp2Op>(fma(Totals::rebase(sink.result(), b.f32(1), lse),
+                                                       std::numbers::log2e,
+                                                       deltas.loadCorrection(b, queries, lse)));
       Expr gradient = select(equal(lse, -HUGE_VAL), 0, -probability * deltas.loadDelta(b, queries));
       for (Operation *read : reads) {
         Attribute parameter = attn::parameterOf(read);

@@ -70,7 +70,7 @@ private:
   }
   Totals loadTotals(const TileQueue::Tile &tile) {
     return work.deltas.loadTotals(
-        b, {item.sequence, item.head, tile.firstColumn, ColumnTotals::steps(b, pass.columns())});
+        b, Deltas::columnsOf(b, item.sequence, item.head, tile.firstColumn, pass.columns()));
   }
 
   void copy(const Expr &use, const TileQueue::Tile &tile) {

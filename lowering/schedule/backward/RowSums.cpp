@@ -47,7 +47,7 @@ public:
                  {b, program, Role::V, 1, layout.columns, held[1].depth.all}}},
         tables(b, program, 1),
         diagonals(b, program, {1, tile::kWarpgroupWarps, kMmaRows, layout.columns}),
-        logits(b, program, nullptr, Direction::Backward, attn::Axis::Q, tables, diagonals) {}
+        logits(b, program, Direction::Backward, attn::Axis::Q, tables, diagonals) {}
 
   Kernel build() {
     Host count = tiles.count(b.host), share = 1;
@@ -90,7 +90,7 @@ private:
   Expr areHuge(const HeadTiles::Tile &tile, const Expr &isReal) {
     Expr first = select(isReal, tile.firstRow, tile.sequence.q.length);
     return Totals::areHuge(
-        Deltas::loadLse(b, {tile.sequence, tile.head, first, ColumnTotals::steps(b, kMmaRows)}));
+        Deltas::loadLse(b, Deltas::columnsOf(b, tile.sequence, tile.head, first, kMmaRows)));
   }
 
   Expr hasHugeRows(const Expr &first, const Expr &end) {
@@ -211,7 +211,7 @@ private:
   }
 
   void store(const Deltas::Queries &queries, const Expr &lse, Expr mass, const Expr &weighted) {
-    Expr sink = Logits::sink(b, program, nullptr, rows().site, item.head, {});
+    Expr sink = Logits::sink(b, program, rows().site, item.head);
     if (!sink.isNull())
       mass = mass + approximate<math::Exp2Op>(min(sink - lse, 0) * log2e);
     // If more is missing than rounding explains, LSE covers further keys, as in ring attention, and

@@ -4,7 +4,7 @@ namespace attnc {
 
 ScoreGradients::ScoreGradients(KernelBuilder &b, const Program &program, attn::Axis axis,
                                const ProgramMemory &memory, const LearnedSums &sums, bool needsDs)
-    : logits(b, program, nullptr, Direction::Backward, axis, memory.tables, memory.diagonals), b(b),
+    : logits(b, program, Direction::Backward, axis, memory.tables, memory.diagonals), b(b),
       program(program), memory(memory), learned(b, program, logits, memory.tables, sums),
       needsDs(needsDs) {}
 

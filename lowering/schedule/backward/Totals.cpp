@@ -28,17 +28,18 @@ static Expr placeOf(const Expr &column) {
   return (column & ~14) + (column & 6) * 2 + (column & 8) / 4;
 }
 
-Expr ColumnTotals::steps(KernelBuilder &b, int64_t columns) {
+ColumnTotals::Shares ColumnTotals::sharesOf(KernelBuilder &b, int64_t columns) {
   int64_t count = planeWords(columns) / tile::kWarpThreads * b.threads();
-  return b.iota(tile::Index::ThreadColumn, count, tile::Layout::Lanes) % tile::kWarpThreads +
-         b.iota(tile::Index::ColumnStep, count, tile::Layout::Lanes) / b.threads() *
-             tile::kWarpThreads;
+  return {b.iota(tile::Index::ThreadColumn, count, tile::Layout::Lanes) % tile::kWarpThreads,
+          b.iota(tile::Index::ColumnStep, count, tile::Layout::Lanes) / b.threads() *
+              tile::kWarpThreads};
 }
 
 void ColumnTotals::write(const Totals &totals) const {
+  auto [lane, steps] = sharesOf(b, columns);
   for (auto [plane, which] : llvm::enumerate(kPlanes))
     b.write((totals.*which).bitcast(b.getI32Type()), words,
-            first + placeOf(steps(b, columns)) + plane * planeWords(columns));
+            first + placeOf(lane) + steps + plane * planeWords(columns));
 }
 
 Expr ColumnTotals::read(Expr Totals::*which) const {
@@ -100,12 +101,36 @@ void Deltas::storeCorrection(KernelBuilder &b, const Queries &queries,
   b.store(correction, addressesOf(b, queries) + b.arg64(planeBytes), queries.areReal());
 }
 
-Totals Deltas::loadTotals(KernelBuilder &b, const Queries &queries) const {
+Totals Deltas::loadUncorrected(KernelBuilder &b, const Queries &queries) const {
   Expr lse = loadLse(b, queries), delta = loadDelta(b, queries);
-  Expr isEmpty = equal(lse, -HUGE_VAL), shift = select(isEmpty, -HUGE_VAL, lse * -log2e);
-  Expr isHuge = b.any(Totals::areHuge(lse));
-  b.when(isHuge, {&shift}, [&] { shift = loadCorrection(b, queries, lse); });
-  return {shift, select(isEmpty, HUGE_VAL, lse), select(isEmpty, 0, delta), isHuge};
+  Expr isEmpty = equal(lse, -HUGE_VAL);
+  return {select(isEmpty, -HUGE_VAL, lse * -log2e), select(isEmpty, HUGE_VAL, lse),
+          select(isEmpty, 0, delta), b.any(Totals::areHuge(lse))};
+}
+
+Totals Deltas::loadTotals(KernelBuilder &b, const Queries &queries) const {
+  Totals totals = loadUncorrected(b, queries);
+  b.when(totals.isHuge, {&totals.shift},
+         [&] { totals.shift = loadCorrection(b, queries, loadLse(b, queries)); });
+  return totals;
+}
+
+void Deltas::correct(const ColumnTotals &totals, const Sequence &sequence, const Expr &head,
+                     const Expr &first) const {
+  KernelBuilder &b = totals.b;
+  auto correctSome = [&](const Expr &done) {
+    Queries some{sequence, head, first + done, b.lanes()};
+    b.write(loadCorrection(b, some, loadLse(b, some)).bitcast(b.getI32Type()), totals.words,
+            totals.first + placeOf(some.steps) + done);
+  };
+  b.forRange(0, min(sequence.q.length - first, totals.columns), {}, correctSome,
+             tile::kWarpThreads);
+}
+
+Deltas::Queries Deltas::columnsOf(KernelBuilder &b, const Sequence &sequence, const Expr &head,
+                                  const Expr &first, int64_t columns) {
+  auto [lane, steps] = ColumnTotals::sharesOf(b, columns);
+  return {sequence, head, first + lane, steps};
 }
 
 /// Any order of columns will do, so each thread loads 8 bytes and a quad a whole sector.

@@ -35,8 +35,12 @@ struct ColumnTotals {
   }
   static int64_t wordsFor(int64_t columns) { return 3 * planeWords(columns); }
 
-  /// The column that each thread is to write. Every warp has all of them, so all agree on `isHuge`.
-  static Expr steps(KernelBuilder &b, int64_t columns);
+  /// A thread writes the columns `lane + steps`. Every warp has all of them, so all agree on
+  /// `isHuge`. The steps are constants, which keeps addresses out of a loading warp's registers.
+  struct Shares {
+    Expr lane, steps;
+  };
+  static Shares sharesOf(KernelBuilder &b, int64_t columns);
   void write(const Totals &totals) const;
   Expr read(Expr Totals::*which) const;
 };
@@ -54,12 +58,20 @@ public:
 
     Expr areReal() const { return steps < sequence.q.length - first; }
   };
+  /// Shared out for ColumnTotals::write.
+  static Queries columnsOf(KernelBuilder &b, const Sequence &sequence, const Expr &head,
+                           const Expr &first, int64_t columns);
   /// Those past the sequence's end get a P of 0.
   static Expr loadLse(KernelBuilder &b, const Queries &queries);
   Expr loadDelta(KernelBuilder &b, const Queries &queries) const;
   /// 0 where `lse` is not huge.
   Expr loadCorrection(KernelBuilder &b, const Queries &queries, const Expr &lse) const;
   Totals loadTotals(KernelBuilder &b, const Queries &queries) const;
+  /// The same in two steps, for a warp with few registers. If the totals are huge, it must
+  /// `correct` them once they are written.
+  Totals loadUncorrected(KernelBuilder &b, const Queries &queries) const;
+  void correct(const ColumnTotals &totals, const Sequence &sequence, const Expr &head,
+               const Expr &first) const;
   static Expr loadDLse(KernelBuilder &b, const Queries &queries);
   void storeDelta(KernelBuilder &b, const Queries &queries, const Expr &delta,
                   const Expr &condition) const;

@@ -2,6 +2,7 @@
 
 #include "lowering/schedule/forward/Merge.h"
 #include "lowering/schedule/forward/SlowForward.h"
+#include "lowering/schedule/guards/IndexChecks.h"
 #include "lowering/schedule/guards/Repair.h"
 #include "lowering/schedule/program/Logits.h"
 
@@ -28,7 +29,7 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
   WorkOrder order(plan, host, packing.columnsPerSequence);
   order.require(variant, host);
   if (plan.isNeeded)
-    addPlanKernels(module, "plan", program, audit, plan, host, variant.kernels);
+    addPlanKernels(module, "plan", program, plan, host, variant.kernels);
 
   // Only a packed batch can mix short sequences with long ones.
   Host allShort = program.decodes() ? host[Quantity::QLen] < kMostDecodeQueries + 1 : 0;
@@ -59,7 +60,7 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
                           const Host &isChosen) {
     if (plan.isNeeded && !with.isPortable && !from)
       variant.kernels.push_back(buildResetKernel(module, isChosen * order.takesWaves, host));
-    ForwardWork work{name, program, audit, with, plan, packing, order, quantised, from, isChosen};
+    ForwardWork work{name, program, with, plan, packing, order, quantised, from, isChosen};
     variant.kernels.push_back(
         (with.isPortable ? buildMmaForward : buildHopperForward)(module, work, host));
   };
@@ -67,11 +68,13 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
   if (list) {
     addAttention(kDecodeKernel, forShort, list.get(), allShort);
     variant.kernels.push_back(
-        buildSplitMerge(module, program, audit, *list, isListed * list->merges, host));
+        buildSplitMerge(module, program, *list, isListed * list->merges, host));
   }
-  Faults faults(program, variant);
+  Faults faults(program, audit, variant);
   if (needsRepair(program))
     variant.kernels.push_back(buildForwardRepair(module, program, plan, faults, host));
+  if (audit)
+    addIndexChecks(module, faults, plan.blockTable, host, workspace, variant.kernels);
   return workspace.bytes;
 }
 

@@ -41,8 +41,6 @@ struct ForwardConfig {
 struct ForwardWork {
   StringRef name;
   const Program &program;
-  /// The program with its index checks, or null.
-  const Program *audit;
   const ForwardConfig &config;
   const Plan &plan;
   const HeadPacking &packing;
@@ -60,7 +58,7 @@ struct ForwardWork {
 };
 
 /// Appends the kernels of the plan and of attention, and gives the bytes of workspace. `forShort`
-/// is for a decode program's calls of short queries.
+/// is for a decode program's calls of short queries, and `audit` as in Faults.
 Host addForwardKernels(ModuleOp module, const Program &program, const Program *audit,
                        const ForwardConfig &config, const ForwardConfig &forShort, Formulas &host,
                        Variant &variant);

@@ -64,8 +64,8 @@ public:
   HopperForward(ModuleOp module, const ForwardWork &work, Formulas &host)
       : b(module, work.name, host), work(work), program(work.program), config(work.config),
         plan(work.plan), packing(work.packing), slices(config.slices(program)),
-        shared(b, program, config), logits(b, program, work.audit, Direction::Forward,
-                                           attn::Axis::Q, shared.tables, shared.diagonals),
+        shared(b, program, config),
+        logits(b, program, Direction::Forward, attn::Axis::Q, shared.tables, shared.diagonals),
         scales(b, work),
         blocks(min(work.mostItems(), host[Quantity::Multiprocessors] * config.residents)) {}
 

@@ -44,8 +44,8 @@ Part merge(KernelBuilder &b, const Expr &count, const Expr &factor,
 
 } // namespace
 
-Kernel buildSplitMerge(ModuleOp module, const Program &program, const Program *audit,
-                       const WorkList &list, const Host &isNeeded, Formulas &host) {
+Kernel buildSplitMerge(ModuleOp module, const Program &program, const WorkList &list,
+                       const Host &isNeeded, Formulas &host) {
   KernelBuilder b(module, "merge_splits", host);
   int64_t chunks = llvm::divideCeilSigned(program.vHeadDim(), kColumns);
   Host heads = host[Quantity::Heads], perQuery = host[Quantity::Batch] * heads * chunks;
@@ -73,7 +73,7 @@ Kernel buildSplitMerge(ModuleOp module, const Program &program, const Program *a
         {&query}, [&] { return isShort(b, sequence) & (query < sequence.q.length); },
         [&] {
           Part all = merge(b, splits.count, factor, load);
-          Expr sink = Logits::sink(b, program, audit, {sequence, head}, head, b.boolean(true));
+          Expr sink = Logits::sink(b, program, {sequence, head}, head);
           auto [normaliser, lse] = Softmax::ofTotals(b, all.total, all.top * factor, sink);
           b.store((all.sums * (normaliser * Dropout::factor(b, program))).to(program.dtype()),
                   rowAddress(b, Role::Out, sequence, head, query) +

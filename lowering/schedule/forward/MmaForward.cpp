@@ -31,8 +31,7 @@ public:
   MmaForward(ModuleOp module, const ForwardWork &work, Formulas &host)
       : b(module, work.name, host), work(work), program(work.program), config(work.config),
         slices(config.slices(program)), shared(b, program, config),
-        logits(b, program, work.audit, Direction::Forward, attn::Axis::Q, shared.tables,
-               shared.diagonals),
+        logits(b, program, Direction::Forward, attn::Axis::Q, shared.tables, shared.diagonals),
         scales(b, work) {}
 
   Kernel build() {

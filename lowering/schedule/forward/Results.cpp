@@ -21,7 +21,7 @@ static void storeFinal(KernelBuilder &b, const ForwardWork &work, const WorkItem
   // The rows after a packed batch's last sequence have no sink.
   Expr isSequence =
       program.isPacked() ? sequence.index < b.arg32(b.host[Quantity::Batch]) : b.boolean(true);
-  Expr sink = Logits::sink(b, program, work.audit, rows.site, rows.head, rows.isReal & isSequence);
+  Expr sink = Logits::sink(b, program, rows.site, rows.head);
   auto [normaliser, lse] = summed.softmax.finish(
       b, summed.factor, leftOut, sink.isNull() ? sink : select(isSequence, sink, -HUGE_VAL));
   // The sums can be far larger than their mean, so V's scales come last.
@@ -32,13 +32,11 @@ static void storeFinal(KernelBuilder &b, const ForwardWork &work, const WorkItem
   storeLse(b, sequence, rows.head, row, rows.isReal, lse);
 }
 
-static void storeEmptyFinal(KernelBuilder &b, const Program &program, const Program *audit,
-                            const WorkItem &item) {
+static void storeEmptyFinal(KernelBuilder &b, const Program &program, const WorkItem &item) {
   int64_t stores = program.vHeadDim() * program.elementBytes() / 8;
   Expr isReal = item.sequence.index < b.arg32(b.host[Quantity::Batch]);
   b.forRange(item.head, item.head + item.heads, {}, [&](const Expr &head) {
-    Expr sink =
-        Logits::sink(b, program, audit, {item.sequence, head}, head, isReal & (item.rows > 0));
+    Expr sink = Logits::sink(b, program, {item.sequence, head}, head);
     Expr lse = sink.isNull() ? b.f32(-HUGE_VAL) : select(isReal, sink, -HUGE_VAL);
     auto clear = [&](const Expr &first) {
       Expr index = first + b.lanes(), row = item.firstRow + index / stores, part = index % stores;
@@ -79,7 +77,7 @@ void storeResults(KernelBuilder &b, const ForwardWork &work, const WorkItem &ite
 
 void storeEmptyResults(KernelBuilder &b, const ForwardWork &work, const WorkItem &item) {
   storeEither(
-      b, work, item, [&] { storeEmptyFinal(b, work.program, work.audit, item); },
+      b, work, item, [&] { storeEmptyFinal(b, work.program, item); },
       [&](const Partials &partials) {
         Expr firstRow = Partials::rowOf(item.firstPartial, item.sequence, item.head, 0);
         auto clear = [&](const Expr &first) {

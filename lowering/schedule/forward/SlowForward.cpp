@@ -39,7 +39,7 @@ static void attend(KernelBuilder &b, const Program &program, const Plan &plan, c
   });
 
   auto store = [&] {
-    Expr sink = Logits::sink(b, program, nullptr, site, head, {});
+    Expr sink = Logits::sink(b, program, site, head);
     auto [normaliser, lse] = Softmax::ofTotals(b, total, largest, sink);
     RowVector mean = output;
     mean.scale(normaliser * givenScale(b, program, Role::V, sequence.index, walk.kvHead(), true));
@@ -54,7 +54,8 @@ static void attend(KernelBuilder &b, const Program &program, const Plan &plan, c
 
 Kernel buildForwardRepair(ModuleOp module, const Program &program, const Plan &plan,
                           const Faults &faults, Formulas &host) {
-  RepairedResults queries{{kResults.begin(), kResults.end()}, plan.outer.block, false};
+  RepairedResults queries{
+      {kResults.begin(), kResults.end()}, plan.outer.block, faults.dependOnScores()};
   if (!program.isInt8())
     queries.recompute = [&](KernelBuilder &b, const RepairedRow &query) {
       attend(b, program, plan, faults, query);

@@ -1,6 +1,42 @@
 #include "lowering/schedule/guards/Faults.h"
 
+#include "runtime/Error.h"
+
 namespace attnc {
+
+Faults::Faults(const Program &program, const Program *audit, Variant &variant)
+    : audit(audit), program(program), causes(variant.causes) {
+  // These come first, since the audit has numbered them.
+  if (audit)
+    for (Attribute message : findOp<attn::FaultsOp>(audit->module).getMessages())
+      causes.push_back(cast<StringAttr>(message).str());
+}
+
+bool Faults::dependOnScores() const {
+  return audit && attn::Dependence(*audit->faults)
+                      .any(resultsOf(audit->faults)[attn::kOfScore], attn::Dependence::OnScore);
+}
+
+Expr Faults::ofPairs(KernelBuilder &b, const Site &site, const Expr &q, const Expr &kv,
+                     const Expr &scores) const {
+  Exprs inputs = {site.sequence.index, site.head, q, kv};
+  SmallVector<size_t> results = {attn::kOfMask, attn::kOfSink};
+  if (!scores.isNull()) {
+    inputs.push_back(scores);
+    results = {attn::kOfScore};
+  } else if (!dependOnScores()) {
+    results.push_back(attn::kOfScore);
+  }
+  return map(inputs,
+             [&](ArrayRef<Expr> v) {
+               Inliner function(b, *audit, audit->faults, site, v);
+               Expr cause = b.i32(0);
+               for (size_t result : results)
+                 cause = max(cause, function.result(result));
+               return Exprs{cause};
+             })
+      .front();
+}
 
 int64_t Faults::causeOf(const std::string &message) const {
   int64_t index = llvm::find(causes, message) - causes.begin();
@@ -42,8 +78,26 @@ Expr Faults::ofSequence(KernelBuilder &b, const Sequence &sequence) const {
   return select(isReal, cause, 0);
 }
 
+Expr Faults::ofLists(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &row,
+                     const Expr &isReal) const {
+  Expr cause = b.i32(0), block = row / attn::ProblemOp(program.problem).getListBlockAttr()[0];
+  for (auto [counts, indices, name] :
+       {std::tuple(Role::PartialCounts, Role::PartialIndices, "partial"),
+        {Role::FullCounts, Role::FullIndices, "full"}}) {
+    HostOperand list = b.host[counts];
+    Expr address = b.arg64(list.address()) + bytesAlong(b, list, 0, sequence.index) +
+                   bytesAlong(b, list, 1, head) + bytesAlong(b, list, 2, block);
+    Expr count = b.loadInput(address, isReal & (block < b.arg32(list.size(2))), b.i32(0));
+    cause =
+        select(count > b.arg32(b.host[indices].size(3)),
+               causeOf(concat(name, "_counts exceeds the length of ", name, "_indices")), cause);
+  }
+  return cause;
+}
+
 void Faults::record(KernelBuilder &b, const Expr &cause, const Expr &sequence) {
-  b.store(cause.i64() << 32 | sequence.i64(), b.i64(0), unequal(cause, cause));
+  b.store(cause.i64() << 32 | (sequence.i64() & UINT32_MAX), {b, tile::FaultWordOp::create(b)},
+          unequal(cause, 0));
 }
 
 void Faults::poison(KernelBuilder &b, ArrayRef<Role> results, const Sequence &sequence,

@@ -10,7 +10,16 @@ namespace attnc {
 /// A cause is an i32 that counts a variant's messages from 1, or 0 for no fault.
 class Faults {
 public:
-  Faults(const Program &program, Variant &variant) : program(program), causes(variant.causes) {}
+  Faults(const Program &program, const Program *audit, Variant &variant);
+
+  /// The program after `attn-isolate-faults`, or null if no index can be outside its tensor.
+  const Program *audit;
+  /// Whether a fault can depend on the score itself. Attention's own kernels then give NaN.
+  bool dependOnScores() const;
+  /// For an audit: the causes at these positions, of the faults that depend on the `scores`, or
+  /// without scores of the others.
+  Expr ofPairs(KernelBuilder &b, const Site &site, const Expr &q, const Expr &kv,
+               const Expr &scores = {}) const;
 
   int64_t causeOf(const std::string &message) const;
   int64_t ofStarts(attn::Axis axis) const;
@@ -22,6 +31,9 @@ public:
   /// For a sequence that was loaded without the bounds: why its lengths or positions are not the
   /// ones that the caller gave.
   Expr ofSequence(KernelBuilder &b, const Sequence &sequence) const;
+  /// For rows of queries: whether a block list's count is past the end of the list.
+  Expr ofLists(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &row,
+               const Expr &isReal) const;
 
   /// Does nothing for a cause of 0. A sequence of -1 stands for the whole batch.
   static void record(KernelBuilder &b, const Expr &cause, const Expr &sequence);

@@ -20,6 +20,19 @@ public:
     return tilesOf(side).count(b.host) * warpsPerTile(side);
   }
 
+  /// Those along which some kernel searches cu_seqlens for a tile's sequence.
+  SmallVector<attn::Axis, 2> searchedAxes() const {
+    SmallVector<attn::Axis, 2> axes;
+    if (program.isPacked())
+      axes.push_back(attn::Axis::Q);
+    bool hasSummary =
+        program.summary(attn::Axis::Kv) || (faults.audit && faults.audit->summary(attn::Axis::Kv));
+    if (program.storage().packs(attn::Axis::Kv) &&
+        (sides.size() > 1 || hasSummary || program.isInt8()))
+      axes.push_back(attn::Axis::Kv);
+    return axes;
+  }
+
   /// One warp's rows of one tile.
   void repair(const RepairedResults &side, const Expr &unit,
               function_ref<void(KernelBuilder &, const Sequence &)> onIncomplete) const {
@@ -37,16 +50,24 @@ public:
 
     b.when((row < end) & (sequence.index < b.arg32(b.host[Quantity::Batch])), {}, [&] {
       Expr isSuspect = unequal(cause, 0) | isIncomplete;
+      bool checksLists = program.hasBlockLists() && side.results.front() == Role::Out;
+      Expr rows = row + b.lanesFor(side.tileRows / kWarpsPerTile) * warps;
+      if (checksLists)
+        isSuspect = isSuspect | b.any(faults.ofLists(b, sequence, tile.head, rows, rows < end) > 0);
       if (side.recompute)
-        isSuspect = isSuspect | looksSpoilt(side, tile, row, warps);
+        isSuspect = isSuspect | looksSpoilt(side, tile, row, rows);
       b.when(isSuspect, {}, [&] {
+        cause = orFallingStarts(cause);
         if (onIncomplete)
           b.when(isIncomplete, {}, [&] { onIncomplete(b, sequence); });
-        Faults::record(b, cause, sequence.index);
         b.whileLoop(
             {&row}, [&] { return row < end; },
             [&] {
-              repairRow(side, {sequence, tile.head, row, isIncomplete}, cause);
+              Expr ofList = checksLists
+                                ? faults.ofLists(b, sequence, tile.head, row, b.boolean(true))
+                                : b.i32(0);
+              repairRow(side, {sequence, tile.head, row, isIncomplete},
+                        Faults::either(cause, ofList));
               row = row + warps;
             });
       });
@@ -56,12 +77,8 @@ public:
   /// No tile has the rows before the first sequence, and a table that falls anywhere misleads the
   /// search for every tile's sequence.
   void checkStarts(attn::Axis axis, const Expr &unit) const {
-    Role starts = AxisRoles::of(axis).starts;
-    Expr index = unit * kEntriesPerWarp + b.lanes(kEntriesPerWarp);
-    Expr isReal = index < b.arg32(b.host[Quantity::Batch]);
-    Expr falls = b.any(loadEntry(b, starts, index + 1, isReal, b.i32(0)) <
-                       loadEntry(b, starts, index, isReal, b.i32(0)));
-    Expr skipped = loadEntry(b, starts, b.i32(0), equal(unit, 0), b.i32(0));
+    Expr falls = startsFall(axis, unit * kEntriesPerWarp);
+    Expr skipped = loadEntry(b, AxisRoles::of(axis).starts, b.i32(0), equal(unit, 0), b.i32(0));
     for (const RepairedResults &side : sides) {
       Role first = side.results.front();
       Expr rows = min(select(falls, INT32_MAX, axisOf(first) == axis ? skipped : b.i32(0)),
@@ -84,6 +101,27 @@ private:
   const Faults &faults;
   ArrayRef<RepairedResults> sides;
 
+  /// Among a warp's share of the entries.
+  Expr startsFall(attn::Axis axis, const Expr &first) const {
+    Role starts = AxisRoles::of(axis).starts;
+    Expr index = first + b.lanes(kEntriesPerWarp),
+         isReal = index < b.arg32(b.host[Quantity::Batch]);
+    return b.any(loadEntry(b, starts, index + 1, isReal, b.i32(0)) <
+                 loadEntry(b, starts, index, isReal, b.i32(0)));
+  }
+
+  /// What `checkStarts` overwrites must not be computed again.
+  Expr orFallingStarts(Expr cause) const {
+    for (attn::Axis axis : searchedAxes())
+      b.forRange(
+          0, b.arg32(b.host[Quantity::Batch]), {&cause},
+          [&](const Expr &first) {
+            cause = select(startsFall(axis, first), faults.ofStarts(axis), cause);
+          },
+          kEntriesPerWarp);
+    return cause;
+  }
+
   HeadTiles tilesOf(const RepairedResults &side) const {
     return {{axisOf(side.results.front()), side.tileRows, program.storage().unbounded()}};
   }
@@ -102,13 +140,12 @@ private:
     return found;
   }
 
-  /// Reads the warp's first row, and perhaps the first element of the others.
+  /// Reads the warp's first `row`, and perhaps the first element of all its `rows`.
   Expr looksSpoilt(const RepairedResults &side, const HeadTiles::Tile &tile, const Expr &row,
-                   const Expr &warps) const {
+                   const Expr &rows) const {
     const Sequence &sequence = tile.sequence;
     Expr found = b.boolean(false);
     if (side.spoilsSingleRows) {
-      Expr rows = row + b.lanesFor(side.tileRows / kWarpsPerTile) * warps;
       Expr firsts =
           b.load(rowAddress(b, side.results.front(), sequence, tile.head, rows),
                  rows < tile.firstRow + tile.rows, Expr(0).materialized(b, program.dtype()));
@@ -116,11 +153,13 @@ private:
     }
     // A split reaches only the rows that see one of its keys.
     if (program.decodes())
-      found = found | ((sequence.q.length <= kMostDecodeQueries) & (sequence.q.length > warps));
+      found =
+          found | ((sequence.q.length <= kMostDecodeQueries) & (sequence.q.length > kWarpsPerTile));
     return found | isSpoilt(side, sequence, tile.head, row);
   }
 
   void repairRow(const RepairedResults &side, const RepairedRow &row, const Expr &cause) const {
+    Faults::record(b, cause, row.sequence.index);
     b.when(
         unequal(cause, 0), {},
         [&] { faults.poison(b, side.results, row.sequence, row.head, row.row); },
@@ -150,12 +189,9 @@ Kernel buildRepairKernel(ModuleOp module, StringRef name, const Program &program
   b.role("rows of a tile", kWarpsPerBlock, 1, std::nullopt, [&](const Expr &warp) {
     tile::StartNextKernelOp::create(b);
     Expr unit = b.blockId() * kWarpsPerBlock + warp;
-    // Without results along the keys, only the sequence whose keys fall is at fault.
-    for (attn::Axis axis : {attn::Axis::Q, attn::Axis::Kv})
-      if (program.storage().packs(axis) &&
-          (axis == attn::Axis::Q || sides.size() > 1 || program.summary(axis) || program.isInt8()))
-        b.when(unit < b.arg32(host[Quantity::Batch] / kEntriesPerWarp + 1), {},
-               [&] { repair.checkStarts(axis, unit); });
+    for (attn::Axis axis : repair.searchedAxes())
+      b.when(unit < b.arg32(host[Quantity::Batch] / kEntriesPerWarp + 1), {},
+             [&] { repair.checkStarts(axis, unit); });
     for (const RepairedResults &side : sides) {
       Host count = repair.unitsOf(side);
       Expr own = unit - b.arg32(units);
@@ -165,8 +201,10 @@ Kernel buildRepairKernel(ModuleOp module, StringRef name, const Program &program
   });
 
   Host isNeeded = 1;
-  if (!program.isPacked() && !program.isPaged()) {
+  if (!program.isPacked() && !program.isPaged() && !program.hasBlockLists()) {
     isNeeded = sides.front().recompute ? host[Quantity::MayHideRows] : 0;
+    if (faults.dependOnScores())
+      isNeeded = max(isNeeded, 0 < host[Quantity::CheckedSequences]);
     for (Role role : {Role::QOffset, Role::KvOffset, Role::QWhole, Role::KvWhole})
       isNeeded = max(isNeeded, 0 < host[role].address());
   }

@@ -89,11 +89,15 @@ RowWalk::RowWalk(KernelBuilder &b, const Program &program, const Faults &faults,
 
 Expr RowWalk::kvHead() const { return site.head / b.arg32(groupSize(b.host)); }
 
+std::array<Expr, 2> RowWalk::positionsOf(const Run &run) const {
+  return {clampPosition(site.sequence.q.offset + run.query),
+          clampPosition(site.sequence.kv.offset + run.key)};
+}
+
 Exprs RowWalk::onPairs(const Run &run, Block *function, const Expr &scores,
                        function_ref<Exprs(Inliner &)> body) const {
-  const Sequence &sequence = site.sequence;
-  Exprs inputs = {sequence.index, site.head, clampPosition(sequence.q.offset + run.query),
-                  clampPosition(sequence.kv.offset + run.key)};
+  auto [q, kv] = positionsOf(run);
+  Exprs inputs = {site.sequence.index, site.head, q, kv};
   if (!scores.isNull())
     inputs.push_back(scores);
   return map(inputs, [&](ArrayRef<Expr> v) {
@@ -116,6 +120,10 @@ void RowWalk::forRuns(KernelBuilder::Carried carried, Expr &stops,
     Expr column = first + b.lanes();
     Exprs indices = site.ordered(row, column);
     Run run{first, indices[0], indices[1], column < length};
+    if (faults.audit) {
+      auto [q, kv] = positionsOf(run);
+      fail(faults.ofPairs(b, site, q, kv), column < length);
+    }
     if (program.mask)
       run.isVisible = run.isVisible & onPairs(run, program.mask, {}, [](Inliner &mask) {
                         return Exprs{mask.result()};
@@ -162,6 +170,10 @@ Exprs RowWalk::logits(const Run &run, bool withSlope) {
     if (program.isE4m3(matrix))
       products = products * givenScale(b, program, matrix, site.sequence.index, head, true);
   Exprs results = {products * scale, scale};
+  if (faults.dependOnScores()) {
+    auto [q, kv] = positionsOf(run);
+    fail(faults.ofPairs(b, site, q, kv, results[0]), run.isVisible);
+  }
   if (program.score) {
     auto function = cast<attn::ScoreOp>(program.score->getParentOp());
     scale = scale * function.getInputFactor().convertToDouble();
@@ -177,10 +189,8 @@ Exprs RowWalk::logits(const Run &run, bool withSlope) {
 Expr RowWalk::dropout(const Run &run) const {
   if (!program.hasDropout())
     return b.f32(1);
-  const Sequence &sequence = site.sequence;
-  return select(
-      Dropout::keeps(b, site, sequence.q.offset + run.query, sequence.kv.offset + run.key),
-      Dropout::factor(b, program), 0);
+  auto [q, kv] = positionsOf(run);
+  return select(Dropout::keeps(b, site, q, kv), Dropout::factor(b, program), 0);
 }
 
 void RowWalk::forColumns(const Run &run, const Expr &count, ArrayRef<Expr> values,

@@ -71,6 +71,8 @@ private:
   Expr row;
 
   Expr addressOf(Role matrix, const Expr &index, const Expr &isRead) const;
+  /// The run's (q, kv), as functions see them.
+  std::array<Expr, 2> positionsOf(const Run &run) const;
   /// Evaluates one of the program's functions on each pair. `scores` may be null.
   Exprs onPairs(const Run &run, Block *function, const Expr &scores,
                 function_ref<Exprs(Inliner &)> body) const;

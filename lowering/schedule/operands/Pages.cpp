@@ -36,7 +36,7 @@ Expr PagedTile::addresses(KernelBuilder &b, Role matrix, Value buffer,
                   rowAddress(b, matrix, item.sequence, item.kvHead, firstKey + row) + skipped, 0);
   }
   Expr origin = b.arg64(cache.address()) + bytesAlong(b, cache, 1, item.kvHead) + skipped;
-  Expr nans = b.i64(0);
+  Expr nans(b, tile::NanRowOp::create(b));
   return map({b.gatheredRows(buffer)},
              [&](ArrayRef<Expr> v) {
                Expr row = v[0];

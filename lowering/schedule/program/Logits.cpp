@@ -50,10 +50,6 @@ SmallVector<Value> findHoisted(Block *function, Direction direction, attn::Axis 
   return found;
 }
 
-bool hasChecks(Block *function) {
-  return function && !function->getOps<attn::CheckIndexOp>().empty();
-}
-
 Host bitsOf(float value) { return std::bit_cast<int32_t>(value); }
 
 /// 1 if the call's scale cannot be the factor, so that every tile must apply it. Decided on the
@@ -74,9 +70,9 @@ Expr scaleOf(KernelBuilder &b) {
   return b.arg32(b.host[Quantity::ScaleBits]).bitcast(b.getF32Type());
 }
 
-Logits::Logits(KernelBuilder &b, const Program &program, const Program *audit, Direction direction,
-               attn::Axis rowAxis, const ScoreTables &tables, const Diagonals &diagonals)
-    : b(b), program(program), audit(audit), direction(direction), rowAxis(rowAxis), tables(tables),
+Logits::Logits(KernelBuilder &b, const Program &program, Direction direction, attn::Axis rowAxis,
+               const ScoreTables &tables, const Diagonals &diagonals)
+    : b(b), program(program), direction(direction), rowAxis(rowAxis), tables(tables),
       diagonals(diagonals), hoisted(findHoisted(program.mask, direction, rowAxis)) {
   hoisted.append(findHoisted(program.score, direction, rowAxis));
 }
@@ -125,8 +121,7 @@ Inliner Logits::inliner(Block *function, const Element &element, const Expr &sco
   Exprs arguments = element.site.pair(element.head, element.row,
                                       loads ? clampPosition(element.column) : element.column);
   arguments.push_back(score);
-  bool audits = function != program.mask && function != program.score;
-  Inliner result(b, audits ? *audit : program, function, element.site, arguments);
+  Inliner result(b, program, function, element.site, arguments);
   for (auto [value, term] : llvm::zip(hoisted, element.extras.take_back(hoisted.size())))
     result.assume(value, term);
   return result;
@@ -287,29 +282,13 @@ Expr Logits::hide(const Tile &tile, Expr logits) const {
 }
 
 Expr Logits::score(const Tile &tile, const Expr &products) const {
-  if (audit && hasChecks(audit->score)) {
-    onElements(tile, products, [&](const Element &element) {
-      Expr real = element.isRealRow & element.isRealColumn;
-      if (audit->mask)
-        real = real & inliner(audit->mask, element).result();
-      inliner(audit->score, element, element.extras[0] * scaleOf(b)).audit(real);
-      return Exprs();
-    });
-  }
   auto logit = [](Inliner &score, ArrayRef<Expr>) { return Exprs{score.result()}; };
   return program.score ? onScores(tile, products, {}, logit).front() : products;
 }
 
-Expr Logits::sink(KernelBuilder &b, const Program &program, const Program *audit, const Site &site,
-                  const Expr &head, const Expr &isReal) {
+Expr Logits::sink(KernelBuilder &b, const Program &program, const Site &site, const Expr &head) {
   if (!program.sink)
     return {};
-  if (audit && hasChecks(audit->sink)) {
-    map({head, isReal}, [&](ArrayRef<Expr> v) {
-      Inliner(b, *audit, audit->sink, site, {site.sequence.index, v[0]}).audit(v[1]);
-      return Exprs();
-    });
-  }
   Exprs logit = map({head}, [&](ArrayRef<Expr> v) {
     return Exprs{Inliner(b, program, program.sink, site, {site.sequence.index, v[0]}).result()};
   });

@@ -12,9 +12,8 @@ Expr scaleOf(KernelBuilder &b);
 
 class Logits {
 public:
-  /// `audit` is the program with its index checks, or null.
-  Logits(KernelBuilder &b, const Program &program, const Program *audit, Direction direction,
-         attn::Axis rowAxis, const ScoreTables &tables, const Diagonals &diagonals);
+  Logits(KernelBuilder &b, const Program &program, Direction direction, attn::Axis rowAxis,
+         const ScoreTables &tables, const Diagonals &diagonals);
 
   /// Whether rows of different heads can share a tile.
   static bool allowsSharedTiles(const Program &program);
@@ -61,13 +60,11 @@ public:
   Site withTables(Site site, const Tile &tile) const;
 
   /// Null without a sink, and -inf if the call omits it.
-  static Expr sink(KernelBuilder &b, const Program &program, const Program *audit, const Site &site,
-                   const Expr &head, const Expr &isReal);
+  static Expr sink(KernelBuilder &b, const Program &program, const Site &site, const Expr &head);
 
 private:
   KernelBuilder &b;
   const Program &program;
-  const Program *audit;
   Direction direction;
   attn::Axis rowAxis;
   const ScoreTables &tables;

@@ -12,7 +12,7 @@ Program::Program(ModuleOp module)
     : module(module), problem(findOp<attn::ProblemOp>(module)), mask(bodyOf<attn::MaskOp>(module)),
       score(bodyOf<attn::ScoreOp>(module)), sink(bodyOf<attn::SinkOp>(module)),
       maskBounds(bodyOf<attn::MaskBoundsOp>(module)),
-      scoreBounds(bodyOf<attn::ScoreBoundsOp>(module)) {
+      scoreBounds(bodyOf<attn::ScoreBoundsOp>(module)), faults(bodyOf<attn::FaultsOp>(module)) {
   for (Operation &op : module.getOps()) {
     auto tensor = dyn_cast<attn::TensorOp>(op);
     if (tensor ? !tensor.getInternal() : isa<attn::ScalarOp>(op))
@@ -215,15 +215,6 @@ static void forStepsAmong(KernelBuilder &b, Inliner &function, ArrayRef<Operatio
 void forEachStep(KernelBuilder &b, Inliner &function, Operation *read,
                  function_ref<void(Inliner &, double steps)> body) {
   forStepsAmong(b, function, attn::sliceOfTerm(read), 1, body);
-}
-
-void Inliner::audit(const Expr &real) {
-  SmallVector<attn::CheckIndexOp> checks(function->getOps<attn::CheckIndexOp>());
-  Exprs failed =
-      values(llvm::map_to_vector(checks, [](auto check) -> Value { return check.getTaken(); }));
-  for (auto [check, fails] : llvm::zip(checks, failed))
-    tile::WarnOp::create(b, check.getLoc(), real & fails,
-                         ("an index is outside '" + check.getTensor() + "', and reads 0").str());
 }
 
 } // namespace attnc

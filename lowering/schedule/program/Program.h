@@ -13,7 +13,7 @@ struct Program {
   ModuleOp module;
   attn::ProblemOp problem;
   /// Null where the program has none.
-  Block *mask, *score, *sink, *maskBounds, *scoreBounds;
+  Block *mask, *score, *sink, *maskBounds, *scoreBounds, *faults;
   /// The scalars and tensors that the caller binds, in the bundle's order.
   SmallVector<Operation *> parameters;
 
@@ -126,8 +126,6 @@ public:
   /// Reads the element as the tensor stores it.
   Expr loadStored(attn::FetchOp fetch, const Expr &inside, ArrayRef<Expr> indices);
   Expr load(attn::FetchOp fetch, const Expr &inside, ArrayRef<Expr> indices);
-  /// Warns where `real` holds and one of the function's index checks fails.
-  void audit(const Expr &real);
 
 private:
   KernelBuilder &b;

@@ -34,7 +34,8 @@ Exprs ScoreTables::operandsOf(attn::FetchOp fetch, const Expr &word, Inliner &sc
       rest = rest / size;
     } else {
       index = score.value(fetch.getIndices()[dimension]);
-      inside = inside & within(index, b.arg64(tensor.size(dimension)));
+      Expr extent = b.arg64(tensor.size(dimension));
+      inside = inside & (within(index, extent) | equal(extent, 1));
     }
   }
   operands[0] = inside;

@@ -19,14 +19,15 @@ static Tiling tilingOf(const Program &program, attn::Axis axis, const Tiles &til
   return {axis, axis == attn::Axis::Q ? tiles.blockM : tiles.blockN, program.storage()};
 }
 
+Plan::Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, Formulas &host)
+    : isNeeded(program.mask || program.isPacked()), outer(tilingOf(program, rowAxis, tiles)),
+      inner(tilingOf(program, across(rowAxis), tiles)), rows(outer.slots(host)) {}
+
 Plan::Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, bool takesBits,
            Formulas &host, Regions &memory)
-    : isNeeded(program.mask || program.isPacked()), outer(tilingOf(program, rowAxis, tiles)),
-      inner(tilingOf(program, across(rowAxis), tiles)), rows(outer.slots(host)) {
-  if (!isNeeded) {
-    headTables = batchTables = 1;
+    : Plan(program, rowAxis, tiles, host) {
+  if (!isNeeded)
     return;
-  }
   Host batch = host[Quantity::Batch], heads = host[Quantity::Heads];
   Host bySequence =
       program.maskReads(attn::kBatch) || program.isPaged() ? 1 : varies(host, kPositions, 0);
@@ -47,10 +48,7 @@ Plan::Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, bool 
 
   classes = memory.reserve(tables() * rows * rowWords * 4);
   order = memory.reserve(tables() * rows * (int64_t{4} * kOrderFields));
-  for (attn::Axis axis : {attn::Axis::Q, attn::Axis::Kv})
-    if (Block *summary = program.summary(axis))
-      summaries[static_cast<size_t>(axis)] = memory.reserve(tables() * along(axis).slots(host) *
-                                                            (16 * std::ssize(resultsOf(summary))));
+  reserveSummaries(program, host, memory);
   if (program.hasBlockLists())
     blockTable.address = memory.reserve(blockTable.bytes());
   if (program.isPaged() && program.mask)
@@ -62,6 +60,13 @@ Plan::Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, bool 
   // Bits and splits both count a row's tiles from its first.
   descends =
       rowAxis == attn::Axis::Q && program.mask && program.score && !bits && !program.decodes();
+}
+
+void Plan::reserveSummaries(const Program &program, Formulas &host, Regions &memory) {
+  for (attn::Axis axis : {attn::Axis::Q, attn::Axis::Kv})
+    if (Block *summary = program.summary(axis))
+      summaries[static_cast<size_t>(axis)] = memory.reserve(tables() * along(axis).slots(host) *
+                                                            (16 * std::ssize(resultsOf(summary))));
 }
 
 Expr Plan::tableOf(KernelBuilder &b, const Expr &sequence, const Expr &head) const {

@@ -11,6 +11,9 @@ struct Plan {
   /// Takes its place in `memory`. `takesBits` says whether its kernels can use PartialBits.
   Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, bool takesBits,
        Formulas &host, Regions &memory);
+  /// Only the tiling, with one table and no memory.
+  Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, Formulas &host);
+  void reserveSummaries(const Program &program, Formulas &host, Regions &memory);
 
   /// Two bits for each tile, as in attnc_tile_class.
   static constexpr int64_t kTilesPerWord = 16;
@@ -21,7 +24,7 @@ struct Plan {
   /// Without a mask, a batch of equal lengths has only full tiles.
   bool isNeeded;
   Tiling outer, inner;
-  Host headTables, batchTables, rows, rowWords;
+  Host headTables = 1, batchTables = 1, rows, rowWords;
   /// Addresses. A summary is an i64 minimum and maximum for each value and slot.
   Host classes, order;
   std::array<Host, 2> summaries;
@@ -66,9 +69,9 @@ PlanShape describePlans(const Program &program, ArrayRef<Plan> plans, const Regi
                         Formulas &host);
 
 /// Appends the kernels that fill the plan. The last also zeroes the workspace's ticket counter.
-/// `audit` is the program with its index checks, or null. Their names start with `prefix`.
-void addPlanKernels(ModuleOp module, StringRef prefix, const Program &program, const Program *audit,
-                    const Plan &plan, Formulas &host, std::vector<Kernel> &kernels);
+/// Their names start with `prefix`.
+void addPlanKernels(ModuleOp module, StringRef prefix, const Program &program, const Plan &plan,
+                    Formulas &host, std::vector<Kernel> &kernels);
 
 /// Sets `seenKeys` from the classes.
 Kernel buildSeenKeysKernel(ModuleOp module, const Program &program, const Plan &plan,

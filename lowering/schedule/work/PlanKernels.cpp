@@ -1,6 +1,6 @@
 // The kernels that fill a plan: block table, summaries, classes, bits, order.
 #include "lowering/passes/Passes.h"
-#include "lowering/schedule/work/Plan.h"
+#include "lowering/schedule/work/TileBounds.h"
 
 namespace attnc {
 namespace {
@@ -10,15 +10,15 @@ using tile::kWarpThreads;
 
 class PlanKernels {
 public:
-  PlanKernels(ModuleOp module, StringRef prefix, const Program &program, const Program *audit,
-              const Plan &plan, Formulas &host, std::vector<Kernel> &kernels)
-      : module(module), prefix(prefix), program(program), audit(audit), plan(plan), host(host),
-        kernels(kernels), firstKernel(kernels.size()) {}
+  PlanKernels(ModuleOp module, StringRef prefix, const Program &program, const Plan &plan,
+              Formulas &host, std::vector<Kernel> &kernels)
+      : module(module), prefix(prefix), program(program), plan(plan), host(host), kernels(kernels),
+        firstKernel(kernels.size()) {}
 
   void addAll() {
     if (program.hasBlockLists())
       addBlockTable();
-    if (program.summary(attn::Axis::Q) || program.summary(attn::Axis::Kv))
+    if (bounds.needsSummaries())
       addSummaries();
     addClasses();
     if (plan.seenKeys)
@@ -33,11 +33,11 @@ private:
   ModuleOp module;
   std::string prefix;
   const Program &program;
-  const Program *audit;
   const Plan &plan;
   Formulas &host;
   std::vector<Kernel> &kernels;
   size_t firstKernel;
+  TileBounds bounds{program, plan};
 
   void finish(KernelBuilder &b, const Host &blocks) {
     // Loads of the block table do not wait, so its readers start only when it is complete.
@@ -90,61 +90,9 @@ private:
 
   //===-- Summaries ---------------------------------------------------------------------------===//
 
-  /// One slot of one table.
-  struct Place {
-    Expr table;
-    Tiling::Tile tile;
-    Site site;
-  };
-
-  Place locate(KernelBuilder &b, const Tiling &tiling, const Expr &unit) const {
-    Expr slots = b.arg32(tiling.slots(host)), table = unit / slots;
-    Expr batchTables = b.arg32(plan.batchTables);
-    Tiling::Tile tile = tiling.locate(b, table % batchTables, unit % slots);
-    return {table, tile, plan.siteOf(tile.sequence, table / batchTables)};
-  }
-
-  /// `unit` counts slots through all tables.
-  Expr summaryAddress(KernelBuilder &b, attn::Axis axis, const Expr &unit, size_t word) const {
-    int64_t slotBytes = 16 * std::ssize(resultsOf(program.summary(axis)));
-    return b.arg64(plan.summaries[static_cast<size_t>(axis)]) + (unit * slotBytes).i64() + 8 * word;
-  }
-
-  /// Positions across a tile's rows or columns. Spare lanes repeat the last.
-  static Expr positions(const Expr &first, const Expr &steps, const Expr &count) {
-    return first + min(steps, count - 1);
-  }
-
   void addSummaries() {
     KernelBuilder b(module, prefix + "_summaries", host);
-    Host most = 0;
-    for (attn::Axis axis : {attn::Axis::Q, attn::Axis::Kv}) {
-      Block *function = program.summary(axis);
-      if (!function)
-        continue;
-      const Tiling &tiling = plan.along(axis);
-      Host units = plan.tables() * tiling.slots(host);
-      most = max(most, units);
-      addWarpRole(b, stringifyAxis(axis), units, [&](const Expr &unit, const Expr &) {
-        Place place = locate(b, tiling, unit);
-        const Sequence &sequence = place.tile.sequence;
-        b.when(place.tile.rows > 0, {}, [&] {
-          Expr along = positions(sequence.along(axis).offset + place.tile.firstRow,
-                                 b.lanesFor(tiling.block), place.tile.rows);
-          Exprs values = map({along}, [&](ArrayRef<Expr> v) {
-            return Inliner(b, program, function, place.site,
-                           {sequence.index, place.site.head, v[0], v[0]})
-                .results();
-          });
-          for (auto [index, value] : llvm::enumerate(values)) {
-            b.store(b.reduce(Combiner::Min, value), summaryAddress(b, axis, unit, 2 * index), true);
-            b.store(b.reduce(Combiner::Max, value), summaryAddress(b, axis, unit, 2 * index + 1),
-                    true);
-          }
-        });
-      });
-    }
-    finish(b, ceilDiv(most, kWarpsPerBlock));
+    finish(b, bounds.addSummaryRoles(b));
   }
 
   //===-- Classes -----------------------------------------------------------------------------===//
@@ -153,35 +101,35 @@ private:
   /// from both ends in turn, so the first two usually find both kinds of pair.
   static constexpr int64_t kRowsPerStep = 4;
 
-  Expr exactSteps(const Place &place) const {
+  Expr exactSteps(const TilePlace &place) const {
     return min(place.tile.rows, plan.outer.block / kRowsPerStep);
   }
 
-  Exprs onPairs(KernelBuilder &b, const Program &from, const Place &place, const Expr &column,
-                const Expr &step, function_ref<Exprs(Inliner &)> body) const {
+  Exprs onPairs(KernelBuilder &b, const TilePlace &place, const Expr &column, const Expr &step,
+                function_ref<Exprs(Inliner &)> body) const {
     const Site &site = place.site;
     Expr steps = b.iota(tile::Index::Row, kRowsPerStep, tile::Layout::Lanes);
     Expr inRun = select(equal(step % 2, 0), step / 2, exactSteps(place) - 1 - step / 2);
-    Expr rows = positions(site.rows().offset + place.tile.firstRow,
-                          steps * (plan.outer.block / kRowsPerStep) + inRun, place.tile.rows);
+    Expr rows = positionsAcross(site.rows().offset + place.tile.firstRow,
+                                steps * (plan.outer.block / kRowsPerStep) + inRun, place.tile.rows);
     Expr first = column * plan.inner.block;
-    Expr columns = positions(site.columns().offset + first, b.lanesFor(plan.inner.block),
-                             min(site.columns().length - first, plan.inner.block));
+    Expr columns = positionsAcross(site.columns().offset + first, b.lanesFor(plan.inner.block),
+                                   min(site.columns().length - first, plan.inner.block));
     return map({rows, columns}, [&](ArrayRef<Expr> v) {
-      Inliner mask(b, from, from.mask, site, site.pair(site.head, v[0], v[1]));
+      Inliner mask(b, program, program.mask, site, site.pair(site.head, v[0], v[1]));
       return body(mask);
     });
   }
 
   /// Evaluates the mask until the tile has shown a visible and a hidden pair.
-  Expr exactClass(KernelBuilder &b, const Place &place, const Expr &column) const {
+  Expr exactClass(KernelBuilder &b, const TilePlace &place, const Expr &column) const {
     constexpr int kVisible = 1, kHidden = 2;
     static_assert(kVisible == ATTNC_TILE_FULL && (kVisible | kHidden) == ATTNC_TILE_PARTIAL);
     Expr seen = b.i32(0), step = b.i32(0);
     b.whileLoop(
         {&seen, &step}, [&] { return (step < exactSteps(place)) & (seen < (kVisible | kHidden)); },
         [&] {
-          Exprs kinds = onPairs(b, program, place, column, step, [&](Inliner &mask) {
+          Exprs kinds = onPairs(b, place, column, step, [&](Inliner &mask) {
             return Exprs{select(mask.result(), b.i32(kVisible), kHidden)};
           });
           seen = seen | b.reduce(Combiner::Or, kinds[0]);
@@ -190,30 +138,8 @@ private:
     return select(equal(seen, kHidden), 0, seen);
   }
 
-  /// Whether all pairs of each lane's tile are visible, and whether any may be.
-  Exprs boundTiles(KernelBuilder &b, const Place &place, const Expr &row, const Expr &column,
-                   const Expr &live) const {
-    const Site &site = place.site;
-    Expr firstRow = site.rows().offset + place.tile.firstRow;
-    return map({column, live}, [&](ArrayRef<Expr> v) {
-      const Extent &columns = site.columns();
-      Expr first = select(v[1], v[0], 0) * plan.inner.block;
-      Exprs arguments = site.pair(site.head, firstRow, columns.offset + first);
-      arguments.append(
-          site.ordered(firstRow + place.tile.rows - 1,
-                       columns.offset + min(first + plan.inner.block, columns.length) - 1));
-      Exprs units = site.ordered(row, place.table * b.arg32(plan.inner.slots(host)) +
-                                          plan.inner.firstSlot(b, site.sequence) + v[0]);
-      for (auto [axis, unit] : llvm::zip(std::array{attn::Axis::Q, attn::Axis::Kv}, units))
-        if (Block *summary = program.summary(axis))
-          for (size_t word = 0; word < 2 * resultsOf(summary).size(); ++word)
-            arguments.push_back(b.load(summaryAddress(b, axis, unit, word), v[1], b.i64(0)));
-      return Inliner(b, program, program.maskBounds, place.site, arguments).results();
-    });
-  }
-
   /// The classes of `count` tiles from `firstTile` on, as bits of one word.
-  Expr classify(KernelBuilder &b, const Place &place, const Expr &row, const Expr &firstTile,
+  Expr classify(KernelBuilder &b, const TilePlace &place, const Expr &row, const Expr &firstTile,
                 const Expr &count) const {
     Expr lane = b.lanes(), live = lane < count;
     auto gather = [&](const Expr &chosen) {
@@ -221,8 +147,8 @@ private:
     };
     if (!program.mask)
       return gather(live);
-    Exprs bounds = boundTiles(b, place, row, firstTile + lane, live);
-    Expr word = gather(live & bounds[0]), undecided = gather(live & bounds[1] & ~bounds[0]);
+    Exprs holds = bounds.of(b, place, row, firstTile + lane, live);
+    Expr word = gather(live & holds[0]), undecided = gather(live & holds[1] & ~holds[0]);
     b.whileLoop(
         {&word, &undecided}, [&] { return unequal(undecided, 0); },
         [&] {
@@ -230,17 +156,6 @@ private:
           word = word | (exactClass(b, place, firstTile + bit / 2) << bit);
           undecided = undecided & (undecided - 1);
         });
-
-    if (audit && audit->mask && !audit->mask->getOps<attn::CheckIndexOp>().empty()) {
-      b.forRange(firstTile, firstTile + count, {}, [&](const Expr &column) {
-        b.forRange(0, exactSteps(place), {}, [&](const Expr &step) {
-          onPairs(b, *audit, place, column, step, [&](Inliner &mask) {
-            mask.audit(b.boolean(true));
-            return Exprs();
-          });
-        });
-      });
-    }
     return word;
   }
 
@@ -255,7 +170,7 @@ private:
       Expr bytes = b.arg32(unitBytes), rowBytes = b.arg32(plan.rowWords * 4),
            firstByte = unit * bytes;
       Expr row = firstByte / rowBytes, firstTile = firstByte % rowBytes * 4;
-      Place place = locate(b, plan.outer, row);
+      TilePlace place = bounds.locate(b, plan.outer, row);
       Expr count =
           min(ceilDiv(place.site.columns().length, plan.inner.block) - firstTile, bytes * 4);
       Expr word = b.i32(0);
@@ -314,9 +229,9 @@ private:
 
 } // namespace
 
-void addPlanKernels(ModuleOp module, StringRef prefix, const Program &program, const Program *audit,
-                    const Plan &plan, Formulas &host, std::vector<Kernel> &kernels) {
-  PlanKernels(module, prefix, program, audit, plan, host, kernels).addAll();
+void addPlanKernels(ModuleOp module, StringRef prefix, const Program &program, const Plan &plan,
+                    Formulas &host, std::vector<Kernel> &kernels) {
+  PlanKernels(module, prefix, program, plan, host, kernels).addAll();
 }
 
 Kernel buildResetKernel(ModuleOp module, const Host &isNeeded, Formulas &host) {

@@ -74,7 +74,8 @@ class SplitCall:
         for _, chunks in self._steps(k, v):
             for j in chunks:
                 for i in self._seeing(self.ranks.rank, j):
-                    by_chunk[i].add(*self._attend(qs[i], i, j, chunks[j], bind), sinks.get(i))
+                    out, lse = self._attend(qs[i], i, j, chunks[j], bind)
+                    by_chunk[i].add(out, lse, sinks.get(i))
         return merged
 
     def backward(
@@ -97,12 +98,12 @@ class SplitCall:
         }
 
         def gradients(i: int, j: int, pair: _Pair) -> tuple[Any, list[Tensor]]:
-            results, of_part = wholes.get(i), (douts[i], dlses.get(i))
-            if results is None:
-                results = self._attend(qs[i], i, j, pair, bind)
-                of_part = by_chunk[i].gradients_of_part(*results, *of_part)
+            dout, dlse = douts[i], dlses.get(i)
+            out, lse = wholes.get(i) or self._attend(qs[i], i, j, pair, bind)
+            if i not in wholes:
+                dout, dlse = by_chunk[i].gradients_of_part(out, lse, dout, dlse)
             found = self.program.backward(
-                qs[i], *pair, *results, *of_part, learned, **self._keywords(i, j, bind)
+                qs[i], *pair, out, lse, dout, dlse, learned, **self._keywords(i, j, bind)
             )
             terms = zip(learned, totals, strict=True)
             return found, [found.learned[name].reshape(x.shape).to(x.device) for name, x in terms]

@@ -45,6 +45,9 @@ def _as_function(module: torch.fx.GraphModule) -> Callable[..., Any]:
         if node.target == _trace_wrapped_higher_order_op.mod_index:
             node.target, node.args = operator.getitem, (node.args[0], tuple(node.args[1]))
     module.recompile()
+    # Dynamo compares file names when it restarts an analysis.
+    forward = type(module).forward
+    forward.__code__ = forward.__code__.replace(co_filename="<mask_mod>")
     return module.forward
 
 

@@ -46,7 +46,7 @@ typedef enum attnc_dtype {
   ATTNC_BOOL = 4, /* one byte */
   ATTNC_I32 = 5,
   ATTNC_I64 = 6,
-  ATTNC_F64 = 7, /* the reference's results only */
+  ATTNC_F64 = 7, /* scalars, captured tensors and the reference's results */
   ATTNC_E4M3 = 8 /* one byte: no infinities, 448 at most; for q, k and v only */
 } attnc_dtype;
 
@@ -253,6 +253,7 @@ typedef struct attnc_module attnc_module;
  * architecture in the bundle, it takes the nearest one whose kernels are portable and fit. */
 ATTNC_API attnc_status attnc_module_load(attnc_device *device, const attnc_bundle *bundle,
                                          attnc_module **module);
+/* Unloads the code. Its launches must have finished, and no graph that holds one may run again. */
 ATTNC_API void attnc_module_free(attnc_module *module);
 /* For the architecture that it took. */
 ATTNC_API attnc_status attnc_module_get_info(const attnc_module *module, attnc_bundle_info *info);

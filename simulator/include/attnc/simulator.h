@@ -12,9 +12,8 @@ typedef struct attnc_simulator_options {
   int32_t multiprocessors; /* default 4, so that small problems reuse blocks too */
   int32_t shared_limit;    /* default: the architecture's */
   uint64_t seed;           /* of the order in which warps and blocks take turns */
-  /* Called on the launching thread, once for each source line whose index leaves its tensor for a
-   * real pair. Both are kept while the device or a module on it lives. Without it, indices are not
-   * checked, which is quicker. */
+  /* Called on the launching thread with the cause of a fault, which attnc_take_fault gives too.
+   * Both are kept while the device or a module on it lives. */
   void (*warn)(void *user, const char *message);
   void *user;
   /* Called on the launching thread before a pass of 2^33 products or more, which takes the
@@ -45,7 +44,7 @@ typedef enum attnc_reference_kind {
 } attnc_reference_kind;
 
 /* Computes a call from the bundle's source alone. Every tensor is in host memory, with any strides,
- * and out and lse are ATTNC_F64. */
+ * and out and lse are ATTNC_F64. A call with a fault is refused. */
 ATTNC_API attnc_status attnc_reference(const attnc_bundle *bundle, const attnc_call *call,
                                        int32_t kind);
 /* Likewise the gradients, all ATTNC_F64. It ignores out and lse. The plain kind also rounds dP, dS

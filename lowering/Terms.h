@@ -1,0 +1,15 @@
+// Writes a program's integer arithmetic as the terms from which the host proves things of a call.
+#ifndef ATTNC_LOWERING_TERMS_H
+#define ATTNC_LOWERING_TERMS_H
+
+#include "lowering/passes/FindFaults.h"
+#include "runtime/Term.h"
+
+namespace attnc {
+
+/// For a program that has not been expanded. `sites` are those of its `attn.faults`, if any.
+ProgramTerms termsOf(ModuleOp module, ArrayRef<FaultSite> sites);
+
+} // namespace attnc
+
+#endif
