@@ -97,7 +97,8 @@ HARMLESS = [
     "def mask(b, h, q, kv): return (t[kv] > 0) & (kv < 30)",
     "def mask(b, h, q, kv): return (t[kv] > 0) | (kv >= 30)",
     "def mask(b, h, q, kv): return kv < 30\ndef score(s, b, h, q, kv): return s + t[kv]",
-    "def mask(b, h, q, kv): return 0 <= q - kv < 30\ndef score(s, b, h, q, kv): return s + t[q - kv]",
+    "def mask(b, h, q, kv): return 0 <= q - kv < 30\n"
+    "def score(s, b, h, q, kv): return s + t[q - kv]",
     "def score(s, b, h, q, kv):\n    x = t[kv]\n    return where(kv < 30, s + x, s)",
     "def score(s, b, h, q, kv): return s + t[kv] if kv < 30 else -inf",
     "def score(s, b, h, q, kv): return s + (t[kv] if s > 1e6 else 0)",

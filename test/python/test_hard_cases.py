@@ -5,8 +5,6 @@ import oracle
 import pytest
 from support import example, generator, program, qkv, rounded
 
-import attnc
-
 EXACT_SIZES = """
 rows: f32[q_len]
 columns: f32[kv_len]
