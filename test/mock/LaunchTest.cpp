@@ -71,7 +71,7 @@ TEST_P(LaunchTest, WhatTheHostCanProveNeedsNoKernel) {
   attnc_tensor tensor{sizeof tensor, documents.data(), ATTNC_I32, 1, {500}, {1}};
   attnc_value binding{sizeof binding, "t", 0, &tensor};
   auto launchesFor = [&](const char *mask, int64_t queries) {
-    load(concat("t: i32[n]\ndef mask(b, h, q, kv): return ", mask).c_str());
+    load(concat("t: i32[n]\ndef mask(b, h, q, kv): return ", mask));
     call.bindings = &binding;
     call.binding_count = 1;
     q.shape[2] = out.shape[2] = queries;
