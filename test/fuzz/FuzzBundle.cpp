@@ -9,6 +9,7 @@ namespace {
 
 /// Reads all that a launch would.
 struct Reader : Executable {
+  uint64_t takeFault(size_t, void *) const override { return 0; }
   std::shared_ptr<const Bundle> bundle;
   mutable volatile int64_t read = 0;
   mutable int launches = 0;
