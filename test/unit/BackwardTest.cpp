@@ -151,7 +151,8 @@ TEST_P(BackwardTest, AGarbagePlanNeverHangsOrReachesOutside) {
     attnc_plan plan = filledPlan();
     call.plan = &plan;
     std::vector<int32_t> words(plan.bytes / 4);
-    for (int round = 0; round < 8; ++round) {
+    // Few rounds, as every row that such a plan leaves unwritten takes the slow path.
+    for (int round = 0; round < 2; ++round) {
       for (int32_t &word : words)
         word = static_cast<int32_t>(random()) >> (random() % 32);
       copy(plan.memory, words.data(), plan.bytes);

@@ -94,7 +94,8 @@ TEST_P(PlanTest, GarbageNeverHangsOrReadsOutside) {
     std::vector<char> expected = prepare(source);
     for (int round = 0; round < 12; ++round) {
       copy(plan.memory, junk(plan.bytes / 4).data(), plan.bytes);
-      forward();
+      // Not on an output of NaN, whose unwritten rows would all take the slow path.
+      EXPECT_THAT(attnc_forward(module, &call), IsOk());
     }
     ASSERT_THAT(attnc_plan_fill(module, &call, &plan), IsOk());
     EXPECT_EQ(forward(), expected);
