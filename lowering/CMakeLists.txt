@@ -42,6 +42,7 @@ add_library(attnc_lowering STATIC
   ptx/Transfers.cpp
   ptx/Wgmma.cpp
   schedule/backward/Backward.cpp
+  schedule/backward/DeltaError.cpp
   schedule/backward/Epilogue.cpp
   schedule/backward/GradientSums.cpp
   schedule/backward/HopperBackward.cpp

@@ -79,6 +79,8 @@ struct TensorMapOf {
   std::array<Number, 4> strides{};
   /// 1, 2 or 4.
   int32_t elementBytes = 2;
+
+  bool operator==(const TensorMapOf &) const = default;
 };
 
 struct Argument {

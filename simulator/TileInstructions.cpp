@@ -80,7 +80,19 @@ Cell combineIntegers(tile::Combiner combiner, Cell x, Cell y) {
                                            : std::min(x, y);
 }
 
+Cell sumOfFloats(const Array &tile, tile::RegType type) {
+  double total = 0;
+  for (int64_t row = 0; row < type.getRows(); ++row)
+    for (int64_t column = 0; column < type.getColumns(); ++column)
+      total += real(tile.at(row, column));
+  return cellOf(roundTo(ATTNC_F32, total));
+}
+
 Action reduce(tile::ReduceOp op) {
+  if (op.getType().isF32())
+    return always([type = op.getTile().getType()](WarpGroup &, Array &result, Operands v) {
+      result.set(sumOfFloats(*v[0], type));
+    });
   return always([combiner = op.getCombiner(),
                  type = op.getTile().getType()](WarpGroup &, Array &result, Operands v) {
     Cell total = combiner == tile::Combiner::Add ? 0 : v[0]->scalar();

@@ -395,6 +395,12 @@ LogicalResult PrefixSumOp::verify() {
              : emitOpError("needs one i32 for each thread");
 }
 
+LogicalResult ReduceOp::verify() {
+  if (getType().isF32() && getCombiner() != Combiner::Add)
+    return emitOpError("can only add f32");
+  return success();
+}
+
 LogicalResult SpreadOp::verify() {
   RegType result = getType();
   if (!result.isMma() || result.getColumns() % 8 != 0 ||

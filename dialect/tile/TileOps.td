@@ -470,14 +470,15 @@ def Tile_SpreadOp : Tile_Op<"spread", [Pure]> {
 
 def Tile_ReduceOp : Tile_Op<"reduce", [Pure, TypesMatchWith<"the result is an element", "tile",
     "result", "::llvm::cast<RegType>($_self).getElement()">]> {
-  let summary = "Combines a tile of integers, by `vote.sync`, `redux.sync` or `shfl.sync`";
+  let summary = "Combines integers, or adds f32, by `vote.sync`, `redux.sync` or `shfl.sync`";
   let description = [{
     Each warp combines only its own elements. In a group of several warps the result may therefore
     only choose between two ways of computing the same thing.
   }];
   let arguments = (ins Tile_Combiner:$combiner, Tile_RegType:$tile);
-  let results = (outs AnyTypeOf<[I1, I32, I64]>:$result);
+  let results = (outs AnyTypeOf<[I1, I32, I64, F32]>:$result);
   let assemblyFormat = "$combiner $tile attr-dict `:` qualified(type($tile))";
+  let hasVerifier = 1;
 }
 
 def Tile_PrefixSumOp : Tile_Op<"prefix_sum", [Pure, AllTypesMatch<["tile", "result"]>]> {

@@ -68,7 +68,7 @@ Exprs ThreadEmitter::emitReduceRows(tile::ReduceRowsOp reduce) {
 Expr ThreadEmitter::emitReduce(tile::ReduceOp reduce) {
   Combiner combiner = reduce.getCombiner();
   Expr value = combined(combiner, lowered.at(reduce.getTile()));
-  if (value.type().isInteger(64)) {
+  if (value.type().isInteger(64) || value.isFloat()) {
     for (int64_t lanes = 1; lanes < tile::kWarpThreads; lanes *= 2)
       value = combined(combiner, value, shuffle("bfly", value, lanes));
     return value;

@@ -92,6 +92,86 @@ def test_rows_that_one_huge_logit_dominates(device, name, scale, dtype):
     np.testing.assert_allclose(dv.sum(2, dtype=np.float64), dout.sum(2), rtol=5e-3)
 
 
+def with_offsets(keys, values, sharpness=1):
+    def change(q, k, v):
+        of_k, of_v = generator("offsets").standard_normal((2, k.shape[-1]), np.float32)
+        return q * sharpness, k + keys * of_k, v + values * of_v
+
+    return change
+
+
+def one_hot(gain):
+    def change(q, k, v):
+        k = k * 8 / np.linalg.norm(k, axis=-1, keepdims=True)
+        return k * gain, k, v
+
+    return change
+
+
+def with_a_sink(logit, value):
+    def change(q, k, v):
+        q[..., 0], k[..., 0], k[..., 0, :] = 4, 0, 0
+        k[..., 0, 0] = 2 * logit
+        v[..., 0, :] *= value
+        return q, k, v
+
+    return change
+
+
+# With delta from the rounded output, dQ has 2 to 200 times the error of unfused attention on these.
+ROUGH = {
+    "small offsets": with_offsets(1, 1),
+    "large offsets": with_offsets(8, 8),
+    "offsets and even weights": with_offsets(8, 0.3, 0.05),
+    "offsets and sharp weights": with_offsets(4, 4, 4),
+    "one-hot": one_hot(1.5),
+    "nearly exactly one-hot": one_hot(2),
+    "a sink": with_a_sink(11, 1),
+    "a sink with a small value": with_a_sink(12, 0.1),
+}
+
+
+def rough_inputs(kind, *shape, dtype="bf16"):
+    changed = ROUGH[kind](*(x.copy() for x in qkv(*shape, dtype="bf16")))
+    return [support.rounded(x.astype(np.float32), dtype) for x in changed]
+
+
+@pytest.mark.parametrize("name", ["full", "causal"])
+@pytest.mark.parametrize("kind", ROUGH)
+def test_data_on_which_the_rounded_output_would_spoil_delta(device, kind, name):
+    device.check_gradients(example(name), *rough_inputs(kind, 1, 2, 450, 450, 64))
+
+
+@pytest.mark.parametrize(
+    "more", [*list(KERNELS.values())[1:], {"dropout": 0.1, "dropout_seed": 1}], ids=str
+)
+def test_offsets_in_every_kind_of_kernel(device, more):
+    inputs = rough_inputs("large offsets", 2, 2, 130, 300, 64, dtype="fp16")
+    device.check_gradients(example("full"), *inputs, **more)
+
+
+@pytest.mark.parametrize("dim", [24, 128, 256])
+def test_offsets_in_one_sequence_of_a_packed_batch(device, dim):
+    (q, k, v), tables = packed([70, 0, 129, 1], [90, 5, 200, 40], dim=dim)
+    k[95:295] += 6
+    v[95:295] += 6
+    device.check_gradients(example("full"), q, k, v, **tables)
+
+
+@pytest.mark.parametrize("scale", [0.01, 0.125, 1])
+@pytest.mark.parametrize("name", ["full", "causal"])
+def test_ordinary_data_takes_no_extra_pass(device, name, scale):
+    """The pass would replace the delta that comes from a wrong output."""
+    q, k, v = (device.put(x) for x in qkv(1, 4, 384, 384, 64))
+    attend, dout = example(name), device.put(support.gradient_for(q, v))
+    out, lse = attend(q, k, v, scale=scale, return_lse=True)
+    right, wrong = (
+        device.get(attend.backward(q, k, v, x, lse, dout, scale=scale, deterministic=True).q)
+        for x in (out, -out)
+    )
+    assert (right != wrong).reshape(24, -1).any(1).all()
+
+
 SLOPES = {
     "by key": "s + p[h] * kv",
     "by both": "s + p[h] * (kv + q)",

@@ -141,7 +141,7 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
     variant.requirements.push_back(
         {dq->tiles.count(host).in(host), int64_t{1} << 30, "tiles of queries; the limit is 2^30"});
   }
-  Deltas deltas(host, workspace);
+  Deltas deltas(program, host, workspace);
   LearnedSums learned(program, measurementsOf(program, Splitting(plans.all[0], host).splits, host),
                       host, workspace);
   kernels.push_back(deltas.buildKernel(module, program, counters, dq ? &*dq : nullptr, host));

@@ -1,5 +1,6 @@
 #include "lowering/schedule/backward/RowStats.h"
 
+#include "lowering/schedule/backward/DeltaError.h"
 #include "lowering/schedule/program/Softmax.h"
 
 #include <numbers>
@@ -49,10 +50,27 @@ Expr ColumnStats::read(Expr RowStats::*which) const {
       .bitcast(b.getF32Type());
 }
 
-Deltas::Deltas(Formulas &host, Regions &workspace) {
+Deltas::Deltas(const Program &program, Formulas &host, Regions &workspace)
+    : tiles{{attn::Axis::Q, kMmaRows, program.storage().unbounded()}},
+      sumsAllRows(!learnedReadsOf(program.score).empty()) {
   HostOperand q = host[Role::Q];
   planeBytes = q.size(0) * q.size(1) * q.size(2) * 4;
   address = workspace.reserve(2 * planeBytes);
+  marks = workspace.reserve(sumsAllRows ? 0 : tiles.count(host) * 4);
+}
+
+Expr Deltas::isMarked(KernelBuilder &b, const Expr &tile, const Expr &isReal) const {
+  return unequal(b.load(b.arg64(marks) + tile.i64() * 4, isReal, b.i32(0)), 0);
+}
+
+void Deltas::mark(KernelBuilder &b, const Program &program, const Sequence &sequence,
+                  const Expr &head, const Expr &firstRow) const {
+  Expr lse = loadLse(b, columnsOf(b, sequence, head, firstRow, kMmaRows));
+  Expr isRough = program.elementBytes() == 2
+                     ? wouldDeltaErrorShow(b, program, sequence, head, firstRow)
+                     : b.boolean(false);
+  Expr tile = tiles.firstOf(b, sequence, head) + firstRow / kMmaRows;
+  b.store((isRough | b.any(RowStats::areHuge(lse))).i32(), b.arg64(marks) + tile.i64() * 4, true);
 }
 
 // Addresses are split so that a thread's rows differ only by what is added last.
@@ -168,38 +186,48 @@ static Expr dotWithGradient(KernelBuilder &b, const Program &program, const Sequ
 Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Host> counters,
                            const GradientSums *dq, Formulas &host) const {
   KernelBuilder b(module, "backward_deltas", host);
-  HeadTiles tiles = dq ? dq->tiles : HeadTiles{{attn::Axis::Q, kMmaRows, program.storage()}};
   // The slow path needs the deltas of a sequence that is longer than its bound.
-  tiles.tiling.storage = program.storage().unbounded();
-  Host blocks = max(tiles.count(host), 1);
-  b.role("band of rows", tiles.tiling.block / kMmaRows, tile::kWarpgroupWarps, std::nullopt,
-         [&](const Expr &warpgroup) {
-           // Only the plan's kernels come before, and these rows need nothing of them. The last
-           // block waits, so that the next kernel finds both complete.
-           tile::StartNextKernelOp::create(b);
-           b.when(equal(b.blockId(), b.arg32(blocks - 1)), {}, [&] {
-             tile::AwaitPreviousKernelOp::create(b);
-             for (const Host &counter : counters)
-               b.store(b.i32(0), b.arg64(counter), equal(warpgroup, 0));
-           });
-           b.when(b.blockId() < b.arg32(tiles.count(host)), {}, [&] {
-             // Backwards, so that what the first tiles need is still in L2.
-             HeadTiles::Tile tile = tiles.locate(b, b.arg32(tiles.count(host) - 1) - b.blockId());
-             const Sequence &sequence = tile.sequence;
-             b.when(tile.rows > 0, {}, [&] {
-               Expr firstRow = tile.firstRow + warpgroup * kMmaRows;
-               if (dq)
-                 dq->store(b,
-                           b.splat(b.f32(0), kMmaRows,
-                                   dq->bandBytes() / tile::kSumsBlockBytes * tile::kSumsBlock),
-                           dq->addressOf(b, sequence, tile.head, firstRow));
-               Queries queries{sequence, tile.head, firstRow, b.rows(kMmaRows)};
-               Expr dot =
-                   dotWithGradient(b, program, sequence, tile.head, firstRow + queries.steps);
-               storeDelta(b, queries, dot - loadDLse(b, queries), b.boolean(true));
-             });
-           });
-         });
+  HeadTiles ofBlocks{
+      {attn::Axis::Q, dq ? dq->tiles.tiling.block : kMmaRows, tiles.tiling.storage}};
+  Host count = ofBlocks.count(host), blocks = max(count, 1);
+  int64_t bands = ofBlocks.tiling.block / kMmaRows;
+  auto atBand = [&](const Expr &band,
+                    function_ref<void(const HeadTiles::Tile &, const Expr &firstRow)> body) {
+    b.when(b.blockId() < b.arg32(count), {}, [&] {
+      // Backwards, so that what the first tiles need is still in L2.
+      HeadTiles::Tile tile = ofBlocks.locate(b, b.arg32(count - 1) - b.blockId());
+      b.when(tile.rows > 0, {}, [&] { body(tile, tile.firstRow + band * kMmaRows); });
+    });
+  };
+  b.role("band of rows", bands, tile::kWarpgroupWarps, std::nullopt, [&](const Expr &band) {
+    // Only the plan's kernels come before, and these rows need nothing of them. The last block
+    // waits, so that the next kernel finds both complete.
+    tile::StartNextKernelOp::create(b);
+    b.when(equal(b.blockId(), b.arg32(blocks - 1)), {}, [&] {
+      tile::AwaitPreviousKernelOp::create(b);
+      for (const Host &counter : counters)
+        b.store(b.i32(0), b.arg64(counter), equal(band, 0));
+    });
+    atBand(band, [&](const HeadTiles::Tile &tile, const Expr &firstRow) {
+      const Sequence &sequence = tile.sequence;
+      if (dq)
+        dq->store(
+            b,
+            b.splat(b.f32(0), kMmaRows, dq->bandBytes() / tile::kSumsBlockBytes * tile::kSumsBlock),
+            dq->addressOf(b, sequence, tile.head, firstRow));
+      Queries queries{sequence, tile.head, firstRow, b.rows(kMmaRows)};
+      Expr dot = dotWithGradient(b, program, sequence, tile.head, firstRow + queries.steps);
+      storeDelta(b, queries, dot - loadDLse(b, queries), b.boolean(true));
+    });
+  });
+  if (!sumsAllRows)
+    b.role("mark", bands, 1, std::nullopt, [&](const Expr &band) {
+      tile::StartNextKernelOp::create(b);
+      atBand(band, [&](const HeadTiles::Tile &tile, const Expr &firstRow) {
+        b.when(firstRow < tile.sequence.q.length, {},
+               [&] { mark(b, program, tile.sequence, tile.head, firstRow); });
+      });
+    });
   return b.finish(Kernel::Stage::Attention, blocks, true);
 }
 

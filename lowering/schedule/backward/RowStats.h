@@ -49,7 +49,13 @@ struct ColumnStats {
 /// of exp(logit - LSE).
 class Deltas {
 public:
-  Deltas(Formulas &host, Regions &workspace);
+  Deltas(const Program &program, Formulas &host, Regions &workspace);
+
+  /// RowSums.h visits those of these tiles that are marked. A spare slot's mark is arbitrary.
+  HeadTiles tiles;
+  /// Whether it visits all, and there are no marks.
+  bool sumsAllRows;
+  Expr isMarked(KernelBuilder &b, const Expr &tile, const Expr &isReal) const;
 
   /// A tile of steps from the `first` in a sequence.
   struct Queries {
@@ -77,16 +83,18 @@ public:
                   const Expr &condition) const;
   void storeCorrection(KernelBuilder &b, const Queries &queries, const Expr &correction) const;
 
-  /// The kernel that writes them. It also zeroes the ticket `counters`, and `dq` unless that is
-  /// null.
+  /// The kernel that writes them and the marks. It also zeroes the ticket `counters`, and `dq`
+  /// unless that is null.
   Kernel buildKernel(ModuleOp module, const Program &program, ArrayRef<Host> counters,
                      const GradientSums *dq, Formulas &host) const;
 
 private:
-  Host address, planeBytes;
+  Host address, planeBytes, marks;
 
   /// Of the deltas. The corrections are a plane further.
   Expr addressesOf(KernelBuilder &b, const Queries &queries) const;
+  void mark(KernelBuilder &b, const Program &program, const Sequence &sequence, const Expr &head,
+            const Expr &firstRow) const;
 };
 
 } // namespace attnc

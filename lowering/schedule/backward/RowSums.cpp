@@ -15,8 +15,7 @@ using tile::kWarpThreads;
 
 /// What the tiles may take of shared memory, which leaves room for the rest on every architecture.
 constexpr int64_t kMostTileBytes = 80 << 10;
-/// A block first looks at the LSE of up to this many tiles at once, since most have nothing to do.
-constexpr int64_t kMostTilesPerBlock = 8;
+constexpr int64_t kResidents = 2;
 
 struct Layout {
   explicit Layout(const RowSumsWork &work) {
@@ -39,8 +38,6 @@ class RowSums {
 public:
   RowSums(ModuleOp module, const RowSumsWork &work, Formulas &host)
       : b(module, "backward_row_sums", host), work(work), program(work.program), layout(work),
-        tiles{{attn::Axis::Q, kMmaRows, program.storage().unbounded()}},
-        visitsAll(!learnedReadsOf(program.score).empty()),
         held{{{b, program, Role::Q, kMmaRows, layout.holdsInShared},
               {b, program, Role::DOut, kMmaRows, layout.holdsInShared}}},
         streams{{{b, program, Role::K, 1, layout.columns, held[0].depth.all},
@@ -50,24 +47,29 @@ public:
         logits(b, program, Direction::Backward, attn::Axis::Q, tables, diagonals) {}
 
   Kernel build() {
-    Host count = tiles.count(b.host), share = 1;
-    if (!visitsAll)
-      share = max(min(count / (2 * b.host[Quantity::Multiprocessors]), kMostTilesPerBlock), 1);
-    Host blocks = ceilDiv(count, share);
-    b.kernel.setResidents(2);
+    const Deltas &deltas = work.deltas;
+    // Most calls have no marks, so one wave of blocks looks for them.
+    Host count = deltas.tiles.count(b.host);
+    Host blocks =
+        deltas.sumsAllRows ? count : min(count, kResidents * b.host[Quantity::Multiprocessors]);
+    b.kernel.setResidents(kResidents);
     b.role("compute", 1, tile::kWarpgroupWarps, std::nullopt, [&](const Expr &) {
-      tile::StartNextKernelOp::create(b);
+      b.joinChain();
       // From the last, since later queries tend to see more keys.
-      Expr end = b.arg32(count) - b.blockId() * b.arg32(share),
-           first = max(end - b.arg32(share), 0);
-      Expr isNeeded = visitsAll ? b.boolean(true) : hasHugeRows(first, end);
-      // The next kernel waits only for this one, so one block always waits for those before.
-      b.when(isNeeded | equal(first, 0), {}, [&] { tile::AwaitPreviousKernelOp::create(b); });
-      b.forRange(first, select(isNeeded, end, first), {}, [&](const Expr &number) {
-        item = tiles.locate(b, number);
-        b.when(visitsAll ? item.rows > 0 : b.any(areHuge(item, b.boolean(true))), {},
-               [&] { sumRows(); });
-      });
+      Expr last = b.arg32(count - 1) - b.blockId();
+      auto visit = [&](const Expr &number) {
+        item = deltas.tiles.locate(b, number);
+        b.when(item.rows > 0, {}, [&] { sumRows(); });
+      };
+      if (deltas.sumsAllRows)
+        return visit(last);
+      Expr stride = b.arg32(blocks), turns = last / stride + 1;
+      auto visitMarked = [&](const Expr &first) {
+        Expr turn = first + b.warpLanes();
+        forBits(b, bitsOf(deltas.isMarked(b, last - turn * stride, turn < turns)), {},
+                [&](const Expr &bit) { visit(last - (first + bit) * stride); });
+      };
+      b.forRange(0, turns, {}, visitMarked, kWarpThreads);
     });
     return b.finish(Kernel::Stage::Attention, blocks, true);
   }
@@ -77,8 +79,6 @@ private:
   const RowSumsWork &work;
   const Program &program;
   Layout layout;
-  HeadTiles tiles;
-  bool visitsAll;
   std::array<MmaHeld, 2> held;
   std::array<MmaStream, 2> streams;
   ScoreTables tables;
@@ -86,25 +86,9 @@ private:
   Logits logits;
   HeadTiles::Tile item;
 
-  /// Every warp has all of the tile's rows, so all agree.
-  Expr areHuge(const HeadTiles::Tile &tile, const Expr &isReal) {
-    Expr first = select(isReal, tile.firstRow, tile.sequence.q.length);
-    return RowStats::areHuge(
-        Deltas::loadLse(b, Deltas::columnsOf(b, tile.sequence, tile.head, first, kMmaRows)));
-  }
-
-  Expr hasHugeRows(const Expr &first, const Expr &end) {
-    Expr found = b.boolean(false);
-    // Finding a packed tile is a search, whose code is not worth repeating.
-    int64_t atOnce = program.isPacked() ? 1 : kMostTilesPerBlock;
-    auto look = [&](const Expr &number) {
-      Expr rows = b.boolean(false);
-      for (int64_t step = 0; step < atOnce; ++step)
-        rows = rows | areHuge(tiles.locate(b, min(number + step, end - 1)), number + step < end);
-      found = found | b.any(rows);
-    };
-    b.forRange(first, end, {&found}, look, atOnce);
-    return found;
+  /// A bit for each lane. Every warp has the same lanes, so all agree.
+  Expr bitsOf(const Expr &lanes) {
+    return b.reduce(Combiner::Or, select(lanes, 1 << b.warpLanes(), 0));
   }
 
   Rows rows() {
@@ -146,19 +130,11 @@ private:
   void forKeyTiles(KernelBuilder::Carried sums,
                    function_ref<void(Expr firstKey, Expr isPartial)> visit) {
     auto visitRun = [&](const Expr &first) {
-      Expr lane = b.warpLanes();
-      Exprs classes = classesOf(first + lane * layout.columns);
-      auto bitsOf = [&](const Expr &x) { return b.reduce(Combiner::Or, select(x, 1 << lane, 0)); };
-      Expr visited = bitsOf(classes[0]), partial = bitsOf(classes[1]);
-      SmallVector<Expr *> carried(sums);
-      carried.push_back(&visited);
-      b.whileLoop(
-          carried, [&] { return unequal(visited, 0); },
-          [&] {
-            Expr bit = emit<math::CountTrailingZerosOp>(visited);
-            visit(first + bit * layout.columns, unequal((partial >> bit) & 1, 0));
-            visited = visited & (visited - 1);
-          });
+      Exprs classes = classesOf(first + b.warpLanes() * layout.columns);
+      Expr partial = bitsOf(classes[1]);
+      forBits(b, bitsOf(classes[0]), sums, [&](const Expr &bit) {
+        visit(first + bit * layout.columns, unequal((partial >> bit) & 1, 0));
+      });
     };
     b.forRange(0, item.sequence.kv.length, sums, visitRun, kWarpThreads * layout.columns);
   }
@@ -219,8 +195,7 @@ private:
     Expr excess = approximate<math::Log2Op>(mass);
     Expr isWhole = (mass > 0) & (abs(excess) <= fma(abs(lse), 0x1p-20, 0x1p-12));
     work.deltas.storeCorrection(b, queries, select(isWhole, -excess, 0));
-    work.deltas.storeDelta(b, queries, weighted / mass - Deltas::loadDLse(b, queries),
-                           visitsAll ? isWhole : isWhole & RowStats::areHuge(lse));
+    work.deltas.storeDelta(b, queries, weighted / mass - Deltas::loadDLse(b, queries), isWhole);
   }
 };
 

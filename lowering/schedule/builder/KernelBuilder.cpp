@@ -65,12 +65,8 @@ Value KernelBuilder::tensorMap(const TensorMapOf<Host> &map) {
   llvm::transform(map.sizes, ids.sizes.begin(), idOf);
   llvm::transform(map.box, ids.box.begin(), idOf);
   llvm::transform(map.strides, ids.strides.begin(), idOf);
-  auto fieldsOf = [](const TensorMapOf<FormulaId> &x) {
-    return std::tie(x.address, x.elementBytes, x.sizes, x.box, x.strides);
-  };
   auto &maps = record.tensorMaps;
-  size_t index =
-      llvm::find_if(maps, [&](auto &x) { return fieldsOf(x) == fieldsOf(ids); }) - maps.begin();
+  size_t index = llvm::find(maps, ids) - maps.begin();
   if (index == maps.size())
     maps.push_back(ids);
   return argument(Argument::Kind::TensorMap, static_cast<int32_t>(index));
@@ -254,17 +250,22 @@ void KernelBuilder::joinChain() {
   tile::AwaitPreviousKernelOp::create(*this);
 }
 
+void forBits(KernelBuilder &b, Expr bits, KernelBuilder::Carried carried,
+             function_ref<void(const Expr &)> visit) {
+  SmallVector<Expr *> state(carried);
+  state.push_back(&bits);
+  b.whileLoop(
+      state, [&] { return unequal(bits, 0); },
+      [&] {
+        visit(emit<math::CountTrailingZerosOp>(bits));
+        bits = bits & (bits - 1);
+      });
+}
+
 void forLanes(KernelBuilder &b, const Expr &chosen, KernelBuilder::Carried carried,
               function_ref<void(const Lane &)> visit) {
-  Expr left = b.reduce(tile::Combiner::Or, select(chosen, 1 << b.lanes(), 0));
-  SmallVector<Expr *> state(carried);
-  state.push_back(&left);
-  b.whileLoop(
-      state, [&] { return unequal(left, 0); },
-      [&] {
-        visit({b, emit<math::CountTrailingZerosOp>(left)});
-        left = left & (left - 1);
-      });
+  forBits(b, b.reduce(tile::Combiner::Or, select(chosen, 1 << b.lanes(), 0)), carried,
+          [&](const Expr &lane) { visit({b, lane}); });
 }
 
 void addWarpRole(KernelBuilder &b, StringRef title, const Host &units,

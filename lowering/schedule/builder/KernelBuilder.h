@@ -143,6 +143,9 @@ struct Lane {
     return b.reduce(tile::Combiner::Or, select(equal(b.lanes(), index), values, 0));
   }
 };
+/// Visits the bits that are set in an i32, from the lowest.
+void forBits(KernelBuilder &b, Expr bits, KernelBuilder::Carried carried,
+             function_ref<void(const Expr &bit)> visit);
 /// Visits the `chosen` lanes in turn.
 void forLanes(KernelBuilder &b, const Expr &chosen, KernelBuilder::Carried carried,
               function_ref<void(const Lane &)> visit);

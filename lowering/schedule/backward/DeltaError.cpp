@@ -1,0 +1,139 @@
+#include "lowering/schedule/backward/DeltaError.h"
+
+#include "lowering/schedule/backward/RowStats.h"
+#include "lowering/schedule/program/Logits.h"
+#include "lowering/schedule/work/Work.h"
+
+#include <numbers>
+
+namespace attnc {
+namespace {
+
+using tile::kMmaRows;
+
+/// Words of each matrix. Four of them make a sector, and each sector comes from another row.
+constexpr int64_t kWords = 128, kWordBytes = 8, kWordsPerRow = 4, kRows = kWords / kWordsPerRow;
+/// Neighbouring keys of real text are alike, and distant ones may be of different documents.
+constexpr int64_t kKeyGap = 16;
+
+/// Means over the sample's elements. A spread is a variance between rows.
+struct Moments {
+  Expr q, k, kSpread, v, vSpread, out, outSpread;
+  /// The square of O's distance from the mean of V.
+  Expr outDistance;
+  Expr lse;
+
+  SmallVector<Expr *> all() {
+    return {&q, &k, &kSpread, &v, &vSpread, &out, &outSpread, &outDistance, &lse};
+  }
+};
+
+Expr finiteOrZero(const Expr &x) { return select(abs(x) < HUGE_VAL, x, 0); }
+
+/// For each of some words.
+Moments momentsOf(KernelBuilder &b, const Program &program, const Sequence &sequence,
+                  const Expr &head, const Expr &firstRow, const Expr &word) {
+  Expr pick = word / kWordsPerRow;
+  // A short last tile borrows rows from the one before.
+  Expr rows = min(sequence.q.length, kMmaRows), first = min(firstRow, sequence.q.length - rows);
+  Expr row = first + pick * (rows / 2) / kRows, otherRow = row + rows / 2;
+  Expr keys = sequence.kv.length, gap = min(keys / 2, kKeyGap);
+  Expr key = (((pick * 2 + 1).i64() * (keys - gap).i64()) / (2 * kRows)).i32();
+  Expr kvHead = head / b.arg32(groupSize(b.host));
+
+  int64_t perWord = kWordBytes / program.elementBytes(), bits = 8 * program.elementBytes();
+  auto load = [&](Role matrix, const Expr &ofHead, const Expr &ofRow) {
+    Expr column = word % (columnsOf(program, matrix) / perWord) * kWordBytes;
+    Expr loaded = b.loadInput(rowAddress(b, matrix, sequence, ofHead, ofRow) + column.i64(),
+                              keys > 0, b.i64(0));
+    // Hidden keys may hold anything.
+    Exprs elements;
+    for (int64_t index = 0; index < perWord; ++index)
+      elements.push_back(finiteOrZero(
+          (loaded >> (bits * index)).to(b.getIntegerType(bits)).bitcast(program.dtype()).f32()));
+    return elements;
+  };
+  Exprs q = load(Role::Q, head, row);
+  std::array out{load(Role::Out, head, row), load(Role::Out, head, otherRow)},
+      k{load(Role::K, kvHead, key), load(Role::K, kvHead, key + gap)},
+      v{load(Role::V, kvHead, key), load(Role::V, kvHead, key + gap)};
+  Expr lse = finiteOrZero(Deltas::loadLse(b, {sequence, head, b.i32(0), row}));
+
+  auto mean = [&](function_ref<Expr(int64_t)> term) {
+    Expr sum = term(0);
+    for (int64_t index = 1; index < perWord; ++index)
+      sum = sum + term(index);
+    return sum * (1.0 / static_cast<double>(perWord));
+  };
+  auto square = [&](const std::array<Exprs, 2> &x) {
+    return mean([&](int64_t i) { return fma(x[0][i], x[0][i], x[1][i] * x[1][i]); }) * 0.5;
+  };
+  auto spread = [&](const std::array<Exprs, 2> &x) {
+    return mean([&](int64_t i) { return (x[0][i] - x[1][i]) * (x[0][i] - x[1][i]); }) * 0.5;
+  };
+  // Two different rows of V, so that their own noise cancels.
+  Expr distance = mean([&](int64_t i) {
+    return fma(out[0][i] - v[0][i], out[0][i] - v[1][i],
+               (out[1][i] - v[0][i]) * (out[1][i] - v[1][i]));
+  });
+  return {mean([&](int64_t i) { return q[i] * q[i]; }),
+          square(k),
+          spread(k),
+          square(v),
+          spread(v),
+          square(out),
+          spread(out),
+          distance * 0.5,
+          lse};
+}
+
+/// A loop, since more registers would leave the kernel fewer blocks on a multiprocessor.
+Moments sample(KernelBuilder &b, const Program &program, const Sequence &sequence, const Expr &head,
+               const Expr &firstRow) {
+  Moments sums;
+  for (Expr *sum : sums.all())
+    *sum = (b.lanes() * 0).f32();
+  auto addWords = [&](const Expr &first) {
+    Moments more = momentsOf(b, program, sequence, head, firstRow, first + b.lanes());
+    for (auto [sum, term] : llvm::zip(sums.all(), more.all()))
+      *sum = *sum + *term;
+  };
+  b.forRange(0, kWords, sums.all(), addWords, tile::kWarpThreads);
+  for (Expr *sum : sums.all())
+    *sum = b.reduce(tile::Combiner::Add, *sum) * (1.0 / kWords);
+  return sums;
+}
+
+Expr ratio(const Expr &x, const Expr &y) { return x * approximateReciprocal(y); }
+
+} // namespace
+
+// The constants fit measured errors on GPT-2, SmolLM2 and BERT, trained and untrained, and on the
+// families of test_row_sums.py.
+Expr wouldDeltaErrorShow(KernelBuilder &b, const Program &program, const Sequence &sequence,
+                         const Expr &head, const Expr &firstRow) {
+  Moments m = sample(b, program, sequence, head, firstRow);
+  // The shares of |K|^2 and |V|^2 that are not an offset.
+  Expr kShare = min(ratio(m.kSpread, m.k), 1), vShare = min(ratio(m.vSpread, m.v), 1);
+  // The keys' weighted mean leans towards the query by this share of their spread.
+  Expr tilt = m.q * m.kSpread * scaleOf(b) * scaleOf(b);
+  Expr logitSpread = tilt * static_cast<double>(program.headDim());
+  // The weight that ordinary keys would have. The rest lies on a few, such as a sink.
+  Expr keys = sequence.kv.length.f32();
+  Expr ordinary =
+      min(keys * approximate<math::Exp2Op>((logitSpread * 0.5 - m.lse) * std::numbers::log2e), 1);
+
+  // Two estimates of the sum of P^2: over all keys, and over those whose rounding averages out.
+  Expr peak = ratio(m.outDistance, m.vSpread);
+  Expr noise = max(ratio(m.outSpread, m.vSpread), ratio(ordinary * ordinary, keys));
+
+  // Squared errors of dQ. Unfused attention rounds dP, dS and S.
+  Expr lean = min(max(peak, (1 - ordinary) * (1 - ordinary)) + tilt, 1);
+  Expr ours = ratio(m.out, m.v) * (1 - kShare + kShare * lean);
+  Expr unfused = noise * (kShare + vShare + kShare * vShare * (1 + logitSpread * 0.25));
+  // Widely spread logits make rows peak too, but then rounding S costs unfused attention more.
+  Expr isOneHot = (peak > 0.6) & (logitSpread < 36);
+  return (ours > unfused * 4) | isOneHot;
+}
+
+} // namespace attnc
