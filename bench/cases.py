@@ -28,6 +28,8 @@ class Case:
     score: str | None = None
     backward: bool = True
     dtype: torch.dtype = torch.bfloat16
+    offset_heads: int = 0
+    """In so many heads, the keys and the values have a mean of 1."""
 
 
 CASES = (
@@ -67,6 +69,10 @@ CASES = (
     + [
         Case("decode", f"b{batch}_{length // 1024}k", batch, 32, 8, 1, length, 128, backward=False)
         for batch, length in ((1, 131072), (8, 8192), (64, 4096))
+    ]
+    + [
+        Case("offsets", f"in_{n}_of_16", 4, 16, 16, 4096, 4096, 128, "causal", offset_heads=n)
+        for n in (0, 1, 16)
     ]
     # Sizes that nothing was tuned on.
     + [
@@ -132,12 +138,13 @@ def score_function(case: Case) -> Function | None:
 def inputs(case: Case) -> list[torch.Tensor]:
     """Q, K and V as [batch, heads, length, dim] views."""
     shapes = [(case.q_len, case.heads)] + [(case.kv_len, case.kv_heads)] * 2
-    return [
+    qkv = [
         torch.randn(case.batch, length, heads, case.dim, device="cuda", dtype=case.dtype)
-        .transpose(1, 2)
-        .requires_grad_(case.backward)
         for length, heads in shapes
     ]
+    for x in qkv[1:]:
+        x[:, :, : case.offset_heads] += 1
+    return [x.transpose(1, 2).requires_grad_(case.backward) for x in qkv]
 
 
 def forward_flops(case: Case) -> int:

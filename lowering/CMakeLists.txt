@@ -28,6 +28,7 @@ add_library(attnc_lowering STATIC
   planner/Search.cpp
   planner/WgmmaBackward.cpp
   planner/WgmmaForward.cpp
+  planner/WgmmaWide.cpp
   ptx/Assemble.cpp
   ptx/Backend.cpp
   ptx/Float8.cpp
@@ -80,6 +81,7 @@ add_library(attnc_lowering STATIC
   schedule/forward/Scales.cpp
   schedule/forward/SlowForward.cpp
   schedule/forward/SplitMerge.cpp
+  schedule/forward/WideLoop.cpp
   schedule/guards/Faults.cpp
   schedule/guards/IndexChecks.cpp
   schedule/guards/Repair.cpp
@@ -109,6 +111,8 @@ add_library(attnc_lowering STATIC
   schedule/work/Prefixes.cpp
   schedule/work/SeenKeys.cpp
   schedule/work/TileBounds.cpp
+  schedule/work/TileListKernel.cpp
+  schedule/work/TileLists.cpp
   schedule/work/Work.cpp
   schedule/work/WorkList.cpp
   schedule/work/WorkQueue.cpp

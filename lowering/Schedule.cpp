@@ -31,10 +31,16 @@ Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted)
   if (wanted.direction == Direction::Forward) {
     std::unique_ptr<Program> audit =
         auditModule ? std::make_unique<Program>(auditModule, target) : nullptr;
+    program.listsKeys = TileLists::serve(program);
     ForwardConfigs configs = planForward(program, wanted.tiles);
+    if (program.listsKeys &&
+        program.problem.getListBlockAttr()[1] % configs.general.tiles.blockN != 0) {
+      program.gathersKeys = true;
+      configs = planForward(program, wanted.tiles);
+    }
     choose(configs.general.tiles, configs.general.schedule->needs);
-    workspaceBytes = addForwardKernels(*result.kernels, program, audit.get(), configs.general,
-                                       configs.forShort, host, variant);
+    workspaceBytes =
+        addForwardKernels(*result.kernels, program, audit.get(), configs, host, variant);
   } else if (wanted.direction == Direction::Merge) {
     choose({}, Instructions::None);
     variant.plan = {Host(0).in(host)};
@@ -50,9 +56,10 @@ Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted)
     workspaceBytes = addBackwardKernels(*result.kernels, program, config, host, variant);
   }
   variant.workspaceBytes = workspaceBytes.in(host);
-  variant.requirements.insert(
-      variant.requirements.begin(),
-      {variant.plan.bytes, int64_t{1} << 30, "bytes for its plan; the limit is 1 GiB"});
+  if (!program.listsKeys)
+    variant.requirements.insert(
+        variant.requirements.begin(),
+        {variant.plan.bytes, int64_t{1} << 30, "bytes for its plan; the limit is 1 GiB"});
   variant.formulas = host.all();
   result.ptxTarget.admit(*result.kernels);
   return result;

@@ -36,16 +36,16 @@ attnc_bundle_info Bundle::describe(int32_t arch) const {
   for (const Variant &variant : variants) {
     if (variant.arch != arch || !variant.attends())
       continue;
-    int32_t sharedBytes = 0;
+    int32_t sharedBytes = 0, decodeBytes = 0;
     for (const Kernel &kernel : variant.kernels) {
-      if (!kernel.hasDecodeTiles) {
-        sharedBytes = std::max(sharedBytes, kernel.sharedBytes);
-        continue;
-      }
+      int32_t &most = kernel.hasDecodeTiles ? decodeBytes : sharedBytes;
+      most = std::max(most, kernel.sharedBytes);
+    }
+    if (problem.decode && variant.direction == Direction::Forward) {
       info.decode_block_m = variant.decodeTiles.blockM;
       info.decode_stages = variant.decodeTiles.stages;
       info.decode_warps = variant.decodeTiles.warps;
-      info.decode_shared_bytes = kernel.sharedBytes;
+      info.decode_shared_bytes = decodeBytes > 0 ? decodeBytes : sharedBytes;
     }
     auto [blockM, blockN, stages, warps] = variant.tiles;
     (variant.direction == Direction::Forward

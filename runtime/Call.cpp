@@ -15,8 +15,8 @@ class CallReader {
 public:
   CallReader(Call &call, const Bundle &bundle, const attnc_call &raw, Purpose purpose,
              Direction direction)
-      : call(call), problem(bundle.problem), declared(bundle.parameters), raw(raw),
-        purpose(purpose), isBackward(direction == Direction::Backward) {}
+      : call(call), problem(bundle.problem), version(bundle.version), declared(bundle.parameters),
+        raw(raw), purpose(purpose), isBackward(direction == Direction::Backward) {}
 
   void read() {
     if (isBackward && !problem.backward)
@@ -46,6 +46,7 @@ public:
 private:
   Call &call;
   const Problem &problem;
+  int32_t version;
   const std::vector<Parameter> &declared;
   const attnc_call &raw;
   Purpose purpose;
@@ -257,17 +258,42 @@ private:
       return;
     if (problem.listBlockQ == 0)
       fail(ATTNC_UNSUPPORTED, "block lists need a bundle compiled with --block-lists");
-    const Operand &counts = call[countsRole] = metadata(rawCounts, countsName, 3);
-    const Operand &indices = call[indicesRole] = metadata(rawIndices, indicesName, 4);
-    int64_t blocks = (call[Quantity::QLen] + problem.listBlockQ - 1) / problem.listBlockQ;
-    std::array wanted = {call[Quantity::Batch], call[Quantity::Heads], blocks};
-    for (const Operand *x : {&counts, &indices}) {
-      bool fits = (x->sizes[0] == 1 || x->sizes[0] >= wanted[0]) &&
-                  (x->sizes[1] == 1 || x->sizes[1] == wanted[1]) && x->sizes[2] >= blocks;
-      require(fits && x->sizes[3] < kLengthLimit, x->name, " must start with the sizes ",
-              ShapeText{wanted}, " (batch or 1, heads or 1, query blocks), not ",
-              ShapeText{std::span(x->sizes).first<3>()});
+    bool isPacked = problem.packed && problem.listBlockQ == 1 && rawIndices &&
+                    readStruct(rawIndices, indicesName).rank == 3;
+    call[countsRole] = list(rawCounts, countsName, 3, isPacked);
+    call[indicesRole] = list(rawIndices, indicesName, 4, isPacked);
+  }
+
+  /// As [batch, heads, query blocks, any]. Its number is 1 if the batch is packed, and counts as
+  /// one.
+  Operand list(const attnc_tensor *from, const char *name, int32_t rank, bool isPacked) const {
+    Operand x = metadata(from, name, isPacked ? rank - 1 : rank);
+    int64_t heads = call[Quantity::Heads], rows = call[Role::Q].sizes[2];
+    auto hasHeads = [&](int64_t count) {
+      return count == 1 || count == heads || count == call[Quantity::KvHeads];
+    };
+    if (isPacked) {
+      require(x.sizes[0] == rows && hasHeads(x.sizes[1]), name, " must start with the sizes ",
+              ShapeText{std::array{rows, heads}}, " (all queries; heads, key heads or 1), not ",
+              ShapeText{std::span(x.sizes).first<2>()});
+      x.sizes = {1, x.sizes[1], x.sizes[0], x.sizes[2]};
+      x.strides = {0, x.strides[1], x.strides[0], x.strides[2]};
+      x.number = 1;
+    } else {
+      int64_t blocks = (call[Quantity::QLen] + problem.listBlockQ - 1) / problem.listBlockQ;
+      std::array wanted = {call[Quantity::Batch], heads, blocks};
+      require((x.sizes[0] == 1 || x.sizes[0] >= wanted[0]) && hasHeads(x.sizes[1]) &&
+                  x.sizes[2] >= blocks,
+              name, " must start with the sizes ", ShapeText{wanted},
+              " (batch or 1; heads, key heads or 1; query blocks), not ",
+              ShapeText{std::span(x.sizes).first<3>()});
     }
+    require(x.sizes[3] < kLengthLimit, name, " has lists of ", x.sizes[3],
+            " blocks; the limit is below 2^30");
+    if (version == 1 && (isPacked || (x.sizes[1] != 1 && x.sizes[1] != heads)))
+      fail(ATTNC_UNSUPPORTED, "packed lists and lists for each key head need a bundle of a later "
+                              "format than 1; compile it again");
+    return x;
   }
 
   void readBlockLists() {

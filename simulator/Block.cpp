@@ -25,10 +25,16 @@ void Allocation::checkIndex(int64_t index) const {
     fail(ATTNC_DEVICE_ERROR, "uses ", name(index), ", which is outside the allocation");
 }
 
+bool Clock::follows(const Clock &other) const {
+  return llvm::all_of(llvm::enumerate(other.steps),
+                      [&](auto step) { return (*this)[step.index()] >= step.value(); });
+}
+
 History &WarpGroup::read(Allocation &allocation, int64_t index) {
   allocation.checkIndex(index);
   History &history = allocation.histories[index];
-  if (history.written == 0 || clock[history.writer] < history.written)
+  if (history.written == 0 || clock[history.writer] < history.written ||
+      !clock.follows(history.updates))
     fail(ATTNC_DEVICE_ERROR, "reads ", allocation.name(index),
          " before the barrier that says it is filled");
   finishRead(history);
@@ -38,15 +44,22 @@ History &WarpGroup::read(Allocation &allocation, int64_t index) {
 History &WarpGroup::write(Allocation &allocation, int64_t index) {
   allocation.checkIndex(index);
   History &history = allocation.histories[index];
-  bool inUse = history.readsInFlight > 0 || clock[history.writer] < history.written;
-  for (auto [reader, step] : llvm::enumerate(history.reads.steps))
-    inUse |= clock[reader] < step;
-  if (inUse)
+  if (history.readsInFlight > 0 || clock[history.writer] < history.written ||
+      !clock.follows(history.reads) || !clock.follows(history.updates))
     fail(ATTNC_DEVICE_ERROR, "overwrites ", allocation.name(index), " while it is in use");
   history.needsFence = false;
   history.writer = actor;
   history.written = clock[actor];
   return history;
+}
+
+void WarpGroup::update(Allocation &allocation, int64_t index) {
+  allocation.checkIndex(index);
+  History &history = allocation.histories[index];
+  if (history.written == 0 || clock[history.writer] < history.written ||
+      !clock.follows(history.reads))
+    fail(ATTNC_DEVICE_ERROR, "updates ", allocation.name(index), " while it is in use");
+  history.updates.raise(actor, clock[actor]);
 }
 
 void WarpGroup::readTogether(Allocation &allocation, int64_t index) {

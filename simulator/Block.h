@@ -21,6 +21,7 @@ struct Clock {
   uint32_t operator[](size_t actor) const { return actor < steps.size() ? steps[actor] : 0; }
   void raise(size_t actor, uint32_t step);
   void join(const Clock &other);
+  bool follows(const Clock &other) const;
 };
 
 /// The accesses so far to one stage of a buffer, or to one word.
@@ -28,7 +29,8 @@ struct History {
   size_t writer = 0;
   /// 0 if it has never been written.
   uint32_t written = 0;
-  Clock reads;
+  /// Atomic updates need no order among themselves.
+  Clock reads, updates;
   int readsInFlight = 0;
   /// A group's warps are ordered only by meeting. These count the group's syncs before its last
   /// read and write of a stage that they share.
@@ -110,6 +112,7 @@ struct WarpGroup {
   /// The same, for a stage that all the group's warps use.
   void readTogether(Allocation &allocation, int64_t index);
   History &writeTogether(Allocation &allocation, int64_t index);
+  void update(Allocation &allocation, int64_t index);
   void oweFence(History &history) {
     history.isUnfenced = true;
     if (!llvm::is_contained(unfenced, &history))

@@ -271,13 +271,16 @@ Row Visibility::rowOf(const Sequence &sequence, int64_t head, int64_t query, int
 
 std::vector<bool> Visibility::listedBlocks(Role counts, Role indices, const Row &row) const {
   std::vector<bool> listed(call[Quantity::KvLen] / problem.listBlockKv + 1);
-  int64_t b = row.sequence.index, block = row.query / problem.listBlockQ;
-  int64_t count = call[counts].given ? integerAt(call[counts].at(b, row.head, block)) : 0;
+  auto entryOf = [&](const Operand &list, int64_t place) {
+    return integerAt(list.at(row.sequence.index, row.head * list.sizes[1] / call[Quantity::Heads],
+                             row.query / problem.listBlockQ + list.number * row.sequence.q.start,
+                             place));
+  };
+  int64_t count = call[counts].given ? entryOf(call[counts], 0) : 0;
   require(count <= call[indices].sizes[3], call[counts].name, " exceeds the length of ",
           call[indices].name);
   for (int64_t i = 0; i < count; ++i)
-    if (int64_t entry = integerAt(call[indices].at(b, row.head, block, i));
-        entry >= 0 && entry < std::ssize(listed))
+    if (int64_t entry = entryOf(call[indices], i); entry >= 0 && entry < std::ssize(listed))
       listed[entry] = true;
   return listed;
 }

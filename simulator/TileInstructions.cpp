@@ -182,6 +182,11 @@ Cell addToWord(WarpGroup &group, Cells v) {
   return old;
 }
 
+Cell setBits(WarpGroup &group, Cells v) {
+  group.update(allocationOf(group, v[1]), v[2]);
+  return allocationOf(group, v[1]).words[v[2]] |= static_cast<int32_t>(v[0]);
+}
+
 } // namespace
 
 Action tileInstruction(Operation *op) {
@@ -230,6 +235,7 @@ Action tileInstruction(Operation *op) {
       .Case(store)
       .Case(atomic)
       .Case([](tile::AddToWordOp) { return perElement(addToWord); })
+      .Case([](tile::SetBitsOp) { return perElement(setBits); })
       .Case([](tile::TakeTicketOp) { return perElement(takeTicket); })
       .Case([](tile::CompareAndSwapOp) { return perElement(compareAndSwap); })
       .Case([](tile::IncrementOp) { return perElement(increment); })

@@ -369,8 +369,8 @@ LogicalResult MapOp::verifyRegions() {
     return emitOpError("must take and yield the tiles' elements");
   for (Operation &op : getBody()->without_terminator()) {
     bool scalar = isa<TileDialect>(op.getDialect())
-                      ? isa<LoadOp, StoreOp, AtomicOp, ReadOp, WriteOp, AddToWordOp, BlockIdOp,
-                            CompareAndSwapOp, IncrementOp>(op)
+                      ? isa<LoadOp, StoreOp, AtomicOp, ReadOp, WriteOp, AddToWordOp, SetBitsOp,
+                            BlockIdOp, CompareAndSwapOp, IncrementOp>(op)
                       : op.getNumRegions() == 0;
     if (!scalar)
       return op.emitOpError("is not straight-line scalar code, so it cannot be in a map");

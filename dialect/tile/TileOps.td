@@ -165,9 +165,9 @@ def Tile_CopyRunsOp : Tile_Op<"copy_runs", [Orders]> {
 def Tile_PrefetchOp : Tile_Op<"prefetch", [Orders]> {
   let summary = "`cp.async.bulk.prefetch.tensor`: brings what a copy will read into L2";
   let arguments = (ins Tile_TensorMapType:$map, I32:$row, I32:$head, I32:$batch,
-                       Tile_BufferType:$buffer, OptionalAttr<I32Attr>:$fifth);
+                       Tile_BufferType:$buffer, Optional<I32>:$column, OptionalAttr<I32Attr>:$fifth);
   let assemblyFormat = [{
-    $map `[` $row `,` $head `,` $batch `]` `for` $buffer attr-dict `:` qualified(type($buffer))
+    $map `[` $row `,` $head `,` $batch `]` (`from` $column^)? `for` $buffer attr-dict `:` qualified(type($buffer))
   }];
 }
 
@@ -554,6 +554,12 @@ def Tile_AddToWordOp : Tile_Op<"add_to_word", [Orders]> {
   let arguments = (ins I32:$value, Tile_WordsType:$words, I32:$index);
   let results = (outs I32:$result);
   let assemblyFormat = "$value `to` $words `[` $index `]` attr-dict `:` qualified(type($words))";
+}
+
+def Tile_SetBitsOp : Tile_Op<"set_bits", [Orders]> {
+  let summary = "`red.shared.or`";
+  let arguments = (ins I32:$value, Tile_WordsType:$words, I32:$index);
+  let assemblyFormat = "$value `in` $words `[` $index `]` attr-dict `:` qualified(type($words))";
 }
 
 #endif

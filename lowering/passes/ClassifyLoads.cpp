@@ -82,7 +82,9 @@ bool followsDiagonals(attn::LoadOp load, const Dependence &dependence) {
 struct ClassifyLoads : impl::ClassifyLoadsBase<ClassifyLoads> {
   void runOnOperation() override {
     auto score = findOp<attn::ScoreOp>(getOperation());
-    if (!score)
+    // With lists for each query, a tile has several heads, and its keys need not be consecutive.
+    auto problem = findOp<attn::ProblemOp>(getOperation());
+    if (!score || (problem && problem.getListBlock() && problem.getListBlockAttr()[0] == 1))
       return;
     Block &body = *score.getBody();
     Dependence dependence(body);

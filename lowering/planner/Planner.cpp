@@ -1,6 +1,7 @@
 #include "lowering/planner/Planner.h"
 
 #include "lowering/planner/Search.h"
+#include "lowering/planner/WgmmaWide.h"
 #include "runtime/Error.h"
 
 namespace attnc {
@@ -85,11 +86,18 @@ BackwardConfig planWithStoredTiles(const Program &program, const Tiles &wanted) 
   return wanted == Tiles() ? open : planWgmmaBackward(program, wanted);
 }
 
+template <auto PlanGeneral, auto PlanShort>
+ForwardConfigs withShort(const Program &program, const Tiles &wanted) {
+  ForwardConfigs configs{PlanGeneral(program, wanted)};
+  if (program.decodes() && !program.listsKeys)
+    configs.forShort = PlanShort(program, configs.general);
+  return configs;
+}
+
 struct ForwardEntry {
   const ForwardSchedule &schedule;
   bool (*applies)(const Program &, const Tiles &wanted);
-  ForwardConfig (*plan)(const Program &, const Tiles &wanted);
-  ForwardConfig (*planShort)(const Program &, const ForwardConfig &general);
+  ForwardConfigs (*plan)(const Program &, const Tiles &wanted);
 };
 
 struct BackwardEntry {
@@ -100,8 +108,9 @@ struct BackwardEntry {
 
 // Fastest first. The last of each list needs nothing and always applies.
 constexpr std::array kForwardSchedules = {
-    ForwardEntry{kWgmmaForward, suitsWgmmaForward, planWgmmaForward, planWgmmaShort},
-    ForwardEntry{kMmaSyncForward, suitsAll, planMmaForward, planMmaShort},
+    ForwardEntry{kWgmmaWideForward, suitsWgmmaWide, planWgmmaWide},
+    ForwardEntry{kWgmmaForward, suitsWgmmaForward, withShort<planWgmmaForward, planWgmmaShort>},
+    ForwardEntry{kMmaSyncForward, suitsAll, withShort<planMmaForward, planMmaShort>},
 };
 constexpr std::array kBackwardSchedules = {
     BackwardEntry{kWgmmaBackward, suitsStoredTiles, planWithStoredTiles},
@@ -126,9 +135,7 @@ ForwardConfigs planForward(const Program &program, const Tiles &wanted) {
   if (wanted.blockN % keyUnit(program) != 0)
     fail(ATTNC_UNSUPPORTED, "BLOCK_N=", wanted.blockN,
          " is not possible: with --quantize fp8 it must be a multiple of ", keyUnit(program));
-  const ForwardEntry &entry = firstThatApplies(kForwardSchedules, program, wanted);
-  ForwardConfig general = entry.plan(program, wanted);
-  return {general, program.decodes() ? entry.planShort(program, general) : general};
+  return firstThatApplies(kForwardSchedules, program, wanted).plan(program, wanted);
 }
 
 BackwardConfig planBackward(const Program &program, const Tiles &wanted) {

@@ -7,13 +7,6 @@
 
 namespace attnc {
 
-struct ForwardConfigs {
-  ForwardConfig general;
-  /// For a decode program's calls of short queries. It keeps the keys of a tile, so that both
-  /// kernels share a plan and round alike.
-  ForwardConfig forShort;
-};
-
 /// Fills in the fields of `wanted` that are 0, and never changes the others. Throws an Error.
 ForwardConfigs planForward(const Program &program, const Tiles &wanted);
 /// Likewise. The tiles are those of the kernel that gives dK.

@@ -119,6 +119,9 @@ private:
   /// Measured on an H200.
   Tiles favourite(const Tiles &wanted) const {
     int64_t size = std::max(headDim, vHeadDim);
+    // Each further query in a tile brings its own keys, which all rows must then visit.
+    if (program.listsKeys)
+      return {64, 64, size <= 64 ? 4 : 2};
     Tiles tiles{128, vHeadDim > 192 ? 64 : 128, program.isInt8() || size <= 64 ? 4 : 2};
     // More warpgroups hide more of the softmax and load fewer keys for each query. They have few
     // registers, though, and waste more along a mask's edges and at a sequence's end.

@@ -111,6 +111,11 @@ Expr ThreadEmitter::emitScalar(Operation *op, ArrayRef<Expr> v, bool inMap) {
   if (isa<tile::AddToWordOp>(op))
     return {b, LLVM::AtomicRMWOp::create(b, LLVM::AtomicBinOp::add, sharedPointer(v[1] + v[2] * 4),
                                          v[0], LLVM::AtomicOrdering::monotonic)};
+  if (isa<tile::SetBitsOp>(op)) {
+    LLVM::AtomicRMWOp::create(b, LLVM::AtomicBinOp::_or, sharedPointer(v[1] + v[2] * 4), v[0],
+                              LLVM::AtomicOrdering::monotonic);
+    return {};
+  }
   if (isa<tile::CompareAndSwapOp>(op))
     return (Ptx(b).onlyIf(v[3]) << "atom.relaxed.gpu.global.cas.b64 " << Ptx::InOut{v[1], false}
                                 << ", [" << v[0] << "], " << v[1] << ", " << v[2] << ";")

@@ -34,6 +34,8 @@ template <typename Op>
 Exprs ThreadEmitter::coordinatesOf(Op op, int64_t panel) {
   Exprs coordinates = {i32(panel * op.getBuffer().getType().getPanelColumns()), scalar(op.getRow()),
                        scalar(op.getHead()), scalar(op.getBatch())};
+  if (op.getColumn())
+    coordinates[0] = coordinates[0] + scalar(op.getColumn());
   if (std::optional<uint32_t> fifth = op.getFifth())
     coordinates.push_back(i32(*fifth));
   return coordinates;
@@ -70,8 +72,6 @@ void ThreadEmitter::emitCopy(tile::CopyOp copy) {
   expectBytes(ptx.electOne() << "\n\t@one ", barrier, type.getStageBytes());
   for (int64_t panel = 0; panel < type.getPanels(); ++panel) {
     Exprs at = coordinatesOf(copy, panel);
-    if (copy.getColumn())
-      at[0] = at[0] + scalar(copy.getColumn());
     copyBox(ptx << "\n\t@one ", target + panel * type.getPanelBytes(), scalar(copy.getMap()), at,
             barrier, policy);
   }

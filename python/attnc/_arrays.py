@@ -223,7 +223,9 @@ class Arrays(ABC):
 
     def whole_counts(self, indices: Any) -> Any:
         """The counts of a block list in which every entry counts."""
-        counts = self.empty(tuple(indices.shape[:-1]), "i32")
+        # All heads share them, so they never keep the lists of heads apart.
+        sizes = (1 if i == 1 else n for i, n in enumerate(indices.shape[:-1]))
+        counts = self.empty(tuple(sizes), "i32")
         counts[...] = indices.shape[-1] if indices.ndim else 0
         return counts
 

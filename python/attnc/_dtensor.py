@@ -94,7 +94,8 @@ class _Split:
         elif name in _PER_SEQUENCE:
             sizes = ["batch"]
         elif name.startswith(LISTS):
-            sizes = ["batch", "heads"]
+            is_by_key_head = getattr(x, "ndim", 0) > 1 and x.shape[1] == self.whole["kv_heads"] > 1
+            sizes = ["batch", "kv_heads" if is_by_key_head else "heads"]
         else:
             return x
         if x is None or isinstance(x, (int, float)):

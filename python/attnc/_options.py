@@ -19,8 +19,9 @@ class BlockLists:
 
     A pair is visible if its block is listed as full, or listed as partial and `mask` holds. Counts
     are [batch, heads, query blocks] and indices [batch, heads, query blocks, any]; batch and heads
-    may be 1. Order, negative entries and entries past the count do not matter. Without counts,
-    every entry counts.
+    may be 1, and heads may be those of the keys. In a packed batch whose blocks have one query,
+    they may instead be [total, heads] and [total, heads, any]. Order, repeats, negative entries and
+    entries past the count do not matter. Without counts, every entry counts.
     """
 
     block_size: int | tuple[int, int]

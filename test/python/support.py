@@ -219,6 +219,12 @@ class Simulator:
     def get(self, value):
         return value
 
+    def put_inputs(self, q, k, v):
+        """V stays a view of K's first columns."""
+        keys = self.put(k)
+        is_view = v.size and (v.ctypes.data, v.strides) == (k.ctypes.data, k.strides)
+        return self.put(q), keys, keys[..., : v.shape[-1]] if is_view else self.put(v)
+
     def place(self, keywords):
         placed = {name: self.put(value) for name, value in keywords.items()}
         if lists := keywords.get("block_lists"):
@@ -232,12 +238,12 @@ class Simulator:
         """(output, LSE)"""
         self.poison()
         keywords["dtype"] = dtype_of(q)
-        results = attend(*map(self.put, (q, k, v)), return_lse=True, **self.place(keywords))
+        results = attend(*self.put_inputs(q, k, v), return_lse=True, **self.place(keywords))
         return [self.get(result) for result in results]
 
     def gradients(self, attend, q, k, v, dout=None, dlse=None, grad=(), **keywords):
         """By name. The default dO is random."""
-        inputs = [self.put(x) for x in (q, k, v)]
+        inputs = self.put_inputs(q, k, v)
         dout = self.put(gradient_for(q, v) if dout is None else dout)
         keywords = self.place({**keywords, "dtype": dtype_of(q)})
         results = attend(*inputs, return_lse=True, **keywords)

@@ -1,8 +1,8 @@
 // Decides from a small sample of the data whether a tile of queries needs the exact delta.
 //
-// Rounding O moves a row's delta in proportion to |O|, and so its dQ by that times the weighted mean
-// of its keys. Unfused attention rounds each pair instead, and those errors average out over the
-// keys. The first error is the larger where rows have nearly the same O, or see nearly one key.
+// Rounding O moves a row's delta in proportion to |O|, and so its dQ by that times the weighted
+// mean of its keys. Unfused attention rounds each pair instead, and those errors average out over
+// the keys. The first error is the larger where rows have nearly the same O, or see nearly one key.
 #ifndef ATTNC_LOWERING_SCHEDULE_BACKWARD_DELTAERROR_H
 #define ATTNC_LOWERING_SCHEDULE_BACKWARD_DELTAERROR_H
 

@@ -187,8 +187,7 @@ Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Hos
                            const GradientSums *dq, Formulas &host) const {
   KernelBuilder b(module, "backward_deltas", host);
   // The slow path needs the deltas of a sequence that is longer than its bound.
-  HeadTiles ofBlocks{
-      {attn::Axis::Q, dq ? dq->tiles.tiling.block : kMmaRows, tiles.tiling.storage}};
+  HeadTiles ofBlocks{{attn::Axis::Q, dq ? dq->tiles.tiling.block : kMmaRows, tiles.tiling.storage}};
   Host count = ofBlocks.count(host), blocks = max(count, 1);
   int64_t bands = ofBlocks.tiling.block / kMmaRows;
   auto atBand = [&](const Expr &band,

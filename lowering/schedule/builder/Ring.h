@@ -18,7 +18,7 @@ struct Box {
   Box below(const Expr &rows) const { return {row + rows, head, batch, fifth, column, once}; }
   Box from(const Expr &first) const { return {row, head, batch, fifth, first, once}; }
   void prefetch(Value map, Value buffer) const {
-    tile::PrefetchOp::create(row.builder(), map, row, head, batch, buffer, fifth);
+    tile::PrefetchOp::create(row.builder(), map, row, head, batch, buffer, column, fifth);
   }
 };
 

@@ -1,7 +1,6 @@
 #include "lowering/schedule/forward/Epilogue.h"
 
 #include "lowering/schedule/forward/Scales.h"
-#include "lowering/schedule/forward/SplitMerge.h"
 #include "lowering/schedule/program/Dropout.h"
 #include "lowering/schedule/program/Logits.h"
 
@@ -35,7 +34,9 @@ static void storeFinal(KernelBuilder &b, const ForwardWork &work, const WorkItem
   if (summed.inspect)
     summed.inspect(mean);
   summed.slices.store(b, program.dtype(), item.part, mean,
-                      rowAddress(b, Role::Out, sequence, rows.head, row), rows.isReal, staging);
+                      rowAddress(b, Role::Out, sequence, rows.head, row) +
+                          summed.skipped * program.elementBytes(),
+                      rows.isReal, staging);
   storeLse(b, sequence, rows.head, row, rows.isReal, lse);
 }
 
@@ -56,11 +57,29 @@ void storeEmptyResults(KernelBuilder &b, const Program &program, const WorkItem 
   });
 }
 
+static void storeSplit(KernelBuilder &b, const WorkItem &item, const Summed &summed,
+                       const Split &all, const Partials &partials, const Expr &at,
+                       const Expr &isReal, Value staging) {
+  b.store(all.runningMax, partials.softmaxAt(b, at), isReal);
+  b.store(all.total, partials.softmaxAt(b, at) + 4, isReal);
+  summed.slices.store(b, b.getF32Type(), item.part, all.sums,
+                      partials.sumsAt(b, at) + summed.skipped * 4, isReal, staging);
+}
+
 void storeResults(KernelBuilder &b, const ForwardWork &work, const WorkItem &item, const Rows &rows,
                   const Expr &row, const Summed &summed, Value staging, const Expr &isKept) {
-  Split all{summed.softmax.runningMax, b.reduceRows(tile::Combiner::Add, summed.softmax.sum),
-            summed.output};
+  Split all = summed.split;
   auto asFinal = [&] { storeFinal(b, work, item, rows, row, summed, all, staging); };
+  if (const TileLists *lists = work.tileLists; lists && work.program.decodes()) {
+    Expr isSplit =
+        (b.arg32(lists->splits) > 1) & (item.sequence.index < b.arg32(b.host[Quantity::Batch]));
+    b.when(~isSplit, {}, asFinal, [&] {
+      Expr at = item.split * b.arg32(lists->rows.count(b.host)) +
+                lists->rows.firstOf(b, item.sequence, rows.head) + row;
+      storeSplit(b, item, summed, all, lists->partials, at, rows.isReal, staging);
+    });
+    return;
+  }
   if (!work.list) {
     asFinal();
     return;
@@ -71,18 +90,15 @@ void storeResults(KernelBuilder &b, const ForwardWork &work, const WorkItem &ite
   Expr carried = work.list->carriedRow(b, rows.warpgroup * rows.count() + b.rows(rows.count()));
   b.when(item.resumes > 0, all.state(), [&] {
     ValueColumns columns(b, work.program,
-                         summed.slices.count > 1 ? item.part * summed.slices.width : 0,
-                         summed.output.tileType().getColumns(), b.mmaLayout());
+                         summed.slices.count > 1 ? item.part * summed.slices.width : summed.skipped,
+                         all.sums.tileType().getColumns(), b.mmaLayout());
     all = all.afterStored(b, work.program, partials, carried, columns, rows.isReal);
   });
   b.when((item.isLast > 0) & (item.firstPartial < 0), {}, asFinal, [&] {
     WorkList::Row own = work.list->rowOf(b, item, rows.head, row);
     Expr at = select(item.isLast > 0, own.partial, carried);
     Expr isReal = select(item.members > 0, own.isReal & isKept, rows.isReal);
-    b.store(all.runningMax, partials.softmaxAt(b, at), isReal);
-    b.store(all.total, partials.softmaxAt(b, at) + 4, isReal);
-    summed.slices.store(b, b.getF32Type(), item.part, all.sums, partials.sumsAt(b, at), isReal,
-                        staging);
+    storeSplit(b, item, summed, all, partials, at, isReal, staging);
   });
 }
 

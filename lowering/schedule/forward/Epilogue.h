@@ -3,20 +3,21 @@
 #define ATTNC_LOWERING_SCHEDULE_FORWARD_EPILOGUE_H
 
 #include "lowering/schedule/forward/Forward.h"
-#include "lowering/schedule/program/Softmax.h"
+#include "lowering/schedule/forward/SplitMerge.h"
 
 namespace attnc {
 
 /// What a warpgroup has summed for an item.
 struct Summed {
-  const Softmax &softmax;
+  /// Its sums are the item's slice of the output.
+  Split split;
   /// As in Softmax.
   Expr factor;
-  /// The item's slice of the output.
-  Expr output;
   const Slices &slices;
   /// If not null, it is shown the rows that are stored as results.
   function_ref<void(const Expr &mean)> inspect;
+  /// The columns of the output that come before the slices.
+  int64_t skipped = 0;
 };
 
 void storeLse(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &row,

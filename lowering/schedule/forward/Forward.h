@@ -5,14 +5,15 @@
 #include "lowering/schedule/builder/Schedule.h"
 #include "lowering/schedule/guards/Faults.h"
 #include "lowering/schedule/operands/Quantised.h"
-#include "lowering/schedule/work/WorkList.h"
+#include "lowering/schedule/operands/TileSource.h"
+#include "lowering/schedule/work/TileLists.h"
 
 namespace attnc {
 
 struct ForwardConfig;
 struct ForwardWork;
 using ForwardSchedule = ScheduleOf<ForwardConfig, ForwardWork>;
-extern const ForwardSchedule kWgmmaForward, kMmaSyncForward;
+extern const ForwardSchedule kWgmmaForward, kWgmmaWideForward, kMmaSyncForward;
 
 /// The planner's choice. All but `tiles` follows from the tiles, the program and the architecture.
 struct ForwardConfig {
@@ -32,19 +33,29 @@ struct ForwardConfig {
   /// Stages in which 8-bit tiles wait for a warpgroup to widen them. With none, the loading warps
   /// do it, which is slower.
   int32_t byteStages = 0;
+  /// For wide heads: whether V is the first columns of K, so that one tile serves both.
+  bool isLatent = false;
 
+  /// Whether two warpgroups share the rows, and each has a slice of the output. See WideLoop.h.
+  bool isWide() const { return schedule == &kWgmmaWideForward; }
+  /// Those that compute scores.
+  int64_t warps() const { return isWide() ? tile::kWarpgroupWarps : tiles.warps; }
   int64_t warpgroups() const { return schedule->warpgroups(tiles); }
   /// Warps that a small tile leaves without rows compute padding.
   int64_t warpgroupRows() const {
-    return std::max<int64_t>(tiles.blockM, tiles.warps * tile::kWarpRows) / warpgroups();
+    return std::max<int64_t>(tiles.blockM, warps() * tile::kWarpRows) / warpgroups();
   }
   WarpgroupShape shape() const {
-    return {warpgroups(), tiles.warps / warpgroups(), warpgroupRows(), tiles.blockN};
+    return {warpgroups(), warps() / warpgroups(), warpgroupRows(), tiles.blockN};
   }
   SharedUse measure(const Program &program) const { return schedule->measure(program, *this); }
   /// In E4M3 a tile's MMA with V takes as many registers again.
   Slices slices(const Program &program) const {
     return {program.vHeadDim(), program.isFp8() ? std::min(widestSlice, 128) : widestSlice};
+  }
+  /// The work items for one tile of rows.
+  int64_t itemsPerTile(const Program &program) const {
+    return isWide() ? 1 : slices(program).count;
   }
   /// Of a slice of V on wgmma, which takes any multiple of 8.
   int64_t valueColumns(const Program &program) const {
@@ -60,6 +71,13 @@ struct ForwardConfig {
   }
 };
 
+struct ForwardConfigs {
+  ForwardConfig general;
+  /// Each of these takes some of the calls. They keep the keys of a tile, so that all kernels share
+  /// a plan and round alike. One is for a decode program's short queries.
+  std::optional<ForwardConfig> forShort, forLatent;
+};
+
 struct ForwardWork {
   StringRef name;
   const Program &program;
@@ -71,21 +89,32 @@ struct ForwardWork {
   const Faults &faults;
   /// In a decode program, it replaces the order.
   const WorkList *list;
+  /// With lists for each query, these replace both, and the plan's tables.
+  const TileLists *tileLists;
   /// 1 if a call runs this kernel, else 0.
   Host isChosen;
   /// Whether all the queries that read a key are, as a rule, in one tile.
   bool readsKeysOnce;
 
-  Host mostItems() const { return (list ? list->mostItems : order.items) * isChosen; }
-  Expr items(KernelBuilder &b) const { return list ? list->items(b) : b.arg32(order.items); }
+  Host mostItems() const { return (list ? list->mostItems : unlistedItems()) * isChosen; }
+  Expr items(KernelBuilder &b) const { return list ? list->items(b) : b.arg32(unlistedItems()); }
   Tickets tickets(const Host &blocks, Formulas &host) const;
+  /// Without a WorkList.
+  Host unlistedItems() const { return tileLists ? tileLists->items : order.items; }
+  WorkItem itemOf(KernelBuilder &b, const Expr &ticket) const {
+    return tileLists ? tileLists->itemOf(b, ticket) : packing.item(b, order, ticket);
+  }
+
+  Site siteOf(KernelBuilder &b, const WorkItem &item) const;
+  /// For TileLists: where the keys are whose slots start at `first`, with so many `slots` left.
+  TileSource::Tile listedTile(KernelBuilder &b, const WorkItem &item, const Expr &first,
+                              const Expr &slots) const;
 };
 
-/// Appends the kernels of the plan and of attention, and gives the bytes of workspace. `forShort`
-/// is for a decode program's calls of short queries, and `audit` as in Faults.
+/// Appends the kernels of the plan and of attention, and gives the bytes of workspace. `audit` is
+/// as in Faults.
 Host addForwardKernels(ModuleOp module, const Program &program, const Program *audit,
-                       const ForwardConfig &config, const ForwardConfig &forShort, Formulas &host,
-                       Variant &variant);
+                       const ForwardConfigs &configs, Formulas &host, Variant &variant);
 
 } // namespace attnc
 

@@ -2,6 +2,7 @@
 #include "lowering/schedule/forward/Finisher.h"
 #include "lowering/schedule/forward/MainLoop.h"
 #include "lowering/schedule/forward/Producers.h"
+#include "lowering/schedule/forward/WideLoop.h"
 
 namespace attnc {
 
@@ -33,14 +34,20 @@ Kernel build(ModuleOp module, const ForwardWork &work, Formulas &host) {
   if (config.finishes)
     b.role("finish", tile::kWarpgroupWarps, 1, registers.finishing(),
            [&](const Expr &warp) { runFinisher(role, warp, blocks); });
-  b.role("compute", config.warpgroups(), tile::kWarpgroupWarps, many,
-         [&](const Expr &warpgroup) { mainLoop(role, warpgroup); });
+  if (config.isWide()) {
+    few = WideLoop::kLoadingRegisters;
+    WideLoop(role).addRoles();
+  } else {
+    b.role("compute", config.warpgroups(), tile::kWarpgroupWarps, many,
+           [&](const Expr &warpgroup) { mainLoop(role, warpgroup); });
+  }
   if (config.byteStages > 0)
     b.role("widen", 1, tile::kWarpgroupWarps, registers.widening(),
            [&](const Expr &) { producers.widen(); });
   b.role("hand out work", 1, 1, few, [&](const Expr &) { producers.schedule(blocks); });
-  b.role("load K", 1, 1, few, [&](const Expr &) { producers.load(Role::K); });
-  b.role("load V", 1, 1, few, [&](const Expr &) { producers.load(Role::V); });
+  for (ArrayRef<const TileRing *> rings : shared.loads())
+    b.role(("load " + titleOf(rings.front()->matrix)).str(), 1, 1, few,
+           [&](const Expr &) { producers.load(rings); });
   if (config.finishes)
     b.role("prefetch", 1, 1, few, [&](const Expr &) { producers.prefetch(); }).setGuesses(true);
   return b.finish(Kernel::Stage::Attention, blocks, true);
@@ -54,5 +61,11 @@ const ForwardSchedule kWgmmaForward{.needs = kWarpSpecialised,
                                     .takesBits = true,
                                     .measure = measure,
                                     .build = build};
+const ForwardSchedule kWgmmaWideForward{.needs = kWarpSpecialised,
+                                        .isPersistent = true,
+                                        .splitsWarpgroups = false,
+                                        .takesBits = false,
+                                        .measure = measure,
+                                        .build = build};
 
 } // namespace attnc

@@ -22,57 +22,33 @@ SmallVector<Expr *> ForwardLoop::State::all() {
 
 //===-- One tile ------------------------------------------------------------------------------===//
 
-Rows ForwardLoop::rowsOf(const Expr &number) const {
-  WorkItem item = queue[number];
-  return work.packing.rowsOf(b, warpgroup, plan.siteOf(item.sequence, item.head), item,
-                             warpgroup * config.warpgroupRows(), config.warpgroupRows());
-}
-
-Expr ForwardLoop::rowOf(const WorkItem &item) const {
-  int64_t rows = config.warpgroupRows();
-  return work.packing.splitRow(b, item, warpgroup * rows + b.rows(rows)).second;
-}
-
-Logits::Tile ForwardLoop::pairsOf(const State &state) const {
-  Expr at = shared.headerOf(state.step), header = b.read(shared.headers, at);
-  auto rows = [this, number = state.number] { return rowsOf(number); };
-  Logits::Tile tile{{&b, rows(), header / int{Logits::kFlagsEnd}, config.tiles.blockN},
-                    state.rowTerms,
-                    queue.slot(state.number),
-                    header % int{Logits::kFlagsEnd},
-                    rows};
-  if (plan.bits)
-    plan.bits->load(b, tile, b.read(shared.headers, at + 1), warpgroup * config.warpgroupRows());
-  return tile;
-}
-
 /// One fence serves Q, K and V, while no MMA is in flight.
 void ForwardLoop::fenceGathered(const State *previous) const {
   if (!program.gathers())
     return;
   if (previous)
-    shared.values.awaitFull(previous->step - 1);
+    valueRing.awaitFull(previous->step - 1);
   tile::FenceProxyOp::create(b);
 }
 
 Value ForwardLoop::multiplyKeys(const State &state) const {
-  KernelBuilder::Stage keys = shared.keys.at(state.step);
+  KernelBuilder::Stage keys = keyRing.at(state.step);
   if (config.queriesInRegisters)
     return b.matmul({state.queries}, keys, true);
-  return b.matmul(shared.queries.at(queryUse(state.number, warpgroup)), keys, true);
+  return b.matmul(queryRing.at(queryUse(state.number, warpgroup)), keys, true);
 }
 
 Value ForwardLoop::multiplyValues(const State &state, Value accumulator) const {
   if (!program.gathers())
-    shared.values.awaitFull(state.step - 1);
+    valueRing.awaitFull(state.step - 1);
   // 8-bit MMAs sum only along rows, so such a V is stored transposed.
-  bool isTransposed = shared.values.type().getElementBytes() == 1;
-  return b.matmul({state.weights}, shared.values.at(state.step - 1), isTransposed, accumulator);
+  bool isTransposed = valueRing.type().getElementBytes() == 1;
+  return b.matmul({state.weights}, valueRing.at(state.step - 1), isTransposed, accumulator);
 }
 
 void ForwardLoop::prepare(const State &state, KeyTile &tile) const {
   if (!plan.bits)
-    tile.pairs = pairsOf(state);
+    tile.pairs = pairsOf(state.number, warpgroup, state.step, state.rowTerms);
   logits.prepare(tile.pairs);
   tile.dropout = {program, tile.pairs};
 }
@@ -82,7 +58,7 @@ Expr ForwardLoop::keyScalesOf(const State &state) const {
     return {};
   auto iota = [&](tile::Index index) { return b.iota(index, config.tiles.blockN, b.mmaLayout()); };
   Expr first =
-      shared.keys.slot(state.step) * shared.scalesPerSlot + iota(tile::Index::ThreadColumn) * 2;
+      keyRing.slot(state.step) * shared.scalesPerSlot + iota(tile::Index::ThreadColumn) * 2;
   Expr step = iota(tile::Index::ColumnStep);
   return b.read(shared.keyScales, first + ((step & ~8) | (step & 8) >> 2)).bitcast(b.getF32Type());
 }
@@ -90,22 +66,22 @@ Expr ForwardLoop::keyScalesOf(const State &state) const {
 Expr ForwardLoop::logitsOf(const State &state, const KeyTile &tile, const Expr &qk,
                            const Expr &keyScales) const {
   Expr restored = scales.restore(qk, state.rowScales, keyScales);
-  shared.keys.release(state.step);
+  keyRing.release(state.step);
   if (!config.queriesInRegisters)
-    shared.queries.release(queryUse(state.number, warpgroup), tile.isLastOfItem);
+    queryRing.release(queryUse(state.number, warpgroup), tile.isLastOfItem);
   else if (state.isAtFirstTile())
-    shared.queries.release(queryUse(state.number, warpgroup));
+    queryRing.release(queryUse(state.number, warpgroup));
   return logits.apply(tile.pairs, restored);
 }
 
 /// Gives the output of `previous`, which is null only at the block's very first tile.
 Expr ForwardLoop::takeTile(State &state, const State *previous, const Expr &isLastOfItem) const {
-  shared.keys.awaitFull(state.step);
+  keyRing.awaitFull(state.step);
   fenceGathered(previous);
   KeyTile tile{isLastOfItem};
   // Bits come from global memory, so they are asked for before the MMAs.
   if (plan.bits)
-    tile.pairs = pairsOf(state);
+    tile.pairs = pairsOf(state.number, warpgroup, state.step, state.rowTerms);
   Expr output;
   if (previous)
     output = advance(state, *previous, tile);
@@ -119,19 +95,19 @@ Expr ForwardLoop::takeTile(State &state, const State *previous, const Expr &isLa
 
 ForwardLoop::State ForwardLoop::open(const Expr &number, const Expr &step) const {
   State state{number, step};
-  state.rowTerms = logits.rowTerms(rowsOf(number));
-  state.rowScales = scales.ofRows(queue[number], rowsOf(number), rowOf(queue[number]));
-  shared.queries.awaitFull(queryUse(number, warpgroup));
+  state.rowTerms = logits.rowTerms(rowsOf(number, warpgroup));
+  state.rowScales =
+      scales.ofRows(queue[number], rowsOf(number, warpgroup), rowOf(queue[number], warpgroup));
+  queryRing.awaitFull(queryUse(number, warpgroup));
   // A list's queries are gathered.
   if (work.list && !program.gathers())
     tile::FenceProxyOp::create(b);
   if (config.queriesInRegisters) {
-    tile::BufferType stage = shared.queries.type();
+    tile::BufferType stage = queryRing.type();
     Type type = b.getType<tile::RegType>(stage.getRows(), stage.getColumns(), stage.getElement(),
                                          b.mmaLayout());
-    state.queries = {b,
-                     tile::LoadOperandOp::create(b, type, shared.queries.buffer,
-                                                 shared.queries.slot(queryUse(number, warpgroup)))};
+    state.queries = {b, tile::LoadOperandOp::create(b, type, queryRing.buffer,
+                                                    queryRing.slot(queryUse(number, warpgroup)))};
   }
   return state;
 }
@@ -152,7 +128,7 @@ ForwardLoop::State ForwardLoop::begin(const Expr &number, const State *previous)
 
 void ForwardLoop::finish(const State &state, const Expr &output) const {
   WorkItem item = queue[state.number];
-  Rows rows = rowsOf(state.number);
+  Rows rows = rowsOf(state.number, warpgroup);
   auto flagSpoilt = [&](const Expr &mean) {
     if (!config.finishes || !needsRepair(program))
       return;
@@ -161,9 +137,10 @@ void ForwardLoop::finish(const State &state, const Expr &output) const {
             queue.slot(state.number) * tile::kMmaRows + b.rows(tile::kMmaRows));
   };
   bool mayBeMistaken = work.list && work.list->prefixes;
-  storeResults(b, work, item, rows, rowOf(item),
-               {state.softmax, factorOf(state), output, config.slices(program), flagSpoilt},
-               shared.staging, mayBeMistaken ? equal(queue.noteOf(state.number), 0) : true);
+  storeResults(
+      b, work, item, rows, rowOf(item, warpgroup),
+      {Split::of(b, state.softmax, output), factorOf(state), config.slices(program), flagSpoilt},
+      shared.staging, mayBeMistaken ? equal(queue.noteOf(state.number), 0) : true);
   if (shared.stored) {
     b.syncGroup();
     shared.stored->publish(state.number);

@@ -66,7 +66,7 @@ protected:
   Value multiplyKeys(const State &state) const;
   /// Issues P x V, which is added to `accumulator` if there is one.
   Value multiplyValues(const State &state, Value accumulator) const;
-  void releaseValues(const State &state) const { shared.values.release(state.step - 1); }
+  void releaseValues(const State &state) const { valueRing.release(state.step - 1); }
   /// Does all that needs no scores, so it belongs before the wait for them.
   void prepare(const State &state, KeyTile &tile) const;
   /// Null unless the keys are INT8.
@@ -83,12 +83,10 @@ protected:
   Expr warpgroup;
 
 private:
+  const TileRing &queryRing = shared.queries.front(), &keyRing = shared.keys.front(),
+                 &valueRing = shared.values.front();
   Scales scales;
 
-  Rows rowsOf(const Expr &number) const;
-  /// Within the sequence, for each of those.
-  Expr rowOf(const WorkItem &item) const;
-  Logits::Tile pairsOf(const State &state) const;
   void fenceGathered(const State *previous) const;
   State open(const Expr &number, const Expr &step) const;
   Expr takeTile(State &state, const State *previous, const Expr &isLastOfItem) const;

@@ -43,8 +43,10 @@ private:
     Expr logits = awaitLogits(state, tile, scores), factor = factorOf(state);
     if (isSameItem && rescalesLazily()) {
       Expr output = awaitOutput(previous, pending);
-      state.weights = state.softmax.advanceLazily(
-          b, logits, factor, output, [&](const Expr &weights) { return operandOf(tile, weights); });
+      state.weights =
+          state.softmax.advanceLazily(b, logits, factor, {&output}, [&](const Expr &weights) {
+            return operandOf(tile, weights);
+          });
       return output;
     }
     auto [weights, correction] = state.softmax.advance(b, logits, factor);

@@ -42,7 +42,7 @@ public:
         takeListed(blocks);
         return;
       }
-      item = work.packing.item(b, work.order, b.blockId());
+      item = work.itemOf(b, b.blockId());
       b.when(item.rows > 0, {}, [&] { attend(); });
     });
     return b.finish(Kernel::Stage::Attention, blocks, false);
@@ -78,8 +78,8 @@ private:
   Expr row() { return work.packing.splitRow(b, item, b.rows(config.warpgroupRows())).second; }
 
   Rows rows() {
-    Rows all = work.packing.rowsOf(b, b.i32(0), work.plan.siteOf(item.sequence, item.head), item,
-                                   b.i32(0), config.warpgroupRows());
+    Rows all = work.packing.rowsOf(b, b.i32(0), work.siteOf(b, item), item, b.i32(0),
+                                   config.warpgroupRows());
     if (config.warpgroupRows() > config.tiles.blockM)
       all.isReal = all.isReal & (b.rows(config.warpgroupRows()) < config.tiles.blockM);
     return all;
@@ -88,7 +88,10 @@ private:
   Value copy(Role role, const Expr &use, const TileQueue::Tile &next) {
     const MmaStream &stream = role == Role::K ? shared.k : shared.v;
     Expr column = role == Role::V && slices.count > 1 ? item.part * slices.width : 0;
-    PagedTile tile{program, work.plan, item, next.firstColumn, next.columns, next.isPartial};
+    TileSource::Tile keys{next.firstColumn, next.columns, next.isPartial};
+    if (work.tileLists)
+      keys = work.listedTile(b, item, next.firstColumn, next.columns);
+    PagedTile tile{program, work.plan, item, keys.firstRow, keys.rows, keys.isPartial, keys.listed};
     if (program.gathers(role))
       return stream.gather(use, tile, column);
     if (role == Role::V && program.isFp8())
@@ -116,7 +119,10 @@ private:
     if (shared.q.staged)
       shared.q.staged->copy(0, item.sequence, item.head, item.firstRow, item.rows, 0,
                             {item.heads, work.list ? item.rowBits : b.arg32(work.packing.rowBits)});
-    TileQueue queue(b, work.plan, item, stages + 1);
+    WorkItem visited = item;
+    if (work.tileLists)
+      visited.sequence.kv.length = TileLists::slotsOf(item);
+    TileQueue queue(b, work.plan, visited, stages + 1);
     CopiesInFlight ofK(b, stages), ofV(b, stages);
     for (int64_t ahead = 0; ahead < stages; ++ahead) {
       ofK.add(copy(Role::K, ahead, queue[ahead]));
@@ -137,6 +143,8 @@ private:
       awaitTile(ofK);
       ofV.add(copy(Role::V, step + (stages - 1), queue[stages - 1]));
       auto [firstKey, keys, isPartial] = queue[0];
+      if (work.tileLists)
+        isPartial = work.tileLists->isPartial(b);
       Logits::Tile tile{{&b, rows(), firstKey, config.tiles.blockN},
                         rowTerms,
                         b.i32(0),
@@ -156,8 +164,8 @@ private:
       queue.advance(step);
     });
     b.awaitCopies();
-    storeResults(b, work, item, rows(), row(), {softmax, scales.factor(rowScales), output, slices},
-                 shared.staging);
+    storeResults(b, work, item, rows(), row(),
+                 {Split::of(b, softmax, output), scales.factor(rowScales), slices}, shared.staging);
   }
 };
 

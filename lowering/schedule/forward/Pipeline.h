@@ -12,8 +12,10 @@ struct ForwardPipeline {
   ForwardPipeline(KernelBuilder &b, const Program &program, const ForwardConfig &config);
 
   WorkQueue queue;
-  /// Each warpgroup has slots of Q of its own.
-  TileRing queries, keys, values;
+  /// Each warpgroup has slots of Q of its own. Only wide heads come in several pieces, and those
+  /// have no `values` if they are latent.
+  using Pieces = std::vector<TileRing>;
+  Pieces queries, keys, values;
   /// With wideners, the loading warps fill these instead.
   std::optional<TileRing> keyBytes, valueBytes;
   ScoreTables tables;
@@ -32,13 +34,19 @@ struct ForwardPipeline {
   /// Both go by the queue's slots.
   std::optional<Ring> stored;
   Value spoilt;
+  /// For wide heads: a tile's weights and a float for each row, from one warpgroup to the other;
+  /// and that one's staging.
+  std::optional<Ring> handedOver;
+  Value weights, rowValues, secondStaging;
 
   Expr headerOf(const Expr &use) const { return use % headerSlots * 2; }
   const TileRing &loaded(Role matrix) const {
     if (matrix == Role::K)
-      return keyBytes ? *keyBytes : keys;
-    return valueBytes ? *valueBytes : values;
+      return keyBytes ? *keyBytes : keys.front();
+    return valueBytes ? *valueBytes : values.front();
   }
+  /// The rings that each loading warp fills. The first is that of K with the headers.
+  SmallVector<SmallVector<const TileRing *, 2>, 3> loads() const;
 };
 
 /// What the code of each role starts from.
@@ -63,6 +71,14 @@ protected:
   Expr queryUse(const Expr &number, const Expr &warpgroup) const {
     return number * config.warpgroups() + warpgroup;
   }
+
+  // For the computing warpgroups.
+  Rows rowsOf(const Expr &number, const Expr &warpgroup) const;
+  /// Within the sequence, for each of those.
+  Expr rowOf(const WorkItem &item, const Expr &warpgroup) const;
+  /// From the header of a tile of K that has arrived.
+  Logits::Tile pairsOf(const Expr &number, const Expr &warpgroup, const Expr &step,
+                       ArrayRef<Expr> rowTerms) const;
 };
 
 } // namespace attnc

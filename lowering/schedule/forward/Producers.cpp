@@ -4,23 +4,32 @@
 
 namespace attnc {
 
+/// Null for 0.
+Expr ForwardProducers::firstColumnOf(const TileRing &ring, const WorkItem &item) const {
+  if (ring.matrix == Role::V && config.itemsPerTile(program) > 1)
+    return item.part * config.slices(program).width;
+  return ring.firstColumn > 0 ? b.i32(ring.firstColumn) : Expr();
+}
+
 /// Each sequence packs its heads in its own way, which no tensor map could follow.
 void ForwardProducers::gatherQueries(const WorkItem &item, const Expr &number) const {
-  const TileRing &ring = shared.queries;
   b.forRange(0, config.warpgroups(), {}, [&](const Expr &warpgroup) {
-    auto [head, row] = work.packing.splitRow(
-        b, item, warpgroup * config.warpgroupRows() + b.gatheredRows(ring.buffer));
+    auto [head, row] = work.packing.splitRow(b, item,
+                                             warpgroup * config.warpgroupRows() +
+                                                 b.gatheredRows(shared.queries.front().buffer));
     WorkList::Row own = work.list->rowOf(b, item, head, row);
-    Expr addresses = select(own.isReal, rowAddress(b, Role::Q, own.sequence, own.head, row), 0);
+    Expr first = rowAddress(b, Role::Q, own.sequence, own.head, row);
     Expr use = queryUse(number, warpgroup);
-    ring.awaitFree(use);
-    ring.gather(use, addresses, program.headDim(), ring.buffer);
+    for (const TileRing &ring : shared.queries) {
+      Expr addresses = select(own.isReal, first + ring.firstColumn * program.elementBytes(), 0);
+      ring.awaitFree(use);
+      ring.gather(use, addresses, program.headDim() - ring.firstColumn, ring.buffer);
+    }
   });
 }
 
 void ForwardProducers::copyQueries(const WorkItem &item, const Expr &number) const {
-  const TileRing &ring = shared.queries;
-  TensorMapOf<Host> layout = describeMatrix(b.host, Role::Q, ring.buffer);
+  TensorMapOf<Host> layout = describeMatrix(b.host, Role::Q, shared.queries.front().buffer);
   layout.box[1] = min(1 << work.packing.rowBits, config.warpgroupRows());
   layout.box[2] = config.warpgroupRows() / layout.box[1];
   Value map = b.tensorMap(layout);
@@ -33,15 +42,21 @@ void ForwardProducers::copyQueries(const WorkItem &item, const Expr &number) con
     });
   };
   if (config.queryStages == 1 && !config.queriesInRegisters)
-    forWarpgroups([&](const Expr &, const Box &box) { box.prefetch(map, ring.buffer); });
+    forWarpgroups([&](const Expr &, const Box &box) {
+      for (const TileRing &ring : shared.queries)
+        box.from(firstColumnOf(ring, item)).prefetch(map, ring.buffer);
+    });
   forWarpgroups([&](const Expr &use, const Box &box) {
-    ring.awaitFree(use);
-    ring.copy(use, map, box, ring.buffer);
+    for (const TileRing &ring : shared.queries) {
+      ring.awaitFree(use);
+      ring.copy(use, map, box.from(firstColumnOf(ring, item)), ring.buffer);
+    }
   });
 }
 
 void ForwardProducers::schedule(const Host &blocks) const {
-  tile::AwaitPreviousKernelOp::create(b);
+  if (!b.kernel.getAwaitsCaller())
+    tile::AwaitPreviousKernelOp::create(b);
   // The next kernel's blocks can then prefetch wherever one of these has ended.
   if (config.finishes)
     tile::StartNextKernelOp::create(b);
@@ -65,7 +80,11 @@ void ForwardProducers::schedule(const Host &blocks) const {
       work.list->forEachItem(b, ticket, {&number}, start);
       return;
     }
-    WorkItem item = work.packing.item(b, work.order, ticket);
+    WorkItem item = work.itemOf(b, ticket);
+    if (work.tileLists) {
+      b.when(item.rows > 0, {&number}, [&] { start(item, nullptr); });
+      return;
+    }
     b.when(
         item.tiles > 0, {&number}, [&] { start(item, nullptr); },
         [&] { storeEmptyResults(b, program, item); });
@@ -78,9 +97,9 @@ void ForwardProducers::schedule(const Host &blocks) const {
 
 /// Waits for a slot of K, and writes what the consumers need to know of its tile.
 void ForwardProducers::acquireKeys(const Expr &use, const WorkItem &item,
-                                   const TileSource::Tile &tile, const Expr &bitsEntry,
+                                   const TileSource::Tile &tile, const TileCursor::Tile &visited,
                                    const Expr &wantsWork) const {
-  Expr slot = shared.keys.slot(use), key, keyScales;
+  Expr slot = shared.keys.front().slot(use), key, keyScales;
   if (shared.keyScales) {
     key = b.lanes(shared.scalesPerSlot);
     Expr number = work.quantised.tileOf(b, item.sequence, item.kvHead, tile.firstRow);
@@ -94,13 +113,18 @@ void ForwardProducers::acquireKeys(const Expr &use, const WorkItem &item,
   // This also brings the warp together before one lane announces the stage.
   queue.requestNext(wantsWork);
   Expr flags = logits.flagsOf(tile.isPartial, tile.rows < config.tiles.blockN);
-  b.write(tile.firstRow * int{Logits::kFlagsEnd} + flags, shared.headers, shared.headerOf(use));
+  Expr firstColumn = work.tileLists ? visited.index * config.tiles.blockN : tile.firstRow;
+  b.write(firstColumn * int{Logits::kFlagsEnd} + flags, shared.headers, shared.headerOf(use));
   if (plan.bits)
-    b.write(bitsEntry, shared.headers, shared.headerOf(use) + 1);
+    b.write(visited.bitsEntry, shared.headers, shared.headerOf(use) + 1);
 }
 
 TileSource::Tile ForwardProducers::tileOf(const WorkItem &item,
                                           const TileCursor::Tile &visited) const {
+  if (work.tileLists) {
+    Expr first = visited.index * config.tiles.blockN;
+    return work.listedTile(b, item, first, TileLists::slotsOf(item) - first);
+  }
   const Expr &keys = item.sequence.kv.length;
   Expr firstKey = min(visited.index * config.tiles.blockN, keys);
   TileSource::Tile tile{firstKey, keys - firstKey, visited.isPartial};
@@ -110,32 +134,33 @@ TileSource::Tile ForwardProducers::tileOf(const WorkItem &item,
   return tile;
 }
 
-void ForwardProducers::load(Role matrix) const {
-  const TileRing &ring = shared.loaded(matrix);
+void ForwardProducers::load(ArrayRef<const TileRing *> rings) const {
   // The tiles before an item's end at which the next is requested. Later would stall the loads.
   constexpr int kLead = 3;
-  std::unique_ptr<TileSource> source =
-      TileSource::create({b, program, plan, ring, work.readsKeysOnce, &work.quantised});
-  Slices slices = config.slices(program);
+  auto sources = llvm::map_to_vector(rings, [&](const TileRing *ring) {
+    return TileSource::create({b, program, plan, *ring, work.readsKeysOnce, &work.quantised});
+  });
   queue.forEachItem([&](const Expr &, const WorkItem &item, const Expr &earlier) {
-    bool isSliced = ring.matrix == Role::V && slices.count > 1;
-    source->open(item, isSliced ? item.part * slices.width : Expr());
+    for (auto [ring, source] : llvm::zip(rings, sources))
+      source->open(item, firstColumnOf(*ring, item));
     TileCursor cursor(b, plan, item);
     if (work.list)
       cursor.skip(item.skipped);
     b.forRange(0, item.tiles, cursor.state(), [&](const Expr &index) {
-      TileCursor::Tile next = cursor.next(work.list ? item.skipped + index : index);
+      TileCursor::Tile next =
+          cursor.next(work.list || work.tileLists ? item.skipped + index : index);
       TileSource::Tile tile = tileOf(item, next);
       Expr use = earlier + index;
-      source->load(use, tile, [&] {
-        if (ring.matrix == Role::K)
-          acquireKeys(use, item, tile, next.bitsEntry, equal(index, max(item.tiles - kLead, 0)));
-        else
-          ring.awaitFree(use);
-      });
+      for (auto [ring, source] : llvm::zip(rings, sources))
+        source->load(use, tile, [&] {
+          if (ring == &shared.loaded(Role::K))
+            acquireKeys(use, item, tile, next, equal(index, max(item.tiles - kLead, 0)));
+          else
+            ring->awaitFree(use);
+        });
     });
   });
-  source->drain();
+  sources.front()->drain();
 }
 
 /// Memory is idle while one kernel ends and the next finds its work. This fills that time.
@@ -166,7 +191,7 @@ void ForwardProducers::prefetch() const {
 void ForwardProducers::widen() const {
   queue.forEachItem([&](const Expr &, const WorkItem &item, const Expr &earlier) {
     b.forRange(earlier, earlier + item.tiles, {}, [&](const Expr &use) {
-      for (const TileRing *wide : {&shared.keys, &shared.values}) {
+      for (const TileRing *wide : {&shared.keys.front(), &shared.values.front()}) {
         const TileRing &bytes = shared.loaded(wide->matrix);
         if (&bytes == wide)
           continue;

@@ -13,8 +13,8 @@ public:
   /// Takes work and loads Q. The pipeline holds no item without tiles: a WorkList gives none, and
   /// for others it writes the results itself.
   void schedule(const Host &blocks) const;
-  /// Streams the tiles of K, with their headers, or those of V.
-  void load(Role matrix) const;
+  /// Streams the tiles of some rings of K and V.
+  void load(ArrayRef<const TileRing *> rings) const;
   /// Brings the first tiles of the block's first item into L2, before the last kernel has ended.
   void prefetch() const;
   /// By a warpgroup, for 8-bit tiles.
@@ -22,10 +22,11 @@ public:
 
 private:
   TileSource::Tile tileOf(const WorkItem &item, const TileCursor::Tile &visited) const;
+  Expr firstColumnOf(const TileRing &ring, const WorkItem &item) const;
   void gatherQueries(const WorkItem &item, const Expr &number) const;
   void copyQueries(const WorkItem &item, const Expr &number) const;
   void acquireKeys(const Expr &use, const WorkItem &item, const TileSource::Tile &tile,
-                   const Expr &bitsEntry, const Expr &wantsWork) const;
+                   const TileCursor::Tile &visited, const Expr &wantsWork) const;
 };
 
 } // namespace attnc

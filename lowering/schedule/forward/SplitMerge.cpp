@@ -13,8 +13,10 @@ ValueColumns::ValueColumns(KernelBuilder &b, const Program &program, const Expr 
                            int64_t count, tile::Layout layout)
     : ofThread(first + b.iota(tile::Index::ThreadColumn, count, layout)),
       step(b.iota(tile::Index::ColumnStep, count, layout)),
-      isInside(program.vHeadDim() % count == 0 ? b.boolean(true)
-                                               : ofThread + step < program.vHeadDim()) {}
+      isInside(program.vHeadDim() % count == 0 &&
+                       b.i32(first).asConstantInt().value_or(0) % count == 0
+                   ? b.boolean(true)
+                   : ofThread + step < program.vHeadDim()) {}
 
 /// Gives a Split without sums.
 static Split loadSoftmax(KernelBuilder &b, const Partials &partials, const Expr &row,
@@ -103,10 +105,16 @@ Expr SplitMerge::storeFinal(const Split &merged, const Sequence &sequence, const
   return b.any(isStored & isNotFinite(mean));
 }
 
+/// A warp that merges takes this many columns of one row.
+constexpr int64_t kColumns = 4 * tile::kWarpThreads, kInFlight = 8, kResidents = 3;
+
+static ValueColumns columnsOfUnit(KernelBuilder &b, const Program &program, const Expr &chunk) {
+  return {b, program, chunk * kColumns, std::min(lanesOfValues(program), kColumns),
+          b.lanesLayout()};
+}
+
 Kernel buildSplitMerge(ModuleOp module, const Program &program, const WorkList &list,
                        const Host &isNeeded, Formulas &host) {
-  // A warp takes this many columns of one row.
-  constexpr int64_t kColumns = 4 * tile::kWarpThreads, kInFlight = 8, kResidents = 3;
   KernelBuilder b(module, "merge_splits", host);
   b.kernel.setResidents(kResidents);
   int64_t chunks = llvm::divideCeilSigned(program.vHeadDim(), kColumns);
@@ -115,8 +123,7 @@ Kernel buildSplitMerge(ModuleOp module, const Program &program, const WorkList &
                        chunks);
   addWarpRole(b, "columns of a row", warps, [&](const Expr &unit, const Expr &) {
     Expr merged = unit / chunks, count = list.mergedRows(b), heads = b.arg32(host[Quantity::Heads]);
-    ValueColumns columns(b, program, unit % chunks * kColumns,
-                         std::min(lanesOfValues(program), kColumns), b.lanesLayout());
+    ValueColumns columns = columnsOfUnit(b, program, unit % chunks);
     auto takeRow = [&] {
       Expr index = list.sequenceOfMergedRow(b, merged);
       WorkList::Entry entry = list.entryOf(b, index);
@@ -131,6 +138,28 @@ Kernel buildSplitMerge(ModuleOp module, const Program &program, const WorkList &
       merged = merged + b.arg32(warps / chunks);
     };
     b.whileLoop({&merged}, [&] { return merged < count; }, takeRow);
+  });
+  return b.finish(Kernel::Stage::Attention, ceilDiv(warps, kWarpsPerBlock), true);
+}
+
+Kernel buildSplitMerge(ModuleOp module, const Program &program, const TileLists &lists,
+                       Formulas &host) {
+  KernelBuilder b(module, "merge_splits", host);
+  b.kernel.setResidents(kResidents);
+  int64_t chunks = llvm::divideCeilSigned(program.vHeadDim(), kColumns);
+  Host rows = lists.rows.count(host), warps = (1 < lists.splits) * rows * chunks;
+  addWarpRole(b, "columns of a row", warps, [&](const Expr &unit, const Expr &) {
+    HeadTiles::Tile row = lists.rows.locate(b, unit / chunks);
+    b.when((row.rows > 0) & (row.sequence.index < b.arg32(host[Quantity::Batch])), {}, [&] {
+      SplitMerge splits{b,
+                        program,
+                        lists.partials,
+                        unit / chunks,
+                        b.boolean(true),
+                        columnsOfUnit(b, program, unit % chunks)};
+      splits.storeFinal(splits.merge(b.arg32(lists.splits), b.arg32(rows), kInFlight), row.sequence,
+                        row.head, row.firstRow);
+    });
   });
   return b.finish(Kernel::Stage::Attention, ceilDiv(warps, kWarpsPerBlock), true);
 }

@@ -2,7 +2,8 @@
 #ifndef ATTNC_LOWERING_SCHEDULE_FORWARD_SPLITMERGE_H
 #define ATTNC_LOWERING_SCHEDULE_FORWARD_SPLITMERGE_H
 
-#include "lowering/schedule/work/WorkList.h"
+#include "lowering/schedule/program/Softmax.h"
+#include "lowering/schedule/work/TileLists.h"
 
 namespace attnc {
 
@@ -30,6 +31,9 @@ struct Split {
   Expr runningMax, total, sums;
 
   SmallVector<Expr *> state() { return {&runningMax, &total, &sums}; }
+  static Split of(KernelBuilder &b, const Softmax &softmax, const Expr &sums) {
+    return {softmax.runningMax, b.reduceRows(tile::Combiner::Add, softmax.sum), sums};
+  }
   /// A row that is not real has no keys.
   static Split load(KernelBuilder &b, const Partials &partials, const Expr &row,
                     const ValueColumns &columns, const Expr &isReal);
@@ -61,6 +65,8 @@ struct SplitMerge {
 /// From the list's Partials to the results of its split sequences, if `isNeeded`.
 Kernel buildSplitMerge(ModuleOp module, const Program &program, const WorkList &list,
                        const Host &isNeeded, Formulas &host);
+Kernel buildSplitMerge(ModuleOp module, const Program &program, const TileLists &lists,
+                       Formulas &host);
 
 } // namespace attnc
 

@@ -1,5 +1,6 @@
 #include "lowering/schedule/guards/Faults.h"
 
+#include "lowering/schedule/program/CallerLists.h"
 #include "runtime/Error.h"
 
 namespace attnc {
@@ -81,17 +82,10 @@ Expr Faults::ofSequence(KernelBuilder &b, const Sequence &sequence) const {
 Expr Faults::ofLists(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &row,
                      const Expr &isReal) const {
   Expr cause = b.i32(0), block = row / attn::ProblemOp(program.problem).getListBlockAttr()[0];
-  for (auto [counts, indices, name] :
-       {std::tuple(Role::PartialCounts, Role::PartialIndices, "partial"),
-        {Role::FullCounts, Role::FullIndices, "full"}}) {
-    HostOperand list = b.host[counts];
-    Expr address = b.arg64(list.address()) + bytesAlong(b, list, 0, sequence.index) +
-                   bytesAlong(b, list, 1, head) + bytesAlong(b, list, 2, block);
-    Expr count = b.loadInput(address, isReal & (block < b.arg32(list.size(2))), b.i32(0));
-    cause =
-        select(count > b.arg32(b.host[indices].size(3)),
-               causeOf(concat(name, "_counts exceeds the length of ", name, "_indices")), cause);
-  }
+  for (const CallerList &list : kCallerLists)
+    cause = select(
+        list.loadCount(b, sequence, head, block, isReal) > b.arg32(list.length(b.host)),
+        causeOf(concat(list.name, "_counts exceeds the length of ", list.name, "_indices")), cause);
   return cause;
 }
 

@@ -1,5 +1,7 @@
 #include "lowering/schedule/guards/Repair.h"
 
+#include "lowering/schedule/work/Work.h"
+
 namespace attnc {
 
 /// They take a tile's rows in turn, and each looks only at its own.
@@ -115,7 +117,8 @@ void Repair::repairRow(const RepairedResults &side, const RepairedRow &row, Expr
 //===-- Tiles ---------------------------------------------------------------------------------===//
 
 HeadTiles Repair::tilesOf(const RepairedResults &side) const {
-  return {{axisOf(side.results.front()), side.tileRows, program.storage().unbounded()}};
+  return {{axisOf(side.results.front()), side.headsPerTile ? 1 : side.tileRows,
+           program.storage().unbounded()}};
 }
 
 Host Repair::warpsPerTile(const RepairedResults &side) const {
@@ -123,7 +126,18 @@ Host Repair::warpsPerTile(const RepairedResults &side) const {
 }
 
 Host Repair::unitsOf(const RepairedResults &side) const {
+  if (side.headsPerTile)
+    return tilesOf(side).count(b.host) / groupSize(b.host) *
+           ceilDiv(groupSize(b.host), *side.headsPerTile);
   return tilesOf(side).count(b.host) * warpsPerTile(side);
+}
+
+/// Whether each row's first element is not finite.
+Expr Repair::startsSpoilt(const RepairedResults &side, const Sequence &sequence, const Expr &head,
+                          const Expr &row, const Expr &isReal) const {
+  return isNotFinite(b.load(rowAddress(b, side.results.front(), sequence, head, row), isReal,
+                            Expr(0).materialized(b, program.dtype()))
+                         .f32());
 }
 
 /// Reads the warp's first `row`, and perhaps the first element of all its `rows`.
@@ -131,17 +145,45 @@ Expr Repair::looksSpoilt(const RepairedResults &side, const HeadTiles::Tile &til
                          const Expr &rows) const {
   const Sequence &sequence = tile.sequence;
   Expr found = b.boolean(false);
-  if (side.spoilsSingleRows) {
-    Expr firsts =
-        b.load(rowAddress(b, side.results.front(), sequence, tile.head, rows),
-               rows < tile.firstRow + tile.rows, Expr(0).materialized(b, program.dtype()));
-    found = b.any(isNotFinite(firsts.f32()));
-  }
+  if (side.spoilsSingleRows)
+    found = b.any(startsSpoilt(side, sequence, tile.head, rows, rows < tile.firstRow + tile.rows));
   return found | isSpoilt(side, sequence, tile.head, row);
+}
+
+/// A warp has one query, and reads only its first head unless something is wrong.
+void Repair::repairHeads(const RepairedResults &side, const Host &headsPerTile,
+                         const Expr &unit) const {
+  Expr group = b.arg32(groupSize(b.host)), slots = b.arg32(tilesOf(side).tiling.slots(b.host));
+  Expr perGroup = b.arg32(ceilDiv(groupSize(b.host), headsPerTile)), column = unit / slots;
+  Expr inGroup = column % perGroup * b.arg32(headsPerTile);
+  HeadTiles::Tile tile =
+      tilesOf(side).locate(b, (column / perGroup * group + inGroup) * slots + unit % slots);
+  const Sequence &sequence = tile.sequence;
+  Expr end = tile.head + min(group - inGroup, b.arg32(headsPerTile));
+  auto [cause, isIncomplete] = findingsOf(sequence);
+  tile::AwaitPreviousKernelOp::create(b);
+
+  b.when((tile.rows > 0) & (sequence.index < b.arg32(b.host[Quantity::Batch])), {}, [&] {
+    Expr heads = tile.head + b.lanesFor(side.tileRows);
+    Expr isWrong = faults.ofLists(b, sequence, heads, tile.firstRow, heads < end) > 0;
+    if (side.spoilsSingleRows)
+      isWrong = isWrong | startsSpoilt(side, sequence, heads, tile.firstRow, heads < end);
+    b.when(unequal(cause, 0) | b.any(isWrong) | isSpoilt(side, sequence, tile.head, tile.firstRow),
+           {}, [&] {
+             cause = orFallingStarts(cause);
+             b.forRange(tile.head, end, {}, [&](const Expr &head) {
+               repairRow(side, {sequence, head, tile.firstRow, isIncomplete}, cause);
+             });
+           });
+  });
 }
 
 void Repair::repair(const RepairedResults &side, const Expr &unit,
                     function_ref<void(KernelBuilder &, const Sequence &)> onIncomplete) const {
+  if (side.headsPerTile) {
+    repairHeads(side, *side.headsPerTile, unit);
+    return;
+  }
   Expr warps = b.arg32(warpsPerTile(side));
   HeadTiles::Tile tile = tilesOf(side).locate(b, unit / warps);
   const Sequence &sequence = tile.sequence;

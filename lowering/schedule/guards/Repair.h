@@ -32,6 +32,8 @@ struct RepairedResults {
   bool spoilsSingleRows;
   /// Null where there is no slow path.
   std::function<void(KernelBuilder &, const RepairedRow &)> recompute;
+  /// Where a tile holds this many heads of a group, and perhaps only one query of each.
+  std::optional<Host> headsPerTile;
 };
 
 /// Whether a program has anything for that kernel to do, in any call.
@@ -69,6 +71,7 @@ private:
   SmallVector<attn::Axis, 2> searchedAxes() const;
   Expr startsFall(attn::Axis axis, const Expr &first) const;
   void checkStartsFrom(attn::Axis axis, const Expr &first) const;
+  void repairHeads(const RepairedResults &side, const Host &headsPerTile, const Expr &unit) const;
   HeadTiles tilesOf(const RepairedResults &side) const;
   Host warpsPerTile(const RepairedResults &side) const;
   bool checksLists(const RepairedResults &side) const {
@@ -76,6 +79,8 @@ private:
   }
   Expr isSpoilt(const RepairedResults &side, const Sequence &sequence, const Expr &head,
                 const Expr &row) const;
+  Expr startsSpoilt(const RepairedResults &side, const Sequence &sequence, const Expr &head,
+                    const Expr &row, const Expr &isReal) const;
   Expr looksSpoilt(const RepairedResults &side, const HeadTiles::Tile &tile, const Expr &row,
                    const Expr &rows) const;
 };

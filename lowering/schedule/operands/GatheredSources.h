@@ -25,7 +25,8 @@ protected:
   Expr firstColumn;
 
   PagedTile keysOf(const Tile &tile) const {
-    return {setting.program, setting.plan, *item, tile.firstRow, tile.rows, tile.isPartial};
+    return {setting.program, setting.plan,   *item,      tile.firstRow,
+            tile.rows,       tile.isPartial, tile.listed};
   }
   /// Calls `acquire`, and fills the ring's scales if it has those.
   void acquireWithScales(const Expr &use, const Tile &tile, function_ref<void()> acquire) const;

@@ -43,17 +43,20 @@ Expr PagedTile::scales(KernelBuilder &b, Role matrix, Value buffer) const {
 Expr PagedTile::rowsOf(KernelBuilder &b, Role tensor, Value buffer, const Expr &skipped) const {
   HostOperand cache = b.host[tensor];
   Expr count = min(keys, plan.inner.block);
+  auto keyOf = [&](const Expr &row) {
+    return listed ? listed->keyAt(firstKey, row) : firstKey + row;
+  };
   if (!program.isPaged()) {
     Expr row = b.gatheredRows(buffer);
     return select(row < count,
-                  rowAddress(b, tensor, item.sequence, item.kvHead, firstKey + row) + skipped, 0);
+                  rowAddress(b, tensor, item.sequence, item.kvHead, keyOf(row)) + skipped, 0);
   }
   Expr origin = b.arg64(cache.address()) + bytesAlong(b, cache, 1, item.kvHead) + skipped;
   Expr nans(b, tile::NanRowOp::create(b));
   return map({b.gatheredRows(buffer)},
              [&](ArrayRef<Expr> v) {
                Expr row = v[0];
-               auto [page, inPage] = locateKey(b, item.sequence, firstKey + row, row < count);
+               auto [page, inPage] = locateKey(b, item.sequence, keyOf(row), row < count);
                Expr isRead = row < count;
                if (plan.seenKeys)
                  isRead = isRead & unequal((seenBits(b, row / 32, row < count) >> row % 32) & 1, 0);

@@ -21,6 +21,8 @@ struct PagedTile {
   const WorkItem &item;
   /// `keys` may exceed the tile's.
   Expr firstKey, keys, isPartial;
+  /// Where the program gathers keys, `firstKey` is a slot of these.
+  std::optional<ListedKeys> listed;
 
   /// For a `tile.gather_rows` of K or V to `buffer`. An address is 0 for a key past the end or seen
   /// by no query. Any other key in no page of the cache is NaN, which sends it to the slow path.

@@ -60,8 +60,9 @@ private:
 TileRing::TileRing(KernelBuilder &b, const Program &program, Role matrix, const Shape &shape,
                    int64_t consumerWarps, int64_t producerWarps)
     : Ring(b, titleOf(matrix), shape.slots, consumerWarps, shape.parts, producerWarps),
-      matrix(matrix), buffer(allocateTiles(b, program, matrix, shape.slots * shape.parts,
-                                           shape.rows, shape.columns)) {}
+      matrix(matrix), firstColumn(shape.firstColumn),
+      buffer(allocateTiles(b, program, matrix, shape.slots * shape.parts, shape.rows,
+                           shape.columns)) {}
 
 TileRing::TileRing(KernelBuilder &b, const Program &program, const TileRing &wide, int64_t slots)
     : Ring(b, ("8-bit " + titleOf(wide.matrix)).str(), slots, tile::kWarpgroupWarps),
@@ -77,7 +78,7 @@ TileRing::TileRing(KernelBuilder &b, const Program &program, const TileRing &wid
 std::unique_ptr<TileSource> TileSource::create(const Setting &setting) {
   const Program &program = setting.program;
   Role matrix = setting.ring.matrix;
-  if (program.widens(matrix) && setting.ring.type().getElementBytes() > 1)
+  if (program.gathersKeys || (program.widens(matrix) && setting.ring.type().getElementBytes() > 1))
     return std::make_unique<GatheredSource>(setting);
   if (program.isPaged())
     return std::make_unique<PagedSource>(setting);

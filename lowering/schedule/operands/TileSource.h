@@ -12,6 +12,8 @@ struct TileRing : Ring {
   struct Shape {
     /// Each slot has a stage for each part, which is copied on its own.
     int64_t slots, parts, rows, columns;
+    /// Of the matrix, where its tiles come in pieces.
+    int64_t firstColumn = 0;
   };
   TileRing(KernelBuilder &b, const Program &program, Role matrix, const Shape &shape,
            int64_t consumerWarps, int64_t producerWarps = 1);
@@ -19,6 +21,7 @@ struct TileRing : Ring {
   TileRing(KernelBuilder &b, const Program &program, const TileRing &wide, int64_t slots);
 
   Role matrix;
+  int64_t firstColumn = 0;
   Value buffer;
   /// With those, and scales for each token: one for each row of each slot, and a spare one.
   Value scales;
@@ -55,6 +58,8 @@ public:
   struct Tile {
     /// Within the sequence. `rows` counts to its end, and so may exceed the tile's.
     Expr firstRow, rows, isPartial;
+    /// As in PagedTile.
+    std::optional<ListedKeys> listed;
   };
   /// Works out addresses while the stage may still be in use, calls `acquire` to wait for it, and
   /// starts to fill it. The stage is published when it lands.

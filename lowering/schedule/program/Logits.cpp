@@ -75,7 +75,7 @@ Logits::Logits(KernelBuilder &b, const Program &program, Direction direction, at
     : b(b), program(program), direction(direction), rowAxis(rowAxis), tables(tables),
       diagonals(diagonals) {
   // Beside gathers, registers are too few to hold terms that only partial tiles need.
-  if (unrollsMask(program) || !program.gathers())
+  if (unrollsMask(program) || !(program.gathers() || program.listsKeys))
     hoisted = findHoisted(program.mask, direction, rowAxis);
   hoisted.append(findHoisted(program.score, direction, rowAxis));
 }
@@ -88,6 +88,9 @@ bool Logits::allowsSharedTiles(const Program &program) {
 bool Logits::unrollsMask(const Program &program) {
   constexpr size_t kLongMask = 16;
   Block *mask = program.mask;
+  // Listed keys are read from memory, which must not wait for the scores.
+  if (program.listsKeys)
+    return false;
   return !mask || (mask->getOperations().size() < kLongMask && mask->getOps<scf::ForOp>().empty());
 }
 

@@ -13,6 +13,19 @@ Exprs Pairs::map(ArrayRef<Expr> extras, function_ref<Exprs(const Element &)> bod
   inputs.append(extras.begin(), extras.end());
   return attnc::map(inputs, [&](ArrayRef<Expr> v) {
     Site site = rows.site;
+    if (site.listed) {
+      const ListedKeys &listed = *rows.site.listed;
+      Expr step = v[3] + v[4];
+      site.columnStep = v[4];
+      site.fetch = [&](attn::FetchOp fetch, ArrayRef<Expr>) {
+        if (!declarationOf(fetch).getInternal())
+          return Expr();
+        return listed.classAt(v[0], v[1] - site.rows().offset, firstColumn, step)
+            .to(fetch.getType());
+      };
+      return body({site, v[0], v[1], site.columns().offset + listed.keyAt(firstColumn, step), v[2],
+                   step < listed.slots - firstColumn, v[3], v.take_back(extras.size())});
+    }
     Expr ofThread = firstColumn + v[3];
     site.columnOrigin = site.columns().offset + ofThread;
     site.columnStep = v[4];

@@ -119,6 +119,8 @@ Expr Inliner::translate(Operation *op) {
       })
       .Case([&](attn::FetchOp fetch) {
         Expr special = site.fetch ? site.fetch(fetch, v) : Expr();
+        if (special.isNull() && declarationOf(fetch).getInternal() && site.blockTable->search)
+          return site.blockTable->search(b, site, v[1].i32(), v[2].i32(), v[0]).to(fetch.getType());
         return special.isNull() ? load(fetch, v[0], ArrayRef(v).drop_front()) : special;
       })
       .DefaultUnreachable("the program has been expanded");

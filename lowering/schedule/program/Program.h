@@ -18,6 +18,8 @@ struct Program {
   Block *mask, *score, *sink, *maskBounds, *scoreBounds, *faults;
   /// The scalars and tensors that the caller binds, in the bundle's order.
   SmallVector<Operation *> parameters;
+  /// Whether the pass goes by TileLists, and whether a tile's keys are then not consecutive.
+  bool listsKeys = false, gathersKeys = false;
 
   Block *summary(attn::Axis axis) const;
   int64_t parameterIndex(StringRef name) const;
@@ -75,7 +77,7 @@ struct Program {
   TypeAttr widenedFormat(Role matrix) const {
     return widens(matrix) ? TypeAttr::get(storedType(matrix)) : nullptr;
   }
-  bool gathers(Role matrix) const { return isPaged() || widens(matrix); }
+  bool gathers(Role matrix) const { return isPaged() || widens(matrix) || gathersKeys; }
   /// If K is gathered, V is too.
   bool gathers() const { return gathers(Role::V); }
   int64_t headDim() const { return static_cast<int64_t>(attn::ProblemOp(problem).getHeadDim()); }
@@ -90,12 +92,27 @@ inline ValueRange resultsOf(Block *function) { return function->getTerminator()-
 /// A differentiated function's reads of learned parameters. `function` may be null.
 SmallVector<Operation *> learnedReadsOf(Block *function);
 
+struct Site;
+
 /// The table that a kernel makes of the caller's block lists: one byte for each block.
 struct BlockTable {
   Host address, sequences, heads, rows, columns;
+  /// Where there are TileLists instead, this finds an entry in them.
+  std::function<Expr(KernelBuilder &, const Site &, const Expr &query, const Expr &block,
+                     const Expr &isReal)>
+      search;
 
   Host rowBytes() const { return roundUp(columns, 4); }
   Host bytes() const { return sequences * heads * rows * rowBytes(); }
+};
+
+/// The keys of an item of TileLists. A slot is given as a scalar within a tile, and a step from it.
+struct ListedKeys {
+  Expr slots;
+  std::function<Expr(const Expr &first, const Expr &step)> keyAt;
+  /// The slot's entry in the BlockTable, in a partial tile.
+  std::function<Expr(const Expr &head, const Expr &query, const Expr &first, const Expr &step)>
+      classAt;
 };
 
 /// Where a function is being evaluated.
@@ -110,6 +127,8 @@ struct Site {
   std::function<Expr(attn::FetchOp, ArrayRef<Expr> operands)> fetch;
   /// For `attn.distance`: a position's part that a thread's columns share, and the rest.
   Expr columnOrigin, columnStep;
+  /// With these, the columns of tiles count slots.
+  std::optional<ListedKeys> listed;
 
   const Extent &rows() const { return sequence.along(rowAxis); }
   const Extent &columns() const { return sequence.along(across(rowAxis)); }

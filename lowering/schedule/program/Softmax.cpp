@@ -69,7 +69,8 @@ Softmax::Step Softmax::advance(KernelBuilder &b, const Expr &logits, const Expr 
 
 // Only a row's own weights move its running maximum, and both ways compute the same for a row whose
 // running maximum stays. So no result depends on the rows beside it.
-Expr Softmax::advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &factor, Expr &output,
+Expr Softmax::advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &factor,
+                            KernelBuilder::Carried outputs,
                             function_ref<Expr(const Expr &)> round) {
   // Of a thread's weights in one row. That suits fp16, and leaves a key that dominates its row a
   // weight of exactly 1.
@@ -85,14 +86,17 @@ Expr Softmax::advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &fa
   Expr isAwkward = abs(shift) > kLargestShift;
   take(weightsOf(logits, select(isAwkward, 0x1p-126, toExponent), select(isAwkward, 16, -shift)));
   Expr isTooLarge = ofTile > kLargestSum;
-  b.when(b.any(isTooLarge), {&weights, &ofTile, &runningMax, &sum, &output}, [&] {
+  SmallVector<Expr *> carried = {&weights, &ofTile, &runningMax, &sum};
+  llvm::append_range(carried, outputs);
+  b.when(b.any(isTooLarge), carried, [&] {
     Expr moves = b.reduceRows(Combiner::Max, select(isTooLarge, b.f32(1), 0)) > 0,
          previous = runningMax;
     runningMax = select(moves, max(b.reduceRows(Combiner::Max, logits), runningMax), runningMax);
     Expr base = baseOf(runningMax), correction = exp2((previous - base) * toExponent);
     take(weightsBelow(b, base, logits, toExponent));
     sum = sum * correction;
-    output = output * correction;
+    for (Expr *output : outputs)
+      *output = *output * correction;
   });
   sum = sum + ofTile;
   return weights;

@@ -30,11 +30,11 @@ struct Softmax {
   /// weight is 2^kE4m3WeightBits. The exponentials take one of `pingPong`.
   Step advance(KernelBuilder &b, const Expr &logits, const Expr &factor, bool inE4m3 = false,
                const std::optional<PingPong> &pingPong = {});
-  /// For any tile but the first. It keeps a row's running maximum until weights grow too large, so
-  /// that most tiles need neither a maximum nor a correction of `output`. Gives the weights after
-  /// `round`.
-  Expr advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &factor, Expr &output,
-                     function_ref<Expr(const Expr &)> round);
+  /// It needs a running maximum, if only that of nothing. It keeps a row's running maximum until
+  /// weights grow too large, so that most tiles need neither a maximum nor a correction of the
+  /// `outputs`. Gives the weights after `round`.
+  Expr advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &factor,
+                     KernelBuilder::Carried outputs, function_ref<Expr(const Expr &)> round);
 
   struct Result {
     /// Turns weights into probabilities. 0 for a row with nothing visible.

@@ -34,7 +34,8 @@ Plan::Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, bool 
   Host byHead = program.maskReads(attn::kHead) ? 1 : 0;
   if (program.hasBlockLists()) {
     ArrayRef<int64_t> block = attn::ProblemOp(program.problem).getListBlockAttr();
-    blockTable = {0, select(varies(host, kLists, 0), max(batch, 1), 1),
+    Host arePacked = max(host[Role::PartialIndices].number(), host[Role::FullIndices].number());
+    blockTable = {0, select(max(varies(host, kLists, 0), arePacked), max(batch, 1), 1),
                   select(varies(host, kLists, 1), heads, 1),
                   ceilDiv(host[Quantity::QLen], block[0]),
                   ceilDiv(host[Quantity::KvLen], block[1])};

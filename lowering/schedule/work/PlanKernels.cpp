@@ -1,5 +1,5 @@
 // The kernels that fill a plan: block table, summaries, classes, bits, order.
-#include "lowering/passes/Passes.h"
+#include "lowering/schedule/program/CallerLists.h"
 #include "lowering/schedule/work/TileBounds.h"
 
 namespace attnc {
@@ -59,8 +59,8 @@ private:
     Host units = table.sequences * table.heads * table.rows;
     addWarpRole(b, "row of blocks", units, [&](const Expr &unit, const Expr &warp) {
       Expr which = unit / b.arg32(table.rows), rowBytes = b.arg32(table.rowBytes());
-      Exprs indices = {which / b.arg32(table.heads), which % b.arg32(table.heads),
-                       unit % b.arg32(table.rows)};
+      Expr head = which % b.arg32(table.heads), queries = unit % b.arg32(table.rows);
+      Sequence sequence = Sequence::load(b, which / b.arg32(table.heads), program.storage());
       Expr row = b.arg64(table.address) + (unit * rowBytes).i64();
       auto clear = [&](const Expr &first) {
         Expr byte = first + b.lanes() * 4;
@@ -68,28 +68,22 @@ private:
       };
       b.forRange(0, rowBytes, {}, clear, 4 * kWarpThreads);
 
-      auto scatter = [&](Role countsRole, Role indicesRole, BlockClass entry) {
-        auto addressIn = [&](const HostOperand &list) {
-          Expr address = b.arg64(list.address());
-          for (int64_t dimension = 0; dimension < 3; ++dimension)
-            address = address + indices[dimension].i64() * b.arg64(list.stride(dimension));
-          return address;
-        };
-        HostOperand counts = host[countsRole], list = host[indicesRole];
-        Expr count = min(b.loadInput(addressIn(counts), b.arg32(counts.given()) > 0, b.i32(0)),
-                         b.arg32(list.size(3)));
+      for (const CallerList &list : kCallerLists) {
+        Expr isListed = queries + sequence.q.start * b.arg32(host[list.indices].number()) <
+                        b.arg32(host[list.indices].size(2));
+        Expr count =
+            min(list.loadCount(b, sequence, head, queries, isListed), b.arg32(list.length(host)));
         auto mark = [&](const Expr &first) {
           Expr place = first + b.lanes();
-          Expr block = b.loadInput(addressIn(list) + place.i64() * b.arg64(list.stride(3)),
+          Expr block = b.loadInput(CallerList::addressOf(b, list.indices, sequence, head, queries) +
+                                       bytesAlong(b, host[list.indices], 3, place),
                                    place < count, b.i32(-1));
-          b.store(b.i32(int{entry}).to(b.getI8Type()), row + block.i64(),
+          b.store(b.i32(int{list.kind}).to(b.getI8Type()), row + block.i64(),
                   within(block, b.arg32(table.columns)));
         };
         b.sync(warp + 1, 1); // later writes must win
         b.forRange(0, count, {}, mark, kWarpThreads);
-      };
-      scatter(Role::PartialCounts, Role::PartialIndices, kPartialBlock);
-      scatter(Role::FullCounts, Role::FullIndices, kFullBlock);
+      }
     });
     finish(b, ceilDiv(units, kWarpsPerBlock));
   }

@@ -36,7 +36,7 @@ WorkList::WorkList(const Program &program, const Plan &plan, const Taker &taker,
   Host isSized = 0 < tilesPerSplit;
   mostBlocks = isPersistent ? blocks : select(isSized, blocks * waves, mostItems);
   Host carriers = min(host[Quantity::Multiprocessors] * most.residents * waves, mostPlaces);
-  Host rows = partialRows + isSized * carriers * most.blockM;
+  Host rows = partialRows + isSized * carriers * most.blockM * most.holders;
   partials = {workspace.reserve(rows * Partials::kHeaderBytes),
               workspace.reserve(rows * (4 * program.vHeadDim())), program.vHeadDim()};
   if (isEven)

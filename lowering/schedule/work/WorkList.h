@@ -33,6 +33,8 @@ public:
   /// The kernel that takes the items.
   struct Taker {
     Host blockM, slices, residents;
+    /// The warpgroups that hold each row.
+    int64_t holders;
   };
   /// `most` has the largest of each over all calls, so that a workspace serves smaller ones.
   WorkList(const Program &program, const Plan &plan, const Taker &taker, const Taker &most,
@@ -97,7 +99,7 @@ public:
   Row rowOf(KernelBuilder &b, const WorkItem &item, const Expr &head, const Expr &query) const;
   /// The Partials' row in which a block carries a row of its tile from item to item.
   Expr carriedRow(KernelBuilder &b, const Expr &tileRow) const {
-    return b.arg32(partialRows) + b.blockId() * b.arg32(taker.blockM) + tileRow;
+    return b.arg32(partialRows) + b.blockId() * b.arg32(taker.blockM * taker.holders) + tileRow;
   }
 
   Expr mergedRows(KernelBuilder &b) const;
