@@ -109,10 +109,13 @@ add_library(attnc_lowering STATIC
   schedule/work/Plan.cpp
   schedule/work/PlanKernels.cpp
   schedule/work/Prefixes.cpp
+  schedule/work/RowSpans.cpp
   schedule/work/SeenKeys.cpp
   schedule/work/TileBounds.cpp
   schedule/work/TileListKernel.cpp
   schedule/work/TileLists.cpp
+  schedule/work/TileRuns.cpp
+  schedule/work/TileSearch.cpp
   schedule/work/Work.cpp
   schedule/work/WorkList.cpp
   schedule/work/WorkQueue.cpp

@@ -3,6 +3,7 @@
 #include "runtime/Error.h"
 #include "runtime/Module.h"
 
+#include <span>
 #include <utility>
 
 namespace attnc {
@@ -39,6 +40,24 @@ std::vector<RowSpan> sequencesOf(Device &device, const Call &call, Role matrix, 
   return spans;
 }
 
+/// Visits a row's tiles in runs of one class, perhaps without the empty ones. A row that is too
+/// short for two bits a tile holds runs already, as lowering/schedule/work/TileRuns.h lays out.
+void forEachRun(std::span<const char> row, bool holdsRuns, int64_t tiles, auto visit) {
+  if (!holdsRuns) {
+    for (int64_t tile = 0; tile < tiles; ++tile)
+      visit(tile, 1, row[tile / 4] >> (tile % 4 * 2) & 3);
+    return;
+  }
+  auto word = [&](int64_t index) -> int64_t { return loadAs<int32_t>(&row[4 * index]); };
+  // The caller's plan may be stale.
+  int64_t end = 0, pairs = std::ssize(row) / 8;
+  for (int64_t run = 1; run < pairs && run <= word(0); ++run) {
+    int64_t first = std::clamp(word(2 * run) >> 1, end, tiles);
+    end = std::clamp(first + word(2 * run + 1), first, tiles);
+    visit(first, end - first, word(2 * run) & 1 ? ATTNC_TILE_PARTIAL : ATTNC_TILE_FULL);
+  }
+}
+
 } // namespace
 
 void Module::reportTiles(const attnc_call *raw, attnc_tile_report *result) const {
@@ -68,6 +87,7 @@ void Module::reportTiles(const attnc_call *raw, attnc_tile_report *result) const
   auto keys = sequencesOf(*device, call, Role::K, Role::KvStarts, Quantity::KvLen);
 
   auto [blockM, blockN, stages, warps] = prepared.variant.tiles;
+  bool holdsRuns = rowBytes < (call[Quantity::KvLen] + 4 * int64_t{blockN} - 1) / blockN / 4;
   std::array<int64_t, 4> counts{};
   for (int64_t b = 0; b < batch; ++b) {
     int64_t qTiles = (queries[b].length + blockM - 1) / blockM;
@@ -78,14 +98,24 @@ void Module::reportTiles(const attnc_call *raw, attnc_tile_report *result) const
       bool wanted = report.classes && b == report.sequence && table == report.head % headTables;
       require(!wanted || std::cmp_greater_equal(report.class_capacity, qTiles * kvTiles),
               "classes needs room for ", qTiles * kvTiles, " tiles");
-      for (int64_t tile = 0; tile < qTiles * kvTiles; ++tile) {
-        int64_t row = table * batchTables * rows + firstRow + tile / kvTiles,
-                column = tile % kvTiles;
-        int bits = planned ? classes.at(row * rowBytes + column / 4) >> (column % 4 * 2) & 3
-                           : ATTNC_TILE_FULL;
-        counts[bits] += heads / headTables;
-        if (wanted)
-          report.classes[tile] = bits;
+      if (wanted)
+        std::fill_n(report.classes, qTiles * kvTiles, ATTNC_TILE_EMPTY);
+      counts[ATTNC_TILE_EMPTY] += qTiles * kvTiles * (heads / headTables);
+      for (int64_t row = 0; row < qTiles; ++row) {
+        auto add = [&](int64_t first, int64_t count, int kind) {
+          counts[ATTNC_TILE_EMPTY] -= count * (heads / headTables);
+          counts[kind] += count * (heads / headTables);
+          if (wanted)
+            std::fill_n(report.classes + row * kvTiles + first, count, kind);
+        };
+        if (!planned) {
+          add(0, kvTiles, ATTNC_TILE_FULL);
+          continue;
+        }
+        int64_t offset = (table * batchTables * rows + firstRow + row) * rowBytes;
+        if (offset < 0 || rowBytes < 0 || offset + rowBytes > classBytes)
+          fail(ATTNC_INVALID_BUNDLE, "the bundle is damaged: its plan has too few rows");
+        forEachRun(std::span(classes).subspan(offset, rowBytes), holdsRuns, kvTiles, add);
       }
     }
   }

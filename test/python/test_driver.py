@@ -179,7 +179,7 @@ COMPILE = ["compile", CAUSAL, "-o", "o.npy", "--head-dim"]
         (["check", CAUSAL], 2, "give --shape"),
         (["check", CAUSAL, "--shape", "1,1,1073741824,1,64"], 1, "below 2^30"),
         (["check", CAUSAL, "--shape", "999999,999999,999999,1,64"], 1, "does not fit this machine"),
-        (["show", CAUSAL, "--shape", "1,1,99999999,99999999,64"], 1, "the limit is 1 GiB"),
+        (["show", CAUSAL, "--shape", "1,1,99999999,99999999,64"], 1, "the limit is 8 GiB"),
         (["frobnicate"], 2, "error"),
     ],
 )

@@ -116,10 +116,10 @@ TEST_P(CallTest, SizesProblemsTooLargeToSimulate) {
   load(kWindow, {.block_m = 128, .block_n = 128});
   describe(65536, 32, 4);
   EXPECT_EQ(workspaceBytes(), 128 + 16 + 32) << "one table serves the whole batch";
-  describe(1, 32, 1 << 22);
-  EXPECT_EQ(workspaceBytes(), 128 + (size_t{1} << 28) + 20 * (size_t{1} << 15))
+  describe(1, 32, 1 << 20);
+  EXPECT_EQ(workspaceBytes(), 128 + (size_t{1} << 24) + 20 * (size_t{1} << 13))
       << "two bits a tile";
-  describe(1, 1, 1 << 24);
+  describe(1, 1, 1 << 28);
   EXPECT_THAT(attnc_supports(module, &call), FailsWith(ATTNC_UNSUPPORTED, "the limit is 1 GiB"));
   describe(1, 1, 1 << 30);
   EXPECT_THAT(attnc_supports(module, &call), FailsWith(ATTNC_INVALID_ARGUMENT, "below 2^30"));

@@ -18,6 +18,14 @@ protected:
     return output;
   }
 
+  size_t planBytes(int64_t heads, int64_t queries, int64_t keys) {
+    q = {sizeof q, nullptr, ATTNC_BF16, 4, {1, heads, queries, 64}};
+    k = v = {sizeof k, nullptr, ATTNC_BF16, 4, {1, heads, keys, 64}};
+    size_t bytes = 0;
+    EXPECT_THAT(attnc_plan_size(module, &call, &bytes), IsOk());
+    return bytes;
+  }
+
   void expectRefusal(const char *text) {
     EXPECT_THAT(attnc_forward(module, &call), FailsWith(ATTNC_INVALID_ARGUMENT, text));
   }
@@ -96,6 +104,64 @@ TEST_P(PlanTest, GarbageNeverHangsOrReadsOutside) {
       copy(plan.memory, junk(plan.bytes / 4).data(), plan.bytes);
       // Not on an output of NaN, whose unwritten rows would all take the slow path.
       EXPECT_THAT(attnc_forward(module, &call), IsOk());
+    }
+    ASSERT_THAT(attnc_plan_fill(module, &call, &plan), IsOk());
+    EXPECT_EQ(forward(), expected);
+  }
+}
+
+TEST_P(PlanTest, GrowsLinearlyInLongCalls) {
+  load(kWindow, {.block_m = 128, .block_n = 128});
+  for (int64_t length : {2'000'000, 10'000'000, 100'000'000})
+    EXPECT_LT(planBytes(1, length, length), 17 * length);
+}
+
+TEST_P(PlanTest, HasRoomForEverySmallerCall) {
+  load("def mask(b, h, q, kv): return 0 <= q - kv < h", {.block_m = 128, .block_n = 128});
+  // On both sides of each length at which rows change their form or their room.
+  std::vector<int64_t> lengths = {1};
+  for (int64_t tiles : {256, 2048, 4096, 8192, 65'536, 70'000, 262'144})
+    lengths.insert(lengths.end(), {tiles * 128, tiles * 128 + 1});
+  for (int64_t heads : {1, 3}) {
+    for (size_t i = 1; i < lengths.size(); ++i) {
+      for (int64_t other : lengths) {
+        EXPECT_LE(planBytes(heads, lengths[i - 1], other), planBytes(heads, lengths[i], other));
+        EXPECT_LE(planBytes(heads, other, lengths[i - 1]), planBytes(heads, other, lengths[i]));
+      }
+    }
+  }
+}
+
+TEST_P(PlanTest, GarbageInRunsNeverHangsOrReadsOutside) {
+  constexpr int32_t kKeys = 8200 * 16;
+  for (const char *more : {"", "\ndef score(s, b, h, q, kv): return s * s"}) {
+    load(std::string(kWindow) + more, {.head_dim = 8, .packed = 1, .block_m = 64, .block_n = 16});
+    q = upload(HostTensor::random(ATTNC_BF16, {70, 1, 8}, random));
+    out = upload(HostTensor::random(ATTNC_BF16, {70, 1, 8}, random));
+    k = v = upload(HostTensor::random(ATTNC_BF16, {kKeys, 1, 8}, random));
+    // Empty sequences give it enough rows for runs, and the short one bounds the work.
+    std::vector<int32_t> queries(300, 70), keys(300, kKeys);
+    queries[0] = keys[0] = 0;
+    keys[1] = 200;
+    call.cu_seqlens_q = integers(queries);
+    call.cu_seqlens_kv = integers(keys);
+    call.plan = nullptr;
+    addWorkspace();
+    std::vector<char> expected = forward();
+    plan = filledPlan();
+    call.plan = &plan;
+    ASSERT_LT(plan.bytes, 301 * (8200 / 4 + 20));
+    for (int round = 0; round < 8; ++round) {
+      std::vector<int32_t> words = junk(plan.bytes / 4);
+      // Every rank names a row that has queries.
+      for (size_t rank = 0; rank < 301; ++rank)
+        words[size_t{301} * 512 + 5 * rank] = static_cast<int32_t>(rank % 2);
+      copy(plan.memory, words.data(), plan.bytes);
+      EXPECT_THAT(attnc_forward(module, &call), IsOk());
+      attnc_tile_report report{sizeof report};
+      ASSERT_THAT(attnc_plan_report(module, &call, &report), IsOk());
+      EXPECT_GE(report.empty, 0);
+      EXPECT_EQ(report.empty + report.partial + report.full, 2 * 13);
     }
     ASSERT_THAT(attnc_plan_fill(module, &call, &plan), IsOk());
     EXPECT_EQ(forward(), expected);

@@ -185,7 +185,10 @@ std::vector<uint8_t> Job::tileClasses(int32_t sequence, int32_t head) {
   auto tiles = [&](size_t side, int64_t block) {
     return (inputs.length(side, sequence) + block - 1) / block;
   };
-  std::vector<uint8_t> classes(tiles(0, kernel.block_m) * tiles(1, kernel.block_n));
+  int64_t count = tiles(0, kernel.block_m) * tiles(1, kernel.block_n);
+  require(count <= int64_t{1} << 33, "a head has ", count,
+          " tiles, and listing them takes a byte for each; the limit is 8 GiB");
+  std::vector<uint8_t> classes(count);
   inspect({sizeof(attnc_tile_report), 0, 0, 0, classes.data(), classes.size(), sequence, head});
   return classes;
 }

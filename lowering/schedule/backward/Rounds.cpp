@@ -84,7 +84,18 @@ void RoundKernel::forEachTile(const Plan &plan, const WorkItem &item,
   carried.push_back(&use);
   b.forRange(0, item.tiles, carried, [&](const Expr &index) {
     TileCursor::Tile next = cursor.next(skipped + index);
-    visit(index, plan.firstColumnOf(item.sequence, next.index), next);
+    Expr firstColumn = plan.firstColumnOf(item.sequence, next.index);
+    if (&plan != &work.byKeys || !plan.runs || !program.mask)
+      return visit(index, firstColumn, next);
+    // Joined runs take in empty tiles, which are stored only if the other plan has them too.
+    const Plan &stored = work.byQueries;
+    Expr isStored = b.boolean(true);
+    b.when(plan.runs->used(b) & next.isPartial, {&isStored}, [&] {
+      Expr row = stored.tableOf(b, item.sequence.index, item.head) * b.arg32(stored.rows) +
+                 stored.outer.firstSlot(b, item.sequence) + firstColumn / Rounds::kTile;
+      isStored = unequal(stored.classOf(b, row, item.firstRow / Rounds::kTile, true), 0);
+    });
+    b.when(isStored, {&use}, [&] { visit(index, firstColumn, next); });
   });
 }
 

@@ -112,31 +112,58 @@ private:
     return {isVisited, isPartial};
   }
 
-  Exprs classesOf(const Expr &firstKey) {
-    Expr isReal = firstKey < item.sequence.kv.length;
-    if (!program.mask)
-      return {isReal, ~isReal};
-    auto from = [&](size_t which) { return classesIn(*work.plans[which], firstKey, isReal); };
+  /// What the call's plan says, or `unplanned` for a sequence that it has no room for.
+  Exprs askPlan(function_ref<Exprs(const Plan &)> ask, const Exprs &unplanned) {
+    auto from = [&](size_t which) { return ask(*work.plans[which]); };
     auto planned = [&] {
       if (work.plans[0] == work.plans[1])
         return from(0);
       return b.choose(
           b.arg32(work.takesFirst) > 0, [&] { return from(0); }, [&] { return from(1); });
     };
-    return b.choose(item.sequence.exceedsBounds(b), [&] { return Exprs{isReal, isReal}; }, planned);
+    return b.choose(item.sequence.exceedsBounds(b), [&] { return unplanned; }, planned);
+  }
+
+  Exprs classesOf(const Expr &firstKey) {
+    Expr isReal = firstKey < item.sequence.kv.length;
+    if (!program.mask)
+      return {isReal, ~isReal};
+    return askPlan([&](const Plan &plan) { return classesIn(plan, firstKey, isReal); },
+                   {isReal, isReal});
+  }
+
+  /// The first tile of keys from this one on that the item's queries may see.
+  Expr nextKeys(const Expr &firstKey) {
+    if (!work.plans[0]->spans)
+      return firstKey;
+    auto ask = [&](const Plan &plan) {
+      Expr row = plan.nextRowNear(b, item.sequence, item.head, firstKey / plan.outer.block,
+                                  item.firstRow / plan.inner.block,
+                                  (item.firstRow + item.rows - 1) / plan.inner.block);
+      return Exprs{max(firstKey, row * plan.outer.block)};
+    };
+    return askPlan(ask, {firstKey})[0];
   }
 
   /// Visits the tiles of keys that are not empty.
   void forKeyTiles(KernelBuilder::Carried sums,
                    function_ref<void(Expr firstKey, Expr isPartial)> visit) {
-    auto visitRun = [&](const Expr &first) {
+    Expr first = b.i32(0);
+    auto hasKeys = [&] {
+      first = nextKeys(first);
+      return first < item.sequence.kv.length;
+    };
+    auto visitRun = [&] {
       Exprs classes = classesOf(first + b.warpLanes() * layout.columns);
       Expr partial = bitsOf(classes[1]);
       forBits(b, bitsOf(classes[0]), sums, [&](const Expr &bit) {
         visit(first + bit * layout.columns, unequal((partial >> bit) & 1, 0));
       });
+      first = first + kWarpThreads * layout.columns;
     };
-    b.forRange(0, item.sequence.kv.length, sums, visitRun, kWarpThreads * layout.columns);
+    SmallVector<Expr *> state(sums);
+    state.push_back(&first);
+    b.whileLoop(state, hasKeys, visitRun);
   }
 
   void sumRows() {

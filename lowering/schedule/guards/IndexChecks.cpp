@@ -1,6 +1,6 @@
 #include "lowering/schedule/guards/IndexChecks.h"
 
-#include "lowering/schedule/work/TileBounds.h"
+#include "lowering/schedule/work/TileSearch.h"
 
 namespace attnc {
 namespace {
@@ -18,16 +18,8 @@ public:
 
   /// `count` tiles of a row of them, from `firstTile` on.
   void check(const Expr &row, const Expr &firstTile, const Expr &count) const {
-    TilePlace place = bounds.locate(b, plan.outer, row);
-    const Sequence &sequence = place.tile.sequence;
-    Expr isChecked = (place.tile.rows > 0) & (sequence.index < b.arg32(b.host[Quantity::Batch]));
-    // The slow path has checked such a sequence.
-    if (audit.isPacked() || audit.isPaged())
-      isChecked = isChecked &
-                  ~Sequence::load(b, sequence.index, audit.storage().unbounded()).exceedsBounds(b);
-    b.when(isChecked, {}, [&] {
-      Expr column = firstTile + b.lanes();
-      Expr live = (b.lanes() < count) & (column < ceilDiv(sequence.kv.length, kTiles.blockN));
+    inRow(row, [&](const TilePlace &place, const Expr &tiles) {
+      Expr column = firstTile + b.lanes(), live = (b.lanes() < count) & (column < tiles);
       Expr mayFail = live & bounds.of(b, place, row, column, live)[1];
       Expr left = b.reduce(Combiner::Or, select(mayFail, 1 << b.lanes(), 0));
       b.whileLoop(
@@ -39,12 +31,32 @@ public:
     });
   }
 
+  /// The same for many tiles, in whole ranges.
+  void search(const TileSearch &ranges, const Expr &row, const Expr &firstTile,
+              const Expr &count) const {
+    inRow(row, [&](const TilePlace &place, const Expr &tiles) {
+      auto undecided = [&](const Expr &tile) { checkTile(place, tile * kTiles.blockN); };
+      ranges.search(b, place, row, firstTile, min(firstTile + count, tiles), {{}, undecided});
+    });
+  }
+
 private:
   KernelBuilder &b;
   const Faults &faults;
   const Program &audit;
   const Plan &plan;
   TileBounds bounds;
+
+  void inRow(const Expr &row, function_ref<void(const TilePlace &, const Expr &tiles)> body) const {
+    TilePlace place = bounds.locate(b, plan.outer, row);
+    const Sequence &sequence = place.tile.sequence;
+    Expr isChecked = (place.tile.rows > 0) & (sequence.index < b.arg32(b.host[Quantity::Batch]));
+    // The slow path has checked such a sequence.
+    if (audit.isPacked() || audit.isPaged())
+      isChecked = isChecked &
+                  ~Sequence::load(b, sequence.index, audit.storage().unbounded()).exceedsBounds(b);
+    b.when(isChecked, {}, [&] { body(place, ceilDiv(sequence.kv.length, kTiles.blockN)); });
+  }
 
   void checkTile(const TilePlace &place, const Expr &firstKey) const {
     const Site &site = place.site;
@@ -80,6 +92,40 @@ private:
   }
 };
 
+Kernel buildTileChecks(ModuleOp module, const Faults &faults, const Plan &plan,
+                       const Host &isNeeded, Formulas &host) {
+  KernelBuilder b(module, "check_indices", host);
+  b.kernel.setResidents(2);
+  Host rows = plan.tables() * plan.rows, tiles = plan.keyTiles(host);
+  Host share = max(min(rows * tiles / residentWarps(host), tile::kWarpThreads), 1);
+  Host shares = ceilDiv(tiles, share);
+  addWarpRole(b, "tiles of a row", rows * shares, [&](const Expr &unit, const Expr &) {
+    IndexChecks(b, faults, plan)
+        .check(unit / b.arg32(shares), unit % b.arg32(shares) * b.arg32(share), b.arg32(share));
+  });
+  return b.finish(Kernel::Stage::Attention, ceilDiv(rows * shares * isNeeded, kWarpsPerBlock),
+                  true);
+}
+
+void addLongRowChecks(ModuleOp module, const Faults &faults, const Plan &plan, const Host &isNeeded,
+                      Formulas &host, std::vector<Kernel> &kernels) {
+  TileSearch ranges(*faults.audit, plan);
+  ranges.addSummaryKernel(module, "check_ranges", Kernel::Stage::Attention, isNeeded, host,
+                          kernels);
+  KernelBuilder b(module, "check_long_rows", host);
+  // A warp takes a whole row, unless that would leave the GPU partly idle.
+  Host rows = plan.tables() * plan.rows, tiles = plan.keyTiles(host);
+  Host share = roundUp(ceilDiv(tiles, ceilDiv(residentWarps(host), rows)), TileSearch::kWidest);
+  Host shares = ceilDiv(tiles, share);
+  auto search = [&](const Expr &unit, const Expr &) {
+    IndexChecks(b, faults, plan)
+        .search(ranges, unit / b.arg32(shares), unit % b.arg32(shares) * b.arg32(share),
+                b.arg32(share));
+  };
+  Host blocks = TileSearch::addRole(b, "ranges of a row", rows * shares, search);
+  kernels.push_back(b.finish(Kernel::Stage::Attention, blocks * isNeeded, true));
+}
+
 } // namespace
 
 void addIndexChecks(ModuleOp module, const Faults &faults, const BlockTable &blockTable,
@@ -100,17 +146,9 @@ void addIndexChecks(ModuleOp module, const Faults &faults, const BlockTable &blo
     kernels.push_back(b.finish(Kernel::Stage::Attention, blocks, true));
   }
 
-  KernelBuilder b(module, "check_indices", host);
-  b.kernel.setResidents(2);
-  Host rows = plan.tables() * plan.rows, tiles = plan.keyTiles(host);
-  Host share = max(min(rows * tiles / residentWarps(host), tile::kWarpThreads), 1);
-  Host shares = ceilDiv(tiles, share);
-  addWarpRole(b, "tiles of a row", rows * shares, [&](const Expr &unit, const Expr &) {
-    IndexChecks(b, faults, plan)
-        .check(unit / b.arg32(shares), unit % b.arg32(shares) * b.arg32(share), b.arg32(share));
-  });
-  kernels.push_back(
-      b.finish(Kernel::Stage::Attention, ceilDiv(rows * shares, kWarpsPerBlock), true));
+  Host isLong = plan.hasLongRows(host) * (TileRuns::kFewRows < plan.tables() * plan.rows);
+  kernels.push_back(buildTileChecks(module, faults, plan, 1 - isLong, host));
+  addLongRowChecks(module, faults, plan, isLong, host, kernels);
 }
 
 } // namespace attnc

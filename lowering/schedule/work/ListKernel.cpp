@@ -129,10 +129,17 @@ private:
         return b.load(plan.classWord(b, item.planRow, word), isKnown, b.i32(0)) &
                Plan::kVisitedBits;
       };
-      Expr low = emit<math::CountTrailingZerosOp>(bitsOf(item.firstWord)),
-           high = 31 - emit<math::CountLeadingZerosOp>(bitsOf(lastWord) | 1);
-      first = select(isKnown, item.firstWord * Plan::kTilesPerWord + low / 2, 0);
-      last = select(isKnown, lastWord * Plan::kTilesPerWord + high / 2, last);
+      auto ofRuns = [&](const TileRuns &runs) {
+        first = select(isKnown, runs.load(b, item.planRow, item.firstWord, isKnown).first, 0);
+        last = select(isKnown, runs.load(b, item.planRow, lastWord, isKnown).end() - 1, last);
+      };
+      last = first * 0 + last;
+      plan.byForm(b, {&first, &last}, ofRuns, [&] {
+        Expr low = emit<math::CountTrailingZerosOp>(bitsOf(item.firstWord)),
+             high = 31 - emit<math::CountLeadingZerosOp>(bitsOf(lastWord) | 1);
+        first = select(isKnown, item.firstWord * Plan::kTilesPerWord + low / 2, 0);
+        last = select(isKnown, lastWord * Plan::kTilesPerWord + high / 2, last);
+      });
     }
     entry.firstSplit = first / size();
     entry.splits =

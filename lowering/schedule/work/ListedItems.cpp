@@ -104,7 +104,13 @@ Expr WorkList::visitedBefore(KernelBuilder &b, const WorkItem &item, const Expr 
     Expr ofWord = emit<math::CtPopOp>(bits & wanted & Plan::kVisitedBits);
     count = count + b.reduce(Combiner::Max, b.prefixSum(ofWord) + ofWord);
   };
-  b.forRange(item.firstWord, end, {&count}, addWords, tile::kWarpThreads);
+  auto addRuns = [&](const TileRuns &runs) {
+    runs.forEach(b, item.planRow, {&count}, [&](const TileRuns::Run &run) {
+      count = count + clamp(tile - run.first, 0, run.count);
+    });
+  };
+  plan.byForm(b, {&count}, addRuns,
+              [&] { b.forRange(item.firstWord, end, {&count}, addWords, tile::kWarpThreads); });
   return min(count, all);
 }
 
@@ -120,11 +126,12 @@ void WorkList::takeSizedSplit(KernelBuilder &b, WorkItem &item, const Expr &all,
   item.isLast = (~isCarried | (end >= all)).i32();
 }
 
-/// Moves `firstWord` up to the item's first tile, 32 words at a time.
+/// Moves `firstWord` up to the item's first tile, 32 words at a time. Runs are quick to skip
+/// anyway.
 void WorkList::seekFirstTile(KernelBuilder &b, WorkItem &item) const {
   if (!plan.isNeeded)
     return;
-  Expr advanced = b.i32(1);
+  Expr advanced = b.arg32(1 - plan.usesRuns());
   b.whileLoop(
       {&item.firstWord, &item.skipped, &advanced},
       [&] { return (item.skipped >= Plan::kTilesPerWord) & (advanced > 0); },
@@ -202,9 +209,13 @@ WorkItem WorkList::itemOf(KernelBuilder &b, const Expr &ticket, const Expr &roun
   b.when(
       size > 0, {&item.tiles, &item.skipped, &item.resumes, &item.isLast},
       [&] {
-        Expr first = plan.isNeeded ? item.firstWord * Plan::kTilesPerWord / size : b.i32(0);
-        takeSizedSplit(b, item, all,
-                       select(item.firstPartial < 0, first + round, entry.firstSplit + item.split));
+        Expr firstTile = plan.isNeeded ? item.firstWord * Plan::kTilesPerWord : b.i32(0);
+        plan.byForm(b, {&firstTile}, [&](const TileRuns &runs) {
+          firstTile = runs.load(b, item.planRow, 1, all > 0).first;
+        });
+        takeSizedSplit(
+            b, item, all,
+            select(item.firstPartial < 0, firstTile / size + round, entry.firstSplit + item.split));
       },
       [&] {
         Expr shared = clamp(entry.sharedTiles, 0, all);

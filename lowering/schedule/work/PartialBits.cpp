@@ -51,8 +51,7 @@ void PartialBits::load(KernelBuilder &b, Logits::Tile &tile, const Expr &entry,
     tile.visibleBits.push_back(b.load(first + index * kWordBytes, tile.hasBits, b.i32(0)));
 }
 
-/// The index of the partial tile that has `earlier` ones in its row, or -1.
-static Expr findPartial(KernelBuilder &b, const Plan &plan, const Expr &row, Expr earlier) {
+static Expr findPartialInWords(KernelBuilder &b, const Plan &plan, const Expr &row, Expr earlier) {
   Expr first = b.i32(0), found = b.i32(-1), words = b.arg32(plan.rowWords);
   b.whileLoop(
       {&first, &found, &earlier}, [&] { return (first < words) & (found < 0); },
@@ -69,6 +68,21 @@ static Expr findPartial(KernelBuilder &b, const Plan &plan, const Expr &row, Exp
         earlier = earlier - b.reduce(Combiner::Add, count);
         first = first + tile::kWarpThreads;
       });
+  return found;
+}
+
+/// The index of the partial tile that has `earlier` ones in its row, or -1.
+static Expr findPartial(KernelBuilder &b, const Plan &plan, const Expr &row, const Expr &earlier) {
+  Expr found = b.i32(-1);
+  auto inRuns = [&](const TileRuns &runs) {
+    Expr left = earlier;
+    runs.forEach(b, row, {&found, &left}, [&](const TileRuns::Run &run) {
+      Expr count = select(run.isPartial, run.count, 0);
+      found = select(within(left, count), run.first + left, found);
+      left = left - count;
+    });
+  };
+  plan.byForm(b, {&found}, inRuns, [&] { found = findPartialInWords(b, plan, row, earlier); });
   return found;
 }
 

@@ -47,13 +47,22 @@ Plan::Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, bool 
 
   rowWords = max(ceilDiv(host[lengthAlong(inner.axis)], inner.block * kTilesPerWord), 1);
 
-  classes = memory.reserve(tables() * rows * rowWords * 4);
+  // The table of block lists is larger than the classes anyway.
+  if (program.hasBlockLists()) {
+    classes = memory.reserve(tables() * rows * rowWords * 4);
+  } else {
+    runs.emplace(program, *this, host, memory);
+    classes = runs->address;
+    rowWords = runs->rowWords;
+  }
   order = memory.reserve(tables() * rows * (int64_t{4} * kOrderFields));
   reserveSummaries(program, host, memory);
   if (program.hasBlockLists())
     blockTable.address = memory.reserve(blockTable.bytes());
   if (program.isPaged() && program.mask)
     seenKeys = memory.reserve(headTables * batch * keyTiles(host) * (4 * seenWordsPerTile()));
+  if (runs && program.mask && (seenKeys || rowAxis == attn::Axis::Kv))
+    spans.emplace(*this, host, memory);
   if (PartialBits::areWorthwhile(program))
     allBits.emplace(*this, host, memory);
   if (takesBits)
@@ -68,6 +77,25 @@ void Plan::reserveSummaries(const Program &program, Formulas &host, Regions &mem
     if (Block *summary = program.summary(axis))
       summaries[static_cast<size_t>(axis)] = memory.reserve(tables() * along(axis).slots(host) *
                                                             (16 * std::ssize(resultsOf(summary))));
+  if (Block *summary = program.summary(inner.axis))
+    for (auto [size, address] : llvm::enumerate(rangeSummaries))
+      address = memory.reserve(hasLongRows(host) * tables() * ofRanges(size).inner.slots(host) *
+                               (16 * std::ssize(resultsOf(summary))));
+}
+
+Plan Plan::ofRanges(size_t size) const {
+  Plan wide = *this;
+  wide.inner.block *= kRangeTiles[size];
+  wide.summaries[static_cast<size_t>(inner.axis)] = rangeSummaries[size];
+  return wide;
+}
+
+void Plan::byForm(KernelBuilder &b, KernelBuilder::Carried carried,
+                  function_ref<void(const TileRuns &)> ofRuns, function_ref<void()> ofWords) const {
+  if (runs)
+    b.when(~runs->used(b), carried, ofWords, [&] { ofRuns(*runs); });
+  else if (ofWords)
+    ofWords();
 }
 
 Expr Plan::tableOf(KernelBuilder &b, const Expr &sequence, const Expr &head) const {
@@ -85,8 +113,28 @@ Expr Plan::orderField(KernelBuilder &b, const Expr &row, OrderField field) const
 }
 
 Expr Plan::classOf(KernelBuilder &b, const Expr &row, const Expr &tile, const Expr &isReal) const {
-  Expr word = b.load(classWord(b, row, tile / kTilesPerWord), isReal, b.i32(0));
-  return (word >> (tile % kTilesPerWord * 2)) & 3;
+  auto ofWords = [&] {
+    Expr word = b.load(classWord(b, row, tile / kTilesPerWord), isReal, b.i32(0));
+    return Exprs{(word >> (tile % kTilesPerWord * 2)) & 3};
+  };
+  if (!runs)
+    return ofWords()[0];
+  return b.choose(~runs->used(b), ofWords,
+                  [&] { return Exprs{runs->classOf(b, row, tile, isReal)}; })[0];
+}
+
+Expr Plan::nextRowNear(KernelBuilder &b, const Sequence &sequence, const Expr &head, Expr row,
+                       const Expr &firstTile, const Expr &lastTile) const {
+  if (!spans)
+    return row;
+  byForm(b, {&row}, [&](const TileRuns &) {
+    Expr first = outer.firstSlot(b, sequence);
+    Expr end = min(first + ceilDiv(sequence.along(outer.axis).length, outer.block), b.arg32(rows));
+    row =
+        spans->nextRow(b, tableOf(b, sequence.index, head), first + row, end, firstTile, lastTile) -
+        first;
+  });
+  return row;
 }
 
 Expr Plan::seenWord(KernelBuilder &b, const Expr &sequence, const Expr &head, const Expr &tile,
@@ -127,6 +175,8 @@ PlanShape describePlans(const Program &program, ArrayRef<Plan> plans, const Regi
                   first.rows.in(host), (first.rowWords * 4).in(host)};
   std::string tilings = program.isPacked() ? "packed" : "";
   tilings += program.isPaged() ? "paged" : "";
+  // Bundles of format 1 lay long plans out differently.
+  tilings += first.runs ? "runs" : "";
   for (const Plan &plan : plans)
     tilings +=
         (stringifyAxis(plan.outer.axis) + Twine(plan.outer.block) + "x" + Twine(plan.inner.block))

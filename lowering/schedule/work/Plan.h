@@ -3,6 +3,8 @@
 #define ATTNC_LOWERING_SCHEDULE_WORK_PLAN_H
 
 #include "lowering/schedule/work/PartialBits.h"
+#include "lowering/schedule/work/RowSpans.h"
+#include "lowering/schedule/work/TileRuns.h"
 
 namespace attnc {
 
@@ -19,6 +21,7 @@ struct Plan {
   static constexpr int64_t kTilesPerWord = 16;
   static constexpr int64_t kVisitedBits = 0x55555555;
   /// A table's rows, longest first, each as these words. The last is instead the rank of row i.
+  /// In a row of runs, the first and last "words" are the indices of those runs.
   enum OrderField : uint8_t { kRow, kVisitedTiles, kFirstWord, kLastWord, kRank, kOrderFields };
 
   /// Without a mask, a batch of equal lengths has only full tiles.
@@ -28,6 +31,12 @@ struct Plan {
   /// Addresses. A summary is an i64 minimum and maximum for each value and slot.
   Host classes, order;
   std::array<Host, 2> summaries;
+  /// Along `inner`, long rows also have summaries for ranges of so many tiles.
+  static constexpr std::array<int64_t, 2> kRangeTiles = {32, 1024};
+  std::array<Host, kRangeTiles.size()> rangeSummaries;
+  /// Absent where no call's rows hold runs. Only plans that are read by columns have `spans`.
+  std::optional<TileRuns> runs;
+  std::optional<RowSpans> spans;
   BlockTable blockTable;
   /// For a mask over a paged cache: a bit for each key of a tile that is partial in any row, set if
   /// a query sees the key. Others are not read, since their page may be free and hold NaN.
@@ -44,6 +53,17 @@ struct Plan {
 
   Host tables() const { return headTables * batchTables; }
   const Tiling &along(attn::Axis axis) const { return axis == outer.axis ? outer : inner; }
+  /// 1 if the call's rows hold runs.
+  Host usesRuns() const { return runs ? runs->areUsed : 0; }
+  /// 1 if they are long enough for that, which also holds for every larger call.
+  Host hasLongRows(Formulas &host) const {
+    return TileRuns::kFewestWords * kTilesPerWord < inner.ofLongest(host);
+  }
+  /// For TileBounds: its tiles are this one's ranges of one size.
+  Plan ofRanges(size_t size) const;
+  /// Emits the code for each form that its rows may have.
+  void byForm(KernelBuilder &b, KernelBuilder::Carried carried,
+              function_ref<void(const TileRuns &)> ofRuns, function_ref<void()> ofWords = {}) const;
 
   /// Of a tile that a row lists, and within the sequence even if the plan is stale.
   Expr firstColumnOf(const Sequence &sequence, const Expr &tile) const {
@@ -54,6 +74,10 @@ struct Plan {
   Expr classWord(KernelBuilder &b, const Expr &row, const Expr &word) const;
   Expr orderField(KernelBuilder &b, const Expr &row, OrderField field) const;
   Expr classOf(KernelBuilder &b, const Expr &row, const Expr &tile, const Expr &isReal) const;
+  /// Passes over rows of a sequence that visit none of these tiles, if there may be many. Gives a
+  /// row from `row` on, perhaps past the last.
+  Expr nextRowNear(KernelBuilder &b, const Sequence &sequence, const Expr &head, Expr row,
+                   const Expr &firstTile, const Expr &lastTile) const;
   Host keyTiles(Formulas &host) const { return inner.ofLongest(host); }
   int64_t seenWordsPerTile() const { return llvm::divideCeilSigned(inner.block, 32); }
   Expr seenWord(KernelBuilder &b, const Expr &sequence, const Expr &head, const Expr &tile,

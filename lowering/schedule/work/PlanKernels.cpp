@@ -1,6 +1,6 @@
-// The kernels that fill a plan: block table, summaries, classes, bits, order.
+// The kernels that fill a plan: block table, summaries, classes or runs, bits, order.
 #include "lowering/schedule/program/CallerLists.h"
-#include "lowering/schedule/work/TileBounds.h"
+#include "lowering/schedule/work/TileSearch.h"
 
 namespace attnc {
 namespace {
@@ -23,10 +23,14 @@ public:
     // A mask that reads tensors may leave many tiles undecided, which need more than one block.
     Host isGeneral = 1;
     if (feedsList && !program.maskReadsTensors() && !bounds.needsSummaries()) {
-      isGeneral = plan.outer.block < host[Quantity::QLen];
+      isGeneral = max(plan.outer.block < host[Quantity::QLen], plan.usesRuns());
       addWholeRows(1 - isGeneral);
     }
-    addClasses(isGeneral);
+    addClasses(isGeneral - plan.usesRuns());
+    if (plan.runs)
+      addRuns(*plan.runs);
+    if (plan.spans)
+      kernels.push_back(plan.spans->buildKernel(module, prefix + "_spans", plan, host));
     if (plan.seenKeys)
       kernels.push_back(buildSeenKeysKernel(module, program, plan, isGeneral, host));
     if (plan.allBits)
@@ -100,6 +104,10 @@ private:
   /// Each step of the exact evaluation looks at this many rows, spread over the tile. Steps come
   /// from both ends in turn, so the first two usually find both kinds of pair.
   static constexpr int64_t kRowsPerStep = 4;
+
+  Expr tilesOf(const TilePlace &place) const {
+    return select(place.tile.rows > 0, ceilDiv(place.site.columns().length, plan.inner.block), 0);
+  }
 
   Expr exactSteps(const TilePlace &place) const {
     return min(place.tile.rows, plan.outer.block / kRowsPerStep);
@@ -194,9 +202,7 @@ private:
       tile::StartNextKernelOp::create(b);
       Expr row = b.blockId(), rowWords = b.arg32(plan.rowWords);
       TilePlace place = bounds.locate(b, plan.outer, row);
-      Expr tiles =
-          select(place.tile.rows > 0, ceilDiv(place.site.columns().length, plan.inner.block), 0);
-      Expr words = ceilDiv(tiles, Plan::kTilesPerWord);
+      Expr tiles = tilesOf(place), words = ceilDiv(tiles, Plan::kTilesPerWord);
       Expr visited = b.i32(0), first = rowWords, last = b.i32(0);
       auto classifyWord = [&](const Expr &word) {
         Expr firstTile = word * Plan::kTilesPerWord;
@@ -237,6 +243,34 @@ private:
     finish(b, plan.tables() * plan.rows * isNeeded);
   }
 
+  void addRuns(const TileRuns &runs) {
+    TileSearch search(program, plan);
+    search.addSummaryKernel(module, prefix + "_ranges", Kernel::Stage::Plan, runs.areUsed, host,
+                            kernels);
+    KernelBuilder b(module, prefix + "_runs", host);
+    auto fillRow = [&](const Expr &row, const Expr &warp) {
+      TilePlace place = bounds.locate(b, plan.outer, row);
+      Expr tiles = tilesOf(place);
+      auto find = [&](KernelBuilder::Carried carried, function_ref<Expr()> hasRoom,
+                      TileRuns::Append append) {
+        auto held = [&](const Expr &first, const Expr &count) {
+          append({first, count, b.boolean(false)});
+        };
+        if (!program.mask)
+          return b.when(tiles > 0, carried, [&] { held(b.i32(0), tiles); });
+        auto undecided = [&](const Expr &tile) {
+          Expr kind = exactClass(b, place, tile);
+          b.when(unequal(kind, int{ATTNC_TILE_EMPTY}), carried,
+                 [&] { append({tile, b.i32(1), equal(kind, int{ATTNC_TILE_PARTIAL})}); });
+        };
+        search.search(b, place, row, b.i32(0), tiles, {carried, undecided, held, hasRoom});
+      };
+      runs.fill(b, row, warp, find);
+    };
+    finish(b, TileSearch::addRole(b, "row of tiles", plan.tables() * plan.rows, fillRow) *
+                  runs.areUsed);
+  }
+
   //===-- Order -------------------------------------------------------------------------------===//
 
   /// Sorts each window of a table's rows by counting, for each row, the rows that go before it.
@@ -265,8 +299,15 @@ private:
           visited = visited + emit<math::CtPopOp>(bits & Plan::kVisitedBits);
         }
       };
-      b.forRange(0, select(hasRows, b.arg32(plan.rowWords), 0), {&visited, &firstWord, &lastWord},
-                 addWords, kInFlight);
+      auto ofRuns = [&](const TileRuns &runs) {
+        visited = runs.tilesOf(b, base + mine, live);
+        firstWord = firstWord + 1;
+        lastWord = runs.countOf(b, base + mine, live);
+      };
+      plan.byForm(b, {&visited, &firstWord, &lastWord}, ofRuns, [&] {
+        b.forRange(0, select(hasRows, b.arg32(plan.rowWords), 0), {&visited, &firstWord, &lastWord},
+                   addWords, kInFlight);
+      });
       b.write(visited, lengths, mine);
       b.sync(0, kWarps);
 

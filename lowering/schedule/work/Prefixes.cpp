@@ -82,13 +82,20 @@ struct Search {
       return limit;
     Expr tiles = limit * 0, word = b.i32(0);
     auto goesOn = [&] { return equal(tiles, word * Plan::kTilesPerWord) & (tiles < limit); };
-    b.whileLoop(
-        {&tiles, &word}, [&] { return b.any(goesOn()); },
-        [&] {
-          Expr bits = b.load(plan.classWord(b, item.planRow, word), goesOn(), b.i32(0));
-          tiles = tiles + emit<math::CountTrailingZerosOp>(bits ^ Plan::kVisitedBits) / 2;
-          word = word + 1;
-        });
+    auto ofRuns = [&](const TileRuns &runs) {
+      Expr hasRun = runs.countOf(b, item.planRow, limit > 0) > 0;
+      TileRuns::Run run = runs.load(b, item.planRow, 1, hasRun);
+      tiles = select(hasRun & equal(run.first, 0) & ~run.isPartial, run.count, 0);
+    };
+    plan.byForm(b, {&tiles}, ofRuns, [&] {
+      b.whileLoop(
+          {&tiles, &word}, [&] { return b.any(goesOn()); },
+          [&] {
+            Expr bits = b.load(plan.classWord(b, item.planRow, word), goesOn(), b.i32(0));
+            tiles = tiles + emit<math::CountTrailingZerosOp>(bits ^ Plan::kVisitedBits) / 2;
+            word = word + 1;
+          });
+    });
     return min(tiles, limit);
   }
 

@@ -45,14 +45,20 @@ struct KeyTile {
   void write() const {
     Expr rows = ceilDiv(site.sequence.q.length, plan.outer.block);
     Expr isFull = b.boolean(false), lastPartial = b.i32(-1), firstPartial = rows;
-    auto survey = [&](const Expr &first) {
+    Expr first = b.i32(0);
+    auto hasRows = [&] {
+      first = plan.nextRowNear(b, site.sequence, site.head, first, tile, tile);
+      return first < rows;
+    };
+    auto survey = [&] {
       Expr row = first + b.lanes(), kind = classOf(row, row < rows);
       Expr isPartial = equal(kind, int{ATTNC_TILE_PARTIAL});
       isFull = isFull | b.any(equal(kind, int{ATTNC_TILE_FULL}));
       lastPartial = b.reduce(Combiner::Max, select(isPartial, row, lastPartial));
       firstPartial = b.reduce(Combiner::Min, select(isPartial, row, firstPartial));
+      first = first + kWarpThreads;
     };
-    b.forRange(0, rows, {&isFull, &lastPartial, &firstPartial}, survey, kWarpThreads);
+    b.whileLoop({&first, &isFull, &lastPartial, &firstPartial}, hasRows, survey);
 
     const Extent &keys = site.sequence.kv;
     Expr firstKey = tile * plan.inner.block, end = min(firstKey + plan.inner.block, keys.length);

@@ -228,6 +228,20 @@ TileCursor::TileCursor(KernelBuilder &b, const Plan &plan, const WorkItem &item)
 TileCursor::Tile TileCursor::next(const Expr &step) {
   if (!plan.isNeeded)
     return {step, b.boolean(false)};
+  Tile tile{b.i32(0), b.boolean(false)};
+  plan.byForm(
+      b, {&word, &bits, &tile.index, &tile.isPartial},
+      [&](const TileRuns &runs) {
+        openRun(runs);
+        tile = {bits >> 1, unequal(bits & 1, 0)};
+        passInRun(b.i32(1));
+      },
+      [&] { tile = nextInWords(); });
+  countPartial(tile);
+  return tile;
+}
+
+TileCursor::Tile TileCursor::nextInWords() {
   b.whileLoop(
       {&word, &bits},
       [&] {
@@ -244,16 +258,54 @@ TileCursor::Tile TileCursor::next(const Expr &step) {
                            : emit<math::CountTrailingZerosOp>(visited | (1 << 30));
   Tile tile{word * Plan::kTilesPerWord + bit / 2, unequal((bits >> bit) & 2, 0)};
   bits = bits & ~(3 << bit);
-  if (plan.bits) {
-    tile.bitsEntry = select(tile.isPartial, plan.bits->entryOf(b, row, partials), -1);
-    partials = partials + tile.isPartial.i32();
-  }
   return tile;
 }
 
+void TileCursor::countPartial(Tile &tile) {
+  if (!plan.bits)
+    return;
+  tile.bitsEntry = select(tile.isPartial, plan.bits->entryOf(b, row, partials), -1);
+  partials = partials + tile.isPartial.i32();
+}
+
+void TileCursor::openRun(const TileRuns &runs) {
+  b.when(word < TileRuns::kIndexEnd, {&word, &bits}, [&] {
+    Expr index = clamp(word + (plan.descends ? -1 : 1), 1, runs.capacity(b));
+    TileRuns::Run run = runs.load(b, row, index, true);
+    word = index + run.count * TileRuns::kIndexEnd;
+    bits = (plan.descends ? run.end() - 1 : run.first) * 2 + run.isPartial.i32();
+  });
+}
+
+void TileCursor::passInRun(const Expr &count) {
+  word = word - count * TileRuns::kIndexEnd;
+  bits = bits + count * (plan.descends ? -2 : 2);
+}
+
 void TileCursor::skip(const Expr &count) {
-  if (plan.isNeeded)
-    b.forRange(0, count, state(), [&](const Expr &step) { next(step); });
+  if (!plan.isNeeded)
+    return;
+  auto skipRuns = [&](const TileRuns &runs) {
+    Expr left = b.i32(count);
+    SmallVector<Expr *> carried = state();
+    carried.push_back(&left);
+    b.whileLoop(
+        carried, [&] { return left > 0; },
+        [&] {
+          openRun(runs);
+          Expr passed = min(left, word / TileRuns::kIndexEnd);
+          if (plan.bits)
+            partials = partials + (bits & 1) * passed;
+          passInRun(passed);
+          left = left - passed;
+        });
+  };
+  plan.byForm(b, state(), skipRuns, [&] {
+    b.forRange(0, count, state(), [&](const Expr &) {
+      Tile tile = nextInWords();
+      countPartial(tile);
+    });
+  });
 }
 
 } // namespace attnc

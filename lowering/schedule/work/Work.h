@@ -165,7 +165,15 @@ public:
 private:
   KernelBuilder &b;
   const Plan &plan;
+  /// In a row of runs, `word` is a run's index plus kIndexEnd for each of its tiles that is left,
+  /// and `bits` is twice the next tile, plus 1 if it is partial.
   Expr row, word, bits, partials;
+
+  Tile nextInWords();
+  void countPartial(Tile &tile);
+  /// Moves on to the next run if no tile is left.
+  void openRun(const TileRuns &runs);
+  void passInRun(const Expr &count);
 };
 
 } // namespace attnc
