@@ -49,6 +49,9 @@ add_library(attnc_lowering STATIC
   schedule/backward/HopperBackward.cpp
   schedule/backward/LearnedSums.cpp
   schedule/backward/LearnedTerms.cpp
+  schedule/backward/ListedBackward.cpp
+  schedule/backward/ListedPass.cpp
+  schedule/backward/ListedRowSums.cpp
   schedule/backward/MainLoop.cpp
   schedule/backward/MainLoopFused.cpp
   schedule/backward/MainLoopPlain.cpp
@@ -58,6 +61,7 @@ add_library(attnc_lowering STATIC
   schedule/backward/Rounds.cpp
   schedule/backward/RowStats.cpp
   schedule/backward/RowSums.cpp
+  schedule/backward/RowSumsKernel.cpp
   schedule/backward/ScoreGradients.cpp
   schedule/backward/SlowBackward.cpp
   schedule/backward/StoredGemm.cpp
@@ -91,6 +95,7 @@ add_library(attnc_lowering STATIC
   schedule/operands/Pages.cpp
   schedule/operands/Quantised.cpp
   schedule/operands/Quantisers.cpp
+  schedule/operands/QueryTail.cpp
   schedule/operands/TileSource.cpp
   schedule/program/Diagonals.cpp
   schedule/program/Dropout.cpp
@@ -101,6 +106,7 @@ add_library(attnc_lowering STATIC
   schedule/program/ScoreTables.cpp
   schedule/program/Sequence.cpp
   schedule/program/Softmax.cpp
+  schedule/work/ChoosingRows.cpp
   schedule/work/Counter.cpp
   schedule/work/HeadTiles.cpp
   schedule/work/ListKernel.cpp

@@ -2,8 +2,10 @@
 
 #include "lowering/passes/Passes.h"
 #include "lowering/planner/Planner.h"
+#include "lowering/schedule/backward/ListedBackward.h"
 #include "lowering/schedule/cache/Writer.h"
 #include "lowering/schedule/forward/Merge.h"
+#include "lowering/schedule/operands/QueryTail.h"
 #include "runtime/Error.h"
 
 namespace attnc {
@@ -28,6 +30,9 @@ Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted)
     variant.isPortable = result.ptxTarget.isPortable;
     allowInstructions(*result.kernels, result.ptxTarget.instructions);
   };
+  // Where the forward pass is portable, other kernels are too. Elsewhere they take all of the GPU.
+  Instructions ofHopper =
+      target.has(Instructions::Wgmma) ? Instructions::Wgmma : Instructions::None;
   if (wanted.direction == Direction::Forward) {
     std::unique_ptr<Program> audit =
         auditModule ? std::make_unique<Program>(auditModule, target) : nullptr;
@@ -38,6 +43,8 @@ Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted)
       program.gathersKeys = true;
       configs = planForward(program, wanted.tiles);
     }
+    program.readsQueryTail = takesQueryTail(program) && configs.general.isWide() &&
+                             2 * configs.general.slices(program).width == program.vHeadDim();
     choose(configs.general.tiles, configs.general.schedule->needs);
     workspaceBytes =
         addForwardKernels(*result.kernels, program, audit.get(), configs, host, variant);
@@ -46,10 +53,13 @@ Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted)
     variant.plan = {Host(0).in(host)};
     workspaceBytes = addMergeKernels(*result.kernels, program.dtype(), host, variant);
   } else if (wanted.direction == Direction::Write) {
-    // Where attention is portable, the writer is too. Elsewhere it takes all that the GPU has.
-    choose({}, target.has(Instructions::Wgmma) ? Instructions::Wgmma : Instructions::None);
+    choose({}, ofHopper);
     variant.plan = {Host(0).in(host)};
     addWriteKernels(*result.kernels, program, host, variant);
+  } else if (std::optional<Tiles> tiles = planListedBackward(program, wanted.tiles)) {
+    program.listsKeys = true;
+    choose(*tiles, ofHopper);
+    workspaceBytes = addListedBackwardKernels(*result.kernels, program, *tiles, host, variant);
   } else {
     BackwardConfig config = planBackward(program, wanted.tiles);
     choose(config.tiles(), config.needs());

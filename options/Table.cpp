@@ -108,6 +108,9 @@ static std::vector<Option> makeTable() {
     {.name = "writer", .kind = Flag, .field = &Compiled::writer, .users = Compile,
      .help = "Adds the kernels that write new keys and values to a cache.",
      .page = "cache.md#in-c"},
+    {.name = "q_tail", .kind = Tensor, .field = &Call::q_tail, .users = Python,
+     .help = "The columns of the queries from V's head size on, which `q` then lacks.",
+     .page = "inference.md#latent-attention", .dtype = 0},
 
     // Plans and block lists
     {.name = "keep_plan", .kind = Flag, .field = &Options::keepsPlan, .users = Python,

@@ -130,12 +130,33 @@ private:
     return x;
   }
 
+  void readQueries() {
+    int64_t tail = problem.headDim - problem.vHeadDim;
+    if (!raw.q_tail) {
+      Operand q = call[Role::Q] = matrix(raw.q, "q", problem.qDtype, problem.headDim, false);
+      q.address += problem.vHeadDim * q.strides[3];
+      q.sizes[3] = tail;
+      q.given = false;
+      if (tail > 0)
+        call[Role::QTail] = q;
+      return;
+    }
+    if (tail <= 0 || isBackward || problem.quantize || isFloat8(problem.qDtype) || version == 1)
+      fail(ATTNC_UNSUPPORTED,
+           version == 1 ? "q_tail needs a bundle of a later format than 1; compile it again"
+                        : "q_tail is for the forward pass, with keys that are wider than the "
+                          "values, and queries that are not in 8 bits; join it to q");
+    call[Role::Q] = matrix(raw.q, "q", problem.qDtype, problem.vHeadDim, false);
+    call[Role::QTail] = matrixLike(Role::Q, raw.q_tail, "q_tail", problem.qDtype, tail);
+  }
+
   void readMatrices() {
     if (!problem.paged && (raw.page_table || raw.kv_lens))
       fail(ATTNC_UNSUPPORTED, "page_table and kv_lens need a bundle compiled with --paged");
     require(!problem.paged || (raw.page_table && raw.kv_lens),
             "this bundle was compiled with --paged, so the call needs page_table and kv_lens");
-    const Operand &q = call[Role::Q] = matrix(raw.q, "q", problem.qDtype, problem.headDim, false);
+    readQueries();
+    const Operand &q = call[Role::Q];
     const Operand &k = call[Role::K] = matrix(raw.k, "k", problem.kvDtype, problem.headDim, true);
     require(problem.paged || k.sizes[0] == q.sizes[0], "k's batch size is ", k.sizes[0],
             ", but q's is ", q.sizes[0]);

@@ -75,6 +75,7 @@ enum class Role : uint8_t {
   QScale, // these three are [batch, heads]; scales for each token have K's first dimensions
   KScale,
   VScale,
+  QTail, // Q's columns from v_head_dim on. It is `given` if Q lacks them.
   Count,
 
   // Every launch pays for each role, so merges and writes reuse places that they do not need.

@@ -3,6 +3,7 @@
 #include "runtime/Error.h"
 #include "runtime/Module.h"
 
+#include <set>
 #include <span>
 #include <utility>
 
@@ -40,6 +41,44 @@ std::vector<RowSpan> sequencesOf(Device &device, const Call &call, Role matrix, 
   return spans;
 }
 
+/// The caller's lists for each query, on the host.
+class ListCopies {
+public:
+  ListCopies(Device &device, const Call &call) : call(call) {
+    for (auto [copy, role] : {std::pair(&tensors[0], Role::PartialCounts),
+                              {&tensors[1], Role::PartialIndices},
+                              {&tensors[2], Role::FullCounts},
+                              {&tensors[3], Role::FullIndices}}) {
+      Operand &x = copy->first = call[role];
+      if (x.isEmpty())
+        continue;
+      int64_t low = x.address, high = x.address + 4;
+      for (size_t i = 0; i < x.sizes.size(); ++i)
+        (x.strides[i] < 0 ? low : high) += (x.sizes[i] - 1) * x.strides[i];
+      copy->second = download(device, low, high - low, call.stream);
+      x.address += addressOf(copy->second.data()) - low;
+    }
+  }
+
+  void forEachBlock(int64_t sequence, const RowSpan &queries, int64_t head, int64_t query,
+                    auto visit) const {
+    auto entryOf = [&](const Operand &x, int64_t place) -> int64_t {
+      return loadAs<int32_t>(pointerTo(x.at(sequence, head * x.sizes[1] / call[Quantity::Heads],
+                                            query + x.number * queries.start, place)));
+    };
+    for (size_t list : {0, 2}) {
+      const Operand &counts = tensors[list].first, &indices = tensors[list + 1].first;
+      int64_t count = counts.given ? std::min(entryOf(counts, 0), indices.sizes[3]) : 0;
+      for (int64_t place = 0; place < count; ++place)
+        visit(entryOf(indices, place));
+    }
+  }
+
+private:
+  const Call &call;
+  std::array<std::pair<Operand, std::vector<char>>, 4> tensors;
+};
+
 /// Visits a row's tiles in runs of one class, perhaps without the empty ones. A row that is too
 /// short for two bits a tile holds runs already, as lowering/schedule/work/TileRuns.h lays out.
 void forEachRun(std::span<const char> row, bool holdsRuns, int64_t tiles, auto visit) {
@@ -74,6 +113,13 @@ void Module::reportTiles(const attnc_call *raw, attnc_tile_report *result) const
           "the call has no sequence ", report.sequence, " with a head ", report.head);
 
   int64_t headTables = planned ? prepared.values[shape.headTables] : 1;
+  // A plan of lists for each query has no tables, so the lists themselves are read.
+  std::optional<ListCopies> lists;
+  if (headTables == 0 && bundle->problem.listBlockQ == 1) {
+    lists.emplace(*device, call);
+    headTables = heads;
+    planned = false;
+  }
   int64_t batchTables = prepared.values[shape.batchTables];
   int64_t rows = prepared.values[shape.rows], rowBytes = prepared.values[shape.rowBytes];
   int64_t classBytes = planned ? 1 : 0;
@@ -108,6 +154,22 @@ void Module::reportTiles(const attnc_call *raw, attnc_tile_report *result) const
           if (wanted)
             std::fill_n(report.classes + row * kvTiles + first, count, kind);
         };
+        if (lists) {
+          int64_t size = bundle->problem.listBlockKv;
+          std::set<int64_t> tiles;
+          auto addBlock = [&](int64_t block) {
+            if (block < 0 || block * size >= keys[b].length)
+              return;
+            for (int64_t tile = block * size / blockN;
+                 tile * blockN < std::min((block + 1) * size, keys[b].length); ++tile)
+              if (tiles.insert(tile).second)
+                add(tile, 1, ATTNC_TILE_PARTIAL);
+          };
+          for (int64_t query = row * blockM;
+               query < std::min((row + 1) * blockM, queries[b].length); ++query)
+            lists->forEachBlock(b, queries[b], table, query, addBlock);
+          continue;
+        }
         if (!planned) {
           add(0, kvTiles, ATTNC_TILE_FULL);
           continue;

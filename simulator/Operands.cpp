@@ -16,15 +16,18 @@ double dot(const float *x, const float *y, int64_t size) {
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
-Matrix::Matrix(const Operand &tensor, const Operand *pageTable)
+Matrix::Matrix(const Operand &tensor, const Operand *pageTable, const Operand &tail)
     : sizes(tensor.sizes), pageTable(pageTable) {
+  int64_t own = sizes[3];
+  sizes[3] += tail.given ? tail.sizes[3] : 0;
   elements.reserve(rows() * sizes[3]);
   for (int64_t b = 0; b < sizes[0]; ++b)
     for (int64_t h = 0; h < sizes[1]; ++h)
       for (int64_t row = 0; row < sizes[2]; ++row)
         for (int64_t i = 0; i < sizes[3]; ++i)
-          elements.push_back(
-              static_cast<float>(loadFloat(tensor.dtype, pointerTo(tensor.at(b, h, row, i)))));
+          elements.push_back(static_cast<float>(loadFloat(
+              tensor.dtype,
+              pointerTo(i < own ? tensor.at(b, h, row, i) : tail.at(b, h, row, i - own)))));
 }
 
 void Matrix::scaleRows(const Operand &scales, int32_t dtype) {
@@ -48,7 +51,8 @@ const float *Matrix::row(int64_t b, int64_t h, int64_t row) const {
 }
 
 Matrices::Matrices(const Problem &problem, const Call &call, bool quantises, int32_t dtype)
-    : queries(call[Role::Q]), keys(call[Role::K], problem.paged ? &call[Role::PageTable] : nullptr),
+    : queries(call[Role::Q], nullptr, call[Role::QTail]),
+      keys(call[Role::K], problem.paged ? &call[Role::PageTable] : nullptr),
       values(call[Role::V], problem.paged ? &call[Role::PageTable] : nullptr),
       group(call[Quantity::Heads] / std::max<int64_t>(call[Quantity::KvHeads], 1)), call(call),
       hasTokenScales(problem.tokenScales) {
@@ -88,7 +92,7 @@ std::vector<double> Matrices::products(const Row &row) const {
   std::vector<double> all(row.keys.size());
   for (int64_t i = 0; i < std::ssize(all); ++i)
     all[i] =
-        dot(ofQuery(queries, row), ofKey(keys, row, i), call[Role::Q].sizes[3]) * factor + term;
+        dot(ofQuery(queries, row), ofKey(keys, row, i), call[Role::K].sizes[3]) * factor + term;
   return all;
 }
 

@@ -12,7 +12,8 @@ double dot(const float *x, const float *y, int64_t size);
 class Matrix {
 public:
   /// `pageTable` is null unless the tensor is a paged cache.
-  explicit Matrix(const Operand &tensor, const Operand *pageTable = nullptr);
+  explicit Matrix(const Operand &tensor, const Operand *pageTable = nullptr,
+                  const Operand &tail = {});
 
   /// Multiplies each row by its own scale in f32, and rounds the products to `dtype`.
   void scaleRows(const Operand &scales, int32_t dtype);

@@ -236,15 +236,19 @@ Action loadRows(tile::LoadRowsOp op) {
 }
 
 Action storeRows(tile::StoreRowsOp op) {
-  return always([type = op.getTile().getType(), columns = static_cast<int64_t>(op.getColumns())](
-                    WarpGroup &group, Array &, Operands v) {
+  return always([type = op.getTile().getType(), columns = static_cast<int64_t>(op.getColumns()),
+                 adds = op.getAdds()](WarpGroup &group, Array &, Operands v) {
     for (int64_t row = 0; row < type.getRows(); ++row) {
       if (!v[2]->at(row, 0))
         continue;
       int64_t bytes = bytesOf(type.getElement());
       char *target = memoryOf(group, true).write(v[1]->at(row, 0), bytes * columns, 16);
-      for (int64_t column = 0; column < columns; ++column)
-        storeCell(type.getElement(), target + bytes * column, v[0]->at(row, column));
+      for (int64_t column = 0; column < columns; ++column) {
+        char *place = target + bytes * column;
+        Cell cell = v[0]->at(row, column);
+        storeCell(type.getElement(), place,
+                  adds ? cellOf(real(cell) + loadAs<float>(place)) : cell);
+      }
     }
   });
 }

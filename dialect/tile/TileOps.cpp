@@ -213,6 +213,8 @@ int64_t StoreRowsOp::getStagingBytesPerWarp() {
 LogicalResult StoreRowsOp::verify() {
   if (!isa<Float16Type, BFloat16Type, Float32Type>(getTile().getType().getElement()))
     return emitOpError("must store floats of 16 or 32 bits");
+  if (getAdds() && !getTile().getType().getElement().isF32())
+    return emitOpError("can only add f32");
   if (getStagingBytesPerWarp() != 256 && getStagingBytesPerWarp() != 512)
     return emitOpError("needs 256 or 512 bytes of staging for each warp of the role");
   if (getColumns() % 8 != 0 || std::cmp_greater(getColumns(), getTile().getType().getColumns()))

@@ -285,12 +285,12 @@ def Tile_StoreRowsOp : Tile_Op<"store_rows", [MemoryEffects<[MemWrite]>]> {
   let description = [{
     Addresses are aligned to 16 bytes. Each warp regroups 16-bit rows in its share of
     `staging`: 512 bytes give 16-byte stores, and 256 give 8-byte ones. Only the first `columns`
-    are stored.
+    are stored. A tile of f32 that `adds` does so by `red.global`.
   }];
   let arguments = (ins Tile_RegType:$tile, Tile_RegType:$addresses, Tile_RegType:$valid,
-                       Tile_WordsType:$staging, I64Attr:$columns);
+                       Tile_WordsType:$staging, I64Attr:$columns, UnitAttr:$adds);
   let assemblyFormat = [{
-    $columns `of` $tile `to` $addresses `if` $valid `through` $staging attr-dict `:` type(operands)
+    (`adds` $adds^)? $columns `of` $tile `to` $addresses `if` $valid `through` $staging attr-dict `:` type(operands)
   }];
   let hasVerifier = 1;
   let extraClassDeclaration = [{ int64_t getStagingBytesPerWarp(); }];

@@ -205,14 +205,18 @@ void ThreadEmitter::emitStoreRows(tile::StoreRowsOp store) {
   auto units = static_cast<int64_t>(store.getColumns() / 8);
   if (!fragment.isPacked()) {
     // A quad's floats fill a sector as they are.
-    for (int64_t row = 0; row < fragment.rows; ++row)
-      for (int64_t unit = 0; unit < units; ++unit)
-        (Ptx(b).onlyIf(lowered.at(store.getValid())[row])
-         << "st.global.v2.f32 [" << lowered.at(store.getAddresses())[row] + (lane % 4 * 8).i64()
-         << "+" << unit * 32 << "], "
-         << Ptx::Vector{ArrayRef(lowered.at(store.getTile())).slice(row * perRow + 2 * unit, 2)}
-         << ";")
-            .pinned();
+    int64_t together = store.getAdds() && !kernel.mayUse(Instructions::VectorAtomics) ? 1 : 2;
+    for (int64_t row = 0; row < fragment.rows; ++row) {
+      for (int64_t index = 0; index < 2 * units; index += together) {
+        auto floats = ArrayRef(lowered.at(store.getTile())).slice(row * perRow + index, together);
+        Ptx ptx(b);
+        ptx.onlyIf(lowered.at(store.getValid())[row])
+            << (store.getAdds() ? "red.global.add" : "st.global") << (together > 1 ? ".v2" : "")
+            << ".f32 [" << lowered.at(store.getAddresses())[row] + (lane % 4 * 8).i64() << "+"
+            << index / 2 * 32 + index % 2 * 4 << "], ";
+        ((together > 1 ? ptx << Ptx::Vector{floats} : ptx << floats[0]) << ";").pinned();
+      }
+    }
     return;
   }
 

@@ -68,6 +68,10 @@ def call(
         demand = _OPERATOR
     else:
         demand = greatest_demand(q, k, v, arguments)
+    if arguments.get("q_tail") is not None and (
+        needs_other_ranks or demand == _OPERATOR or (demand and torch.is_grad_enabled())
+    ):
+        q = torch.cat([q, arguments.pop("q_tail")], -1)
     if is_any_autocast_enabled() and arguments.get("dtype") is None:
         q, k, v = autocast(q), autocast(k), autocast(v)
     if demand == _OPERATOR:

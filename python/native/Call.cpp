@@ -9,7 +9,7 @@ namespace {
 // NOLINTBEGIN(bugprone-throwing-static-initialization): the table has these names.
 const Option &kSeed = optionNamed("dropout_seed"), &kOffset = optionNamed("dropout_offset"),
              &kDeterministic = optionNamed("deterministic"), &kMaxQ = optionNamed("max_q_len"),
-             &kMaxKv = optionNamed("max_kv_len");
+             &kMaxKv = optionNamed("max_kv_len"), &kTail = optionNamed("q_tail");
 // NOLINTEND(bugprone-throwing-static-initialization)
 
 constexpr std::array kMatrixNames = {"q", "k", "v"};
@@ -71,6 +71,9 @@ Call::Call(PyObject *ofProgram, PyObject *ofArrays, std::array<PyObject *, 3> ma
 
   std::array<bool, 3> areInPlace = readMatrices(matrices);
   boundLengths();
+  queryShape = givenViews[0];
+  if (queryTail)
+    readQueryTail();
   chooseKernel(learned);
   std::array fields = {&options.q, &options.k, &options.v};
   for (size_t i = 0; i < fields.size(); ++i) {
@@ -85,7 +88,7 @@ Call::Call(PyObject *ofProgram, PyObject *ofArrays, std::array<PyObject *, 3> ma
       value.tensor = keep(Object::borrow(arrayOf(value.tensor)), *value.tensor,
                           Order::of(options, true).isSwapped);
   options.scale = &values.emplace_front(
-      attnc_value{sizeof(attnc_value), nullptr, scaleOf(options, shapeOf(givenViews[0]).back())});
+      attnc_value{sizeof(attnc_value), nullptr, scaleOf(options, shapeOf(queryShape).back())});
   options.stream = pointerTo(toInteger(callMethod(arrays.self, "stream"_py)));
   geometry = describeGeometry();
 }
@@ -142,6 +145,8 @@ void Call::readKeyword(PyObject *keyword, PyObject *value) {
     bind(keyword, value);
   } else if (value == Py_None) {
     return;
+  } else if (option == &kTail) {
+    queryTail = Object::borrow(value);
   } else if (!takesArrays(*option)) {
     readOption(*option, value, options);
   } else if (option->kind == Option::Kind::Tensor) {
@@ -254,6 +259,19 @@ std::array<bool, 3> Call::readMatrices(std::array<PyObject *, 3> matrices) {
   return areInPlace;
 }
 
+void Call::readQueryTail() {
+  auto [array, view] = activation(queryTail, options.q_dtype, "q_tail");
+  Order order = Order::of(options, false);
+  order.check("q_tail", shapeOf(view));
+  int64_t &columns = queryShape.shape[queryShape.rank - 1], more = shapeOf(view).back();
+  require(columns == shapeOf(givenViews[2]).back() && columns == padded(columns) &&
+              more == padded(more),
+          "with q_tail, q must have v's head size, and both parts multiples of 8 columns, not ",
+          columns, " and ", more);
+  columns += more;
+  kTail.setTensor(options, matrix(std::move(array), view, order));
+}
+
 /// Reading a table of lengths on a GPU would wait for it, so that is done only where a size
 /// depends on a bound that the call lacks.
 void Call::boundLengths() {
@@ -290,7 +308,7 @@ void Call::chooseKernel(PyObject *learned) {
   if (options.backward && !options.decides(kDeterministic))
     options.deterministic = isTrue(callMethod(arrays.self, "wants_determinism"_py));
   attnc_compile_options request = attnc::chooseKernel(
-      options, shapeOf(givenViews[0]), shapeOf(givenViews[1]), shapeOf(givenViews[2]));
+      options, shapeOf(queryShape), shapeOf(givenViews[1]), shapeOf(givenViews[2]));
 
   if (Object info = attribute(program, "bundle_info"_py); info != Py_None) {
     require(options.arch == 0, "arch is for source: a bundle's architectures are fixed");

@@ -47,6 +47,9 @@ private:
   Options options;
   /// Q, K and V as the caller gave them, before any conversion or padding.
   std::array<attnc_tensor, 3> givenViews{};
+  /// That of Q, with the columns of its tail.
+  attnc_tensor queryShape{};
+  Object queryTail;
   /// Null unless the program is a bundle.
   const attnc_bundle_info *bundle = nullptr;
   attnc_plan plan{};
@@ -71,6 +74,7 @@ private:
   const attnc_tensor *table(PyObject *value, int32_t dtype, std::string_view name);
   void countWholeLists();
   std::array<bool, 3> readMatrices(std::array<PyObject *, 3> matrices);
+  void readQueryTail();
   void boundLengths();
   void chooseKernel(PyObject *learned);
   Object describeGeometry() const;

@@ -190,3 +190,65 @@ def test_lists_for_the_wrong_number_of_heads_are_refused():
         example("full")(
             *qkv(1, 12, 5, 9, 8, kv_heads=2), block_lists=partial_lists(1, 9, 1, 3, 5, 2)
         )
+
+
+@pytest.mark.parametrize("more", [{}, {"arch": 86}], ids=str)
+@pytest.mark.parametrize("size", [16, 32, 64, 128])
+@pytest.mark.parametrize(("heads", "list_heads"), [(2, 1), (6, 2), (32, 32), (160, 2)])
+def test_gradients_by_the_rows_that_chose_a_block(device, size, heads, list_heads, more):
+    queries = 330 // heads
+    lists = partial_lists(size, 300, 2, list_heads, queries, 3)
+    inputs = qkv(2, heads, queries, 300, 32, kv_heads=2, v_dim=24)
+    device.check_gradients(example("causal"), *inputs, block_lists=lists, align="end", **more)
+
+
+@pytest.mark.parametrize("name", support.EXAMPLES)
+def test_gradients_of_every_example(device, name):
+    partial, full = choose(2, 1, 4, 150, 1, blocks=3)
+    lists = attnc.BlockLists((1, 64), partial_indices=partial, full_indices=full)
+    keywords = support.example_bindings(name, 1, 4, 150, 150) | {"block_lists": lists}
+    learned = ["sinks"] if name == "sinks" else []
+    inputs = qkv(1, 4, 150, 150, 32, kv_heads=1)
+    device.check_gradients(example(name), *inputs, grad=learned, **keywords)
+
+
+def test_gradients_over_several_rounds_of_lists(device):
+    lists = partial_lists(64, 1500, 1, 1, 300, 1)
+    device.check_gradients(
+        example("full"), *qkv(1, 64, 300, 1500, 8, kv_heads=1), block_lists=lists
+    )
+
+
+def test_gradients_of_packed_lists_at_the_widest_head(device):
+    inputs, tables = packed([70, 0, 9], [200, 5, 130], dim=128)
+    lists = partial_lists(64, 200, 79, 2, 2)
+    device.check_gradients(example("causal"), *inputs, block_lists=lists, align="end", **tables)
+
+
+@pytest.mark.parametrize("shift", [0, 1e9])
+def test_gradients_that_need_the_exact_delta(device, shift):
+    q, k, v = qkv(1, 6, 100, 500, 64, kv_heads=1)
+    attend = program(f"def score(s, b, h, q, kv): return s - {shift} if h == 4 else s")
+    lists = partial_lists(64, 500, 1, 6, 100, 8)
+    device.check_gradients(attend, q, k + 6, v + 6, block_lists=lists)
+
+
+def test_a_hidden_nan_reaches_no_gradient(device):
+    q, k, v = qkv(1, 6, 50, 200, 64, kv_heads=1)
+    attend, lists = (
+        program("def mask(b, h, q, kv): return kv != 70"),
+        partial_lists(64, 200, 1, 6, 50, 1),
+    )
+    clean = device.check_gradients(attend, q, k, v, block_lists=lists)
+    k[0, 0, 70, 9] = np.nan
+    for name, gradient in device.gradients(attend, q, k, v, block_lists=lists).items():
+        np.testing.assert_allclose(gradient, clean[name], atol=1e-2)
+
+
+def test_the_report_marks_the_tiles_that_a_list_touches(device):
+    chosen = np.full((1, 1, 100, 2), -1, np.int32)
+    chosen[0, 0, 3], chosen[0, 0, 99] = (130, 1000), (0, 199)
+    lists = attnc.BlockLists((1, 1), full_indices=chosen)
+    size, classes = device.classes(example("full"), 100, 200, block_lists=lists)
+    assert size == (64, 64)
+    assert classes.tolist() == [[0, 0, 3, 0], [3, 0, 0, 3]]

@@ -84,3 +84,38 @@ def test_the_planner_takes_it_for_latent_attention():
     q, k, _ = qkv(1, 2, 70, 130, 576, kv_heads=1, v_dim=512)
     tiles = attnc.compile("").tiles(q, k, k[..., :512])
     assert (tiles.block_m, tiles.block_n) == (64, 64)
+
+
+@pytest.mark.parametrize("more", [{}, {"arch": 80}, {"decode": True}], ids=str)
+@pytest.mark.parametrize(("dim", "v_dim"), [(576, 512), (336, 288), (192, 128)])
+def test_queries_in_two_parts(device, dim, v_dim, more):
+    q, k, v = latent(*qkv(2, 4, 9, 150, dim, kv_heads=1, v_dim=v_dim))
+    k[:, :, 77, 3] = np.nan  # so that the slow path reads the parts too
+    attend = program("def mask(b, h, q, kv): return kv != 77 and (b == 0 or kv < 64)")
+    whole = device.run(attend, q, k, v, **more)
+    first, tail = q[..., :v_dim].copy(), q[..., v_dim:].copy()
+    parts = device.run(attend, first, k, v, q_tail=tail, **more)
+    truth, _ = attend.reference(first, k, v, q_tail=tail)
+    np.testing.assert_array_equal(parts[0], whole[0])
+    np.testing.assert_allclose(parts[0], truth, atol=3e-3)
+
+
+def test_packed_queries_in_two_parts_over_pages(device):
+    (q, k, v), options = ragged([1, 3], [200, 70], 16, 16, 1, 576, v_dim=512)
+    inputs = latent(q[..., :512].copy(), k, v)
+    device.check_forward(example("causal"), *inputs, q_tail=q[..., 512:].copy(), **options)
+
+
+def test_both_parts_get_gradients():
+    torch = pytest.importorskip("torch")
+    q, k, v = (torch.tensor(x, requires_grad=True) for x in qkv(1, 2, 9, 20, 24, v_dim=16))
+    whole = torch.autograd.grad(example("full")(q, k, v).sum(), q)
+    parts = torch.autograd.grad(example("full")(q[..., :16], k, v, q_tail=q[..., 16:]).sum(), q)
+    assert torch.equal(whole[0], parts[0])
+
+
+@pytest.mark.parametrize(("first", "v_dim"), [(8, 16), (12, 12)])
+def test_parts_of_other_sizes_are_refused(first, v_dim):
+    q, k, v = qkv(1, 2, 9, 20, 24, v_dim=v_dim)
+    with pytest.raises(attnc.Error, match="q must have v's head size"):
+        example("full")(q[..., :first], k, v, q_tail=q[..., first:])

@@ -8,7 +8,7 @@
 #define ATTNC_LOWERING_SCHEDULE_BACKWARD_ROWSUMS_H
 
 #include "lowering/schedule/backward/RowStats.h"
-#include "lowering/schedule/work/Plan.h"
+#include "lowering/schedule/work/TileLists.h"
 
 namespace attnc {
 
@@ -23,6 +23,9 @@ struct RowSumsWork {
 
 /// It follows the kernel that writes the deltas, and runs on mma.sync on every architecture.
 Kernel buildRowSumsKernel(ModuleOp module, const RowSumsWork &work, Formulas &host);
+/// For lists whose tiles have so many `keys`.
+Kernel buildListedRowSumsKernel(ModuleOp module, const Program &program, const Deltas &deltas,
+                                const TileLists &lists, int64_t keys, Formulas &host);
 
 } // namespace attnc
 

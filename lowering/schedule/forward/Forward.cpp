@@ -4,6 +4,7 @@
 #include "lowering/schedule/forward/SplitMerge.h"
 #include "lowering/schedule/guards/IndexChecks.h"
 #include "lowering/schedule/guards/Repair.h"
+#include "lowering/schedule/operands/QueryTail.h"
 #include "lowering/schedule/program/Logits.h"
 
 namespace attnc {
@@ -81,7 +82,7 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
   if (tileLists) {
     packing.rowBits = tileLists->rowBits;
     tileLists->describe(variant, host);
-    variant.kernels.push_back(tileLists->buildKernel(module, host));
+    variant.kernels.push_back(tileLists->buildKernel(module, "plan_lists", host));
   } else if (plan.isNeeded) {
     addPlanKernels(module, "plan", program, plan, host, variant.kernels, program.decodes());
   }
@@ -108,6 +109,8 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
   Quantised quantised(program, plan, host, workspace);
   addQuantisers(module, quantised, host, workspace, variant);
   quantised.replaceInputs(host);
+  if (takesQueryTail(program) && !program.readsQueryTail)
+    variant.kernels.push_back(buildQueryJoin(module, program, host, workspace));
 
   Faults faults(program, audit, variant);
   auto addAttention = [&](StringRef name, const ForwardConfig &with, const Host &isChosen,

@@ -4,11 +4,15 @@
 
 namespace attnc {
 
-/// Null for 0.
+bool ForwardProducers::isQueryTail(const TileRing &ring) const {
+  return program.readsQueryTail && &ring == &shared.queries.back();
+}
+
+/// Within its tensor, and null for 0.
 Expr ForwardProducers::firstColumnOf(const TileRing &ring, const WorkItem &item) const {
   if (ring.matrix == Role::V && config.itemsPerTile(program) > 1)
     return item.part * config.slices(program).width;
-  return ring.firstColumn > 0 ? b.i32(ring.firstColumn) : Expr();
+  return ring.firstColumn > 0 && !isQueryTail(ring) ? b.i32(ring.firstColumn) : Expr();
 }
 
 /// Each sequence packs its heads in its own way, which no tensor map could follow.
@@ -18,10 +22,12 @@ void ForwardProducers::gatherQueries(const WorkItem &item, const Expr &number) c
                                              warpgroup * config.warpgroupRows() +
                                                  b.gatheredRows(shared.queries.front().buffer));
     WorkList::Row own = work.list->rowOf(b, item, head, row);
-    Expr first = rowAddress(b, Role::Q, own.sequence, own.head, row);
     Expr use = queryUse(number, warpgroup);
     for (const TileRing &ring : shared.queries) {
-      Expr addresses = select(own.isReal, first + ring.firstColumn * program.elementBytes(), 0);
+      Expr first = isQueryTail(ring) ? rowAddress(b, Role::QTail, own.sequence, own.head, row)
+                                     : rowAddress(b, Role::Q, own.sequence, own.head, row) +
+                                           ring.firstColumn * program.elementBytes();
+      Expr addresses = select(own.isReal, first, 0);
       ring.awaitFree(use);
       ring.gather(use, addresses, program.headDim() - ring.firstColumn, ring.buffer);
     }
@@ -29,10 +35,13 @@ void ForwardProducers::gatherQueries(const WorkItem &item, const Expr &number) c
 }
 
 void ForwardProducers::copyQueries(const WorkItem &item, const Expr &number) const {
-  TensorMapOf<Host> layout = describeMatrix(b.host, Role::Q, shared.queries.front().buffer);
-  layout.box[1] = min(1 << work.packing.rowBits, config.warpgroupRows());
-  layout.box[2] = config.warpgroupRows() / layout.box[1];
-  Value map = b.tensorMap(layout);
+  auto mapOf = [&](const TileRing &ring) {
+    TensorMapOf<Host> layout =
+        describeMatrix(b.host, isQueryTail(ring) ? Role::QTail : Role::Q, ring.buffer);
+    layout.box[1] = min(1 << work.packing.rowBits, config.warpgroupRows());
+    layout.box[2] = config.warpgroupRows() / layout.box[1];
+    return b.tensorMap(layout);
+  };
   // Rows of a following sequence come along, but a row affects only its own results.
   auto forWarpgroups = [&](function_ref<void(Expr use, Box box)> body) {
     b.forRange(0, config.warpgroups(), {}, [&](const Expr &warpgroup) {
@@ -44,12 +53,12 @@ void ForwardProducers::copyQueries(const WorkItem &item, const Expr &number) con
   if (config.queryStages == 1 && !config.queriesInRegisters)
     forWarpgroups([&](const Expr &, const Box &box) {
       for (const TileRing &ring : shared.queries)
-        box.from(firstColumnOf(ring, item)).prefetch(map, ring.buffer);
+        box.from(firstColumnOf(ring, item)).prefetch(mapOf(ring), ring.buffer);
     });
   forWarpgroups([&](const Expr &use, const Box &box) {
     for (const TileRing &ring : shared.queries) {
       ring.awaitFree(use);
-      ring.copy(use, map, box.from(firstColumnOf(ring, item)), ring.buffer);
+      ring.copy(use, mapOf(ring), box.from(firstColumnOf(ring, item)), ring.buffer);
     }
   });
 }

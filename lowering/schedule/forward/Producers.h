@@ -22,6 +22,7 @@ public:
 
 private:
   TileSource::Tile tileOf(const WorkItem &item, const TileCursor::Tile &visited) const;
+  bool isQueryTail(const TileRing &ring) const;
   Expr firstColumnOf(const TileRing &ring, const WorkItem &item) const;
   void gatherQueries(const WorkItem &item, const Expr &number) const;
   void copyQueries(const WorkItem &item, const Expr &number) const;

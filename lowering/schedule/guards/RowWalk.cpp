@@ -153,6 +153,10 @@ Expr RowWalk::dot(const Run &run, Role ofQueries, Role ofKeys) const {
        key = addressOf(ofKeys, run.key, run.isVisible), sum = (b.lanes() * 0).f32();
   Expr scale = tokenScale(ofKeys, run.key, run.isVisible);
   b.forRange(0, columnsOf(program, ofKeys) / kRunColumns, {&sum}, [&](const Expr &index) {
+    if (ofQueries == Role::Q && program.readsQueryTail)
+      query = select(index < program.vHeadDim() / kRunColumns, query,
+                     addressOf(Role::QTail, run.query, run.isVisible) -
+                         program.vHeadDim() * program.elementBytes());
     auto load = [&](Role matrix, const Expr &address) {
       return loadRun(b, program, matrix, address, index,
                      address.tileType() ? run.isVisible : b.boolean(true),

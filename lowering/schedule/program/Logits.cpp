@@ -10,7 +10,7 @@ unsigned dependenceOn(attn::Axis axis) {
 }
 
 /// A hoisted value holds registers through the whole loop, so only the costliest few are worth it.
-SmallVector<Value> findHoisted(Block *function, Direction direction, attn::Axis rowAxis) {
+SmallVector<Value> findHoisted(Block *function, Direction direction, unsigned ofColumns) {
   constexpr int kMemoryCost = 8, kLoopCost = 1 << 10, kWorthwhile = 6, kHighestCost = 1 << 20;
 
   if (!function)
@@ -18,7 +18,7 @@ SmallVector<Value> findHoisted(Block *function, Direction direction, attn::Axis 
   Dependence dependence(*function);
   DenseMap<Value, int> costs;
   SmallVector<Value> found;
-  unsigned acrossRow = dependenceOn(across(rowAxis)) | Dependence::OnScore | Dependence::OnStep;
+  unsigned acrossRow = ofColumns | Dependence::OnScore | Dependence::OnStep;
   ValueRange results = resultsOf(function);
   SmallVector<Operation *> slice =
       attn::sliceOf(*function, direction == Direction::Forward ? results.take_front() : results);
@@ -74,10 +74,13 @@ Logits::Logits(KernelBuilder &b, const Program &program, Direction direction, at
                const ScoreTables &tables, const Diagonals &diagonals)
     : b(b), program(program), direction(direction), rowAxis(rowAxis), tables(tables),
       diagonals(diagonals) {
+  unsigned ofColumns = dependenceOn(across(rowAxis));
+  if (program.listsKeys && rowAxis == attn::Axis::Kv)
+    ofColumns |= Dependence::OnHead;
   // Beside gathers, registers are too few to hold terms that only partial tiles need.
   if (unrollsMask(program) || !(program.gathers() || program.listsKeys))
-    hoisted = findHoisted(program.mask, direction, rowAxis);
-  hoisted.append(findHoisted(program.score, direction, rowAxis));
+    hoisted = findHoisted(program.mask, direction, ofColumns);
+  hoisted.append(findHoisted(program.score, direction, ofColumns));
 }
 
 bool Logits::allowsSharedTiles(const Program &program) {

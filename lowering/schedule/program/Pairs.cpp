@@ -23,7 +23,8 @@ Exprs Pairs::map(ArrayRef<Expr> extras, function_ref<Exprs(const Element &)> bod
         return listed.classAt(v[0], v[1] - site.rows().offset, firstColumn, step)
             .to(fetch.getType());
       };
-      return body({site, v[0], v[1], site.columns().offset + listed.keyAt(firstColumn, step), v[2],
+      return body({site, listed.headAt ? listed.headAt(firstColumn, step) : v[0], v[1],
+                   site.columns().offset + listed.keyAt(firstColumn, step), v[2],
                    step < listed.slots - firstColumn, v[3], v.take_back(extras.size())});
     }
     Expr ofThread = firstColumn + v[3];

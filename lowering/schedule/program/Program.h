@@ -20,6 +20,8 @@ struct Program {
   SmallVector<Operation *> parameters;
   /// Whether the pass goes by TileLists, and whether a tile's keys are then not consecutive.
   bool listsKeys = false, gathersKeys = false;
+  /// Whether its kernels read Q's last columns from Role::QTail.
+  bool readsQueryTail = false;
 
   Block *summary(attn::Axis axis) const;
   int64_t parameterIndex(StringRef name) const;
@@ -113,6 +115,9 @@ struct ListedKeys {
   /// The slot's entry in the BlockTable, in a partial tile.
   std::function<Expr(const Expr &head, const Expr &query, const Expr &first, const Expr &step)>
       classAt;
+  /// In a pass over keys, the slots are rows of Q instead. `keyAt` gives their queries, and this
+  /// their heads.
+  std::function<Expr(const Expr &first, const Expr &step)> headAt;
 };
 
 /// Where a function is being evaluated.

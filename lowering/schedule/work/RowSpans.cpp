@@ -17,7 +17,6 @@ Expr RowSpans::spanAt(KernelBuilder &b, const Expr &table, int64_t size, const E
 Kernel RowSpans::buildKernel(ModuleOp module, StringRef name, const Plan &plan,
                              Formulas &host) const {
   KernelBuilder b(module, name, host);
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only a plan with runs has spans.
   const TileRuns &runs = *plan.runs;
   Host units = plan.tables() * wideGroups;
   addWarpRole(b, "group of rows", units, [&](const Expr &unit, const Expr &) {

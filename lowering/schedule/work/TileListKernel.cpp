@@ -10,8 +10,8 @@ using tile::kWarpThreads;
 
 class TileListWriter {
 public:
-  TileListWriter(ModuleOp module, const TileLists &lists, Formulas &host)
-      : b(module, "plan_lists", host), lists(lists), program(lists.program),
+  TileListWriter(ModuleOp module, StringRef name, const TileLists &lists, Formulas &host)
+      : b(module, name, host), lists(lists), program(lists.program),
         bitmap(b.words("listed blocks", kWindowWords)), ranks(b.words("ranks", kWindowWords)),
         totals(b.words("totals", kWarpsPerBlock)) {}
 
@@ -169,8 +169,8 @@ private:
   }
 };
 
-Kernel TileLists::buildKernel(ModuleOp module, Formulas &host) const {
-  return TileListWriter(module, *this, host).build();
+Kernel TileLists::buildKernel(ModuleOp module, StringRef name, Formulas &host) const {
+  return TileListWriter(module, name, *this, host).build();
 }
 
 } // namespace attnc

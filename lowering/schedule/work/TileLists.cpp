@@ -157,6 +157,26 @@ Expr TileLists::loadClass(KernelBuilder &b, const Expr &list, const Expr &member
                 appliesMask ? b.i32(int{kUnlistedBlock}) : bits & int{kPartialBlock});
 }
 
+Expr TileLists::classOf(KernelBuilder &b, const Expr &list, const Expr &member, const Expr &entry,
+                        const Expr &isFound) const {
+  return select(isFound & ~isPartial(b), int{kFullBlock},
+                loadClass(b, list, member, entry, isFound & isPartial(b)));
+}
+
+std::pair<Expr, Expr> TileLists::find(KernelBuilder &b, const Expr &list, const Expr &block,
+                                      const Expr &isReal) const {
+  Expr end = ceilDiv(loadSlots(b, list, isReal), blockKeys), entry = end * 0 + block * 0;
+  auto blockAt = [&](const Expr &tried) {
+    return b.load(entryAt(b, list, tried), tried < end, b.i32(INT32_MAX));
+  };
+  Expr steps = b.arg32(ceilLog2(capacity));
+  b.forRange(0, steps, {&entry}, [&](const Expr &step) {
+    Expr tried = entry + (1 << (steps - 1 - step));
+    entry = select(blockAt(tried) <= block, tried, entry);
+  });
+  return {entry, equal(blockAt(entry), block)};
+}
+
 //===-- Reading -------------------------------------------------------------------------------===//
 
 WorkItem TileLists::itemOf(KernelBuilder &b, const Expr &ticket) const {
@@ -219,21 +239,10 @@ BlockTable TileLists::table() const {
                         const Expr &isReal) {
     Expr size = b.arg32(queriesPerTile), rowTile = firstRowTile(b, site.sequence) + query / size;
     Expr list = listOf(b, rowTile, site.head);
-    Expr isListed = isReal & (query < site.sequence.q.length) & (rowTile < b.arg32(rowTiles));
-    Expr end = ceilDiv(loadSlots(b, list, isListed), blockKeys), entry = query * 0 + block * 0;
-    auto blockAt = [&](const Expr &tried) {
-      return b.load(entryAt(b, list, tried), tried < end, b.i32(INT32_MAX));
-    };
-    Expr steps = b.arg32(ceilLog2(capacity));
-    b.forRange(0, steps, {&entry}, [&](const Expr &step) {
-      Expr tried = entry + (1 << (steps - 1 - step));
-      entry = select(blockAt(tried) <= block, tried, entry);
-    });
-    Expr isFound = equal(blockAt(entry), block), hasOwn = isPartial(b);
-    Expr member =
-        memberOf(b, site.head % b.arg32(groupSize(b.host)) % b.arg32(headsPerTile), query % size);
-    return select(isFound & ~hasOwn, int{kFullBlock},
-                  loadClass(b, list, member, entry, isFound & hasOwn));
+    auto [entry, isFound] = find(
+        b, list, block, isReal & (query < site.sequence.q.length) & (rowTile < b.arg32(rowTiles)));
+    Expr head = site.head % b.arg32(groupSize(b.host)) % b.arg32(headsPerTile);
+    return classOf(b, list, memberOf(b, head, query % size), entry, isFound);
   };
   return table;
 }

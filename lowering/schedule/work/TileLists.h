@@ -32,7 +32,7 @@ public:
 
   /// Adds its limits, and what a plan must have been filled for.
   void describe(Variant &variant, Formulas &host) const;
-  Kernel buildKernel(ModuleOp module, Formulas &host) const;
+  Kernel buildKernel(ModuleOp module, StringRef name, Formulas &host) const;
 
   Tickets tickets(const Host &blocks) const { return {blocks, counter, std::nullopt, true}; }
   /// It has at least one tile, perhaps without slots.
@@ -46,6 +46,7 @@ public:
 
 private:
   friend class TileListWriter;
+  friend class ChoosingRows;
   static constexpr int64_t kClassesPerWord = 16;
 
   const Program &program;
@@ -70,6 +71,12 @@ private:
   Expr listOf(KernelBuilder &b, const Expr &rowTile, const Expr &head) const;
   Expr loadSlots(KernelBuilder &b, const Expr &list, const Expr &isReal) const;
   Expr entryAt(KernelBuilder &b, const Expr &list, const Expr &entry) const;
+  /// The entry that has a block, and whether there is one.
+  std::pair<Expr, Expr> find(KernelBuilder &b, const Expr &list, const Expr &block,
+                             const Expr &isReal) const;
+  /// As `loadClass`, but also where the lists have none.
+  Expr classOf(KernelBuilder &b, const Expr &list, const Expr &member, const Expr &entry,
+               const Expr &isFound) const;
   /// `head` and `query` count within the tile.
   Expr memberOf(KernelBuilder &b, const Expr &head, const Expr &query) const;
   Expr classWordAt(KernelBuilder &b, const Expr &list, const Expr &member, const Expr &word) const;

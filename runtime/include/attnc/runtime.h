@@ -203,7 +203,9 @@ typedef struct attnc_call {
   int64_t max_q_len, max_kv_len;
 
   /* For a bundle with block lists; either pair may be NULL. Counts are i32 [batch, heads, query
-   * blocks] and indices i32 [batch, heads, query blocks, any]; batch and heads may be 1. */
+   * blocks] and indices i32 [batch, heads, query blocks, any]; batch and heads may be 1, and heads
+   * may be those of k. With packed queries and blocks of one query, they may instead be
+   * [total, heads] and [total, heads, any]. */
   const attnc_tensor *partial_counts, *partial_indices, *full_counts, *full_indices;
 
   /* Optional. Without one, the call makes its own in the workspace. */
@@ -251,6 +253,10 @@ typedef struct attnc_call {
    * A bundle with token_scales needs k_scale and v_scale as f32 tensors with any strides, shaped
    * like k without its last dimension; for a packed k, [1, total, heads]. */
   const attnc_value *q_scale, *k_scale, *v_scale;
+
+  /* Optional, for the forward pass where head_dim exceeds v_head_dim: the columns of the queries
+   * from v_head_dim on, such as the rotary part of latent attention. `q` then has the others. */
+  const attnc_tensor *q_tail;
 } attnc_call;
 
 /* A bundle's kernels, loaded on a device. */
