@@ -63,7 +63,7 @@ def lines_of(x: Problem, options: argparse.Namespace) -> dict[str, Line]:
 def forward_flops(x: Problem) -> float:
     batch, heads, length, dim = x.q.shape
     pairs = 0.0
-    for rows in torch.arange(length).split(8 * CHUNK):
+    for rows in torch.split(torch.arange(length), 8 * CHUNK):
         visible = x.visible(rows)
         pairs += int(visible.count_nonzero()) / (visible.shape[0] * visible.shape[1])
     return 2 * batch * heads * pairs * (dim + x.v.shape[3])
@@ -75,18 +75,18 @@ class Reference:
     def __init__(self, x: Problem, count: int, with_gradients: bool) -> None:
         length, kv_heads = x.q.shape[2], x.k.shape[1]
         self.rows = torch.cat([torch.tensor([0, length - 1]), torch.randperm(length)[:count]])
-        self.rows = self.rows.unique()
+        self.rows = torch.unique(self.rows)
         self.dout = x.q.new_zeros(*x.q.shape[:3], x.v.shape[3])
         self.dout[:, :, self.rows] = torch.randn_like(self.dout[:, :, self.rows])
         q, k, v = (t.detach().float().requires_grad_(with_gradients) for t in (x.q, x.k, x.v))
         outs = []
-        for rows in self.rows.split(CHUNK):
-            grouped = q[:, :, rows].unflatten(1, (kv_heads, -1))
+        for rows in torch.split(self.rows, CHUNK):
+            grouped = torch.unflatten(q[:, :, rows], 1, (kv_heads, -1))
             scores = torch.einsum("bhgqd,bhkd->bhgqk", grouped, k) * q.shape[3] ** -0.5
             weights = scores.masked_fill(~x.visible(rows)[:, :, None], -torch.inf).softmax(-1)
             out = torch.einsum("bhgqk,bhkd->bhgqd", weights, v).flatten(1, 2)
             if with_gradients:
-                out.backward(self.dout[:, :, rows].float())
+                torch.autograd.backward(out, self.dout[:, :, rows].float())
             outs.append(out.detach())
         self.out = torch.cat(outs, 2)
         self.gradients: list[Any] = [q.grad, k.grad, v.grad]
