@@ -16,6 +16,7 @@ pytest.importorskip("attnc.transformers")
 attention = transformers.AttentionInterface()["attnc"]
 make_mask = transformers.AttentionMaskInterface()["attnc"]
 BEHIND = torch.arange(20)[:, None] + 4 - torch.arange(24)
+INDEXED = SimpleNamespace(indexer=SimpleNamespace(block_size=5))
 
 
 def inputs(place="cpu"):
@@ -222,6 +223,48 @@ def test_each_layer_may_choose_its_keys():
         assert_attends(qkv, mask, chosen & (BEHIND >= 0), indices=indices)
 
 
+@pytest.mark.parametrize("list_heads", [1, 2, 4])
+def test_groups_of_heads_may_choose_blocks(list_heads):
+    qkv, mask = [x.repeat(1, 2, 1, 1) for x in inputs()], make_mask(2, 20, 24, q_offset=4)
+    blocks = torch.randint(-1, 6, (2, list_heads, 20, 4))
+    blocks[..., 0], blocks[..., 1] = 0, 2**32 + 1
+    chosen = (blocks[..., None] == torch.arange(24) // 5).any(3)
+    visible = chosen.repeat_interleave(4 // list_heads, 1) & (BEHIND >= 0)
+    assert_attends(qkv, mask, visible, INDEXED, block_indices=blocks)
+
+
+def test_blocks_are_refused_where_their_padding_is_unknown():
+    with pytest.raises(attnc.Error, match=r"block_indices without a mask.*padding"):
+        attention(INDEXED, *inputs(), None, block_indices=torch.zeros(2, 1, 20, 1).int())
+
+
+@pytest.mark.filterwarnings("error:.*attnc builds a dense")
+def test_columns_that_extend_a_mask_are_added_and_learn():
+    columns = torch.randn(2, 1, 20, 7).masked_fill(torch.rand(20, 7) < 0.5, -math.inf)
+    own = torch.where(BEHIND[:, :17] >= 0, 0, -math.inf).expand(2, 1, -1, -1)
+    mask, terms = (
+        torch.cat([front, columns.requires_grad_()], dim=-1)
+        for front in (make_mask(2, 20, 17, q_offset=4), own)
+    )
+    results = assert_attends(inputs(), mask, terms)
+    ours, truth = (torch.autograd.grad(x.square().sum(), columns)[0] for x in results)
+    torch.testing.assert_close(ours, truth, atol=2e-5 * truth.abs().max().item(), rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*attnc builds a dense")
+def test_an_extended_mask_is_a_tensor_for_any_other_use():
+    columns, mask = torch.randn(2, 1, 20, 3), make_mask(2, 20, 24, q_offset=4)
+    for use in [
+        lambda x: torch.cat([x, columns], dim=-1) + 0,
+        lambda x: torch.cat([columns, x], dim=-1),
+        lambda x: torch.cat([x, columns.double()], dim=-1),
+        lambda x: torch.nn.functional.pad(x, (0, 2), value=0.0)[..., 3:],
+        lambda x: torch.nn.functional.pad(x, (1, 2), value=0.0),
+        lambda x: x[:, 0, :, :],
+    ]:
+        assert torch.equal(use(mask), use(mask.evaluate()))
+
+
 def test_dropout_drops_its_share_of_the_weights(device):
     place = "cuda" if device.name == "cuda" else "cpu"
     q, v = torch.zeros(8, 2, 32, 32, device=place), torch.eye(32, device=place).repeat(8, 2, 1, 1)
@@ -240,7 +283,9 @@ STARTS = torch.tensor([0, 20, 40])
         ({"output_attentions": True}, "output_attentions"),
         ({"head_mask": torch.ones(2)}, "head_mask"),
         ({"indices": STARTS}, "indices"),
-        ({"block_indices": STARTS}, "block_indices"),
+        ({"indices": torch.zeros(2, 20, 3)}, "indices must be a tensor of signed integers"),
+        ({"indices": torch.zeros(2, 19, 3).int()}, r"indices has shape \[2, 1, 19, 3\]"),
+        ({"block_indices": STARTS}, "block_indices needs the size of a block"),
         ({"cache": object()}, "cache"),
         ({"sinks": torch.zeros(2, 2, 1, 1)}, r"sinks has shape \[2, 2, 1, 1\]"),
         ({"causal": False}, "refuses causal"),

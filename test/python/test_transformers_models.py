@@ -159,32 +159,3 @@ def test_a_block_mask_of_another_size_is_refused(place):
     mask = flex.create_block_mask(prefix, 2, None, 64, 64, place)
     with pytest.raises(attnc.Error, match="64 queries and 64 keys, but the call has 70"):
         ours(**tokens(place), attention_mask=mask)
-
-
-@pytest.mark.parametrize("kind", ["compressed_sparse_attention", "heavily_compressed_attention"])
-def test_deepseek_v4_attends_to_its_compressed_keys(place, kind, calls):
-    sizes = {"q_lora_rank": 16, "o_lora_rank": 16, "index_head_dim": 32, "index_topk": 4}
-    sizes |= {"n_routed_experts": 4, "moe_intermediate_size": 16, "num_experts_per_tok": 2}
-    config = transformers.AutoConfig.for_model(
-        "deepseek_v4",
-        **{**SMALL, "num_key_value_heads": 1, "head_dim": 64, **sizes},
-        o_groups=1,
-        index_n_heads=2,
-        sliding_window=6,
-        layer_types=["sliding_attention", kind],
-        compress_rates={"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
-    )
-    ours, eager = (
-        transformers.AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), attn_implementation=name, experts_implementation="eager"
-        ).to(place)
-        for name in ("attnc", "eager")
-    )
-    ours.load_state_dict(eager.state_dict())
-    inputs = tokens(place)
-    with pytest.warns(UserWarning, match="dense"):
-        assert_same(results(ours.eval(), inputs), results(eager.eval(), inputs))
-    assert len(calls) == 2
-    with pytest.warns(UserWarning, match="dense"):
-        steps = [x.generate(**inputs, max_new_tokens=5, do_sample=False) for x in (ours, eager)]
-    assert torch.equal(*steps)

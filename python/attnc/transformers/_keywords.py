@@ -9,7 +9,8 @@ from attnc._native import Error
 _REFUSED = {
     "output_attentions": "it never forms the weights",
     "head_mask": "it does not scale heads",
-    "block_indices": "it does not read a sparse model's chosen blocks",
+    "indices": "it does not read chosen keys in continuous batching",
+    "block_indices": "it does not read chosen blocks in continuous batching",
     "cache": "it reads a paged cache only in continuous batching",
 }
 _UNKNOWN = "it does not know what this keyword means, and will not ignore it"

@@ -9,8 +9,10 @@ from attnc import _dispatch
 from attnc._native import Error
 from attnc._options import flatten
 from attnc.flex import _masks as block_masks
-from attnc.transformers import _compiled, _keywords, _paged
+from attnc.transformers import _compiled, _keywords, _paged, _sparse
 from attnc.transformers._chunks import Chunk, is_chunked
+from attnc.transformers._extended import Extended
+from attnc.transformers._indexers import ChosenBlocks, ChosenKeys
 from attnc.transformers._mask import MODEL_MASK, Mask, trace_mask
 from attnc.transformers._source import LayerSource
 
@@ -34,6 +36,7 @@ def attention(
     cu_seq_lens_k: torch.Tensor | None = None,
     position_ids: torch.Tensor | None = None,
     indices: torch.Tensor | None = None,
+    block_indices: torch.Tensor | ChosenBlocks | None = None,
     deterministic: bool | None = None,
     **others: Any,
 ) -> tuple[Any, None]:
@@ -41,7 +44,8 @@ def attention(
     if "write_index" in others:
         others |= {"cu_seq_lens_q": cu_seq_lens_q, "cu_seq_lens_k": cu_seq_lens_k, "s_aux": s_aux}
         others |= {"scaling": scaling, "sliding_window": sliding_window, "softcap": softcap}
-        others |= {"position_bias": position_bias, "sinks": sinks, "indices": indices}
+        others |= {"position_bias": position_bias, "sinks": sinks}
+        others |= {"indices": indices, "block_indices": block_indices}
         paged = _paged.uncompiled if "k_cache" in others else _paged.attention
         return paged(module, query, key, value, dropout=dropout, **others)
     _keywords.check(others, _keywords.OF_LAYER)
@@ -57,25 +61,22 @@ def attention(
         program.score += f" + {program.at_pair('position_bias', position_bias)}"
 
     is_causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
-    if isinstance(mask, Mask) and mask.shape != (batch, 1, queries, key.shape[2]):
-        mask = mask.tensor()  # it may yet broadcast
-    if isinstance(mask, Mask):
-        if mask.visible is not None:
-            program.conditions.append(f"{MODEL_MASK}(b, h, q, kv)")
-    elif isinstance(mask, BlockMask):
-        program.conditions.append(f"{MODEL_MASK}(b, h, q, kv)")
-    elif isinstance(mask, torch.Tensor):
-        program.add_prepared_mask(mask)
-    elif mask is None:
+    traced = mask if isinstance(mask, Mask) else None
+    needs_flags = mask is None and not isinstance(block_indices, ChosenBlocks)
+    if mask is not None:
+        if isinstance(mask, ChosenKeys) and indices is mask.indices:
+            indices = None
+        mask = _add_mask(program, module, mask)
+    elif needs_flags:
         program.add_flags(is_causal, sliding_window)
-    else:
-        raise Error(f"attention_mask must be a tensor or a BlockMask, not a {type(mask).__name__}")
+    if indices is not None:
+        _sparse.add_keys(program, indices)
+    if block_indices is not None:
+        _sparse.add_blocks(program, module, block_indices, attention_mask is not None)
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         program.add_sequences(cu_seq_lens_q, cu_seq_lens_k)
-    elif position_ids is not None and (attention_mask is None or isinstance(attention_mask, Mask)):
-        program.add_documents(position_ids, attention_mask, is_causal)
-    if indices is not None:
-        program.add_chosen_keys(indices)
+    elif position_ids is not None and (needs_flags or traced is not None):
+        program.add_documents(position_ids, traced, is_causal)
     if s_aux is not None:
         program.add_sinks(s_aux)
 
@@ -85,7 +86,7 @@ def attention(
         options["dropout"] = dropout
     if deterministic:
         options["deterministic"] = True
-    is_plain = mask is None and sinks is None and not program.source()
+    is_plain = mask is None and sinks is None and not program.source() and not program.lists
     if is_plain and batch == 1 and queries == key.shape[2] and _may_wait(module):
         return Chunk((query, key, value), options), None
 
@@ -98,6 +99,27 @@ def attention(
     # A program's sink is the same for all queries. One for each query scales its row instead.
     share = torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)
     return (out * share).to(out.dtype).contiguous(), None
+
+
+def _add_mask(program: LayerSource, module: torch.nn.Module, mask: Any) -> Any:
+    """Gives the mask that has the program's MODEL_MASK, if any has."""
+    if isinstance(mask, Mask) and mask.shape != (program.shape[0], 1, *program.shape[2:]):
+        mask = mask.tensor()  # it may yet broadcast
+    if isinstance(mask, Mask):
+        if mask.visible is not None:
+            program.conditions.append(f"{MODEL_MASK}(b, h, q, kv)")
+    elif isinstance(mask, BlockMask):
+        program.conditions.append(f"{MODEL_MASK}(b, h, q, kv)")
+    elif isinstance(mask, torch.Tensor):
+        program.add_prepared_mask(mask)
+    elif isinstance(mask, ChosenKeys):
+        _sparse.add_keys(program, mask.indices)
+    elif isinstance(mask, Extended):
+        _sparse.add_extended(program, module, mask)
+        return mask.mask
+    else:
+        raise Error(f"attention_mask must be a tensor or a BlockMask, not a {type(mask).__name__}")
+    return mask
 
 
 def _may_wait(module: torch.nn.Module) -> bool:
@@ -113,6 +135,10 @@ def _run(
     return_lse: bool,
 ) -> Any:
     visible, traced, plan = None, None, None
+    if (chosen := program.block_lists()) is not None:
+        if isinstance(mask, BlockMask):
+            raise Error("a layer with indices or block_indices takes no BlockMask")
+        options = flatten({**options, "block_lists": chosen}, None)
     if isinstance(mask, Mask):
         visible, traced = mask.visible, mask.traced
         # The caller may refill its tensors unseen, so a plan is shared only if none is in it.

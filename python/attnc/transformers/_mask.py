@@ -12,10 +12,10 @@ from attnc._plan import Plan
 from attnc._torch_private import tree_map_only
 from attnc._trace import trace
 from attnc.transformers import _keywords
+from attnc.transformers._extended import extended
 from attnc.transformers._lazy import LazyTensor
 
 MODEL_MASK = "model_mask"
-_COMPRESSING = frozenset(("compressed_sparse_attention", "heavily_compressed_attention"))
 
 
 class Mask(LazyTensor):
@@ -48,7 +48,18 @@ class Mask(LazyTensor):
         """What `trace_mask` gives for `visible`. Under torch.compile the layers see to it."""
         self.plan: Plan | None = None
         """Only if nobody else can write to the tensors in `traced`."""
+        self.window: int | None = None
+        """If it is known, a query sees at most that many keys, which end at its own."""
         self._tensor: torch.Tensor | None = None
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        longer = extended(function, arguments, keywords or {})
+        if longer is not None:
+            return longer
+        return super().__torch_function__(function, types, arguments, keywords)
 
     def evaluate(self) -> torch.Tensor:
         batch, _, queries, keys = self.shape
@@ -89,10 +100,13 @@ class Mask(LazyTensor):
         *rest, traced = tree_map_only(torch.Tensor, lambda x: x.to(like.device), parts)
         moved = Mask(self.shape, self.dtype, self._made_on, self.visible, self._use_vmap, *rest)
         moved.device, moved.traced, moved.plan = like.device, traced, self.plan and Plan()
+        moved.window = self.window
         return moved
 
     def __getitem__(self, index: Any) -> Any:
         """A model that drops its first queries halfway, as Gemma 4 does, keeps a traced mask."""
+        if _drops_heads(index):  # for an indexer, whose own scores are several times as large
+            return self.evaluate()[index]
         first = _first_row(index)
         if first is None:
             return self.tensor()[index]
@@ -113,6 +127,13 @@ class Mask(LazyTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Its functions cannot be pickled, so it comes back as the tensor."""
         return self.evaluate().__reduce_ex__(protocol)  # type: ignore[no-untyped-call, unused-ignore]
+
+
+def _drops_heads(index: Any) -> bool:
+    """Whether it is [:, 0, :, :]."""
+    if not isinstance(index, tuple) or not all(isinstance(part, (int, slice)) for part in index):
+        return False
+    return index == (slice(None), 0, slice(None), slice(None))
 
 
 def _first_row(index: Any) -> int | None:
@@ -167,9 +188,8 @@ def make_mask(
     visible = _in_call(mask_function, offsets, padding)
     shape = torch.Size((batch_size, 1, q_length, kv_length))
     mask = Mask(shape, dtype, device, visible, use_vmap, offsets, is_unpadded)
-    # These layers append their compressed keys to the mask, but only if it is a real tensor.
-    if _COMPRESSING.intersection(getattr(others.get("config"), "layer_types", None) or ()):
-        return mask.tensor()
+    if others.get("allow_is_causal_skip"):  # Nothing but padding is added to the causal mask.
+        mask.window = others.get("local_size")
     if sees_all and padding is None:
         mask.visible = None
     elif not torch.compiler.is_dynamo_compiling():

@@ -7,9 +7,11 @@ import torch
 
 from attnc import _contexts, _parallel
 from attnc._native import Error
+from attnc._options import BlockLists
 from attnc.transformers._mask import Mask
 
 _TYPES = {torch.bool: "bool", torch.bfloat16: "bf16", torch.float16: "f16"}
+_INTEGERS = torch.int8, torch.int16, torch.int32, torch.int64
 
 
 class LayerSource:
@@ -22,11 +24,17 @@ class LayerSource:
         self.conditions: list[str] = []
         self.bindings: dict[str, Any] = {}
         self.masks_by_tensor = False
-        """Whether a condition of the layer's own reads a tensor."""
+        """Whether the layer has lists, or a condition of its own that reads a tensor."""
+        self.lists: tuple[int, torch.Tensor] | None = None
+        """The keys in a block, and each query's blocks."""
 
     def capture(self, name: str, tensor: torch.Tensor, sizes: str, dtype: str = "") -> None:
         self.text += f"layer_{name}: {dtype or _TYPES.get(tensor.dtype, 'f32')}[{sizes}]\n"
         self.bindings[f"layer_{name}"] = tensor
+
+    def capture_number(self, name: str, value: int | torch.Tensor) -> None:
+        self.text += f"layer_{name}: i32\n"
+        self.bindings[f"layer_{name}"] = value
 
     def at_pair(self, name: str, tensor: torch.Tensor) -> str:
         """Reads a tensor that broadcasts against the scores."""
@@ -110,16 +118,33 @@ class LayerSource:
         self.conditions.append("layer_q_sequence[b, q] == layer_kv_sequence[b, kv]")
         self.masks_by_tensor = True
 
-    def add_chosen_keys(self, indices: torch.Tensor) -> None:
-        """`indices` is [batch, queries, any]. Those outside the keys choose nothing."""
-        keys = self.shape[3]
-        if indices.ndim != 3 or indices.is_floating_point():
-            raise Error("indices must be integers, as [batch, queries, chosen keys]")
-        places = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
-        chosen = places.new_zeros((*places.shape[:2], keys + 1), dtype=torch.bool)
-        chosen = chosen.scatter_(2, places, True)[:, None, :, :keys]
-        self.conditions.append(self.at_pair("indices", chosen))
-        self.masks_by_tensor = True
+    def add_lists(self, name: str, indices: Any, size: int) -> None:
+        """Hides all but each query's listed blocks of `size` keys. Groups of heads share a list."""
+        batch, heads, queries, _ = self.shape
+        if not isinstance(indices, torch.Tensor) or indices.dtype not in _INTEGERS:
+            raise Error(f"{name} must be a tensor of signed integers")
+        shape = list(indices.shape)
+        if len(shape) != 4 or shape[0] not in (1, batch) or heads % shape[1] or shape[2] != queries:
+            raise Error(
+                f"{name} has shape {shape}, but needs [{batch} or 1, a divisor of {heads} heads,"
+                f" {queries} queries, any]"
+            )
+        if self.lists is not None:
+            raise Error(f"the layer has two choices of keys, one of them in {name}")
+        if indices.dtype == torch.int64:  # which a call would wait for the device to check
+            indices = indices.clamp(-1, 2**31 - 1)
+        indices = indices.int()
+        if shape[1] not in (1, heads):
+            indices = indices.repeat_interleave(heads // shape[1], 1)
+        self.lists, self.masks_by_tensor = (size, indices), True
+
+    def block_lists(self) -> BlockLists | None:
+        if self.lists is None:
+            return None
+        size, indices = self.lists
+        if self.conditions:
+            return BlockLists((1, size), partial_indices=indices)
+        return BlockLists((1, size), full_indices=indices)
 
     def add_softcap(self, cap: float | None) -> None:
         if cap is not None:
