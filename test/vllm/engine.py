@@ -122,10 +122,19 @@ def error_of(results, reference):
     return float(torch.cat(errors).max())
 
 
-def check(llm, model, tolerance):
+def check(llm, model, tolerance, prompts=None):
     with serving():
-        results = generate(llm, models.prompts())
+        results = generate(llm, prompts or models.prompts())
     error = error_of(results, functools.partial(models.log_probabilities, model))
     print(f"error {error:.4f}, {dict(COUNTS)}")
     assert error < tolerance, f"a log-probability is off by {error:.4f}"
     return results
+
+
+def check_alone(llm, results):
+    """Each request must give the same bits when it is served alone."""
+    for result in results:
+        tokens, log_probabilities = answer_of(result)
+        (alone,) = generate(llm, [list(result.prompt_token_ids)], [len(tokens)])
+        assert answer_of(alone)[0] == tokens
+        assert torch.equal(answer_of(alone)[1], log_probabilities)

@@ -5,7 +5,7 @@ import torch
 import transformers
 from transformers import AttentionInterface
 
-VOCABULARY, HEADS, WINDOW = 256, 4, 24
+VOCABULARY, HEADS, WINDOW, CHOSEN = 256, 4, 24, 16
 SIZES = dict(  # noqa: C408
     vocab_size=VOCABULARY,
     hidden_size=128,
@@ -16,7 +16,17 @@ SIZES = dict(  # noqa: C408
     initializer_range=0.1,
 )
 GROUPED = {**SIZES, "num_key_value_heads": 2, "head_dim": 64}
+# vLLM knows only DeepSeek's own sizes. No layer has experts, which need compiled ops.
+LATENT = {
+    **{**SIZES, "num_key_value_heads": HEADS, "first_k_dense_replace": 2, "q_lora_rank": 64},
+    **{"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+    "initializer_range": 0.05,
+}
 CONFIGS = {
+    "deepseek_v3": lambda: transformers.DeepseekV3Config(**LATENT),
+    "deepseek_v32": lambda: transformers.DeepseekV32Config(
+        **LATENT, index_topk=CHOSEN, index_n_heads=2
+    ),
     "llama": lambda: transformers.LlamaConfig(**GROUPED),
     # A window in one of two layers, and a cap that is low enough to matter.
     "gemma2": lambda: transformers.Gemma2Config(

@@ -10,13 +10,13 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 import attnc
 from attnc.vllm import _cache, _source
-from attnc.vllm._backend import AttncBackend
+from attnc.vllm._backend import Selector
 
 
 def reasons_against(**changes):
     layer = AttentionSelectorConfig(64, float16, "auto", 16)._asdict()
     layer |= {"device_capability": DeviceCapability(*changes.pop("gpu", (9, 0))), **changes}
-    return "; ".join(AttncBackend.validate_configuration(**layer))
+    return "; ".join(Selector.validate_configuration(**layer))
 
 
 def test_vllms_checks_decline_what_it_cannot_do():
@@ -26,7 +26,7 @@ def test_vllms_checks_decline_what_it_cannot_do():
         ({"head_size": 100}, "head_size"),
         ({"head_size": 576}, "head_size"),
         ({"block_size": 24}, "block_size"),
-        ({"use_mla": True}, "MLA"),
+        ({"use_sparse": True}, "sparse"),
         ({"use_mm_prefix": True}, "multimodal"),
         ({"use_pcp": True}, "PCP"),
         ({"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype"),
@@ -36,6 +36,26 @@ def test_vllms_checks_decline_what_it_cannot_do():
         ({"kv_cache_dtype": "fp8_per_token_head", "use_kv_connector": True}, "KV connector"),
     ]:
         assert reason in reasons_against(**changes)
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_vllms_checks_decline_what_latent_attention_cannot_do(is_sparse):
+    latent = {"use_mla": True, "use_sparse": is_sparse, "head_size": 576, "block_size": 64}
+    assert reasons_against(**latent) == reasons_against(**latent, gpu=(8, 0)) == ""
+    assert Selector.full_cls_name()[1] == "Sparse" * is_sparse + "LatentBackend"
+    for changes, reason in [
+        ({"head_size": 640}, "head_size"),
+        ({"block_size": 32 if is_sparse else 24}, "block_size"),
+        ({"dtype": torch.float32}, "dtype"),
+        ({"kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
+        ({"has_sink": True}, "sinks"),
+        ({"has_sliding_window": True}, "sliding window"),
+        ({"use_non_causal": True}, "non-causal"),
+        ({"use_pcp": True}, "PCP"),
+    ]:
+        assert reason in reasons_against(**latent | changes)
+    assert (reasons_against(), Selector.full_cls_name()[1]) == ("", "AttncBackend")
 
 
 @pytest.mark.parametrize(

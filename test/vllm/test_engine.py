@@ -69,12 +69,7 @@ def test_batch_invariance(tmp_path):
     os.environ["VLLM_BATCH_INVARIANT"] = "1"
     model = models.make("llama", tmp_path, float16)
     llm = engine.start(tmp_path, float16, additional_config={"attnc": {"split_size": 64}})
-    together = engine.check(llm, model, TOLERANCE)
-    for result in together[:3]:
-        tokens, log_probabilities = engine.answer_of(result)
-        (alone,) = engine.generate(llm, [list(result.prompt_token_ids)], [len(tokens)])
-        assert engine.answer_of(alone)[0] == tokens
-        assert torch.equal(engine.answer_of(alone)[1], log_probabilities)
+    engine.check_alone(llm, engine.check(llm, model, TOLERANCE)[:3])
 
 
 PROGRAM = '''"""The first keys and a recent window, with a bias for each head."""
@@ -87,18 +82,23 @@ def mask(b, h, q, kv):
 def score(s, b, h, q, kv):
     return s + bias[h] * (kv % 3)
 '''
+BIAS = torch.tensor([1.0, -2.0, 0.5, 0.0])
+
+
+def streaming(folder):
+    """The `additional_config` that runs PROGRAM in the second layer."""
+    (path := folder / "streaming.attn").write_text(PROGRAM)
+    bind = {"recent": 10, "bias": BIAS.tolist()}
+    return {"attnc": {"program": str(path), "bind": bind, "layers": [1]}}
+
+
+def streaming_score(s, layer, h, q, kv):
+    changed = (s + BIAS[h] * (kv % 3)).masked_fill((kv >= 4) & (q - kv >= 10), -torch.inf)
+    return changed if layer == 1 else s
 
 
 def test_a_users_program(tmp_path):
-    bias = torch.tensor([1.0, -2.0, 0.5, 0.0])
-
-    def score(s, layer, h, q, kv):
-        changed = (s + bias[h] * (kv % 3)).masked_fill((kv >= 4) & (q - kv >= 10), -torch.inf)
-        return changed if layer == 1 else s
-
     model = models.make("llama", tmp_path, float16)
-    models.change_attention(model, score=score)
-    (path := tmp_path / "streaming.attn").write_text(PROGRAM)
-    settings = {"program": str(path), "bind": {"recent": 10, "bias": bias.tolist()}, "layers": [1]}
-    llm = engine.start(tmp_path, float16, "FULL_DECODE_ONLY", additional_config={"attnc": settings})
+    models.change_attention(model, score=streaming_score)
+    llm = engine.start(tmp_path, float16, "FULL_DECODE_ONLY", additional_config=streaming(tmp_path))
     engine.check(llm, model, TOLERANCE)

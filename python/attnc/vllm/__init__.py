@@ -10,5 +10,5 @@ def register() -> None:
     # member of the enum. It is an alias of the member that vLLM keeps for plug-ins.
     backends = registry.AttentionBackendEnum
     if not backends.CUSTOM.is_overridden():
-        registry.register_backend(backends.CUSTOM, "attnc.vllm._backend.AttncBackend")
+        registry.register_backend(backends.CUSTOM, "attnc.vllm._backend.Selector")
         backends._member_map_["ATTNC"] = backends.CUSTOM

@@ -9,47 +9,26 @@ from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 from vllm.v1.attention.backends import utils
 
 from attnc.vllm._cache import FP8, PER_TOKEN, SMALLEST_PAGE, width_of
+from attnc.vllm._latent import LatentImpl, SparseLatentImpl
 from attnc.vllm._layer import AttncImpl
-from attnc.vllm._step import AttncMetadataBuilder
+from attnc.vllm._step import AttncMetadataBuilder, LatentMetadataBuilder
 
 
 def _yes() -> bool:
     return True
 
 
-class AttncBackend(AttentionBackend):
-    supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FP8]
+class _Backend(AttentionBackend):
     forward_includes_kv_cache_update = False
-
-    supports_sink = supports_sliding_window = supports_alibi_sqrt = staticmethod(_yes)
-    supports_non_causal = supports_batch_invariance = staticmethod(_yes)
-    supports_per_head_quant_scales = staticmethod(_yes)
+    supports_batch_invariance = staticmethod(_yes)
 
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"
 
     @staticmethod
-    def get_impl_cls() -> type[AttncImpl]:
-        return AttncImpl
-
-    @staticmethod
-    def get_builder_cls() -> type[AttncMetadataBuilder]:
-        return AttncMetadataBuilder
-
-    @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
         return [MultipleOf(SMALLEST_PAGE)]
-
-    @classmethod
-    def supports_attn_type(cls, attn_type: str) -> bool:
-        return attn_type in ("decoder", "encoder", "encoder_only", "encoder_decoder")
-
-    @classmethod
-    def supports_head_size(cls, head_size: int) -> bool:
-        # At another size, each call would copy the cache.
-        return head_size % 8 == 0 and head_size <= 512
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
@@ -75,6 +54,31 @@ class AttncBackend(AttentionBackend):
             reasons.append("diffusion language models not supported")
         return reasons
 
+
+class AttncBackend(_Backend):
+    supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FP8]
+
+    supports_sink = supports_sliding_window = supports_alibi_sqrt = staticmethod(_yes)
+    supports_non_causal = supports_per_head_quant_scales = staticmethod(_yes)
+
+    @staticmethod
+    def get_impl_cls() -> type[AttncImpl]:
+        return AttncImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[AttncMetadataBuilder]:
+        return AttncMetadataBuilder
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in ("decoder", "encoder", "encoder_only", "encoder_decoder")
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        # At another size, each call would copy the cache.
+        return head_size % 8 == 0 and head_size <= 512
+
     # vLLM 0.26 asks for the cache's shape and order. Later releases choose both, and ask only for
     # the bytes of a token.
 
@@ -99,3 +103,72 @@ class AttncBackend(AttentionBackend):
         if not spec.kv_quant_mode.is_per_token_head:
             return spec
         return dataclasses.replace(spec, state_content_bytes=width_of(spec.head_size, PER_TOKEN))
+
+
+class LatentBackend(_Backend):
+    """Multi-head latent attention (MLA). A token's one row of the cache is both K and V."""
+
+    supported_dtypes: ClassVar = [torch.float16, torch.bfloat16]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
+
+    is_mla = staticmethod(_yes)
+
+    @staticmethod
+    def get_impl_cls() -> type[LatentImpl]:
+        return LatentImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[LatentMetadataBuilder]:
+        return LatentMetadataBuilder
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return head_size % 16 == 0 and head_size <= 576
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int,
+        block_size: int,
+        num_kv_heads: int,
+        head_size: int,
+        cache_dtype_str: str = "auto",
+    ) -> tuple[int, ...]:
+        return num_blocks, block_size, head_size
+
+    @staticmethod
+    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
+        return (0, 1, 2, 3) if include_num_layers_dimension else (0, 1, 2)
+
+
+class SparseLatentBackend(LatentBackend):
+    """MLA over the keys that the model's indexer has chosen for each query."""
+
+    is_sparse = staticmethod(_yes)
+
+    @staticmethod
+    def get_impl_cls() -> type[LatentImpl]:
+        return SparseLatentImpl
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        """vLLM's indexer shares the page table, and takes no other size."""
+        return [MultipleOf(64)]
+
+
+class Selector(AttncBackend):
+    """vLLM has one name for a plug-in, but takes a class for each kind of attention.
+
+    It validates a layer with this class, and then asks it for the name of the class to use.
+    """
+
+    _chosen: ClassVar[type[_Backend]] = AttncBackend
+
+    @classmethod
+    def validate_configuration(cls, **layer: Any) -> list[str]:
+        latent = SparseLatentBackend if layer["use_sparse"] else LatentBackend
+        cls._chosen = latent if layer["use_mla"] else AttncBackend
+        return cls._chosen.validate_configuration(**layer)
+
+    @classmethod
+    def full_cls_name(cls) -> tuple[str, str]:
+        return cls._chosen.__module__, cls._chosen.__qualname__

@@ -1,25 +1,20 @@
 """One attention layer of a model that vLLM serves."""
 
-from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers import attention
-from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionImpl
 
 from attnc._native import Error
-from attnc._plan import Plan
 from attnc._program import Attention
 from attnc._writer import write_cache
 from attnc.vllm import _cache, _source
 from attnc.vllm._settings import settings_of
-from attnc.vllm._step import WORKSPACES, AttncMetadata, Memory
+from attnc.vllm._step import WORKSPACES, AttncMetadata, Memory, largest_step
 
 
 class _Variant(NamedTuple):
@@ -30,12 +25,6 @@ class _Variant(NamedTuple):
     """Layers with equal keys share a plan."""
     plan_bytes: int
     """For the largest step."""
-
-
-def _is_loading_draft() -> bool:
-    from vllm.compilation import backends  # noqa: PLC0415 - it is slow to import
-
-    return bool(backends.model_tag != "backbone")
 
 
 class AttncImpl(AttentionImpl):
@@ -65,7 +54,6 @@ class AttncImpl(AttentionImpl):
         self._alibi = None if alibi_slopes is None else "sqrt" if use_alibi_sqrt else "linear"
         self._config = get_current_vllm_config()
         self._settings = settings_of(self._config)
-        self._runs_users_program = self._settings.program is not None and not _is_loading_draft()
         self._variants: dict[bool, _Variant] = {}
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
@@ -113,12 +101,7 @@ class AttncImpl(AttentionImpl):
         k, v, keywords = self._operands(layer, key, value, kv_cache, step)
         shared = step.plans[plan_key]
         if shared.falls_to(self, step):
-            # Some layers split requests into more sequences than the scheduler's limit.
-            size = max(plan_bytes, attend.plan_size(query, k, v, **keywords))
-            shared.plan = Plan(memory=shared.memory.at_least(size, query.device))
-            size = attend.workspace_size(query, k, v, **keywords)
-            shared.workspace = self._workspace.at_least(size, query.device)
-            attend.plan(query, k, v, into=shared.plan, **keywords)
+            shared.fill(attend, (query, k, v), keywords, plan_bytes, self._workspace)
         attend(query, k, v, out=output, plan=shared.plan, workspace=shared.workspace, **keywords)
         return output
 
@@ -162,14 +145,12 @@ class AttncImpl(AttentionImpl):
             bind["vllm_slopes"] = torch.as_tensor(self._slopes, dtype=torch.float32, device=device)
         if self.sinks is not None:
             bind["vllm_sinks"] = self.sinks
-        split_size = self._settings.split_size if envs.VLLM_BATCH_INVARIANT else None
+        splits = self._settings.split_keywords()
         # With `decode` given, no shape can choose another kernel.
-        decode = self._is_paged or split_size is not None
-        self._keywords: dict[str, Any] = {"scale": self.scale, "decode": decode}
+        decode = self._is_paged or bool(splits)
+        self._keywords: dict[str, Any] = {"scale": self.scale, "decode": decode, **splits}
         if bind:
             self._keywords["bind"] = bind
-        if split_size is not None:
-            self._keywords["split_size"] = split_size
         if self._is_paged:
             self._keywords["page_layout"] = "hnd"
         if self.attn_type == "decoder":
@@ -183,52 +164,30 @@ class AttncImpl(AttentionImpl):
             self._add(layer, query, False)
 
     def _user_program(self, layer: Any) -> _source.UserProgram:
-        path, layers = self._settings.program, self._settings.layers
-        if path is None or not self._runs_users_program or self.attn_type == "encoder_decoder":
+        if self.attn_type == "encoder_decoder":
             return _source.UserProgram()
-        if layers is not None and extract_layer_index(layer.layer_name) not in layers:
-            return _source.UserProgram()
-        if isinstance(layer, attention.ChunkedLocalAttention):
+        user = self._settings.program_for(self._config, layer.layer_name, self.num_heads)
+        if user.text and isinstance(layer, attention.ChunkedLocalAttention):
             raise Error(
                 f"vLLM restarts the positions of {layer.layer_name} in each chunk, so it cannot run"
-                f" {path}; leave it out of attnc's layers"
+                f" {self._settings.program}; leave it out of attnc's layers"
             )
-        ranks = self._config.parallel_config.tensor_parallel_size
-        kv_heads = self._config.model_config.get_total_num_kv_heads()
-        first = self.num_heads * get_tensor_model_parallel_rank()
-        return _source.read_program(path, self.num_heads * ranks, kv_heads, first)
+        return user
 
     def _add(self, layer: Any, query: Tensor, causal: bool) -> _Variant:
         """Prepares for the largest step that the scheduler can make."""
         text = _source.source(
             causal, self._window is not None, self._cap, self._alibi, self.sinks, self._user
         )
-        attend, scheduler = _source.compiled(text), self._config.scheduler_config
-        tokens, requests = scheduler.max_num_batched_tokens, scheduler.max_num_seqs
-        length = self._config.model_config.max_model_len
-
-        def integers(*shape: int) -> Tensor:
-            return query.new_zeros(shape, dtype=torch.int32)
-
-        table, slots = integers(requests, -(-length // _cache.SMALLEST_PAGE)), integers(1).long()
-        starts, lengths = integers(requests + 1), integers(requests)
-        step = AttncMetadata(
-            tokens,
-            starts,
-            lengths,
-            min(tokens, length),
-            length,
-            table,
-            slots,
-            causal,
-            defaultdict(),
+        attend, step = _source.compiled(text), largest_step(self._config, query.device)
+        q = query.new_zeros(1, self.num_heads, self.head_size).expand(
+            step.num_actual_tokens, -1, -1
         )
-        q = query.new_zeros(1, self.num_heads, self.head_size).expand(tokens, -1, -1)
         new = q[:, : self.num_kv_heads]
         width = _cache.width_of(self.head_size, self.kv_cache_dtype)
         shape = 1, self.num_kv_heads, _cache.SMALLEST_PAGE, width
         page = query.new_empty(shape, dtype=_cache.FP8.get(self.kv_cache_dtype, query.dtype))
-        self.do_kv_cache_update(layer, new, new, page, slots - 1)
+        self.do_kv_cache_update(layer, new, new, page, step.slot_mapping)
 
         k, v, keywords = self._operands(layer, new, new, page, step)
         attend.precompile(q, k, v, **keywords)

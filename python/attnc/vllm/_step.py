@@ -12,7 +12,10 @@ from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 
+from attnc._native import Error
 from attnc._plan import Plan
+from attnc._program import Attention
+from attnc.vllm._cache import SMALLEST_PAGE
 
 
 class Memory:
@@ -27,7 +30,7 @@ class Memory:
         return self._buffers[-1]
 
 
-WORKSPACES: "weakref.WeakValueDictionary[torch.device, Memory]" = weakref.WeakValueDictionary()
+WORKSPACES: "weakref.WeakValueDictionary[Hashable, Memory]" = weakref.WeakValueDictionary()
 """Layers run in turn, so all those on a device share one."""
 
 
@@ -56,6 +59,21 @@ class SharedPlan:
         self._pass, self._step, self._filler = current, step, layer
         return True
 
+    def fill(
+        self,
+        attend: Attention,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        keywords: dict[str, Any],
+        plan_bytes: int,
+        workspace: Memory,
+    ) -> None:
+        """`plan_bytes` serve the scheduler's largest step."""
+        # Some layers split requests into more sequences than the scheduler's limit.
+        size, device = max(plan_bytes, attend.plan_size(*qkv, **keywords)), qkv[0].device
+        self.plan = Plan(memory=self.memory.at_least(size, device))
+        self.workspace = workspace.at_least(attend.workspace_size(*qkv, **keywords), device)
+        attend.plan(*qkv, into=self.plan, **keywords)
+
 
 @dataclass
 class AttncMetadata:
@@ -70,6 +88,21 @@ class AttncMetadata:
     slot_mapping: Tensor
     causal: bool
     plans: defaultdict[Hashable, SharedPlan]
+
+
+def largest_step(config: Any, device: torch.device) -> AttncMetadata:
+    """It has the shapes and bounds of the scheduler's largest, but its sequences are empty."""
+    tokens = config.scheduler_config.max_num_batched_tokens
+    requests, length = config.scheduler_config.max_num_seqs, config.model_config.max_model_len
+
+    def zeros(*shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=device)
+
+    table, slots = zeros(requests, -(-length // SMALLEST_PAGE)), zeros(1).long() - 1
+    bounds = min(tokens, length), length
+    return AttncMetadata(
+        tokens, zeros(requests + 1), zeros(requests), *bounds, table, slots, True, defaultdict()
+    )
 
 
 class AttncMetadataBuilder(AttentionMetadataBuilder):
@@ -107,3 +140,30 @@ class AttncMetadataBuilder(AttentionMetadataBuilder):
 
     def update_draft_decode_metadata(self, metadata: AttncMetadata) -> None:
         """Nothing is derived from the batch's tensors before the forward pass."""
+
+
+class LatentMetadata(AttncMetadata):
+    """vLLM's MLA layer takes all tokens for decodes, and so sends them to the latent cache."""
+
+    num_prefills, prefill, shardq = 0, None, None
+
+    @property
+    def decode(self) -> AttncMetadata:
+        return self
+
+    @property
+    def num_decodes(self) -> int:
+        return self.seq_lens.shape[0]
+
+    @property
+    def num_decode_tokens(self) -> int:
+        return self.num_actual_tokens
+
+
+class LatentMetadataBuilder(AttncMetadataBuilder):
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> AttncMetadata:
+        if common_attn_metadata.causal is not True:
+            raise Error("attnc's latent attention is causal, but this model's step is not")
+        return LatentMetadata(**vars(super().build(0, common_attn_metadata)))

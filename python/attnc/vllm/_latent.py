@@ -1,0 +1,213 @@
+"""A layer of multi-head latent attention (MLA), over all keys or over those that an indexer chose.
+
+vLLM moves the queries into the latent space and the output back. Between the two, all heads attend
+to one row of the cache for each token, whose front is also the value.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.v1.attention.backend import MLAAttentionImpl
+
+from attnc._native import Error
+from attnc._options import BlockLists
+from attnc._writer import write_cache
+from attnc.vllm import _source
+from attnc.vllm._cache import FP8, SMALLEST_PAGE
+from attnc.vllm._settings import settings_of
+from attnc.vllm._step import WORKSPACES, AttncMetadata, Memory, largest_step
+
+_FOR_VLLM = frozenset(
+    """attn_type index_group_builder kv_sharing_target_layer_name num_kv_heads q_lora_rank
+    qk_head_dim qk_nope_head_dim qk_rope_head_dim v_head_dim""".split()
+)
+"""Arguments that concern only vLLM's own part of the layer, or its own kernels."""
+
+
+class LatentImpl(MLAAttentionImpl):
+    supports_dcp = supports_pcp = False
+
+    def __init__(
+        self,
+        *,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        kv_cache_dtype: str,
+        kv_lora_rank: int,
+        kv_b_proj: Any,
+        **others: Any,
+    ) -> None:
+        if unknown := [
+            name for name, x in others.items() if x is not None and name not in _FOR_VLLM
+        ]:
+            raise Error(f"attnc's latent attention does not apply {', '.join(unknown)}")
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
+        self.kv_cache_dtype, self.kv_lora_rank = kv_cache_dtype, kv_lora_rank
+        config = get_current_vllm_config()
+        self._settings = settings_of(config)
+        self._user = self._settings.program_for(config, kv_b_proj.prefix, num_heads)
+        self._text = _source.source(True, user=self._user)
+        self._attend = _source.compiled(self._text)
+        self._bind: dict[str, Any] | None = None
+        self._start(config)
+
+    def _start(self, config: Any) -> None:
+        """Compiles and allocates for the largest step. vLLM's run to measure memory skips MLA."""
+        one = torch.ones((), dtype=torch.float32, device=config.device_config.device)
+        step, device, dtype = (
+            largest_step(config, one.device),
+            one.device,
+            config.model_config.dtype,
+        )
+        self._workspace = WORKSPACES.setdefault(device, Memory())
+        self._rows = WORKSPACES.setdefault((device, "rows"), Memory())
+        q, out = self._q_and_out(step.num_actual_tokens, dtype, device)
+        page = torch.zeros(1, SMALLEST_PAGE, self.head_size, dtype=dtype, device=device)
+        row, page = page[:, 0], page.to(FP8.get(self.kv_cache_dtype, dtype))
+        parts = row[:, : self.kv_lora_rank], row[:, None, self.kv_lora_rank :]
+        self.do_kv_cache_update(*parts, page, step.slot_mapping, self.kv_cache_dtype, one)
+
+        qkv, keywords = self._call(q, out, page, step, one)
+        self._attend.precompile(*qkv, **keywords)
+        if self._user.text:  # a call on empty sequences finds a wrong binding before a request does
+            self._attend(*qkv, **keywords)
+        self._workspace.at_least(self._attend.workspace_size(*qkv, **keywords), device)
+        self._plan_bytes = self._attend.plan_size(*qkv, **keywords)
+        self._bind = None  # Sleep mode may discard what is allocated beside the weights.
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+        kv_cache_dtype: str,
+        k_scale: Tensor,
+        skip_scale: bool = False,
+    ) -> None:
+        if kv_cache.numel() == 0:  # vLLM is measuring memory
+            return
+        count = min(slot_mapping.numel(), kv_c_normed.shape[0])  # vLLM pads either for its graphs
+        (pages, scales), rank = self._pages(kv_cache, k_scale), self.kv_lora_rank
+        front, back = kv_c_normed[:count, None], k_pe[:count].flatten(1)[:, None]
+        if rank == self.head_size:  # The writer takes two parts, and there is no rotary one.
+            rank //= 2
+            front, back = front[..., :rank], front[..., rank:]
+        slots = slot_mapping.flatten()[:count]
+        write_cache(front, back, pages[..., :rank], pages[..., rank:], slots=slots, **scales)
+
+    def forward_mqa(
+        self,
+        q: Tensor | tuple[Tensor, Tensor],
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: AttncMetadata,
+        layer: Any,
+    ) -> tuple[Tensor, None]:
+        """The output lasts until the next layer's call."""
+        first = q if isinstance(q, Tensor) else q[0]
+        joined, out = self._q_and_out(first.shape[0], first.dtype, first.device)
+        whole = q if isinstance(q, Tensor) else torch.cat(q, -1, out=joined)
+        qkv, keywords = self._call(whole, out, kv_c_and_k_pe_cache, attn_metadata, layer._k_scale)
+        self._run(qkv, keywords, attn_metadata)
+        return out, None
+
+    def _run(
+        self, qkv: tuple[Tensor, Tensor, Tensor], keywords: dict[str, Any], step: AttncMetadata
+    ) -> None:
+        shared = step.plans[self._text, self.num_heads, self.head_size, qkv[1].dtype]
+        if shared.falls_to(self, step):
+            shared.fill(self._attend, qkv, keywords, self._plan_bytes, self._workspace)
+        self._attend(*qkv, plan=shared.plan, workspace=shared.workspace, **keywords)
+
+    def _q_and_out(
+        self, tokens: int, dtype: torch.dtype, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        """In memory that all layers share, and that vLLM has counted."""
+        sizes = [tokens * self.num_heads * n for n in (self.head_size, self.kv_lora_rank)]
+        size = sum(sizes) * dtype.itemsize
+        q, out = torch.split(self._rows.at_least(size, device)[:size].view(dtype), sizes)
+        shape = tokens, self.num_heads
+        return q.view(*shape, self.head_size), out.view(*shape, self.kv_lora_rank)
+
+    def _pages(self, cache: Tensor, scale: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        """[pages, page size, 1, row], and its scales as keywords."""
+        if (stored := FP8.get(self.kv_cache_dtype)) is None:
+            return cache[:, :, None], {}
+        return cache.view(stored)[:, :, None], {"k_scale": scale, "v_scale": scale}
+
+    def _call(
+        self, q: Tensor, out: Tensor, cache: Tensor, step: AttncMetadata, scale: Tensor
+    ) -> tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any]]:
+        if self._bind is None:
+            given = self._settings.bind
+            self._bind = (
+                _source.user_bindings(self._user, given, q.device) if self._user.text else {}
+            )
+        pages, scales = self._pages(cache, scale)
+        return (q, pages, pages[..., : self.kv_lora_rank]), {
+            "out": out,
+            "scale": self.scale,
+            "bind": self._bind,
+            "decode": True,
+            "align": "end",
+            "cu_seqlens_q": step.query_start_loc,
+            "max_q_len": step.max_query_len,
+            "page_table": step.block_table,
+            "kv_lens": step.seq_lens,
+            "max_kv_len": step.max_seq_len,
+            **scales,
+            **self._settings.split_keywords(),
+        }
+
+
+class SparseLatentImpl(LatentImpl):
+    is_sparse, supports_dense_mha_prefill = True, False
+
+    def __init__(
+        self, *, indexer: Any = None, topk_indices_buffer: Tensor | None = None, **others: Any
+    ) -> None:
+        if indexer is None and topk_indices_buffer is None:
+            raise Error("a sparse layer needs an indexer, or the keys that another layer's chose")
+        self._indexer, self._buffer = indexer, topk_indices_buffer
+        super().__init__(**others)
+
+    @property
+    def topk_indices_buffer(self) -> Any:
+        """[tokens, any]: positions in the token's request, or -1. A draft's indexer changes it."""
+        return self._buffer if self._indexer is None else self._indexer.topk_indices_buffer
+
+    @topk_indices_buffer.setter
+    def topk_indices_buffer(self, buffer: Tensor) -> None:
+        self._indexer, self._buffer = None, buffer
+
+    def record_logical_topk_ready(self) -> None:
+        """vLLM's back ends start to look up pages here. attnc's kernel does that itself."""
+
+    def _run(
+        self, qkv: tuple[Tensor, Tensor, Tensor], keywords: dict[str, Any], step: AttncMetadata
+    ) -> None:
+        """Each layer has its own lists, so none can share a plan."""
+        size = self._attend.workspace_size(*qkv, **keywords)
+        self._attend(*qkv, workspace=self._workspace.at_least(size, qkv[0].device), **keywords)
+
+    def _call(
+        self, q: Tensor, out: Tensor, cache: Tensor, step: AttncMetadata, scale: Tensor
+    ) -> tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any]]:
+        """Each token is a sequence, since a packed batch pads its lists to the longest request."""
+        (_, k, v), keywords = super()._call(q, out, cache, step, scale)
+        ends = keywords.pop("cu_seqlens_q")[1:]
+        tokens = torch.arange(q.shape[0], dtype=torch.int32, device=q.device)
+        request = torch.bucketize(tokens, ends, right=True).clamp(max=len(ends) - 1)
+        later = ends[request] - 1 - tokens
+        chosen = self.topk_indices_buffer[: q.shape[0], None, None]
+        del keywords["max_q_len"]
+        return (q[:, None], k, v), keywords | {
+            "out": out[:, None],
+            "layout": "bshd",
+            "page_table": step.block_table[request],
+            "kv_lens": torch.where(later < 0, 0, step.seq_lens[request] - later).clamp(min=0),
+            "block_lists": BlockLists((1, 1), partial_indices=chosen),
+        }
