@@ -44,7 +44,7 @@ def test_vllms_checks_decline_what_latent_attention_cannot_do(is_sparse):
     assert reasons_against(**latent) == reasons_against(**latent, gpu=(8, 0)) == ""
     assert Selector.full_cls_name()[1] == "Sparse" * is_sparse + "LatentBackend"
     for changes, reason in [
-        ({"head_size": 640}, "head_size"),
+        ({"head_size": 512}, "head_size"),
         ({"block_size": 32 if is_sparse else 24}, "block_size"),
         ({"dtype": torch.float32}, "dtype"),
         ({"kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype"),

@@ -5,6 +5,7 @@ import os
 import engine
 import indexer
 import models
+import pytest
 import torch
 from engine import COUNTS
 from test_engine import streaming, streaming_score
@@ -60,9 +61,17 @@ def test_chosen_keys(tmp_path):
     model = models.make("deepseek_v32", tmp_path, float16)
     indexer.replace(model, "cuda" if engine.HAS_GPU else "cpu")
     llm = engine.start(
-        tmp_path, float16, "FULL_DECODE_ONLY", (3,), block_size=64, max_num_batched_tokens=24
+        tmp_path, float16, "FULL_DECODE_ONLY", (3,), block_size=None, max_num_batched_tokens=24
     )
     long, *others = models.prompts()
     results = engine.check(llm, model, TOLERANCE, [others[1], long, long[:67], others[0][-5:]])
     assert max(x.num_cached_tokens for x in results) == 64
     assert COUNTS["replays"] >= 3
+
+
+@pytest.mark.skipif(not engine.HAS_GPU, reason="needs a GPU")
+def test_vllms_default_of_compiled_pieces_and_full_graphs(tmp_path):
+    model = models.make("deepseek_v3", tmp_path, float16)
+    llm = engine.start(tmp_path, float16, "FULL_AND_PIECEWISE", (2, 4, 48))
+    engine.check(llm, model, TOLERANCE)
+    assert COUNTS["replays"] >= 8

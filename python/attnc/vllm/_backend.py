@@ -122,8 +122,8 @@ class LatentBackend(_Backend):
         return LatentMetadataBuilder
 
     @classmethod
-    def supports_head_size(cls, head_size: int) -> bool:
-        return head_size % 16 == 0 and head_size <= 576
+    def get_supported_head_sizes(cls) -> list[int]:
+        return [320, 576]
 
     @staticmethod
     def get_kv_cache_shape(

@@ -93,9 +93,6 @@ class LatentImpl(MLAAttentionImpl):
         count = min(slot_mapping.numel(), kv_c_normed.shape[0])  # vLLM pads either for its graphs
         (pages, scales), rank = self._pages(kv_cache, k_scale), self.kv_lora_rank
         front, back = kv_c_normed[:count, None], k_pe[:count].flatten(1)[:, None]
-        if rank == self.head_size:  # The writer takes two parts, and there is no rotary one.
-            rank //= 2
-            front, back = front[..., :rank], front[..., rank:]
         slots = slot_mapping.flatten()[:count]
         write_cache(front, back, pages[..., :rank], pages[..., rank:], slots=slots, **scales)
 
