@@ -72,4 +72,4 @@ def _windows(mask: Mask, window: int) -> torch.Tensor:
     batch, _, queries, keys = mask.shape
     own = torch.arange(queries, dtype=torch.int32, device=mask.device) + mask.first_query()
     behind = torch.arange(min(window, keys), dtype=torch.int32, device=mask.device)
-    return (own[:, None] - behind).expand(batch, 1, -1, -1)
+    return torch.sub(own[:, None], behind).expand(batch, 1, -1, -1)
