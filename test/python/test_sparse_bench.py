@@ -43,6 +43,11 @@ def test_each_family_agrees_with_the_reference(run, device, case, passes):
     assert (status, found) == (0, {(each, "attnc") for each in passes.split()}), notes
 
 
+def test_lists_may_be_given_for_each_key_head(run):
+    status, found, notes = run("sparse_nsa", "--lines", "attnc_key_heads", "--forward")
+    assert (status, found) == (0, {("forward", "attnc_key_heads")}), notes
+
+
 def test_a_line_that_ignores_its_lists_gets_no_row(run, monkeypatch):
     monkeypatch.setattr(attnc, "BlockLists", lambda *_, **__: None)
     status, found, notes = run("sparse_nsa", "--lines", "attnc,attnc_dense", "--forward")

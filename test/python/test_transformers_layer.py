@@ -26,6 +26,7 @@ def inputs(place="cpu"):
 
 def assert_attends(qkv, mask, terms, module=None, **keywords):
     q, k, v = (x.double().cpu() for x in qkv)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     if terms.dtype == torch.bool:
         terms = torch.where(terms, 0, -math.inf)
     truth = ((q @ k.mT / math.sqrt(32) + terms.cpu()).softmax(-1) @ v).transpose(1, 2)
@@ -225,7 +226,7 @@ def test_each_layer_may_choose_its_keys():
 
 @pytest.mark.parametrize("list_heads", [1, 2, 4])
 def test_groups_of_heads_may_choose_blocks(list_heads):
-    qkv, mask = [x.repeat(1, 2, 1, 1) for x in inputs()], make_mask(2, 20, 24, q_offset=4)
+    qkv, mask = [torch.randn(2, 4, 20, 32), *inputs()[1:]], make_mask(2, 20, 24, q_offset=4)
     blocks = torch.randint(-1, 6, (2, list_heads, 20, 4))
     blocks[..., 0], blocks[..., 1] = 0, 2**32 + 1
     chosen = (blocks[..., None] == torch.arange(24) // 5).any(3)

@@ -119,24 +119,18 @@ class LayerSource:
         self.masks_by_tensor = True
 
     def add_lists(self, name: str, indices: Any, size: int) -> None:
-        """Hides all but each query's listed blocks of `size` keys. Groups of heads share a list."""
-        batch, heads, queries, _ = self.shape
+        """Hides all but each query's listed blocks of `size` keys."""
+        batch, _, queries, _ = self.shape
         if not isinstance(indices, torch.Tensor) or indices.dtype not in _INTEGERS:
             raise Error(f"{name} must be a tensor of signed integers")
         shape = list(indices.shape)
-        if len(shape) != 4 or shape[0] not in (1, batch) or heads % shape[1] or shape[2] != queries:
-            raise Error(
-                f"{name} has shape {shape}, but needs [{batch} or 1, a divisor of {heads} heads,"
-                f" {queries} queries, any]"
-            )
+        if len(shape) != 4 or shape[0] not in (1, batch) or shape[2] != queries:
+            raise Error(f"{name} has shape {shape}, not [{batch} or 1, heads, {queries}, any]")
         if self.lists is not None:
             raise Error(f"the layer has two choices of keys, one of them in {name}")
         if indices.dtype == torch.int64:  # which a call would wait for the device to check
             indices = indices.clamp(-1, 2**31 - 1)
-        indices = indices.int()
-        if shape[1] not in (1, heads):
-            indices = indices.repeat_interleave(heads // shape[1], 1)
-        self.lists, self.masks_by_tensor = (size, indices), True
+        self.lists, self.masks_by_tensor = (size, indices.int()), True
 
     def block_lists(self) -> BlockLists | None:
         if self.lists is None:

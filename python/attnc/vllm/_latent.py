@@ -40,9 +40,7 @@ class LatentImpl(MLAAttentionImpl):
         kv_b_proj: Any,
         **others: Any,
     ) -> None:
-        if unknown := [
-            name for name, x in others.items() if x is not None and name not in _FOR_VLLM
-        ]:
+        if unknown := sorted({name for name, x in others.items() if x is not None} - _FOR_VLLM):
             raise Error(f"attnc's latent attention does not apply {', '.join(unknown)}")
         self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
         self.kv_cache_dtype, self.kv_lora_rank = kv_cache_dtype, kv_lora_rank
@@ -57,11 +55,8 @@ class LatentImpl(MLAAttentionImpl):
     def _start(self, config: Any) -> None:
         """Compiles and allocates for the largest step. vLLM's run to measure memory skips MLA."""
         one = torch.ones((), dtype=torch.float32, device=config.device_config.device)
-        step, device, dtype = (
-            largest_step(config, one.device),
-            one.device,
-            config.model_config.dtype,
-        )
+        device, dtype = one.device, config.model_config.dtype
+        step = largest_step(config, device)
         self._workspace = WORKSPACES.setdefault(device, Memory())
         self._rows = WORKSPACES.setdefault((device, "rows"), Memory())
         q, out = self._q_and_out(step.num_actual_tokens, dtype, device)
@@ -119,6 +114,9 @@ class LatentImpl(MLAAttentionImpl):
             shared.fill(self._attend, qkv, keywords, self._plan_bytes, self._workspace)
         self._attend(*qkv, plan=shared.plan, workspace=shared.workspace, **keywords)
 
+    def _lists(self, tokens: int) -> BlockLists | None:
+        return None
+
     def _q_and_out(
         self, tokens: int, dtype: torch.dtype, device: torch.device
     ) -> tuple[Tensor, Tensor]:
@@ -155,6 +153,7 @@ class LatentImpl(MLAAttentionImpl):
             "page_table": step.block_table,
             "kv_lens": step.seq_lens,
             "max_kv_len": step.max_seq_len,
+            "block_lists": self._lists(q.shape[0]),
             **scales,
             **self._settings.split_keywords(),
         }
@@ -190,21 +189,5 @@ class SparseLatentImpl(LatentImpl):
         size = self._attend.workspace_size(*qkv, **keywords)
         self._attend(*qkv, workspace=self._workspace.at_least(size, qkv[0].device), **keywords)
 
-    def _call(
-        self, q: Tensor, out: Tensor, cache: Tensor, step: AttncMetadata, scale: Tensor
-    ) -> tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any]]:
-        """Each token is a sequence, since a packed batch pads its lists to the longest request."""
-        (_, k, v), keywords = super()._call(q, out, cache, step, scale)
-        ends = keywords.pop("cu_seqlens_q")[1:]
-        tokens = torch.arange(q.shape[0], dtype=torch.int32, device=q.device)
-        request = torch.bucketize(tokens, ends, right=True).clamp(max=len(ends) - 1)
-        later = ends[request] - 1 - tokens
-        chosen = self.topk_indices_buffer[: q.shape[0], None, None]
-        del keywords["max_q_len"]
-        return (q[:, None], k, v), keywords | {
-            "out": out[:, None],
-            "layout": "bshd",
-            "page_table": step.block_table[request],
-            "kv_lens": torch.where(later < 0, 0, step.seq_lens[request] - later).clamp(min=0),
-            "block_lists": BlockLists((1, 1), partial_indices=chosen),
-        }
+    def _lists(self, tokens: int) -> BlockLists | None:
+        return BlockLists((1, 1), partial_indices=self.topk_indices_buffer[:tokens, None])
