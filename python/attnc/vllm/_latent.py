@@ -25,6 +25,9 @@ _FOR_VLLM = frozenset(
 )
 """Arguments that concern only vLLM's own part of the layer, or its own kernels."""
 
+Queries = Tensor | tuple[Tensor, Tensor]
+"""Whole, or as their latent and their rotary part."""
+
 
 class LatentImpl(MLAAttentionImpl):
     supports_dcp = supports_pcp = False
@@ -59,7 +62,8 @@ class LatentImpl(MLAAttentionImpl):
         step = largest_step(config, device)
         self._workspace = WORKSPACES.setdefault(device, Memory())
         self._rows = WORKSPACES.setdefault((device, "rows"), Memory())
-        q, out = self._q_and_out(step.num_actual_tokens, dtype, device)
+        out = self._out(step.num_actual_tokens, dtype, device)
+        q = out.new_zeros(self.head_size).expand(*out.shape[:2], -1)
         page = torch.zeros(1, SMALLEST_PAGE, self.head_size, dtype=dtype, device=device)
         row, page = page[:, 0], page.to(FP8.get(self.kv_cache_dtype, dtype))
         parts = row[:, : self.kv_lora_rank], row[:, None, self.kv_lora_rank :]
@@ -93,16 +97,15 @@ class LatentImpl(MLAAttentionImpl):
 
     def forward_mqa(
         self,
-        q: Tensor | tuple[Tensor, Tensor],
+        q: Queries,
         kv_c_and_k_pe_cache: Tensor,
         attn_metadata: AttncMetadata,
         layer: Any,
     ) -> tuple[Tensor, None]:
         """The output lasts until the next layer's call."""
         first = q if isinstance(q, Tensor) else q[0]
-        joined, out = self._q_and_out(first.shape[0], first.dtype, first.device)
-        whole = q if isinstance(q, Tensor) else torch.cat(q, -1, out=joined)
-        qkv, keywords = self._call(whole, out, kv_c_and_k_pe_cache, attn_metadata, layer._k_scale)
+        out = self._out(first.shape[0], first.dtype, first.device)
+        qkv, keywords = self._call(q, out, kv_c_and_k_pe_cache, attn_metadata, layer._k_scale)
         self._run(qkv, keywords, attn_metadata)
         return out, None
 
@@ -117,15 +120,11 @@ class LatentImpl(MLAAttentionImpl):
     def _lists(self, tokens: int) -> BlockLists | None:
         return None
 
-    def _q_and_out(
-        self, tokens: int, dtype: torch.dtype, device: torch.device
-    ) -> tuple[Tensor, Tensor]:
+    def _out(self, tokens: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """In memory that all layers share, and that vLLM has counted."""
-        sizes = [tokens * self.num_heads * n for n in (self.head_size, self.kv_lora_rank)]
-        size = sum(sizes) * dtype.itemsize
-        q, out = torch.split(self._rows.at_least(size, device)[:size].view(dtype), sizes)
-        shape = tokens, self.num_heads
-        return q.view(*shape, self.head_size), out.view(*shape, self.kv_lora_rank)
+        size = tokens * self.num_heads * self.kv_lora_rank * dtype.itemsize
+        rows = self._rows.at_least(size, device)[:size].view(dtype)
+        return rows.view(tokens, self.num_heads, self.kv_lora_rank)
 
     def _pages(self, cache: Tensor, scale: Tensor) -> tuple[Tensor, dict[str, Any]]:
         """[pages, page size, 1, row], and its scales as keywords."""
@@ -134,15 +133,18 @@ class LatentImpl(MLAAttentionImpl):
         return cache.view(stored)[:, :, None], {"k_scale": scale, "v_scale": scale}
 
     def _call(
-        self, q: Tensor, out: Tensor, cache: Tensor, step: AttncMetadata, scale: Tensor
+        self, q: Queries, out: Tensor, cache: Tensor, step: AttncMetadata, scale: Tensor
     ) -> tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any]]:
+        rank = self.kv_lora_rank
+        q, tail = (q[..., :rank], q[..., rank:]) if isinstance(q, Tensor) else q
         if self._bind is None:
             given = self._settings.bind
             self._bind = (
                 _source.user_bindings(self._user, given, q.device) if self._user.text else {}
             )
         pages, scales = self._pages(cache, scale)
-        return (q, pages, pages[..., : self.kv_lora_rank]), {
+        return (q, pages, pages[..., :rank]), {
+            "q_tail": tail,
             "out": out,
             "scale": self.scale,
             "bind": self._bind,
