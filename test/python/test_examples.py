@@ -67,6 +67,12 @@ PLANNED += [
     for flags in ("--packed", "--paged", "--packed --paged")
 ]
 PLANNED += [("causal", "--head-dim 64 --packed --paged --decode --kv-dtype e5m2")]
+PLANNED += [
+    ("causal", "--head-dim 576 --v-head-dim 512 --block-lists 1,1"),
+    ("causal", "--head-dim 576 --v-head-dim 512 --block-lists 1,1 --packed --paged --decode"),
+    ("causal", "--head-dim 128 --block-lists 1,64 --backward"),
+    ("causal", "--head-dim 128 --block-lists 1,16"),
+]
 
 
 @pytest.mark.parametrize(("name", "flags"), PLANNED)

@@ -23,13 +23,14 @@ struct SharedMemory {
             "dS", b.getType<tile::BufferType>(1, tiles.blockN, kColumns, program.dtype()))),
         stats(b.words("stats", 2 * ColumnStats::wordsFor(kColumns))),
         described(b.words("rows", kDescribedTiles * kColumns * 2)),
+        item(b.words("work item", WorkItem::wordsOf(false))),
         staging(b.words("output", int64_t{tiles.warps} * 64)) {}
 
   ProgramMemory ofProgram;
   std::array<MmaHeld, 2> held;
   std::array<MmaStream, 2> streams;
   /// A described row is its query, and then its head above its BlockClass.
-  Value dScores, stats, described, staging;
+  Value dScores, stats, described, item, staging;
 };
 
 class ListedPass {
@@ -49,10 +50,14 @@ public:
     b.kernel.setResidents(2);
     b.role("compute", 1, tiles.warps, std::nullopt, [&](const Expr &) {
       Expr slots = b.arg32(keyTiles.tiling.slots(b.host)), column = b.blockId() / slots;
-      keys = keyTiles.locate(b, column / b.arg32(parts) * slots + b.blockId() % slots);
+      HeadTiles::Tile tile =
+          keyTiles.locate(b, column / b.arg32(parts) * slots + b.blockId() % slots);
       Expr first = column % b.arg32(parts) * b.arg32(share);
-      b.when((keys.rows > 0) & (keys.sequence.q.length > 0), {},
-             [&] { takeRounds(first, min(first + b.arg32(share), b.arg32(rounds))); });
+      WorkItem item{tile.sequence, tile.firstRow, tile.rows};
+      item.kvHead = tile.head;
+      item.tiles = min(first + b.arg32(share), b.arg32(rounds));
+      item.write(b, shared.item, b.i32(0), false);
+      b.when((tile.rows > 0) & (tile.sequence.q.length > 0), {}, [&] { takeRounds(first); });
     });
     return b.finish(Kernel::Stage::Attention, keyTiles.count(b.host) * parts, false);
   }
@@ -66,10 +71,12 @@ private:
   SharedMemory shared;
   ChoosingRows found;
   ScoreGradients gradients;
-  HeadTiles::Tile keys;
   /// The rows that the round has found.
   Expr count;
   Expr dK, dV;
+
+  /// Reading it again where it is needed saves registers.
+  WorkItem keys() { return WorkItem::read(b, shared.item, b.i32(0), false); }
 
   //===-- The gathered rows -------------------------------------------------------------------===//
 
@@ -86,20 +93,20 @@ private:
 
   void describe(const Expr &first) {
     Expr step = b.lanesFor(kColumns) % kColumns;
-    auto [head, query, kind] = found[first + step];
+    auto [head, query, kind] = found.rowAt(keys(), first + step);
     b.write(query, shared.described, placeOf(first, step));
     b.write(head * 4 + kind, shared.described, placeOf(first, step) + 1);
   }
 
   Rows rows() {
-    Site site{keys.sequence, keys.head * b.arg32(groupSize(b.host)), &table, attn::Axis::Kv};
+    Site site{keys().sequence, keys().kvHead * b.arg32(groupSize(b.host)), &table, attn::Axis::Kv};
     site.listed = {count,
                    [this](const Expr &first, const Expr &step) { return queryAt(first, step); },
                    [this](const Expr &, const Expr &, const Expr &first, const Expr &step) {
                      return headAndClassAt(first, step) % 4;
                    },
                    [this](const Expr &first, const Expr &step) { return headAt(first, step); }};
-    return Rows::of(b, b.i32(0), site, keys.firstRow, tiles.blockN);
+    return Rows::of(b, b.i32(0), site, keys().firstRow, tiles.blockN);
   }
 
   Value gather(const Expr &first) {
@@ -108,7 +115,7 @@ private:
     Value token;
     for (auto [matrix, stream] : llvm::zip(std::array{Role::Q, Role::DOut}, shared.streams))
       token = tile::GatherRowsOp::create(
-          b, select(first + step < count, rowAddress(b, matrix, keys.sequence, head, query), 0),
+          b, select(first + step < count, rowAddress(b, matrix, keys().sequence, head, query), 0),
           b.i32(columnsOf(program, matrix)), stream.buffer, stream.stage(first / kColumns), nullptr,
           nullptr, TypeAttr(), nullptr);
     return token;
@@ -120,7 +127,7 @@ private:
   RowStats loadStats(const Expr &first) {
     auto [lane, steps] = ColumnStats::sharesOf(b, kColumns);
     return work.deltas.loadStats(
-        b, {keys.sequence, headAt(first, lane + steps), b.i32(0), queryAt(first, lane + steps)});
+        b, {keys().sequence, headAt(first, lane + steps), b.i32(0), queryAt(first, lane + steps)});
   }
 
   //===-- One tile ----------------------------------------------------------------------------===//
@@ -131,7 +138,7 @@ private:
     int64_t rowsAtOnce = tiles.warps * tile::kWarpRows;
     auto addRows = [&](const Expr &done) {
       Expr step = done + b.rows(rowsAtOnce);
-      Expr address = work.dqRowAt(b, keys.sequence, headAt(first, step), queryAt(first, step));
+      Expr address = work.dqRowAt(b, keys().sequence, headAt(first, step), queryAt(first, step));
       auto addPanel = [&](const Expr &column) {
         Value sums = tile::MmaOp::create(b, b.splat(b.f32(0), rowsAtOnce, kSumsBlock),
                                          shared.dScores, b.i32(0), step, shared.held[0].buffer(),
@@ -146,7 +153,7 @@ private:
 
   void advance(const Expr &first, Expr &isHuge) {
     RowStats next = loadStats(first + kColumns);
-    Expr isCut = (count - first < kColumns) | (keys.rows < tiles.blockN), step = first / kColumns;
+    Expr isCut = (count - first < kColumns) | (keys().rows < tiles.blockN), step = first / kColumns;
     Logits::Tile tile{{&b, rows(), first, kColumns},
                       gradients.rowTerms,
                       b.i32(0),
@@ -154,7 +161,7 @@ private:
                       [&] { return rows(); }};
     gradients.logits.prepare(tile);
     auto multiplyHeld = [&](size_t which) {
-      return shared.held[which].multiply(keys.sequence, keys.head, b.rows(tiles.blockN),
+      return shared.held[which].multiply(keys().sequence, keys().kvHead, b.rows(tiles.blockN),
                                          tile.rows.isReal, shared.streams[which], step);
     };
     auto stat = [&](Expr RowStats::*which) { return statsAt(first).read(which); };
@@ -198,25 +205,31 @@ private:
     b.awaitCopies();
   }
 
-  void takeRounds(const Expr &first, const Expr &end) {
+  /// Up to the item's `tiles`.
+  void takeRounds(Expr round) {
     gradients.open(rows(), b.i32(0));
     dK = b.splat(b.f32(0), tiles.blockN, work.dk.slices.width);
     dV = b.splat(b.f32(0), tiles.blockN, work.dv.slices.width);
     Expr hasRows = b.boolean(false);
-    b.forRange(first, end, {&dK, &dV, &hasRows}, [&](const Expr &round) {
+    auto hasRounds = [&] {
       b.syncGroup();
-      count = found.search(keys.sequence, keys.head, keys.firstRow, round);
+      return round < keys().tiles;
+    };
+    b.whileLoop({&round, &dK, &dV, &hasRows}, hasRounds, [&] {
+      count = found.search(keys(), round);
       b.when((count > 0) & ~hasRows, {}, [&] {
         for (const MmaHeld &matrix : shared.held)
           if (matrix.staged)
-            matrix.staged->copy(0, keys.sequence, keys.head, keys.firstRow, keys.rows);
+            matrix.staged->copy(0, keys().sequence, keys().kvHead, keys().firstRow, keys().rows);
       });
       b.when(count > 0, {&dK, &dV}, [&] { takeRows(); });
       hasRows = hasRows | (count > 0);
+      round = round + 1;
     });
     b.when(hasRows, {}, [&] {
       for (auto [sums, tile] : {std::pair(&work.dk, dK), {&work.dv, dV}})
-        sums->store(b, tile, sums->addressOf(b, keys.sequence, keys.head, keys.firstRow), true);
+        sums->store(b, tile, sums->addressOf(b, keys().sequence, keys().kvHead, keys().firstRow),
+                    true);
     });
   }
 };

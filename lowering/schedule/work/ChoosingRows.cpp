@@ -43,17 +43,15 @@ Expr ChoosingRows::rowsOfWarp(int64_t warp) const {
   return read(kEnds, b.i32((warp + 1) * kWarpThreads - 1));
 }
 
-Expr ChoosingRows::search(const Sequence &sequence, const Expr &kvHead, const Expr &firstKey,
-                          const Expr &round) {
+Expr ChoosingRows::search(const WorkItem &keys, const Expr &round) {
   constexpr int64_t kInFlight = 16;
   Expr thread = b.lanes(b.threads()), group = b.arg32(groupSize(b.host));
   firstList = round * b.threads();
-  firstHead = kvHead * group;
-  length = sequence.q.length;
+  Expr firstHead = keys.kvHead * group, length = keys.sequence.q.length;
   auto [inGroup, firstQuery] = originOf(firstList + thread);
-  Expr rowTile = lists.firstRowTile(b, sequence) + firstQuery / b.arg32(lists.queriesPerTile);
+  Expr rowTile = lists.firstRowTile(b, keys.sequence) + firstQuery / b.arg32(lists.queriesPerTile);
   Expr list = lists.listOf(b, rowTile, firstHead + inGroup);
-  auto [entry, isFound] = lists.find(b, list, firstKey / lists.blockKeys, firstQuery < length);
+  auto [entry, isFound] = lists.find(b, list, keys.firstRow / lists.blockKeys, firstQuery < length);
 
   Expr listed = (thread * 0).i64(), full = listed;
   auto addRows = [&](const Expr &first) {
@@ -81,7 +79,7 @@ Expr ChoosingRows::search(const Sequence &sequence, const Expr &kvHead, const Ex
   return count;
 }
 
-ChoosingRows::Row ChoosingRows::operator[](const Expr &index) const {
+ChoosingRows::Row ChoosingRows::rowAt(const WorkItem &keys, const Expr &index) const {
   Expr left = index, thread = index * 0, isPast = index >= 0;
   for (int64_t warp = 0; warp + 1 < warps; ++warp) {
     isPast = isPast & (left >= rowsOfWarp(warp));
@@ -109,8 +107,10 @@ ChoosingRows::Row ChoosingRows::operator[](const Expr &index) const {
   auto [inGroup, firstQuery] = originOf(firstList + thread);
   Expr isReal = index < count;
   Expr isFull = (select(row < 32, read(kFull, thread), read(kFull + 1, thread)) >> row % 32) & 1;
-  return {firstHead + select(isReal, inGroup + (row >> b.arg32(lists.rowBits)), 0),
-          select(isReal, firstQuery + (row & b.arg32(lists.queriesPerTile - 1)), length),
+  return {keys.kvHead * b.arg32(groupSize(b.host)) +
+              select(isReal, inGroup + (row >> b.arg32(lists.rowBits)), 0),
+          select(isReal, firstQuery + (row & b.arg32(lists.queriesPerTile - 1)),
+                 keys.sequence.q.length),
           isFull + int{kPartialBlock}};
 }
 

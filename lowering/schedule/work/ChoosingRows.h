@@ -21,14 +21,13 @@ public:
   Expr needsMask() const;
 
   /// Gives the number of rows. The warps must have met since they last used a row.
-  Expr search(const Sequence &sequence, const Expr &kvHead, const Expr &firstKey,
-              const Expr &round);
+  Expr search(const WorkItem &keys, const Expr &round);
 
   struct Row {
     /// A row past the last has the sequence's length as its query.
     Expr head, query, kind;
   };
-  Row operator[](const Expr &index) const;
+  Row rowAt(const WorkItem &keys, const Expr &index) const;
 
 private:
   KernelBuilder &b;
@@ -37,7 +36,7 @@ private:
   /// For each list: its warp's rows up to its own last, then two words each of bits for the rows
   /// that list the block, and for those that list it as full.
   Value words;
-  Expr firstList, firstHead, length, count;
+  Expr firstList, count;
 
   /// The first head in the group, and the first query, of a sequence's list.
   std::pair<Expr, Expr> originOf(const Expr &number) const;
