@@ -68,7 +68,9 @@ Value WideLoop::multiplyKeys(const Expr &number, const Expr &step) const {
 void WideLoop::handOver(const Expr &use, const Expr &ofRows, const Expr &weights) const {
   shared.handedOver->awaitFree(use);
   b.write(ofRows.bitcast(b.getI32Type()), shared.rowValues, b.rows(kMmaRows));
-  if (!weights.isNull()) {
+  if (weights.isNull()) {
+    b.syncGroup(); // one lane announces it for all
+  } else {
     tile::StoreOperandOp::create(b, weights, shared.weights, b.i32(0));
     tile::FenceProxyOp::create(b);
   }
