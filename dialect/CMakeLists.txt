@@ -22,6 +22,7 @@ add_library(attnc_dialect STATIC
   parser/EmitLoops.cpp
   parser/EmitStatements.cpp
   parser/Floats.cpp
+  parser/Grid.cpp
   parser/Hooks.cpp
   parser/Lexer.cpp
   parser/Operators.cpp

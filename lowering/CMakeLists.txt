@@ -8,6 +8,13 @@ add_library(attnc_lowering STATIC
   Terms.cpp
   Tuning.cpp
   UserFiles.cpp
+  order/Bricks.cpp
+  order/ChooseOrder.cpp
+  order/Digits.cpp
+  order/FindGrid.cpp
+  order/MaskSampler.cpp
+  order/Reorder.cpp
+  order/Sample.cpp
   passes/ApplyBlockLists.cpp
   passes/BoundMask.cpp
   passes/ClassifyLoads.cpp
@@ -106,6 +113,7 @@ add_library(attnc_lowering STATIC
   schedule/program/ScoreTables.cpp
   schedule/program/Sequence.cpp
   schedule/program/Softmax.cpp
+  schedule/program/Tokens.cpp
   schedule/work/ChoosingRows.cpp
   schedule/work/Counter.cpp
   schedule/work/HeadTiles.cpp

@@ -4,6 +4,7 @@
 #include "lowering/KernelCache.h"
 #include "lowering/Terms.h"
 #include "lowering/Tuning.h"
+#include "lowering/order/Order.h"
 #include "lowering/passes/Passes.h"
 #include "lowering/ptx/Backend.h"
 #include "mlir/IR/Verifier.h"
@@ -51,12 +52,75 @@ std::string cacheKeyOf(const Request &wanted, ArrayRef<Tiles> tuned) {
   return request;
 }
 
+/// Whether each tile lies within one brick. A size of 0 is left to the planner.
+bool suitsBricks(const Tiles &tiles) {
+  return llvm::all_of(std::array{tiles.blockM, tiles.blockN, tiles.warps}, [](int32_t size) {
+    return size == 0 || (size > 0 && TokenOrder::kBrickRows % size == 0);
+  });
+}
+
+/// Whether a sequence's rows are those of the caller's tensors, and tiles follow from the mask.
+bool admitsOrder(const Problem &problem) {
+  return !problem.packed && !problem.paged && !problem.decode && !problem.listBlockQ &&
+         !problem.quantize && problem.qDtype == problem.dtype && problem.kvDtype == problem.dtype &&
+         std::max(problem.headDim, problem.vHeadDim) <= 256;
+}
+
+/// Puts a variant with an order of tokens before each pass, if the program has one.
+void addOrderedVariants(MLIRContext &context, Bundle &bundle, std::vector<Tiles> &tuned) {
+  if (!admitsOrder(bundle.problem) ||
+      !llvm::all_of(bundle.variants, [](const Variant &x) { return suitsBricks(x.tiles); }))
+    return;
+  OwningOpRef<ModuleOp> program = parse(context, bundle);
+  runPasses(*program, addSimplificationPasses);
+  TokenOrder order = chooseOrder(*program);
+  if (!order.exists())
+    return;
+  for (auto index = std::ssize(tuned); index-- > 0;) {
+    Variant ordered = bundle.variants[index];
+    if (!ordered.attends())
+      continue;
+    ordered.order = order;
+    bundle.variants.insert(bundle.variants.begin() + index, ordered);
+    tuned.insert(tuned.begin() + index, suitsBricks(tuned[index]) ? tuned[index] : Tiles());
+  }
+}
+
+/// Runs `build` for a variant. One with an order may be refused, and is then left without kernels.
+void buildUnlessRefused(const Variant &wanted, function_ref<void()> build) {
+  try {
+    build();
+  } catch (const Error &error) {
+    if (error.status != ATTNC_UNSUPPORTED || !wanted.order.exists())
+      throw;
+  }
+}
+
+/// Both passes share a plan, so where one was refused its order, neither has it.
+void dropRefused(std::vector<Variant> &variants) {
+  DenseSet<int32_t> archs;
+  for (const Variant &variant : variants)
+    if (variant.kernels.empty())
+      archs.insert(variant.arch);
+  llvm::erase_if(variants,
+                 [&](const Variant &x) { return x.order.exists() && archs.contains(x.arch); });
+}
+
+/// Profilers then tell them from the other variant's, and text can show both.
+void nameAsOrdered(Scheduled &scheduled) {
+  for (auto [op, kernel] :
+       llvm::zip_equal(scheduled.kernels->getOps<tile::KernelOp>(), scheduled.variant.kernels))
+    op.setSymName(kernel.name = "ordered_" + kernel.name);
+}
+
 Scheduled buildTuned(MLIRContext &context, const Bundle &bundle, const Variant &wanted,
                      const Tiles &tuned) {
   if (tuned == Tiles())
     return buildKernels(context, bundle, wanted);
   try {
-    return buildKernels(context, bundle, {wanted.arch, wanted.direction, tuned});
+    Variant withTiles = wanted;
+    withTiles.tiles = tuned;
+    return buildKernels(context, bundle, withTiles);
   } catch (const Error &error) {
     // Another release may have stored tiles that this one refuses.
     if (error.status != ATTNC_UNSUPPORTED)
@@ -82,8 +146,10 @@ Variant generatePtx(const Request &request, const Variant &wanted, const Tiles &
 /// Variants share nothing, so each has a thread and a context of its own.
 std::vector<Variant> generateCode(const Request &request, ArrayRef<Tiles> tuned) {
   auto generate = [&](size_t index) {
-    Variant variant = generatePtx(request, request.bundle.variants[index], tuned[index]);
-    variant.cubin = assemble(variant);
+    Variant variant = request.bundle.variants[index];
+    buildUnlessRefused(variant, [&] { variant = generatePtx(request, variant, tuned[index]); });
+    if (!variant.kernels.empty())
+      variant.cubin = assemble(variant);
     return variant;
   };
   std::vector<std::future<Variant>> pending;
@@ -92,6 +158,7 @@ std::vector<Variant> generateCode(const Request &request, ArrayRef<Tiles> tuned)
     pending.push_back(std::async(generate, index));
   std::vector<Variant> variants(pending.size());
   llvm::transform(pending, variants.begin(), [](auto &future) { return future.get(); });
+  dropRefused(variants);
   return variants;
 }
 
@@ -117,6 +184,8 @@ Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, const Variant
   if (wanted.direction == Direction::Forward)
     sites = findFaults(*program);
   ProgramTerms terms = termsOf({*program, Target(wanted.arch)}, sites);
+  if (wanted.order.exists())
+    reorder(*program, wanted.order);
   if (!sites.empty()) {
     audit = program->clone();
     findOp<attn::FaultsOp>(*program).erase();
@@ -128,6 +197,11 @@ Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, const Variant
   runPasses(*program, addExpansionPasses);
   Scheduled scheduled = schedule(*program, audit.get(), wanted);
   scheduled.variant.program = std::move(terms);
+  if (wanted.order.exists()) {
+    if (!suitsBricks(scheduled.variant.tiles))
+      fail(ATTNC_UNSUPPORTED, "the tiles of an order of tokens must divide its bricks");
+    nameAsOrdered(scheduled);
+  }
   runPasses(*scheduled.kernels, [](OpPassManager &passes) {
     passes.addPass(createCSEPass());
     passes.addPass(createCountWaits());
@@ -151,6 +225,9 @@ Compiled compile(std::string_view source, const attnc_compile_options &options) 
     if (options.use_cache)
       if (std::optional<Bundle> found = entry.emplace(cacheKeyOf(request, tuned)).find())
         return {*found, found->serialize(), true};
+    guard.emplace();
+    addOrderedVariants(*context, request.bundle, tuned);
+    guard.reset();
     bundle.variants = generateCode(request, tuned);
     result.output = bundle.serialize();
     if (entry)
@@ -161,13 +238,17 @@ Compiled compile(std::string_view source, const attnc_compile_options &options) 
   // Text shows all kernels as one module.
   OwningOpRef<ModuleOp> shown = ModuleOp::create(UnknownLoc::get(context.get()));
   SmallVector<PtxTarget> targets;
+  addOrderedVariants(*context, bundle, tuned);
   for (auto [variant, tiles] : llvm::zip(bundle.variants, tuned)) {
-    Scheduled scheduled = buildTuned(*context, bundle, variant, tiles);
-    variant = std::move(scheduled.variant);
-    targets.push_back(scheduled.ptxTarget);
-    shown->getBody()->getOperations().splice(shown->end(),
-                                             scheduled.kernels->getBody()->getOperations());
+    buildUnlessRefused(variant, [&] {
+      Scheduled scheduled = buildTuned(*context, bundle, variant, tiles);
+      variant = std::move(scheduled.variant);
+      targets.push_back(scheduled.ptxTarget);
+      shown->getBody()->getOperations().splice(shown->end(),
+                                               scheduled.kernels->getBody()->getOperations());
+    });
   }
+  dropRefused(bundle.variants);
   if (options.emit == ATTNC_EMIT_SIMULATOR_BUNDLE) {
     result.output = bundle.serialize();
   } else if (options.emit == ATTNC_EMIT_ATTN || options.emit == ATTNC_EMIT_TILE) {

@@ -156,8 +156,7 @@ attnc_status attnc_supports(const attnc_module *module, const attnc_call *call) 
 attnc_status attnc_workspace_size(const attnc_module *module, const attnc_call *call,
                                   size_t *bytes) {
   return guarded([&] {
-    given(bytes, "bytes") =
-        given(module, "module").prepare(call, Call::Purpose::Sizes).workspaceBytes();
+    given(bytes, "bytes") = given(module, "module").workspaceBytes(call, Direction::Forward);
   });
 }
 
@@ -172,9 +171,7 @@ attnc_status attnc_forward(const attnc_module *module, const attnc_call *call) {
 attnc_status attnc_backward_workspace_size(const attnc_module *module, const attnc_call *call,
                                            size_t *bytes) {
   return guarded([&] {
-    given(bytes, "bytes") = given(module, "module")
-                                .prepare(call, Call::Purpose::Sizes, Direction::Backward)
-                                .workspaceBytes();
+    given(bytes, "bytes") = given(module, "module").workspaceBytes(call, Direction::Backward);
   });
 }
 

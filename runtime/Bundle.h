@@ -5,6 +5,7 @@
 #include "attnc/runtime.h"
 #include "runtime/Formula.h"
 #include "runtime/Term.h"
+#include "runtime/TokenOrder.h"
 
 #include <algorithm>
 #include <array>
@@ -162,6 +163,8 @@ struct Variant {
   /// The messages of the faults that its kernels can record.
   std::vector<std::string> causes;
   ProgramTerms program;
+  /// A variant with an order precedes one without, which serves the calls that it cannot.
+  TokenOrder order;
 
   bool attends() const { return direction <= Direction::Backward; }
   int32_t sharedBytes() const {

@@ -57,11 +57,14 @@ void fields(auto &io, PlanShape &x) {
 void fields(auto &io, Term &x) { io(x.kind, x.a, x.b, x.c); }
 void fields(auto &io, IndexCheck &x) { io(x.index, x.size, x.isOutside, x.cause); }
 void fields(auto &io, ProgramTerms &x) { io(x.terms, x.checks, x.isVisible, x.isDiagonalVisible, x.cause); }
+void fields(auto &io, TokenOrder::Count &x) { io(x.factor, x.scalars); }
+void fields(auto &io, TokenOrder::Axis &x) { io(x.size, x.brick); }
+void fields(auto &io, TokenOrder &x) { io(x.axes, x.start, x.hasRest, x.fewestTokens, x.mostRowsPercent); }
 void fields(auto &io, Variant &x) {
   io(x.arch, x.direction, x.tiles, x.isPortable, x.rounds, x.formulas, x.requirements,
      x.workspaceBytes, x.plan, x.kernels, x.ptx, x.cubin, x.decodeTiles);
   if (io.version >= 2)
-    io(x.causes, x.program);
+    io(x.causes, x.program, x.order);
 }
 void fields(auto &io, Bundle &x) { io(x.source, x.fileName, x.problem, x.parameters, x.variants); }
 // clang-format on
@@ -181,6 +184,28 @@ void validateTerms(const Variant &variant, size_t parameters) {
   }
 }
 
+void validateOrder(const TokenOrder &order, size_t parameters) {
+  auto bounded = [&](const TokenOrder::Count &count, int64_t least) {
+    for (int32_t scalar : count.scalars)
+      checkIndex(scalar, parameters);
+    checkIndex(count.factor, TokenOrder::kMostRows + 1);
+    checkIndex(count.factor - least, TokenOrder::kMostRows + 1);
+    return count.factor;
+  };
+  bounded(order.start, 0);
+  int64_t frame = 1, rows = 1;
+  for (const TokenOrder::Axis &axis : order.axes) {
+    int64_t size = bounded(axis.size, 1);
+    frame *= &axis == order.axes.data() ? 1 : size;
+    rows *= axis.brick;
+    checkIndex(frame - 1, TokenOrder::kMostFrameTokens);
+    checkIndex(rows - 1, TokenOrder::kBrickRows);
+  }
+  check(!order.exists() || (order.axes.size() <= TokenOrder::kMostAxes &&
+                            order.axes[0].size.scalars.empty() && rows == TokenOrder::kBrickRows),
+        "an order of tokens is impossible");
+}
+
 void validate(const Variant &variant) {
   auto checkFormulas = [&](const auto &ids) {
     for (FormulaId id : ids)
@@ -229,6 +254,7 @@ void validate(const Bundle &bundle) {
   for (const Variant &variant : bundle.variants) {
     validateFormulas(variant.formulas, bundle.parameters.size());
     validateTerms(variant, bundle.parameters.size());
+    validateOrder(variant.order, bundle.parameters.size());
     validate(variant);
   }
 }

@@ -4,7 +4,7 @@ add_library(attnc_format STATIC Architecture.cpp Bindings.cpp BundleFormat.cpp B
   Call.cpp MergeCall.cpp Operand.cpp WriteCall.cpp)
 
 add_library(attnc_runtime SHARED
-  Api.cpp CudaDevice.cpp CudaDriver.cpp Module.cpp Proofs.cpp TileReport.cpp)
+  Api.cpp Arrangement.cpp CudaDevice.cpp CudaDriver.cpp Module.cpp Proofs.cpp TileReport.cpp)
 target_link_libraries(attnc_runtime PRIVATE attnc_format ${CMAKE_DL_LIBS} Threads::Threads)
 target_compile_definitions(attnc_runtime PRIVATE ATTNC_VERSION="${PROJECT_VERSION}")
 attnc_ship_library(attnc_runtime)

@@ -1,5 +1,6 @@
 #include "runtime/Module.h"
 
+#include "runtime/Arrangement.h"
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
 #include "runtime/Proofs.h"
@@ -138,6 +139,8 @@ Module::Prepared Module::chooseVariant(Call &&call, Direction direction, int64_t
       continue;
     if (call.purpose >= Call::Purpose::Plan)
       prove(call, variant);
+    if (variant.order.exists() && !arrange(call, variant.order))
+      continue;
     std::vector<int64_t> values = call.evaluate(variant.formulas);
     auto unmet = std::ranges::find_if(variant.requirements, [&](const Requirement &requirement) {
       return values[requirement.value] > requirement.limit;
@@ -148,9 +151,35 @@ Module::Prepared Module::chooseVariant(Call &&call, Direction direction, int64_t
       return {std::move(call), index, variant, std::move(values), planOffset};
     }
     refusal = concat("the call needs ", withCommas(values[unmet->value]), " ", unmet->what);
+    if (variant.order.exists())
+      disarrange(call);
   }
   fail(ATTNC_UNSUPPORTED,
        refusal.empty() ? concat("the bundle has no such pass for sm_", arch) : refusal);
+}
+
+int64_t Module::mostBytes(const attnc_call *raw, Call::Purpose purpose, Direction direction,
+                          int64_t (*bytesOf)(const Prepared &)) const {
+  Prepared chosen = prepare(raw, purpose, direction);
+  int64_t bytes = bytesOf(chosen);
+  for (const Variant &variant : executable->variants()) {
+    if (variant.arch != arch || variant.direction != direction ||
+        (&variant == &chosen.variant && !variant.order.exists()))
+      continue;
+    Call call = chosen.call;
+    disarrange(call);
+    if (variant.order.exists() && !arrangeForSizes(call, variant.order))
+      continue;
+    std::vector<int64_t> values = call.evaluate(variant.formulas);
+    bytes = std::max(bytes, bytesOf({std::move(call), 0, variant, std::move(values)}));
+  }
+  checkSize("memory", bytes);
+  return bytes;
+}
+
+int64_t Module::workspaceBytes(const attnc_call *raw, Direction direction) const {
+  return mostBytes(raw, Call::Purpose::Sizes, direction,
+                   [](const Prepared &prepared) { return prepared.workspaceBytes(); });
 }
 
 void Module::checkPlan(const Prepared &prepared) {
@@ -285,10 +314,10 @@ std::vector<Direction> Module::directions() const {
 
 int64_t Module::planBytes(const attnc_call *raw) const {
   int64_t bytes = 0;
-  for (Direction direction : directions()) {
-    Prepared prepared = prepare(raw, Call::Purpose::PlanSize, direction);
-    bytes += prepared.planBytes() + prepared.listBytes();
-  }
+  for (Direction direction : directions())
+    bytes += mostBytes(raw, Call::Purpose::PlanSize, direction, [](const Prepared &prepared) {
+      return prepared.planBytes() + prepared.listBytes();
+    });
   return bytes;
 }
 

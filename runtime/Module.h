@@ -28,6 +28,8 @@ public:
 
   Prepared prepare(const attnc_call *call, Call::Purpose purpose,
                    Direction direction = Direction::Forward) const;
+  /// Enough for every smaller call too, whichever variant serves that.
+  int64_t workspaceBytes(const attnc_call *call, Direction direction) const;
   /// Refuses a plan that was visibly filled for something else.
   static void checkPlan(const Prepared &prepared);
   attnc_bundle_info describe() const { return bundle->describe(arch); }
@@ -51,6 +53,9 @@ private:
   std::vector<std::vector<FormulaId>> planAddresses;
 
   Prepared chooseVariant(Call &&call, Direction direction, int64_t planOffset) const;
+  /// The most that `bytesOf` gives for a variant that may serve the call, or a smaller one.
+  int64_t mostBytes(const attnc_call *call, Call::Purpose purpose, Direction direction,
+                    int64_t (*bytesOf)(const Prepared &)) const;
   void checkSharedMemory(const Variant &variant) const;
   std::vector<Direction> directions() const;
   /// Lets the call use its plan's list, if that was made for a call like it.

@@ -1,4 +1,5 @@
 // Reads a plan's tile classes back from the device.
+#include "runtime/Arrangement.h"
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
 #include "runtime/Module.h"
@@ -184,6 +185,7 @@ void Module::reportTiles(const attnc_call *raw, attnc_tile_report *result) const
   report.empty = counts[ATTNC_TILE_EMPTY];
   report.full = counts[ATTNC_TILE_FULL];
   report.partial = counts[ATTNC_TILE_PARTIAL];
+  describeTiles(call, prepared.variant, report);
   writeStruct(result, report, "report");
 }
 

@@ -24,6 +24,7 @@ public:
       if (variant.arch != served)
         continue;
       rebuilt.push_back({variant.arch, variant.direction, variant.tiles});
+      rebuilt.back().order = variant.order;
       modules.push_back(rebuild(*context, *bundle, rebuilt.back()));
       std::vector<SimulatedKernel> &list = kernels.emplace_back();
       for (tile::KernelOp kernel : modules.back()->getOps<tile::KernelOp>())

@@ -19,12 +19,14 @@ void decode(Type element, const char *source, int64_t count, float *stage) {
 
 void landCopy(GlobalMemory &memory, const TensorMap &map, const std::array<int64_t, 5> &origin,
               tile::BufferType type, float *stage) {
-  int64_t rows = map.box[1] * map.box[2], bytes = type.getElementBytes();
+  int64_t plane = map.box[1] * map.box[2], rows = plane * map.box[3],
+          bytes = type.getElementBytes();
   int64_t columns = std::min(type.getColumns(), map.sizes[0] - origin[0]);
   std::fill_n(stage, rows * type.getColumns(), 0);
   for (int64_t row = 0; row < rows; ++row) {
-    std::array<int64_t, 5> at = {0, origin[1] + row % map.box[1], origin[2] + row / map.box[1],
-                                 origin[3], origin[4]};
+    std::array<int64_t, 5> at = {0, origin[1] + row % map.box[1],
+                                 origin[2] + row % plane / map.box[1], origin[3] + row / plane,
+                                 origin[4]};
     uint64_t address = map.address + bytes * origin[0];
     bool inside = columns > 0;
     for (size_t i = 1; i < rankOf(map); ++i) {
@@ -41,7 +43,7 @@ void landCopy(GlobalMemory &memory, const TensorMap &map, const std::array<int64
 void checkTensorMap(Grid &grid, const TensorMap &map, tile::BufferType type, int64_t rows) {
   bool valid = map.address > 0 && map.address % 16 == 0 &&
                map.elementBytes == type.getElementBytes() && map.box[0] == type.getPanelColumns() &&
-               map.box[1] * map.box[2] == rows && map.box[3] == 1 && rows > 0 && rows % 8 == 0 &&
+               map.box[1] * map.box[2] * map.box[3] == rows && rows > 0 && rows % 8 == 0 &&
                type.getRows() % rows == 0;
   for (int64_t size : ArrayRef(map.sizes).take_front(rankOf(map)))
     valid &= size > 0 && size <= int64_t{1} << 32;
@@ -84,15 +86,17 @@ void landRows(WarpGroup &group, tile::BufferType type, float *stage, int64_t col
 }
 
 Action copy(tile::CopyOp op) {
-  return always([type = op.getBuffer().getType(), fifth = op.getFifth()](WarpGroup &group, Array &,
-                                                                         Operands v) {
+  return always([type = op.getBuffer().getType(), fifth = op.getFifth(),
+                 hasColumn = op.getColumn() != nullptr,
+                 hasOffset = op.getOffset() != nullptr](WarpGroup &group, Array &, Operands v) {
     Grid &grid = group.block.grid;
     const TensorMap &map = grid.tensorMaps[v[0]->scalar()];
     checkTensorMap(grid, map, type, type.getRows());
-    if (fifth.has_value() != (rankOf(map) == 5))
+    if ((fifth || hasOffset) != (rankOf(map) == 5))
       fail(ATTNC_DEVICE_ERROR, "copies with the wrong number of coordinates");
-    std::array<int64_t, 5> origin = {v.size() > 8 ? v[8]->scalar() : 0, v[1]->scalar(),
-                                     v[2]->scalar(), v[3]->scalar(), fifth.value_or(0)};
+    std::array<int64_t, 5> origin = {hasColumn ? v[8]->scalar() : 0, v[1]->scalar(), v[2]->scalar(),
+                                     v[3]->scalar(),
+                                     hasOffset ? v.back()->scalar() : fifth.value_or(0)};
     Allocation &buffer = allocationOf(group, v[4]->scalar()),
                &barriers = allocationOf(group, v[6]->scalar());
     History &history = group.write(buffer, v[5]->scalar());

@@ -17,6 +17,7 @@ add_executable(attnc
   attnc/Flags.cpp
   attnc/Inputs.cpp
   attnc/Job.cpp
+  attnc/OrderView.cpp
   attnc/Output.cpp
   attnc/PlacedCall.cpp
   attnc/Program.cpp

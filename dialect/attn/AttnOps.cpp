@@ -172,6 +172,11 @@ void StepOp::inferResultRanges(ArrayRef<ConstantIntRanges>, SetIntRangeFn setRan
   setRange(getResult(), ConstantIntRanges::fromSigned(APInt(32, 0), APInt(32, getCount() - 1)));
 }
 
+void BitsOp::inferResultRanges(ArrayRef<ConstantIntRanges>, SetIntRangeFn setRange) {
+  setRange(getResult(),
+           ConstantIntRanges::fromSigned(APInt(32, 0), APInt::getLowBitsSet(32, getCount())));
+}
+
 LogicalResult ReadOp::verifySymbolUses(SymbolTableCollection &symbols) {
   auto scalar = symbols.lookupNearestSymbolFrom<ScalarOp>(*this, getScalarAttr());
   if (!scalar)

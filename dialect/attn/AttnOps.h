@@ -21,6 +21,12 @@ namespace attnc::attn {
 /// Sizes and positions stay below this in magnitude, so the difference of two fits 32 bits.
 constexpr int64_t kPositionLimit = int64_t{1} << 30;
 
+/// A module's attributes for the program's `token_grid`, `token_grid_start` and `token_brick`.
+constexpr llvm::StringLiteral kGridAttr = "attn.grid", kGridStartAttr = "attn.grid_start",
+                              kBrickAttr = "attn.brick";
+/// Marks a module whose functions take the rows of an order of tokens, in place of positions.
+constexpr llvm::StringLiteral kOrderedAttr = "attn.ordered";
+
 /// The order of a function's arguments.
 enum Argument : uint8_t { kBatch, kHead, kQuery, kKey, kScore };
 

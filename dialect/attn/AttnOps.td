@@ -308,4 +308,20 @@ def Attn_DistanceOp : Attn_Op<"distance", [Pure]> {
   let assemblyFormat = "$kv `,` $from attr-dict";
 }
 
+//===-- Orders of tokens ------------------------------------------------------------------------===//
+
+def Attn_BitsOp : Attn_Op<"bits", [Pure, InfersRange]> {
+  let summary = "`count` bits of a function's `q` or `kv`, from bit `first` on";
+  let description = [{
+    In a program with an order of tokens, those arguments are rows, and their bits say where a token
+    lies in its brick. Tiles are then aligned to their size, so a schedule takes the bits of what a
+    thread's columns share once, and adds those of the columns' constant steps. Bits that reach up to
+    bit 29 must be the same throughout a tile.
+  }];
+  let arguments = (ins I32:$row, ConfinedAttr<I32Attr, [IntNonNegative, IntMaxValue<29>]>:$first,
+                       ConfinedAttr<I32Attr, [IntPositive, IntMaxValue<30>]>:$count);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$count `of` $row `from` $first attr-dict";
+}
+
 #endif

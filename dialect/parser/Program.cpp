@@ -3,6 +3,7 @@
 
 #include "dialect/parser/Emitter.h"
 #include "dialect/parser/Floats.h"
+#include "dialect/parser/Grid.h"
 #include "dialect/parser/Hooks.h"
 #include "dialect/parser/Operators.h"
 #include "llvm/ADT/StringSwitch.h"
@@ -30,6 +31,7 @@ public:
       runTopLevel(emitter);
       globals = emitter.globals;
     }
+    declareGrid(module, file, globals);
     addFunction<attn::MaskOp>(globals, "mask", "b, h, q, kv", 4);
     addFunction<attn::ScoreOp>(globals, "score", "s, b, h, q, kv", 5);
     addFunction<attn::SinkOp>(globals, "sink", "b, h", 2);

@@ -126,20 +126,21 @@ def Tile_StartNextKernelOp : Tile_Op<"start_next_kernel", [Orders]> {
 
 //===-- Tiles in memory -----------------------------------------------------------------------===//
 
-def Tile_CopyOp : Tile_Op<"copy", [Orders]> {
+def Tile_CopyOp : Tile_Op<"copy", [Orders, AttrSizedOperandSegments]> {
   let summary = "`cp.async.bulk.tensor` of one stage, which arrives on a barrier when it lands";
   let description = [{
     Rows and columns past the tensor map's sizes give zeros. That is also how a copy stops at the
     end of a packed sequence: its map has a row dimension that ends where the sequence does. Such a
     map has a `fifth` coordinate, which is constant. The map's elements have the size of the buffer's.
+    A map of bricks has a box along all of `row`, `head` and `batch`, and takes `offset` as its fifth.
     What is read only `once` is the first to leave L2.
   }];
   let arguments = (ins Tile_TensorMapType:$map, I32:$row, I32:$head, I32:$batch,
                        Tile_BufferType:$buffer, I32:$stage, Tile_BarriersType:$barriers,
                        I32:$index, Optional<I32>:$column, OptionalAttr<I32Attr>:$fifth,
-                       UnitAttr:$once);
+                       UnitAttr:$once, Optional<I32>:$offset);
   let assemblyFormat = [{
-    $map `[` $row `,` $head `,` $batch `]` (`from` $column^)? `to` $buffer `[` $stage `]`
+    $map `[` $row `,` $head `,` $batch (`,` $offset^)? `]` (`from` $column^)? `to` $buffer `[` $stage `]`
     `signals` $barriers `[` $index `]` attr-dict `:` qualified(type($buffer)) `,` qualified(type($barriers))
   }];
   let hasVerifier = 1;
@@ -162,12 +163,13 @@ def Tile_CopyRunsOp : Tile_Op<"copy_runs", [Orders]> {
   let hasVerifier = 1;
 }
 
-def Tile_PrefetchOp : Tile_Op<"prefetch", [Orders]> {
+def Tile_PrefetchOp : Tile_Op<"prefetch", [Orders, AttrSizedOperandSegments]> {
   let summary = "`cp.async.bulk.prefetch.tensor`: brings what a copy will read into L2";
   let arguments = (ins Tile_TensorMapType:$map, I32:$row, I32:$head, I32:$batch,
-                       Tile_BufferType:$buffer, Optional<I32>:$column, OptionalAttr<I32Attr>:$fifth);
+                       Tile_BufferType:$buffer, Optional<I32>:$column, OptionalAttr<I32Attr>:$fifth,
+                       Optional<I32>:$offset);
   let assemblyFormat = [{
-    $map `[` $row `,` $head `,` $batch `]` (`from` $column^)? `for` $buffer attr-dict `:` qualified(type($buffer))
+    $map `[` $row `,` $head `,` $batch (`,` $offset^)? `]` (`from` $column^)? `for` $buffer attr-dict `:` qualified(type($buffer))
   }];
 }
 

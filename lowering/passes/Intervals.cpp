@@ -185,6 +185,11 @@ std::optional<Rule> ruleFor(Operation *op, Operands v) {
   }
   if (isa<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op))
     return Rule{onBools ? logical(op, v[0], v[1]) : bitwise(op, v[0], v[1])};
+  if (auto bits = dyn_cast<attn::BitsOp>(op)) {
+    Expr period = v[0].low.like(int64_t{1} << bits.getCount());
+    return Rule{
+        remainder({v[0].low >> bits.getFirst(), v[0].high >> bits.getFirst()}, {period, period})};
+  }
   if (onBools ? isa<arith::ExtUIOp>(op) : isa<arith::ExtSIOp>(op))
     return Rule{{v[0].low.i64(), v[0].high.i64()}};
   if (!onBools && isa<arith::MinSIOp, arith::MinimumFOp>(op))
@@ -225,7 +230,9 @@ IntervalEmitter::IntervalEmitter(ImplicitLocOpBuilder &b, Block &function)
 
 Interval IntervalEmitter::of(Value value) {
   boundIn(function, value);
-  return intervals.at(value);
+  if (isInBricks.isNull())
+    return intervals.at(value);
+  return choose(isInBricks, intervals.at(value), everything(value.getType()));
 }
 
 void IntervalEmitter::boundIn(Block &block, ValueRange values) {
@@ -289,6 +296,13 @@ Interval IntervalEmitter::bound(Operation *op) {
   if (llvm::all_of(operands, [](const Interval &x) { return x.isFixed(); })) {
     Expr value = atLowEnds(op, operands);
     return {value, value};
+  }
+  // A row's top bits number its brick. Taking that to be one makes most of an order's ops fixed.
+  if (auto bits = dyn_cast<attn::BitsOp>(op);
+      bits && bits.getFirst() + bits.getCount() == llvm::Log2_64(attn::kPositionLimit)) {
+    Expr brick = atLowEnds(op, operands), isOne = equal(brick, operands[0].high >> bits.getFirst());
+    isInBricks = isInBricks.isNull() ? isOne : isInBricks & isOne;
+    return {brick, brick};
   }
   std::optional<Rule> rule = ruleFor(op, operands);
   if (rule && rule->applies.isNull())

@@ -30,6 +30,8 @@ private:
   ImplicitLocOpBuilder &b;
   Block &function;
   DenseMap<Value, Interval> intervals;
+  /// In an order of tokens, they hold only for a box of one brick by one. Otherwise this is null.
+  Expr isInBricks;
 
   void boundIn(Block &block, ValueRange values);
   void boundLoop(scf::ForOp loop);

@@ -1,4 +1,5 @@
 // Limits differ too much among these architectures for favourites, so each choice gets an estimate.
+#include "lowering/order/Order.h"
 #include "lowering/planner/Search.h"
 #include "lowering/schedule/operands/MmaOperands.h"
 #include "runtime/Error.h"
@@ -147,6 +148,8 @@ private:
     cost *= tiles.stages > 1 ? 1 : residents > 1 ? 1.02 : 1.15;
     bool straddles = maskBlocks[static_cast<size_t>(axis)] % tiles.blockM != 0 ||
                      maskBlocks[static_cast<size_t>(across(axis))] % tiles.blockN != 0;
+    if (straddles && isOrdered(program.module))
+      return HUGE_VAL;
     return cost * (fits(1) ? 1 : 4) * (straddles ? 2 : 1);
   }
 

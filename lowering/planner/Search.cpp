@@ -1,5 +1,6 @@
 #include "lowering/planner/Search.h"
 
+#include "lowering/order/Order.h"
 #include "runtime/Error.h"
 
 #include <numeric>
@@ -39,6 +40,8 @@ int64_t maskBlock(const Program &program, attn::Axis axis) {
   attn::Argument position = axis == attn::Axis::Q ? attn::kQuery : attn::kKey;
   if (!program.mask)
     return 0;
+  if (isOrdered(program.module))
+    return TokenOrder::kBrickRows;
   attn::Dependence dependence(*program.mask);
   unsigned other = (attn::Dependence::OnQuery | attn::Dependence::OnKey) ^ (1U << position);
   int64_t common = 0;

@@ -38,6 +38,8 @@ Exprs ThreadEmitter::coordinatesOf(Op op, int64_t panel) {
     coordinates[0] = coordinates[0] + scalar(op.getColumn());
   if (std::optional<uint32_t> fifth = op.getFifth())
     coordinates.push_back(i32(*fifth));
+  else if (op.getOffset())
+    coordinates.push_back(scalar(op.getOffset()));
   return coordinates;
 }
 

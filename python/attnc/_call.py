@@ -61,16 +61,17 @@ def launch(call: Call, arrays: Arrays, plan: Plan | None, is_forward: bool) -> N
 
 def tiles(call: Call, arrays: Arrays, of: tuple[int, int] | None = None) -> Tiles:
     """It waits for the GPU."""
-    module, info = call.kernel.module(arrays.gpu), _capi.BundleInfo()
-    _capi.call("module_get_info", module, info)
-    report, classes = _capi.TileReport(), bytearray()
-    if of:
-        rows, columns = call.sizes()[2:]
-        classes = bytearray(b"\xff" * (-(-rows // info.block_m) * -(-columns // info.block_n) + 1))
-        report.classes = ctypes.addressof(ctypes.c_char.from_buffer(classes))
-        report.class_capacity, (report.sequence, report.head) = len(classes), of
+    module, report, classes = call.kernel.module(arrays.gpu), _capi.TileReport(), bytearray()
     with _simulator.running():
         call.fill_plan(None)
         _capi.call("plan_report", module, call, report)
+        sizes, rank = (report.block_m, report.block_n), report.grid_rank
+        if of:
+            rows, columns = (report.q_rows, report.kv_rows) if rank else call.sizes()[2:]
+            classes = bytearray(b"\xff" * (-(-rows // sizes[0]) * -(-columns // sizes[1]) + 1))
+            report.classes = ctypes.addressof(ctypes.c_char.from_buffer(classes))
+            report.class_capacity, (report.sequence, report.head) = len(classes), of
+            _capi.call("plan_report", module, call, report)
     counts = report.full, report.partial, report.empty
-    return Tiles(info.block_m, info.block_n, *counts, bytes(classes.rstrip(b"\xff")))
+    order = tuple(report.grid[:rank]), report.grid_start, tuple(report.brick[:rank])
+    return Tiles(*sizes, *counts, bytes(classes.rstrip(b"\xff")), *order)

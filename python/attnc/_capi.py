@@ -115,7 +115,10 @@ class TileReport(Struct):
         **_all(c_int64, "full partial empty"),
         classes=c_void_p,
         class_capacity=c_size_t,
-        **_all(c_int32, "sequence head"),
+        **_all(c_int32, "sequence head block_m block_n"),
+        **_all(c_int64, "q_rows kv_rows"),
+        **_all(c_int32, "grid_rank grid_start"),
+        **_all(c_int32 * 8, "grid brick"),
     )
 
 

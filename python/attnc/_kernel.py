@@ -42,6 +42,10 @@ class Tiles:
     empty: int
     classes: bytes = field(repr=False)
     """Those of one sequence and head, row by row: 0 for empty, 1 for full and 3 for partial."""
+    grid: tuple[int, ...] = ()
+    """If tiles follow the kernel's own order of tokens: its grid, outermost axis first."""
+    grid_start: int = 0
+    brick: tuple[int, ...] = ()
 
 
 Variant: Any = make_dataclass(

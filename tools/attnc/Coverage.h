@@ -15,6 +15,8 @@ struct Coverage {
     bool touchesPartialTile = false;
   };
 
+  /// For the tile sizes and the order of tokens. Cells follow that order.
+  attnc_tile_report tiles;
   int64_t queries, keys;
   /// The pairs along each side of a cell, and the size of the grid.
   int64_t cellRows, cellColumns, rows, columns;
@@ -23,6 +25,9 @@ struct Coverage {
   int64_t visible = 0;
 
   const Cell &at(int64_t row, int64_t column) const { return cells[row * columns + column]; }
+
+private:
+  void countInOrder(Job &job, int32_t sequence, int32_t head);
 };
 
 } // namespace attnc::command

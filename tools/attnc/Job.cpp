@@ -181,9 +181,10 @@ attnc_tile_report Job::countTiles() { return inspect({sizeof(attnc_tile_report)}
 std::vector<uint8_t> Job::tileClasses(int32_t sequence, int32_t head) {
   require(sequence >= 0 && sequence < inputs.batch(), "there is no sequence ", sequence,
           " in a batch of ", inputs.batch());
-  attnc_bundle_info kernel = info();
+  attnc_tile_report kernel = countTiles();
   auto tiles = [&](size_t side, int64_t block) {
-    return (inputs.length(side, sequence) + block - 1) / block;
+    int64_t rows = side == 0 ? kernel.q_rows : kernel.kv_rows;
+    return ((kernel.grid_rank ? rows : inputs.length(side, sequence)) + block - 1) / block;
   };
   int64_t count = tiles(0, kernel.block_m) * tiles(1, kernel.block_n);
   require(count <= int64_t{1} << 33, "a head has ", count,

@@ -116,6 +116,25 @@ void Report::addKernel(const attnc_bundle_info &info) {
 }
 
 void Report::addTiles(const attnc_tile_report &tiles) {
+  if (tiles.grid_rank > 0) {
+    std::vector grid(tiles.grid, tiles.grid + tiles.grid_rank),
+        brick(tiles.brick, tiles.brick + tiles.grid_rank);
+    fields["order"] = {{"grid", grid},
+                       {"grid_start", tiles.grid_start},
+                       {"brick", brick},
+                       {"block_m", tiles.block_m},
+                       {"block_n", tiles.block_n}};
+    auto product = [](const std::vector<int32_t> &sizes) {
+      std::string all;
+      for (int32_t size : sizes)
+        all += concat(all.empty() ? "" : " x ", size);
+      return all;
+    };
+    text +=
+        concat("order    grid ", product(grid),
+               tiles.grid_start ? concat(" from token ", tiles.grid_start) : "", " in bricks of ",
+               product(brick), ", BLOCK_M=", tiles.block_m, " BLOCK_N=", tiles.block_n, "\n");
+  }
   fields["tiles"] = {{"full", tiles.full}, {"partial", tiles.partial}, {"empty", tiles.empty}};
   text += concat("tiles    ", withCommas(tiles.full), " full, ", withCommas(tiles.partial),
                  " partial, ", withCommas(tiles.empty), " empty\n");

@@ -1,6 +1,7 @@
 #include "runtime/File.h"
 #include "tools/attnc/Coverage.h"
 #include "tools/attnc/Npy.h"
+#include "tools/attnc/OrderView.h"
 
 #include <iomanip>
 
@@ -53,7 +54,7 @@ std::string asText(const Coverage &coverage) {
   return text + "\n█ full tile   · empty tile   partial tile: ▓ visible  ▒ mixed  ░ hidden\n";
 }
 
-std::string asPng(const Coverage &coverage, const attnc_bundle_info &info, int64_t side) {
+std::string asPng(const Coverage &coverage, int64_t side) {
   using Colour = std::array<double, 3>;
   constexpr Colour kEmpty = {255, 255, 255}, kFull = {37, 99, 175};
   constexpr Colour kHidden = {253, 230, 196}, kVisible = {217, 119, 6};
@@ -70,8 +71,8 @@ std::string asPng(const Coverage &coverage, const attnc_bundle_info &info, int64
     for (int64_t x = 0; x < width; ++x) {
       auto [pairs, visible, isPartial] = coverage.at(y / zoom, x / zoom);
       double share = static_cast<double>(visible) / static_cast<double>(pairs);
-      bool isLine = onEdge(y, coverage.cellRows, info.block_m) ||
-                    onEdge(x, coverage.cellColumns, info.block_n);
+      bool isLine = onEdge(y, coverage.cellRows, coverage.tiles.block_m) ||
+                    onEdge(x, coverage.cellColumns, coverage.tiles.block_n);
       for (size_t channel = 0; channel < kEmpty.size(); ++channel)
         pixels.push_back(static_cast<uint8_t>(
             (isLine ? 0.85 : 1) * std::lerp((isPartial ? kHidden : kEmpty)[channel],
@@ -101,21 +102,28 @@ int showCommand(const Settings &given) {
   Coverage coverage(job, settings.sequence, settings.head, draws ? kPixels : kLines,
                     draws ? kPixels : kCharacters);
   if (draws)
-    writeFiles({{settings.output, asPng(coverage, job.info(), kPixels)}});
+    writeFiles({{settings.output, asPng(coverage, kPixels)}});
 
   auto count = [&](attnc_tile_class kind) { return std::ranges::count(coverage.classes, kind); };
   int64_t pairs = coverage.queries * coverage.keys;
   double density =
       static_cast<double>(coverage.visible) / static_cast<double>(std::max<int64_t>(pairs, 1));
   Report report = job.report();
-  report.addTiles({0, count(ATTNC_TILE_FULL), count(ATTNC_TILE_PARTIAL), count(ATTNC_TILE_EMPTY)});
+  attnc_tile_report tiles = coverage.tiles;
+  tiles.full = count(ATTNC_TILE_FULL);
+  tiles.partial = count(ATTNC_TILE_PARTIAL);
+  tiles.empty = count(ATTNC_TILE_EMPTY);
+  report.addTiles(tiles);
   report.fields.update({{"q_len", coverage.queries},
                         {"kv_len", coverage.keys},
                         {"visible_pairs", coverage.visible},
                         {"density", density}});
   report.text += concat("density  ", std::setprecision(3), 100 * density, "% of ",
-                        withCommas(coverage.queries), " x ", withCommas(coverage.keys), " pairs\n",
-                        draws ? "" : asText(coverage));
+                        withCommas(coverage.queries), " x ", withCommas(coverage.keys), " pairs\n");
+  if (!draws && tiles.grid_rank > 0)
+    report.text += drawBricks(layoutOf(tiles, coverage.queries));
+  if (!draws)
+    report.text += asText(coverage);
   report.print(settings.json);
   return 0;
 }

@@ -44,6 +44,7 @@ SmallVector<GradientSums, 2> partsOf(const Program &program, const BackwardPass 
 /// A pass over keys reports four magnitudes for each key, head and part; a sink one for each query.
 Host measurementsOf(const Program &program, const Host &splits, Formulas &host) {
   HostOperand q = host[Role::Q];
+  // An order's padding reports only zeros.
   return q.size(0) * q.size(1) *
          (host[Role::K].size(2) * splits * 4 +
           q.size(2) * std::ssize(learnedReadsOf(program.sink)));

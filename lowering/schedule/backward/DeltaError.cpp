@@ -30,6 +30,11 @@ struct Moments {
 
 Expr finiteOrZero(const Expr &x) { return select(abs(x) < HUGE_VAL, x, 0); }
 
+/// The caller's keys, without an order's padding.
+const Expr &keysOf(KernelBuilder &b, const Sequence &sequence) {
+  return b.host.order ? sequence.kv.whole : sequence.kv.length;
+}
+
 /// For each of some words.
 Moments momentsOf(KernelBuilder &b, const Program &program, const Sequence &sequence,
                   const Expr &head, const Expr &firstRow, const Expr &word) {
@@ -37,15 +42,20 @@ Moments momentsOf(KernelBuilder &b, const Program &program, const Sequence &sequ
   // A short last tile borrows rows from the one before.
   Expr rows = min(sequence.q.length, kMmaRows), first = min(firstRow, sequence.q.length - rows);
   Expr row = first + pick * (rows / 2) / kRows, otherRow = row + rows / 2;
-  Expr keys = sequence.kv.length, gap = min(keys / 2, kKeyGap);
+  if (b.host.order)
+    for (Expr *own : {&row, &otherRow})
+      *own = select(tokenAt(b, attn::Axis::Q, *own).isReal, *own, firstRow);
+  Expr keys = keysOf(b, sequence), gap = min(keys / 2, kKeyGap);
   Expr key = (((pick * 2 + 1).i64() * (keys - gap).i64()) / (2 * kRows)).i32();
   Expr kvHead = head / b.arg32(groupSize(b.host));
 
   int64_t perWord = kWordBytes / program.elementBytes(), bits = 8 * program.elementBytes();
   auto load = [&](Role matrix, const Expr &ofHead, const Expr &ofRow) {
     Expr column = word % (columnsOf(program, matrix) / perWord) * kWordBytes;
-    Expr loaded = b.loadInput(rowAddress(b, matrix, sequence, ofHead, ofRow) + column.i64(),
-                              keys > 0, b.i64(0));
+    Expr address = b.host.order && axisOf(matrix) == attn::Axis::Kv
+                       ? tokenAddress(b, matrix, sequence, ofHead, {ofRow, b.boolean(true)})
+                       : rowAddress(b, matrix, sequence, ofHead, ofRow);
+    Expr loaded = b.loadInput(address + column.i64(), keys > 0, b.i64(0));
     // Hidden keys may hold anything.
     Exprs elements;
     for (int64_t index = 0; index < perWord; ++index)
@@ -119,7 +129,7 @@ Expr wouldDeltaErrorShow(KernelBuilder &b, const Program &program, const Sequenc
   Expr tilt = m.q * m.kSpread * scaleOf(b) * scaleOf(b);
   Expr logitSpread = tilt * static_cast<double>(program.headDim());
   // The weight that ordinary keys would have. The rest lies on a few, such as a sink.
-  Expr keys = sequence.kv.length.f32();
+  Expr keys = keysOf(b, sequence).f32();
   Expr ordinary =
       min(keys * approximate<math::Exp2Op>((logitSpread * 0.5 - m.lse) * std::numbers::log2e), 1);
 

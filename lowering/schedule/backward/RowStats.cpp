@@ -50,12 +50,17 @@ Expr ColumnStats::read(Expr RowStats::*which) const {
       .bitcast(b.getF32Type());
 }
 
+/// Of one head, in the workspace.
+static Host rowsOf(Formulas &host) {
+  return host.order ? host[Quantity::QLen] : host[Role::Q].size(2);
+}
+
 Deltas::Deltas(const Program &program, Formulas &host, Regions &workspace)
     : tiles{{attn::Axis::Q, kMmaRows, program.storage().unbounded()}},
       sumsAllRows(!learnedReadsOf(program.score).empty()) {
   HostOperand q = host[Role::Q];
-  planeBytes = q.size(0) * q.size(1) * q.size(2) * 4;
-  address = workspace.reserve(2 * planeBytes);
+  planeBytes = q.size(0) * q.size(1) * rowsOf(host) * 4;
+  address = workspace.reserve((host.order ? 3 : 2) * planeBytes);
   marks = workspace.reserve(sumsAllRows ? 0 : tiles.count(host) * 4);
 }
 
@@ -66,9 +71,19 @@ Expr Deltas::isMarked(KernelBuilder &b, const Expr &tile, const Expr &isReal) co
 void Deltas::mark(KernelBuilder &b, const Program &program, const Sequence &sequence,
                   const Expr &head, const Expr &firstRow) const {
   Expr lse = loadLse(b, columnsOf(b, sequence, head, firstRow, kMmaRows));
-  Expr isRough = program.elementBytes() == 2
-                     ? wouldDeltaErrorShow(b, program, sequence, head, firstRow)
-                     : b.boolean(false);
+  Expr isRough;
+  auto estimate = [&] {
+    isRough = program.elementBytes() == 2
+                  ? wouldDeltaErrorShow(b, program, sequence, head, firstRow)
+                  : b.boolean(false);
+  };
+  if (b.host.order) {
+    // A tile that starts with padding has nothing else.
+    isRough = b.boolean(false);
+    b.when(tokenAt(b, attn::Axis::Q, firstRow).isReal, {&isRough}, estimate);
+  } else {
+    estimate();
+  }
   Expr tile = tiles.firstOf(b, sequence, head) + firstRow / kMmaRows;
   b.store((isRough | b.any(RowStats::areHuge(lse))).i32(), b.arg64(marks) + tile.i64() * 4, true);
 }
@@ -80,13 +95,18 @@ Expr Deltas::addressesOf(KernelBuilder &b, const Queries &queries) const {
   // A packed batch counts as one.
   Expr column = min(sequence.index, b.arg32(q.size(0) - 1)) * b.arg32(q.size(1)) + head;
   return b.arg64(address) +
-         (column.i64() * b.arg64(q.size(2)) + (sequence.q.start + first).i64()) * 4 +
+         (column.i64() * b.arg64(rowsOf(b.host)) + (sequence.q.start + first).i64()) * 4 +
          steps.i64() * 4;
 }
 
 static Expr loadRowValues(KernelBuilder &b, Role role, const Deltas::Queries &queries,
                           const Expr &condition, double otherwise) {
   const auto &[sequence, head, first, steps] = queries;
+  if (b.host.order) {
+    Token token = tokenAt(b, attn::Axis::Q, first + steps);
+    return b.loadInput(tokenAddress(b, role, sequence, head, {token.index, b.boolean(true)}),
+                       condition & token.isReal, b.f32(otherwise));
+  }
   Expr address =
       rowAddress(b, role, sequence, head, first) + steps.i64() * b.arg64(b.host[role].stride(2));
   return b.loadInput(address, condition, b.f32(otherwise));
@@ -119,8 +139,16 @@ void Deltas::storeCorrection(KernelBuilder &b, const Queries &queries,
   b.store(correction, addressesOf(b, queries) + b.arg64(planeBytes), queries.areReal());
 }
 
+/// A third plane has LSE in an order's rows, as a loading warp has no registers to find tokens.
+static Expr loadOrderedLse(KernelBuilder &b, const Expr &ofDeltas, const Host &planeBytes,
+                           const Deltas::Queries &queries) {
+  return b.load(ofDeltas + b.arg64(2 * planeBytes), queries.areReal(), b.f32(-HUGE_VAL));
+}
+
 RowStats Deltas::loadUncorrected(KernelBuilder &b, const Queries &queries) const {
-  Expr lse = loadLse(b, queries), delta = loadDelta(b, queries);
+  Expr lse = b.host.order ? loadOrderedLse(b, addressesOf(b, queries), planeBytes, queries)
+                          : loadLse(b, queries);
+  Expr delta = loadDelta(b, queries);
   Expr isEmpty = equal(lse, -HUGE_VAL);
   return {select(isEmpty, -HUGE_VAL, lse * -log2e), select(isEmpty, HUGE_VAL, lse),
           select(isEmpty, 0, delta), b.any(RowStats::areHuge(lse))};
@@ -138,7 +166,11 @@ void Deltas::correct(const ColumnStats &stats, const Sequence &sequence, const E
   KernelBuilder &b = stats.b;
   auto correctSome = [&](const Expr &done) {
     Queries some{sequence, head, first + done, b.lanes()};
-    b.write(loadCorrection(b, some, loadLse(b, some)).bitcast(b.getI32Type()), stats.words,
+    auto lse = [&] {
+      return b.host.order ? loadOrderedLse(b, addressesOf(b, some), planeBytes, some)
+                          : loadLse(b, some);
+    };
+    b.write(loadCorrection(b, some, lse()).bitcast(b.getI32Type()), stats.words,
             stats.first + placeOf(some.steps) + done);
   };
   b.forRange(0, min(sequence.q.length - first, stats.columns), {}, correctSome, tile::kWarpThreads);
@@ -157,7 +189,8 @@ static Expr dotWithGradient(KernelBuilder &b, const Program &program, const Sequ
   int64_t words = program.vHeadDim() / perWord,
           columns = std::min<int64_t>(llvm::divideCeilSigned(words, 8) * 8, 64);
   Exprs inputs = {rowAddress(b, Role::Out, sequence, head, row),
-                  rowAddress(b, Role::DOut, sequence, head, row), row < sequence.q.length,
+                  rowAddress(b, Role::DOut, sequence, head, row),
+                  unlessPadding(b, attn::Axis::Q, row, row < sequence.q.length),
                   b.iota(tile::Index::ThreadColumn, columns, b.mmaLayout()),
                   b.iota(tile::Index::ColumnStep, columns, b.mmaLayout())};
   Expr total = b.splat(b.f32(0), kMmaRows, 4);
@@ -217,6 +250,9 @@ Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Hos
       Queries queries{sequence, tile.head, firstRow, b.rows(kMmaRows)};
       Expr dot = dotWithGradient(b, program, sequence, tile.head, firstRow + queries.steps);
       storeDelta(b, queries, dot - loadDLse(b, queries), b.boolean(true));
+      if (b.host.order)
+        b.store(loadLse(b, queries), addressesOf(b, queries) + b.arg64(2 * planeBytes),
+                queries.areReal());
     });
   });
   if (!sumsAllRows)

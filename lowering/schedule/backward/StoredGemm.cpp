@@ -164,8 +164,9 @@ private:
         ring.copyTo(use, tiles, box.from(ofKeys ? own : half),
                     {lhs, ring.slot(use) * kWarpgroups + warpgroup});
       }
-      ring.copyTo(use, source.map, origin.below(firstColumn + half).from(slice * width),
-                  {rhs, ring.slot(use)});
+      source.locate(
+          origin.below(firstColumn + half).from(slice * width),
+          [&](Value map, const Box &box) { ring.copyTo(use, map, box, {rhs, ring.slot(use)}); });
       use = use + 1;
     };
     b.forRange(0, kTile, {&use}, loadHalf, kMmaRows);

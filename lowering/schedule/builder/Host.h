@@ -10,6 +10,7 @@
 namespace attnc {
 
 class Formulas;
+struct TokenOrder;
 
 /// A formula, or a literal that becomes one when combined with another.
 class Host {
@@ -44,6 +45,9 @@ struct HostOperand {
 /// A variant's formulas, each stored once.
 class Formulas {
 public:
+  /// The variant's, or null for the caller's own. With one, QLen and KvLen count its rows.
+  const TokenOrder *order = nullptr;
+
   FormulaId add(const Formula &formula) {
     auto [entry, isNew] = ids.emplace(formula, static_cast<FormulaId>(list.size()));
     if (isNew)

@@ -26,7 +26,7 @@ void Ring::copy(const Expr &use, Value map, const Box &box, Value buffer,
 void Ring::copyTo(const Expr &use, Value map, const Box &box,
                   const KernelBuilder::Stage &to) const {
   tile::CopyOp::create(b, map, box.row, box.head, box.batch, to.buffer, to.index, full, slot(use),
-                       box.column, box.fifth, box.once);
+                       box.column, box.fifth, box.once, box.offset);
 }
 
 void Ring::copyRuns(const Expr &use, Value map, const Box &box, const Expr &run,

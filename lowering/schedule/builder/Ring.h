@@ -14,11 +14,13 @@ struct Box {
   Expr column;
   /// See `tile.copy`.
   bool once = false;
+  /// Null unless the map is one of bricks.
+  Expr offset;
 
   Box below(const Expr &rows) const { return {row + rows, head, batch, fifth, column, once}; }
   Box from(const Expr &first) const { return {row, head, batch, fifth, first, once}; }
   void prefetch(Value map, Value buffer) const {
-    tile::PrefetchOp::create(row.builder(), map, row, head, batch, buffer, column, fifth);
+    tile::PrefetchOp::create(row.builder(), map, row, head, batch, buffer, column, fifth, offset);
   }
 };
 

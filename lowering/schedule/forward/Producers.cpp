@@ -42,6 +42,13 @@ void ForwardProducers::copyQueries(const WorkItem &item, const Expr &number) con
     layout.box[2] = config.warpgroupRows() / layout.box[1];
     return b.tensorMap(layout);
   };
+  // With an order of tokens, sequences are too long for heads to share a tile.
+  auto locate = [&](const TileRing &ring, const Box &rows,
+                    function_ref<void(Value, const Box &)> body) {
+    Box box = rows.from(firstColumnOf(ring, item));
+    b.host.order ? MatrixMap(b, program, Role::Q, ring.buffer).locate(box, body)
+                 : body(mapOf(ring), box);
+  };
   // Rows of a following sequence come along, but a row affects only its own results.
   auto forWarpgroups = [&](function_ref<void(Expr use, Box box)> body) {
     b.forRange(0, config.warpgroups(), {}, [&](const Expr &warpgroup) {
@@ -53,12 +60,12 @@ void ForwardProducers::copyQueries(const WorkItem &item, const Expr &number) con
   if (config.queryStages == 1 && !config.queriesInRegisters)
     forWarpgroups([&](const Expr &, const Box &box) {
       for (const TileRing &ring : shared.queries)
-        box.from(firstColumnOf(ring, item)).prefetch(mapOf(ring), ring.buffer);
+        locate(ring, box, [&](Value own, const Box &at) { at.prefetch(own, ring.buffer); });
     });
   forWarpgroups([&](const Expr &use, const Box &box) {
     for (const TileRing &ring : shared.queries) {
       ring.awaitFree(use);
-      ring.copy(use, mapOf(ring), box.from(firstColumnOf(ring, item)), ring.buffer);
+      locate(ring, box, [&](Value own, const Box &at) { ring.copy(use, own, at, ring.buffer); });
     }
   });
 }

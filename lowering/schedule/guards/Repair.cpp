@@ -135,7 +135,8 @@ Host Repair::unitsOf(const RepairedResults &side) const {
 /// Whether each row's first element is not finite.
 Expr Repair::startsSpoilt(const RepairedResults &side, const Sequence &sequence, const Expr &head,
                           const Expr &row, const Expr &isReal) const {
-  return isNotFinite(b.load(rowAddress(b, side.results.front(), sequence, head, row), isReal,
+  return isNotFinite(b.load(rowAddress(b, side.results.front(), sequence, head, row),
+                            unlessPadding(b, axisOf(side.results.front()), row, isReal),
                             Expr(0).materialized(b, program.dtype()))
                          .f32());
 }
@@ -191,7 +192,10 @@ void Repair::repair(const RepairedResults &side, const Expr &unit,
   auto [cause, isIncomplete] = findingsOf(sequence);
   tile::AwaitPreviousKernelOp::create(b);
 
-  b.when((row < end) & (sequence.index < b.arg32(b.host[Quantity::Batch])), {}, [&] {
+  // If a warp's first row is an order's padding, so are all its others.
+  attn::Axis axis = axisOf(side.results.front());
+  Expr hasRows = unlessPadding(b, axis, row, row < end);
+  b.when(hasRows & (sequence.index < b.arg32(b.host[Quantity::Batch])), {}, [&] {
     Expr isSuspect = unequal(cause, 0) | isIncomplete;
     Expr rows = row + b.lanesFor(side.tileRows / kWarpsPerTile) * warps;
     if (checksLists(side))
@@ -205,7 +209,8 @@ void Repair::repair(const RepairedResults &side, const Expr &unit,
       b.whileLoop(
           {&row}, [&] { return row < end; },
           [&] {
-            repairRow(side, {sequence, tile.head, row, isIncomplete}, cause);
+            auto mend = [&] { repairRow(side, {sequence, tile.head, row, isIncomplete}, cause); };
+            b.host.order ? b.when(tokenAt(b, axis, row).isReal, {}, mend) : mend();
             row = row + warps;
           });
     });

@@ -1,5 +1,7 @@
 #include "lowering/schedule/program/Dropout.h"
 
+#include "lowering/schedule/program/Tokens.h"
+
 namespace attnc {
 namespace {
 
@@ -39,7 +41,10 @@ Expr isKept(KernelBuilder &b, const Words &stream, const Expr &q, const Expr &kv
 } // namespace
 
 Expr Dropout::keeps(KernelBuilder &b, const Site &site, const Expr &q, const Expr &kv) {
-  return isKept(b, streamOf(b, site), q, kv);
+  if (!b.host.order)
+    return isKept(b, streamOf(b, site), q, kv);
+  return isKept(b, streamOf(b, site), tokenAt(b, attn::Axis::Q, q).index,
+                tokenAt(b, attn::Axis::Kv, kv).index);
 }
 
 Dropout::Dropout(const Program &program, const Pairs &pairs) : pairs(pairs) {
@@ -50,7 +55,13 @@ Dropout::Dropout(const Program &program, const Pairs &pairs) : pairs(pairs) {
   auto draw = [&] {
     Words stream = streamOf(b, pairs.rows.site);
     return pairs.findBits({}, /*hasFewRegisters=*/false, [&](const Pairs::Element &element) {
-      Exprs positions = element.site.ordered(element.row, element.column);
+      const Site &site = element.site;
+      Exprs positions =
+          b.host.order
+              ? site.ordered(
+                    tokenAt(b, site.rowAxis, element.row).index,
+                    tokenAt(b, across(site.rowAxis), site.columnOrigin, site.columnStep).index)
+              : site.ordered(element.row, element.column);
       return isKept(b, stream, positions[0], positions[1]);
     });
   };

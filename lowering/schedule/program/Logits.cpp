@@ -78,7 +78,7 @@ Logits::Logits(KernelBuilder &b, const Program &program, Direction direction, at
   if (program.listsKeys && rowAxis == attn::Axis::Kv)
     ofColumns |= Dependence::OnHead;
   // Beside gathers, registers are too few to hold terms that only partial tiles need.
-  if (unrollsMask(program) || !(program.gathers() || program.listsKeys))
+  if (unrollsMask(program) || !(program.gathers() || program.listsKeys || b.host.order))
     hoisted = findHoisted(program.mask, direction, ofColumns);
   hoisted.append(findHoisted(program.score, direction, ofColumns));
 }

@@ -24,9 +24,20 @@ Expr bytesAlong(KernelBuilder &b, const HostOperand &tensor, int64_t dimension, 
   return emit<arith::MulIOp>(index.i64() & UINT32_MAX, b.arg64(tensor.stride(dimension)));
 }
 
+Expr tokenAddress(KernelBuilder &b, Role matrix, const Sequence &sequence, const Expr &head,
+                  const Token &token) {
+  HostOperand tensor = b.host[matrix];
+  return select(token.isReal,
+                b.arg64(tensor.address()) + bytesAlong(b, tensor, 0, sequence.index) +
+                    bytesAlong(b, tensor, 1, head) + bytesAlong(b, tensor, 2, token.index),
+                0);
+}
+
 Expr rowAddress(KernelBuilder &b, Role matrix, const Sequence &sequence, const Expr &head,
                 const Expr &row) {
   HostOperand tensor = b.host[matrix];
+  if (b.host.order)
+    return tokenAddress(b, matrix, sequence, head, tokenAt(b, axisOf(matrix), row));
   return b.arg64(tensor.address()) + bytesAlong(b, tensor, 0, sequence.index) +
          bytesAlong(b, tensor, 1, head) +
          bytesAlong(b, tensor, 2, sequence.along(axisOf(matrix)).start + row);
@@ -38,8 +49,9 @@ void Slices::store(KernelBuilder &b, Type element, const Expr &slice, const Expr
   Expr first = count == 1
                    ? addresses
                    : addresses + (slice * (width * element.getIntOrFloatBitWidth() / 8)).i64();
+  Expr isStored = b.host.order ? valid & unequal(addresses, 0) : valid;
   auto storeColumns = [&](int64_t stored) {
-    tile::StoreRowsOp::create(b, rounded, first, valid, staging, stored);
+    tile::StoreRowsOp::create(b, rounded, first, isStored, staging, stored);
   };
   int64_t last = columns - (count - 1) * width;
   if (count == 1 || last == width)
@@ -87,7 +99,9 @@ TensorMapOf<Host> describeMatrix(Formulas &host, Role matrix, Value buffer) {
 constexpr int64_t kWindow = attn::kPositionLimit, kWrappingStride = int64_t{1} << 34;
 
 MatrixMap::MatrixMap(KernelBuilder &b, const Program &program, Role matrix, Value buffer)
-    : b(b), axis(axisOf(matrix)), isPacked(program.isPacked()), buffer(buffer) {
+    : b(b), matrix(matrix), isPacked(program.isPacked()), buffer(buffer) {
+  if (b.host.order)
+    return;
   TensorMapOf<Host> layout = describeMatrix(b.host, matrix, buffer);
   if (isPacked) {
     Host rowBytes = layout.strides[0];
@@ -103,8 +117,24 @@ MatrixMap::MatrixMap(KernelBuilder &b, const Program &program, Role matrix, Valu
 Box MatrixMap::originOf(const Sequence &sequence, const Expr &head) const {
   if (!isPacked)
     return {b.i32(0), head, sequence.index};
-  const Extent &rows = sequence.along(axis);
+  const Extent &rows = sequence.along(axisOf(matrix));
   return {kWindow - rows.length, head, rows.start + rows.length, b.getI32IntegerAttr(kWindow)};
+}
+
+void MatrixMap::locate(const Box &box, function_ref<void(Value map, const Box &)> body) const {
+  if (map)
+    return body(map, box);
+  locateTile(b, axisOf(matrix), describeMatrix(b.host, matrix, buffer),
+             cast<tile::BufferType>(buffer.getType()).getRows(), box, body);
+}
+
+void MatrixMap::copy(const Ring &ring, const Expr &use, const Box &box,
+                     const Expr &producer) const {
+  locate(box, [&](Value own, const Box &at) { ring.copy(use, own, at, buffer, producer); });
+}
+
+void MatrixMap::prefetch(const Box &box) const {
+  locate(box, [&](Value own, const Box &at) { at.prefetch(own, buffer); });
 }
 
 } // namespace attnc

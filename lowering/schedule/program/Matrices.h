@@ -4,6 +4,7 @@
 
 #include "lowering/schedule/builder/Ring.h"
 #include "lowering/schedule/program/Program.h"
+#include "lowering/schedule/program/Tokens.h"
 
 namespace attnc {
 
@@ -15,9 +16,13 @@ StringRef titleOf(Role matrix);
 
 /// The offset of an index, not negative, along one dimension.
 Expr bytesAlong(KernelBuilder &b, const HostOperand &tensor, int64_t dimension, const Expr &index);
-/// Also for LSE. `head` and `row`, which counts within the sequence, may be tiles.
+/// Also for LSE. `head` and `row`, which counts within the sequence, may be tiles. The padding of
+/// an order of tokens has the address 0.
 Expr rowAddress(KernelBuilder &b, Role matrix, const Sequence &sequence, const Expr &head,
                 const Expr &row);
+/// The same for an order's row that has been located.
+Expr tokenAddress(KernelBuilder &b, Role matrix, const Sequence &sequence, const Expr &head,
+                  const Token &token);
 
 /// MMAs take head sizes in multiples of 16, and copies fill the rest with zeros.
 inline int64_t depthOf(int64_t headDim) { return llvm::divideCeilSigned(headDim, 16) * 16; }
@@ -56,21 +61,19 @@ class MatrixMap {
 public:
   MatrixMap(KernelBuilder &b, const Program &program, Role matrix, Value buffer);
 
-  Value map;
-
-  /// Where a sequence's first row is in the tensor map.
+  /// Where a sequence's first row is.
   Box originOf(const Sequence &sequence, const Expr &head) const;
-  void copy(const Ring &ring, const Expr &use, const Box &box, const Expr &producer = 0) const {
-    ring.copy(use, map, box, buffer, producer);
-  }
-  void prefetch(const Box &box) const { box.prefetch(map, buffer); }
+  void copy(const Ring &ring, const Expr &use, const Box &box, const Expr &producer = 0) const;
+  void prefetch(const Box &box) const;
+  /// Gives `body` the tensor map that holds those rows, and their place in it.
+  void locate(const Box &box, function_ref<void(Value map, const Box &)> body) const;
 
 private:
   KernelBuilder &b;
-  attn::Axis axis;
+  Role matrix;
   bool isPacked;
-
-  Value buffer;
+  /// With an order of tokens there is no single map.
+  Value map, buffer;
 };
 
 } // namespace attnc

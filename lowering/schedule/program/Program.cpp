@@ -1,5 +1,7 @@
 #include "lowering/schedule/program/Program.h"
 
+#include "lowering/schedule/program/Frames.h"
+
 namespace attnc {
 
 template <typename Op>
@@ -110,6 +112,15 @@ Expr Inliner::translate(Operation *op) {
       .Case([&](attn::ReadOp op) { return scalar(op); })
       .Case([&](attn::SizeOp op) { return size(op); })
       .Case([&](attn::AtStepOp) { return v[0]; })
+      .Case([&](attn::BitsOp bits) {
+        auto of = [&](const Expr &x) {
+          return (x >> bits.getFirst()) & ((1 << bits.getCount()) - 1);
+        };
+        attn::Argument column = site.rowAxis == attn::Axis::Q ? attn::kKey : attn::kQuery;
+        bool isColumn =
+            !site.columnOrigin.isNull() && bits.getRow() == function->getArgument(column);
+        return isColumn ? of(site.columnOrigin) + of(site.columnStep) : of(v[0]);
+      })
       .Case([&](attn::DistanceOp) {
         if (site.columnOrigin.isNull())
           return (v[0] - v[1]).f32();
@@ -144,9 +155,9 @@ Expr Inliner::builtin(attn::Builtin which) {
   case attn::Builtin::KvStart:
     return sequence.kv.start;
   case attn::Builtin::QOffset:
-    return sequence.q.offset;
+    return b.host.order ? b.arg32(framesAlong(b.host, attn::Axis::Q)) : sequence.q.offset;
   case attn::Builtin::KvOffset:
-    return sequence.kv.offset;
+    return b.host.order ? b.arg32(framesAlong(b.host, attn::Axis::Kv)) : sequence.kv.offset;
   }
   llvm_unreachable("all built-ins are handled");
 }

@@ -62,6 +62,14 @@ Extent loadExtent(KernelBuilder &b, attn::Axis axis, const Expr &index, Storage 
 } // namespace
 
 Sequence Sequence::load(KernelBuilder &b, const Expr &index, Storage storage, attn::Axis spare) {
+  if (b.host.order) {
+    // Its functions take rows, but see the caller's lengths.
+    auto whole = [&](attn::Axis axis) {
+      return Extent{b.i32(0), b.arg32(b.host[lengthAlong(axis)]), b.i32(0),
+                    b.arg32(b.host[AxisRoles::of(axis).matrix].size(2))};
+    };
+    return {index, whole(attn::Axis::Q), whole(attn::Axis::Kv)};
+  }
   auto along = [&](attn::Axis axis) { return loadExtent(b, axis, index, storage, axis == spare); };
   Sequence sequence{index, along(attn::Axis::Q), along(attn::Axis::Kv)};
   Expr atEnd = b.arg32(b.host[Quantity::AlignEnd]) > 0;

@@ -89,7 +89,7 @@ static Expr findPartial(KernelBuilder &b, const Plan &plan, const Expr &row, con
 Kernel buildPartialBitsKernel(ModuleOp module, StringRef name, const Program &program,
                               const Plan &plan, const PartialBits &bits, Formulas &host) {
   KernelBuilder b(module, name, host);
-  b.kernel.setResidents(kRoomyResidents);
+  b.kernel.setResidents(host.order ? 2 : kRoomyResidents);
   // A warp takes a band of a row's tiles, or only some of them if that is needed to fill the GPU.
   int64_t bands = plan.outer.block / tile::kWarpRows;
   Host allBands = plan.tables() * plan.rows * bands;

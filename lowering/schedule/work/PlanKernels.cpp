@@ -169,7 +169,8 @@ private:
 
   void addClasses(const Host &isNeeded) {
     KernelBuilder b(module, prefix + "_classes", host);
-    b.kernel.setResidents(kRoomyResidents);
+    // An order's intervals take more registers.
+    b.kernel.setResidents(host.order ? 2 : kRoomyResidents);
     // A warp takes a word of tiles, or only a byte if that is needed to fill the GPU.
     Host words = plan.tables() * plan.rows * plan.rowWords;
     Host unitBytes = select(words < residentWarps(host), 1, 4);

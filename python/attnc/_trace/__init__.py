@@ -15,6 +15,8 @@ from attnc._trace.session import SIGNATURES, Session, Step
 Function = Callable[..., Any] | None
 _CPU = torch.device("cpu")
 _MOST_REMEMBERED = 1024
+_MOST_GRIDS = 8
+"""For each structure. Beyond that, divisors become scalars like any other number."""
 
 
 class Traced(NamedTuple):
@@ -45,7 +47,9 @@ class _Recipe(NamedTuple):
         return tuple.__new__(Traced, (self.source, bindings))  # Traced(...) takes twice as long
 
 
-_programs: dict[Structure, Program] = {}
+_Programs = dict[Structure, dict[tuple[int, ...], Program]]
+"""The last of each structure and grid."""
+_programs: _Programs = {}
 _recipes: dict[tuple[Any, ...], _Recipe] = {}
 
 
@@ -65,6 +69,7 @@ def trace(
     """`device` is what the functions' arguments give as theirs.
 
     A number is a constant until a program of the same structure comes with another in its place.
+    The first few grids each have a program of their own, since an order of tokens needs constants.
     """
     functions = mask_mod, score_mod, sink_mod
     reach = Reach()
@@ -94,7 +99,7 @@ def trace_afresh(
 
 
 def _run(
-    functions: tuple[Function, ...], session: Session, programs: dict[Structure, Program]
+    functions: tuple[Function, ...], session: Session, programs: _Programs
 ) -> tuple[Traced, _Recipe]:
     results = {
         role: session.run(role, function)
@@ -108,10 +113,12 @@ def _run(
             del results[role]
     outline = Outline(results)
     namer = functools.cache(lambda: Namer(*functions))
-    earlier = programs.get(outline.structure)
+    by_grid = programs.get(outline.structure, {})
+    grid = outline.grid if outline.grid in by_grid or len(by_grid) < _MOST_GRIDS else ()
+    earlier = by_grid.get(grid)
     program = program_for(outline, earlier, lambda value: namer().name_of(value))
     if program is not earlier:
-        _remember(programs, outline.structure, program)
+        _remember(programs, outline.structure, by_grid | {grid: program})
 
     scalars = program.scalar_bindings(outline.numbers)
     named = list(zip(program.tensors, outline.tensors, strict=True))

@@ -69,6 +69,8 @@ class Outline:
         ends = tuple((role, self._add(result)) for role, result in results.items())
         types = tuple((_declared_type(x.dtype), min(x.ndim, MOST_RANK)) for x in self.tensors)
         self.structure = Structure(tuple(self._nodes), ends, types)
+        self.grid: tuple[int, ...] = self._find_grid() if "mask" in results else ()
+        """The numbers from which the compiler may derive an order of tokens."""
         if "score" in results:
             self._find_tables(results["score"])
 
@@ -98,6 +100,17 @@ class Outline:
                 return place
         self.tensors.append(tensor)
         return len(self.tensors) - 1
+
+    def _find_grid(self) -> tuple[int, ...]:
+        """What positions are divided by, and what is taken off a position before that."""
+        found: list[Expr] = []
+        for x in self._places:
+            if x.op in ("//", "%") and x.kind == Kind.INT and x.traits & expr.OF_PAIR:
+                dividend, divisor = x.operands
+                found.append(divisor)
+                if dividend.op == "-" and dividend.operands[0].op == "name":
+                    found.append(dividend.operands[1])
+        return tuple(x.value for x in found if x.op == "number" and isinstance(x.value, int))
 
     def _find_tables(self, score: Expr) -> None:
         """A size that a position indexes directly is a length, and must stay free."""

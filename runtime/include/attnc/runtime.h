@@ -399,6 +399,13 @@ typedef struct attnc_tile_report {
   uint8_t *classes;
   size_t class_capacity;
   int32_t sequence, head;
+  /* Results: the tiles of the kernel that serves the call. */
+  int32_t block_m, block_n;
+  /* Results: that kernel's order of tokens, as docs/order.md describes it, with the outermost axis
+   * first. Tiles then cover q_rows x kv_rows. All are 0 for the caller's own order. */
+  int64_t q_rows, kv_rows;
+  int32_t grid_rank, grid_start;
+  int32_t grid[8], brick[8];
 } attnc_tile_report;
 
 /* Reads the call's plan back, and so waits for the stream. For inspection, not for hot paths. */
