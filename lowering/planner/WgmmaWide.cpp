@@ -39,12 +39,9 @@ static std::optional<ForwardConfigs> search(const Program &program, const Tiles 
 }
 
 bool suitsWgmmaWide(const Program &program, const Tiles &wanted) {
-  // Slices have taller tiles, and so need less of L2 for each query unless V is part of K.
-  bool isPreferred = program.decodes() || program.listsKeys ||
-                     program.headDim() > program.vHeadDim() || wanted.blockM == tile::kMmaRows;
-  return isPreferred && program.vHeadDim() > ForwardConfig().widestSlice &&
-         !program.dtype().isF32() && !program.isInt8() && !program.is8Bit(Role::Q) &&
-         !program.is8Bit(Role::K) && search(program, wanted);
+  return program.vHeadDim() > ForwardConfig().widestSlice && !program.dtype().isF32() &&
+         !program.isInt8() && !program.is8Bit(Role::Q) && !program.is8Bit(Role::K) &&
+         search(program, wanted);
 }
 
 ForwardConfigs planWgmmaWide(const Program &program, const Tiles &wanted) {

@@ -167,8 +167,8 @@ TEST_P(BackwardTest, TheWorkspaceGrowsLinearlyWithLength) {
     size_t base = bytesFor(1, 16, 16, 1 << 16, 1 << 16),
            step = bytesFor(1, 16, 16, 2 << 16, 2 << 16) - base;
     EXPECT_EQ(bytesFor(1, 16, 16, 65 << 16, 65 << 16), base + 64 * step);
-    EXPECT_EQ(step, (size_t{16} << 16) * (deterministic ? 8 : 8 + 4 * 64))
-        << "a delta, a correction of the LSE, and dQ in fp32";
+    EXPECT_EQ(step, (size_t{16} << 16) / 64 * (64 * (deterministic ? 8 : 8 + 4 * 64) + 4))
+        << "a delta, a correction of the LSE, dQ in fp32, and a mark for each 64 rows";
   }
 }
 

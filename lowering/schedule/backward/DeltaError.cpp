@@ -15,6 +15,7 @@ using tile::kMmaRows;
 constexpr int64_t kWords = 128, kWordBytes = 8, kWordsPerRow = 4, kRows = kWords / kWordsPerRow;
 /// Neighbouring keys of real text are alike, and distant ones may be of different documents.
 constexpr int64_t kKeyGap = 16;
+constexpr int64_t kMoments = 9;
 
 /// Means over the sample's elements. A spread is a variance between rows.
 struct Moments {
@@ -23,7 +24,7 @@ struct Moments {
   Expr outDistance;
   Expr lse;
 
-  SmallVector<Expr *> all() {
+  std::array<Expr *, kMoments> all() {
     return {&q, &k, &kSpread, &v, &vSpread, &out, &outSpread, &outDistance, &lse};
   }
 };
@@ -97,32 +98,38 @@ Moments momentsOf(KernelBuilder &b, const Program &program, const Sequence &sequ
           lse};
 }
 
-/// A loop, since more registers would leave the kernel fewer blocks on a multiprocessor.
-Moments sample(KernelBuilder &b, const Program &program, const Sequence &sequence, const Expr &head,
-               const Expr &firstRow) {
-  Moments sums;
-  for (Expr *sum : sums.all())
-    *sum = (b.lanes() * 0).f32();
-  auto addWords = [&](const Expr &first) {
-    Moments more = momentsOf(b, program, sequence, head, firstRow, first + b.lanes());
-    for (auto [sum, term] : llvm::zip(sums.all(), more.all()))
-      *sum = *sum + *term;
-  };
-  b.forRange(0, kWords, sums.all(), addWords, tile::kWarpThreads);
-  for (Expr *sum : sums.all())
-    *sum = b.reduce(tile::Combiner::Add, *sum) * (1.0 / kWords);
-  return sums;
+/// Each thread takes one word, so that the sample waits for memory only once.
+Moments sample(KernelBuilder &b, const Program &program, const SampleMemory &memory,
+               const Sequence &sequence, const Expr &head, const Expr &firstRow) {
+  Expr word = b.lanes(kWords), first = memory.warpgroup * (kMoments * kWords);
+  Moments moments = momentsOf(b, program, sequence, head, firstRow, word);
+  for (auto [index, moment] : llvm::enumerate(moments.all()))
+    b.write(moment->bitcast(b.getI32Type()), memory.words, first + word + index * kWords);
+  b.syncGroup(memory.warpgroup);
+  for (auto [index, moment] : llvm::enumerate(moments.all())) {
+    Expr sum = b.f32(0);
+    for (int64_t done = 0; done < kWords; done += tile::kWarpThreads)
+      sum = sum + b.read(memory.words, first + b.warpLanes() + (index * kWords + done))
+                      .bitcast(b.getF32Type());
+    *moment =
+        b.reduce(tile::Combiner::Add, select(word < tile::kWarpThreads, sum, 0)) * (1.0 / kWords);
+  }
+  return moments;
 }
 
 Expr ratio(const Expr &x, const Expr &y) { return x * approximateReciprocal(y); }
 
 } // namespace
 
+Value SampleMemory::allocate(KernelBuilder &b, int64_t warpgroups) {
+  return b.words("sample", warpgroups * kMoments * kWords);
+}
+
 // The constants fit measured errors on GPT-2, SmolLM2 and BERT, trained and untrained, and on the
 // families of test_row_sums.py.
-Expr wouldDeltaErrorShow(KernelBuilder &b, const Program &program, const Sequence &sequence,
-                         const Expr &head, const Expr &firstRow) {
-  Moments m = sample(b, program, sequence, head, firstRow);
+Expr wouldDeltaErrorShow(KernelBuilder &b, const Program &program, const SampleMemory &memory,
+                         const Sequence &sequence, const Expr &head, const Expr &firstRow) {
+  Moments m = sample(b, program, memory, sequence, head, firstRow);
   // The shares of |K|^2 and |V|^2 that are not an offset.
   Expr kShare = min(ratio(m.kSpread, m.k), 1), vShare = min(ratio(m.vSpread, m.v), 1);
   // The keys' weighted mean leans towards the query by this share of their spread.

@@ -10,9 +10,18 @@
 
 namespace attnc {
 
-/// For a group of one warp. The tile has tile::kMmaRows queries, of which the first is real.
-Expr wouldDeltaErrorShow(KernelBuilder &b, const Program &program, const Sequence &sequence,
-                         const Expr &head, const Expr &firstRow);
+/// What a warpgroup sums its sample in.
+struct SampleMemory {
+  Value words;
+  Expr warpgroup;
+
+  static Value allocate(KernelBuilder &b, int64_t warpgroups);
+};
+
+/// For a warpgroup, of which only the first warp gets the answer. The tile has tile::kMmaRows
+/// queries, of which the first is real.
+Expr wouldDeltaErrorShow(KernelBuilder &b, const Program &program, const SampleMemory &memory,
+                         const Sequence &sequence, const Expr &head, const Expr &firstRow);
 
 } // namespace attnc
 

@@ -1,6 +1,5 @@
 #include "lowering/schedule/backward/RowStats.h"
 
-#include "lowering/schedule/backward/DeltaError.h"
 #include "lowering/schedule/program/Softmax.h"
 
 #include <numbers>
@@ -68,13 +67,13 @@ Expr Deltas::isMarked(KernelBuilder &b, const Expr &tile, const Expr &isReal) co
   return unequal(b.load(b.arg64(marks) + tile.i64() * 4, isReal, b.i32(0)), 0);
 }
 
-void Deltas::mark(KernelBuilder &b, const Program &program, const Sequence &sequence,
-                  const Expr &head, const Expr &firstRow) const {
+void Deltas::mark(KernelBuilder &b, const Program &program, const SampleMemory &memory,
+                  const Sequence &sequence, const Expr &head, const Expr &firstRow) const {
   Expr lse = loadLse(b, columnsOf(b, sequence, head, firstRow, kMmaRows));
   Expr isRough;
   auto estimate = [&] {
     isRough = program.elementBytes() == 2
-                  ? wouldDeltaErrorShow(b, program, sequence, head, firstRow)
+                  ? wouldDeltaErrorShow(b, program, memory, sequence, head, firstRow)
                   : b.boolean(false);
   };
   if (b.host.order) {
@@ -223,14 +222,7 @@ Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Hos
   HeadTiles ofBlocks{{attn::Axis::Q, dq ? dq->tiles.tiling.block : kMmaRows, tiles.tiling.storage}};
   Host count = ofBlocks.count(host), blocks = max(count, 1);
   int64_t bands = ofBlocks.tiling.block / kMmaRows;
-  auto atBand = [&](const Expr &band,
-                    function_ref<void(const HeadTiles::Tile &, const Expr &firstRow)> body) {
-    b.when(b.blockId() < b.arg32(count), {}, [&] {
-      // Backwards, so that what the first tiles need is still in L2.
-      HeadTiles::Tile tile = ofBlocks.locate(b, b.arg32(count - 1) - b.blockId());
-      b.when(tile.rows > 0, {}, [&] { body(tile, tile.firstRow + band * kMmaRows); });
-    });
-  };
+  Value sample = sumsAllRows ? nullptr : SampleMemory::allocate(b, bands);
   b.role("band of rows", bands, tile::kWarpgroupWarps, std::nullopt, [&](const Expr &band) {
     // Only the plan's kernels come before, and these rows need nothing of them. The last block
     // waits, so that the next kernel finds both complete.
@@ -240,8 +232,9 @@ Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Hos
       for (const Host &counter : counters)
         b.store(b.i32(0), b.arg64(counter), equal(band, 0));
     });
-    atBand(band, [&](const HeadTiles::Tile &tile, const Expr &firstRow) {
+    auto takeBand = [&](const HeadTiles::Tile &tile) {
       const Sequence &sequence = tile.sequence;
+      Expr firstRow = tile.firstRow + band * kMmaRows;
       if (dq)
         dq->store(
             b,
@@ -253,16 +246,16 @@ Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Hos
       if (b.host.order)
         b.store(loadLse(b, queries), addressesOf(b, queries) + b.arg64(2 * planeBytes),
                 queries.areReal());
+      if (!sumsAllRows)
+        b.when(firstRow < sequence.q.length, {},
+               [&] { mark(b, program, {sample, band}, sequence, tile.head, firstRow); });
+    };
+    b.when(b.blockId() < b.arg32(count), {}, [&] {
+      // Backwards, so that what the first tiles need is still in L2.
+      HeadTiles::Tile tile = ofBlocks.locate(b, b.arg32(count - 1) - b.blockId());
+      b.when(tile.rows > 0, {}, [&] { takeBand(tile); });
     });
   });
-  if (!sumsAllRows)
-    b.role("mark", bands, 1, std::nullopt, [&](const Expr &band) {
-      tile::StartNextKernelOp::create(b);
-      atBand(band, [&](const HeadTiles::Tile &tile, const Expr &firstRow) {
-        b.when(firstRow < tile.sequence.q.length, {},
-               [&] { mark(b, program, tile.sequence, tile.head, firstRow); });
-      });
-    });
   return b.finish(Kernel::Stage::Attention, blocks, true);
 }
 

@@ -4,6 +4,7 @@
 #ifndef ATTNC_LOWERING_SCHEDULE_BACKWARD_ROWSTATS_H
 #define ATTNC_LOWERING_SCHEDULE_BACKWARD_ROWSTATS_H
 
+#include "lowering/schedule/backward/DeltaError.h"
 #include "lowering/schedule/backward/GradientSums.h"
 
 namespace attnc {
@@ -93,8 +94,8 @@ private:
 
   /// Of the deltas. The corrections are a plane further.
   Expr addressesOf(KernelBuilder &b, const Queries &queries) const;
-  void mark(KernelBuilder &b, const Program &program, const Sequence &sequence, const Expr &head,
-            const Expr &firstRow) const;
+  void mark(KernelBuilder &b, const Program &program, const SampleMemory &memory,
+            const Sequence &sequence, const Expr &head, const Expr &firstRow) const;
 };
 
 } // namespace attnc

@@ -54,7 +54,7 @@ Dropout::Dropout(const Program &program, const Pairs &pairs) : pairs(pairs) {
   Expr threshold = b.arg32(b.host[Quantity::DropoutThreshold]);
   auto draw = [&] {
     Words stream = streamOf(b, pairs.rows.site);
-    return pairs.findBits({}, /*hasFewRegisters=*/false, [&](const Pairs::Element &element) {
+    return pairs.findBits({}, pairs.usualStep(), [&](const Pairs::Element &element) {
       const Site &site = element.site;
       Exprs positions =
           b.host.order

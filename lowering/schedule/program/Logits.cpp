@@ -187,6 +187,16 @@ Site Logits::withTables(Site site, const Tile &tile) const {
   return site;
 }
 
+/// The columns for which the mask is evaluated at once.
+static int64_t stepOfBits(const Program &program, const Pairs &tile) {
+  constexpr size_t kShortListedMask = 48;
+  // Each step would wait for the listed block and its classes again.
+  if (program.listsKeys && !program.gathersKeys && tile.rows.site.rowAxis == attn::Axis::Q &&
+      program.mask->getOperations().size() < kShortListedMask)
+    return 64;
+  return program.gathers() ? 16 : tile.usualStep();
+}
+
 void Logits::prepare(Tile &tile) const {
   for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
     tile.loadedRows = loadRows(tile, fetch);
@@ -200,7 +210,7 @@ void Logits::prepare(Tile &tile) const {
       Pairs rare = tile;
       rare.rows = tile.rowsAgain();
       tile.visibleBits =
-          rare.findBits(tile.rowTerms, program.gathers(), [&](const Element &element) {
+          rare.findBits(tile.rowTerms, stepOfBits(program, tile), [&](const Element &element) {
             return inliner(program.mask, element).result();
           });
     });

@@ -41,14 +41,14 @@ Pairs::Bits Pairs::sameBits(bool value) const {
               builder->splat(builder->i32(value ? -1 : 0), rows.count(), 4));
 }
 
-Pairs::Bits Pairs::findBits(ArrayRef<Expr> extras, bool hasFewRegisters,
+Pairs::Bits Pairs::findBits(ArrayRef<Expr> extras, int64_t mostColumns,
                             function_ref<Expr(const Element &)> test) const {
   Bits words = sameBits(false);
   Pairs part = *this;
   for (auto [index, word] : llvm::enumerate(words)) {
     int64_t first = static_cast<int64_t>(index) * kColumnsPerWord;
     int64_t count = std::min(columns - first, kColumnsPerWord);
-    part.columns = std::gcd<int64_t>(count, columns > 64 && !hasFewRegisters ? 32 : 16);
+    part.columns = std::gcd<int64_t>(count, mostColumns);
     auto addPart = [&](const Expr &column) {
       part.firstColumn = firstColumn + first + column;
       Exprs bits = part.map(extras, [&](const Element &element) {

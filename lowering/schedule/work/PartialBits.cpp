@@ -115,7 +115,7 @@ Kernel buildPartialBitsKernel(ModuleOp module, StringRef name, const Program &pr
                        element.site.pair(element.head, element.row, clampPosition(element.column)))
             .result();
       };
-      bits.store(b, pairs, pairs.findBits({}, /*hasFewRegisters=*/false, isVisible),
+      bits.store(b, pairs, pairs.findBits({}, pairs.usualStep(), isVisible),
                  bits.entryOf(b, row, earlier), firstRow);
       earlier = earlier + b.arg32(ways);
     });
