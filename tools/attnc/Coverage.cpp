@@ -10,7 +10,8 @@ namespace attnc::command {
 static int64_t ceilDiv(int64_t x, int64_t y) { return (x + y - 1) / y; }
 
 Coverage::Coverage(Job &job, int32_t sequence, int32_t head, int64_t mostRows, int64_t mostColumns)
-    : tiles(job.countTiles()), classes(job.tileClasses(sequence, head)) {
+    : classes(job.tileClasses(sequence, head)) {
+  tiles = job.countTiles();
   queries = job.inputs.length(0, sequence);
   keys = job.inputs.length(1, sequence);
   int64_t allRows = tiles.grid_rank ? tiles.q_rows : queries,

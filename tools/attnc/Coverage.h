@@ -16,7 +16,7 @@ struct Coverage {
   };
 
   /// For the tile sizes and the order of tokens. Cells follow that order.
-  attnc_tile_report tiles;
+  attnc_tile_report tiles{};
   int64_t queries, keys;
   /// The pairs along each side of a cell, and the size of the grid.
   int64_t cellRows, cellColumns, rows, columns;

@@ -181,15 +181,15 @@ attnc_tile_report Job::countTiles() { return inspect({sizeof(attnc_tile_report)}
 std::vector<uint8_t> Job::tileClasses(int32_t sequence, int32_t head) {
   require(sequence >= 0 && sequence < inputs.batch(), "there is no sequence ", sequence,
           " in a batch of ", inputs.batch());
-  attnc_tile_report kernel = countTiles();
-  auto tiles = [&](size_t side, int64_t block) {
-    int64_t rows = side == 0 ? kernel.q_rows : kernel.kv_rows;
-    return ((kernel.grid_rank ? rows : inputs.length(side, sequence)) + block - 1) / block;
-  };
-  int64_t count = tiles(0, kernel.block_m) * tiles(1, kernel.block_n);
+  auto tiles = [](int64_t rows, int64_t block) { return (rows + block - 1) / block; };
+  int64_t queries = inputs.length(0, sequence), keys = inputs.length(1, sequence);
+  // Before the plan is filled, which takes long at such sizes.
+  int64_t count = tiles(queries, info().block_m) * tiles(keys, info().block_n);
   require(count <= int64_t{1} << 33, "a head has ", count,
           " tiles, and listing them takes a byte for each; the limit is 8 GiB");
-  std::vector<uint8_t> classes(count);
+  attnc_tile_report kernel = countTiles();
+  std::vector<uint8_t> classes(tiles(kernel.grid_rank ? kernel.q_rows : queries, kernel.block_m) *
+                               tiles(kernel.grid_rank ? kernel.kv_rows : keys, kernel.block_n));
   inspect({sizeof(attnc_tile_report), 0, 0, 0, classes.data(), classes.size(), sequence, head});
   return classes;
 }

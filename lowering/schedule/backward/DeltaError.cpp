@@ -10,6 +10,7 @@ namespace attnc {
 namespace {
 
 using tile::kMmaRows;
+using tile::kWarpThreads;
 
 /// Words of each matrix. Four of them make a sector, and each sector comes from another row.
 constexpr int64_t kWords = 128, kWordBytes = 8, kWordsPerRow = 4, kRows = kWords / kWordsPerRow;
@@ -57,18 +58,17 @@ Moments momentsOf(KernelBuilder &b, const Program &program, const Sequence &sequ
                        ? tokenAddress(b, matrix, sequence, ofHead, {ofRow, b.boolean(true)})
                        : rowAddress(b, matrix, sequence, ofHead, ofRow);
     Expr loaded = b.loadInput(address + column.i64(), keys > 0, b.i64(0));
-    // Hidden keys may hold anything.
     Exprs elements;
     for (int64_t index = 0; index < perWord; ++index)
-      elements.push_back(finiteOrZero(
-          (loaded >> (bits * index)).to(b.getIntegerType(bits)).bitcast(program.dtype()).f32()));
+      elements.push_back(
+          (loaded >> (bits * index)).to(b.getIntegerType(bits)).bitcast(program.dtype()).f32());
     return elements;
   };
   Exprs q = load(Role::Q, head, row);
   std::array out{load(Role::Out, head, row), load(Role::Out, head, otherRow)},
       k{load(Role::K, kvHead, key), load(Role::K, kvHead, key + gap)},
       v{load(Role::V, kvHead, key), load(Role::V, kvHead, key + gap)};
-  Expr lse = finiteOrZero(Deltas::loadLse(b, {sequence, head, b.i32(0), row}));
+  Expr lse = Deltas::loadLse(b, {sequence, head, b.i32(0), row});
 
   auto mean = [&](function_ref<Expr(int64_t)> term) {
     Expr sum = term(0);
@@ -98,38 +98,25 @@ Moments momentsOf(KernelBuilder &b, const Program &program, const Sequence &sequ
           lse};
 }
 
-/// Each thread takes one word, so that the sample waits for memory only once.
-Moments sample(KernelBuilder &b, const Program &program, const SampleMemory &memory,
-               const Sequence &sequence, const Expr &head, const Expr &firstRow) {
-  Expr word = b.lanes(kWords), first = memory.warpgroup * (kMoments * kWords);
-  Moments moments = momentsOf(b, program, sequence, head, firstRow, word);
-  for (auto [index, moment] : llvm::enumerate(moments.all()))
-    b.write(moment->bitcast(b.getI32Type()), memory.words, first + word + index * kWords);
-  b.syncGroup(memory.warpgroup);
-  for (auto [index, moment] : llvm::enumerate(moments.all())) {
+/// For the first warp, from each thread's moments.
+Moments meansOf(KernelBuilder &b, Value words, const Expr &first) {
+  Moments means;
+  for (auto [index, mean] : llvm::enumerate(means.all())) {
     Expr sum = b.f32(0);
-    for (int64_t done = 0; done < kWords; done += tile::kWarpThreads)
-      sum = sum + b.read(memory.words, first + b.warpLanes() + (index * kWords + done))
-                      .bitcast(b.getF32Type());
-    *moment =
-        b.reduce(tile::Combiner::Add, select(word < tile::kWarpThreads, sum, 0)) * (1.0 / kWords);
+    for (int64_t done = 0; done < kWords; done += kWarpThreads)
+      sum = sum +
+            b.read(words, first + b.warpLanes() + (index * kWords + done)).bitcast(b.getF32Type());
+    *mean = b.reduce(tile::Combiner::Add, select(b.lanes(kWords) < kWarpThreads, sum, 0)) *
+            (1.0 / kWords);
   }
-  return moments;
+  return means;
 }
 
 Expr ratio(const Expr &x, const Expr &y) { return x * approximateReciprocal(y); }
 
-} // namespace
-
-Value SampleMemory::allocate(KernelBuilder &b, int64_t warpgroups) {
-  return b.words("sample", warpgroups * kMoments * kWords);
-}
-
-// The constants fit measured errors on GPT-2, SmolLM2 and BERT, trained and untrained, and on the
-// families of test_row_sums.py.
-Expr wouldDeltaErrorShow(KernelBuilder &b, const Program &program, const SampleMemory &memory,
-                         const Sequence &sequence, const Expr &head, const Expr &firstRow) {
-  Moments m = sample(b, program, memory, sequence, head, firstRow);
+/// The constants fit measured errors on GPT-2, SmolLM2 and BERT, trained and untrained, and on the
+/// families of test_row_sums.py.
+Expr isRough(KernelBuilder &b, const Program &program, const Sequence &sequence, const Moments &m) {
   // The shares of |K|^2 and |V|^2 that are not an offset.
   Expr kShare = min(ratio(m.kSpread, m.k), 1), vShare = min(ratio(m.vSpread, m.v), 1);
   // The keys' weighted mean leans towards the query by this share of their spread.
@@ -151,6 +138,28 @@ Expr wouldDeltaErrorShow(KernelBuilder &b, const Program &program, const SampleM
   // Widely spread logits make rows peak too, but then rounding S costs unfused attention more.
   Expr isOneHot = (peak > 0.6) & (logitSpread < 36);
   return (ours > unfused * 4) | isOneHot;
+}
+
+} // namespace
+
+Value SampleMemory::allocate(KernelBuilder &b, int64_t warpgroups) {
+  return b.words("sample", warpgroups * kMoments * kWords);
+}
+
+Expr wouldDeltaErrorShow(KernelBuilder &b, const Program &program, const SampleMemory &memory,
+                         const Sequence &sequence, const Expr &head, const Expr &firstRow) {
+  // Each thread takes one word, so that the sample waits for memory only once.
+  Expr word = b.lanes(kWords), first = memory.warpgroup * (kMoments * kWords);
+  Moments moments = momentsOf(b, program, sequence, head, firstRow, word);
+  // Hidden keys may hold anything.
+  for (auto [index, moment] : llvm::enumerate(moments.all()))
+    b.write(finiteOrZero(*moment).bitcast(b.getI32Type()), memory.words,
+            first + word + index * kWords);
+  b.syncGroup(memory.warpgroup);
+  Expr answer = b.boolean(false);
+  b.when(b.any(word < kWarpThreads), {&answer},
+         [&] { answer = isRough(b, program, sequence, meansOf(b, memory.words, first)); });
+  return answer;
 }
 
 } // namespace attnc
