@@ -224,15 +224,29 @@ CASES = [
     ),
     Case("sparse", "sparse_dilated", dilated, (16384, 16, 8), (128, 1, 8)),
     *(Case("wide", f"d{d}_8k_causal", wide, (8192, 16, d), (80, 1, d)) for d in (320, 384, 512)),
-    Case("related", "nsa_group4", blocks, (16384, 32, 8, 16, 64), (96, 4, 1, 2, 16)),
-    Case("related", "nsa_group1_b128", blocks, (16384, 16, 16, 8, 128), (96, 2, 2, 2, 32)),
-    Case("related", "dsa_training", keys, (8192, 64, 2048, True), (48, 2, 8, True)),
-    Case("related", "dsa_decode_h128", paged_keys, (64, 128, 1, 32768, 2048), (2, 4, 1, 128, 8)),
-    Case("related", "dsa_decode_h16_q2", paged_keys, (32, 16, 2, 16384, 2048), (2, 2, 2, 128, 8)),
-    Case("related", "image", neighbourhood, ((128, 128), (32, 32), 16), ((12, 12), (4, 4), 1)),
+    Case("sparse_related", "nsa_group4", blocks, (16384, 32, 8, 16, 64), (96, 4, 1, 2, 16)),
+    Case("sparse_related", "nsa_group1_b128", blocks, (16384, 16, 16, 8, 128), (96, 2, 2, 2, 32)),
+    Case("sparse_related", "dsa_training", keys, (8192, 64, 2048, True), (48, 2, 8, True)),
     Case(
-        *("related", "video_odd", neighbourhood),
+        "sparse_related",
+        "dsa_decode_h128",
+        paged_keys,
+        (64, 128, 1, 32768, 2048),
+        (2, 4, 1, 128, 8),
+    ),
+    Case(
+        "sparse_related",
+        "dsa_decode_h16_q2",
+        paged_keys,
+        (32, 16, 2, 16384, 2048),
+        (2, 2, 2, 128, 8),
+    ),
+    Case(
+        "sparse_related", "image", neighbourhood, ((128, 128), (32, 32), 16), ((12, 12), (4, 4), 1)
+    ),
+    Case(
+        *("sparse_related", "video_odd", neighbourhood),
         *(((21, 30, 52), (7, 13, 17), 8), ((3, 5, 7), (3, 3, 5), 1)),
     ),
-    Case("related", "dilated_3_window", dilated, (16000, 16, 3, 6000), (100, 1, 3, 40)),
+    Case("sparse_related", "dilated_3_window", dilated, (16000, 16, 3, 6000), (100, 1, 3, 40)),
 ]

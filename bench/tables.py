@@ -1,4 +1,4 @@
-"""Reads the CSV that scoreboard.py and serving.py print, and makes the manual's tables from it.
+"""Reads the CSV that scoreboard.sh prints, and makes the manual's tables from it.
 
 A file may hold several runs, each of which starts with the header. Where a run's times are not
 known, a row gives a ratio instead: the rate 1.20 in the unit "x cudnn" means 1.20 times cuDNN's
@@ -153,6 +153,7 @@ def summary(title: str, comparisons: list[Comparison], results: list[Result]) ->
 CUDNN = Column("Against cuDNN", "attnc", "cudnn")
 FA3 = Column("Against FA3", "attnc", "fa3")
 FLEX = Column("Against FlexAttention", "attnc", "flex")
+DENSE = Column("Against dense attnc", "attnc", "attnc_dense")
 EIGHT_BITS = tuple(Column(f"{x} against bf16", f"attnc_{x}", "attnc") for x in ("int8", "fp8"))
 
 BY_CASE = {
@@ -160,6 +161,8 @@ BY_CASE = {
     "other": Comparison("Other sizes", ("other",), (CUDNN, FA3)),
     "flex": Comparison("Masks and scores", ("flex",), (FLEX, FA3)),
     "wide": Comparison("Head size 512", ("wide",), (FLEX,)),
+    "offsets": Comparison("Keys and values with offsets", ("offsets",), (CUDNN,)),
+    "sparse": Comparison("Fine-grained sparsity", ("sparse", "sparse_related"), (DENSE, FA3)),
     "8-bit": Comparison("8 bits", ("d128_16k_full", "d128_16k_causal"), EIGHT_BITS),
 }
 PLANNED = Column("Against FA3", "attnc_plan", BEST_FA3)

@@ -5,10 +5,14 @@
 #include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Export.h"
 #include "runtime/Error.h"
+#include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/InlineAsm.h"
 #include "llvm/IR/InstIterator.h"
+#include "llvm/IR/IntrinsicInst.h"
+#include "llvm/IR/IntrinsicsNVPTX.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
+#include "llvm/IR/PatternMatch.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Passes/PassBuilder.h"
 #include "llvm/Support/TargetSelect.h"
@@ -54,6 +58,28 @@ static void describeInlinePtx(llvm::Module &module) {
   }
 }
 
+/// ptxas, at least from 12.8 to 13.3, can lose the sign of a negated operand when it fuses two
+/// integer minima or maxima into one instruction. So such an operand is subtracted from a zero that
+/// ptxas cannot know: no lane is both this one and below it.
+static void hideNegationsFromMinMax(llvm::Module &module) {
+  using namespace llvm::PatternMatch;
+  for (llvm::Function &function : module) {
+    for (llvm::Instruction &instruction : llvm::instructions(function)) {
+      if (!llvm::isa<llvm::MinMaxIntrinsic>(instruction) || !instruction.getType()->isIntegerTy(32))
+        continue;
+      for (llvm::Value *operand : llvm::cast<llvm::CallInst>(instruction).args()) {
+        auto *negation = llvm::dyn_cast<llvm::Instruction>(operand);
+        if (!negation || !match(negation, m_Neg(m_Value())))
+          continue;
+        llvm::IRBuilder<> b(negation);
+        llvm::Value *own = b.CreateIntrinsic(llvm::Intrinsic::nvvm_read_ptx_sreg_lanemask_eq, {});
+        llvm::Value *below = b.CreateIntrinsic(llvm::Intrinsic::nvvm_read_ptx_sreg_lanemask_lt, {});
+        negation->setOperand(0, b.CreateAnd(own, below));
+      }
+    }
+  }
+}
+
 Backend::Backend(mlir::ModuleOp lowered, const PtxTarget &target)
     : context(std::make_unique<llvm::LLVMContext>()), machine(makeMachine(target)) {
   mlir::registerBuiltinDialectTranslation(*lowered.getContext());
@@ -68,6 +94,7 @@ Backend::Backend(mlir::ModuleOp lowered, const PtxTarget &target)
   module->setModuleInlineAsm(".pragma \"nounroll\";");
   describeInlinePtx(*module);
   optimize();
+  hideNegationsFromMinMax(*module);
 }
 
 Backend::~Backend() = default;

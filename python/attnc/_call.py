@@ -72,6 +72,13 @@ def tiles(call: Call, arrays: Arrays, of: tuple[int, int] | None = None) -> Tile
             report.classes = ctypes.addressof(ctypes.c_char.from_buffer(classes))
             report.class_capacity, (report.sequence, report.head) = len(classes), of
             _capi.call("plan_report", module, call, report)
-    counts = report.full, report.partial, report.empty
-    order = tuple(report.grid[:rank]), report.grid_start, tuple(report.brick[:rank])
-    return Tiles(*sizes, *counts, bytes(classes.rstrip(b"\xff")), *order)
+    return Tiles(
+        *sizes,
+        full=report.full,
+        partial=report.partial,
+        empty=report.empty,
+        classes=bytes(classes.rstrip(b"\xff")),
+        grid=tuple(report.grid[:rank]),
+        grid_start=report.grid_start,
+        brick=tuple(report.brick[:rank]),
+    )

@@ -71,6 +71,7 @@ DERIVED = {
     "video": (window((8, 16, 16), (6, 5, 5)), 2048, {}),
     "odd video": (window((7, 15, 23), (5, 7, 7)), 7 * 15 * 23, {}),
     "image": (window((32, 64), (24, 8)), 2048, {}),
+    "square": (example_path("neighbourhood_2d").read_text(), 2048, {}),
     "text before": (window((31, 62), (24, 8), before=77), 77 + 31 * 62, {}),
     "text after": (window((32, 64), (24, 8), after=True), 2048 + 150, {}),
     "dilation": (DILATED, 1024, {}),
@@ -467,3 +468,16 @@ def test_rewritten_arithmetic_keeps_its_meaning(device, seed):
     out, lse = device.run(attend, zeros, zeros, v[None, None])
     found = np.rint(out[0, 0] * np.exp(lse[0, 0])[:, None])
     np.testing.assert_array_equal(found, oracle.visible(mask, length, length, n=12) @ v.astype(int))
+
+
+def test_no_minimum_or_maximum_reads_a_negation(driver, tmp_path):
+    """ptxas can lose its sign, and the plan of this mask then left out visible tiles."""
+    source = example_path("neighbourhood_2d")
+    driver("compile", source, "--head-dim=64", "--emit=ptx", "-o", "k.ptx")
+    extremes = 0
+    for kernel in (tmp_path / "k.ptx").read_text().split(".entry"):
+        negated = set(re.findall(r"neg\.s32\s+(%r\d+)", kernel))
+        for operands in re.findall(r"(?:min|max)\.[su]32\s+%r\d+, (\S+), (\S+);", kernel):
+            extremes += 1
+            assert negated.isdisjoint(operands)
+    assert extremes > 0

@@ -44,7 +44,7 @@ public:
     // An item should have a few dozen tiles. Items with the same queries run together, which keeps
     // those in L2, and no block of keys that all queries choose is left to one item.
     Host rounds = ChoosingRows::roundsOf(work.lists, tiles.warps, b.host);
-    Host share = max(ChoosingRows::rarity(work.lists, b.host) / (2 * tiles.warps), 1);
+    Host share = max(ChoosingRows::rarity(work.lists, b.host) / (int64_t{2} * tiles.warps), 1);
     Host parts = ceilDiv(rounds, share);
     HeadTiles keyTiles{{attn::Axis::Kv, tiles.blockN, program.storage()}};
     b.kernel.setResidents(2);
