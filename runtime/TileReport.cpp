@@ -46,7 +46,7 @@ std::vector<RowSpan> sequencesOf(Device &device, const Call &call, Role matrix, 
 class ListCopies {
 public:
   ListCopies(Device &device, const Call &call) : call(call) {
-    for (auto [copy, role] : {std::pair(&tensors[0], Role::PartialCounts),
+    for (auto [copy, role] : {std::pair(tensors.data(), Role::PartialCounts),
                               {&tensors[1], Role::PartialIndices},
                               {&tensors[2], Role::FullCounts},
                               {&tensors[3], Role::FullIndices}}) {

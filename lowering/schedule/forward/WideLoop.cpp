@@ -22,6 +22,12 @@ Expr WideLoop::zerosOf(size_t half) const {
   return b.splat(b.f32(0), kMmaRows, valuesOf(half).type().getColumns());
 }
 
+static const Ring &checked(const std::optional<Ring> &handedOver) {
+  if (!handedOver)
+    llvm::report_fatal_error("a wide kernel's pipeline has no ring for its weights");
+  return *handedOver;
+}
+
 Expr WideLoop::addValues(size_t half, const KernelBuilder::Stage &weights, const Expr &step,
                          const Expr &output) const {
   const TileRing &values = valuesOf(half);
@@ -66,7 +72,7 @@ Value WideLoop::multiplyKeys(const Expr &number, const Expr &step) const {
 }
 
 void WideLoop::handOver(const Expr &use, const Expr &ofRows, const Expr &weights) const {
-  shared.handedOver->awaitFree(use);
+  checked(shared.handedOver).awaitFree(use);
   b.write(ofRows.bitcast(b.getI32Type()), shared.rowValues, b.rows(kMmaRows));
   if (weights.isNull()) {
     b.syncGroup(); // one lane announces it for all
@@ -74,7 +80,7 @@ void WideLoop::handOver(const Expr &use, const Expr &ofRows, const Expr &weights
     tile::StoreOperandOp::create(b, weights, shared.weights, b.i32(0));
     tile::FenceProxyOp::create(b);
   }
-  shared.handedOver->publish(use);
+  checked(shared.handedOver).publish(use);
 }
 
 void WideLoop::score(const Expr &number, const Expr &first, const Expr &end) const {
@@ -117,7 +123,7 @@ void WideLoop::score(const Expr &number, const Expr &first, const Expr &end) con
 //===-- The warpgroup that follows ------------------------------------------------------------===//
 
 Expr WideLoop::takeOver(const Expr &use) const {
-  shared.handedOver->awaitFull(use);
+  checked(shared.handedOver).awaitFull(use);
   return b.read(shared.rowValues, b.rows(kMmaRows)).bitcast(b.getF32Type());
 }
 
@@ -128,14 +134,14 @@ void WideLoop::follow(const Expr &number, const Expr &first, const Expr &end) co
     b.when(b.any(unequal(correction, 1)), {&split.sums},
            [&] { split.sums = split.sums * correction; });
     split.sums = addValues(1, {shared.weights, b.i32(0)}, step, split.sums);
-    shared.handedOver->release(handoverOf(number, step));
+    checked(shared.handedOver).release(handoverOf(number, step));
   });
 
   for (auto [index, value] : llvm::enumerate(std::array{&split.runningMax, &split.total})) {
     Expr use = handoverOf(number, end) + index;
     *value = takeOver(use);
     b.syncGroup(1); // every lane has read it
-    shared.handedOver->release(use);
+    checked(shared.handedOver).release(use);
   }
   finish(1, number, split);
 }

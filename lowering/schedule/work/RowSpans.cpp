@@ -17,6 +17,8 @@ Expr RowSpans::spanAt(KernelBuilder &b, const Expr &table, int64_t size, const E
 Kernel RowSpans::buildKernel(ModuleOp module, StringRef name, const Plan &plan,
                              Formulas &host) const {
   KernelBuilder b(module, name, host);
+  if (!plan.runs)
+    llvm::report_fatal_error("only a plan that keeps runs of tiles has spans");
   const TileRuns &runs = *plan.runs;
   Host units = plan.tables() * wideGroups;
   addWarpRole(b, "group of rows", units, [&](const Expr &unit, const Expr &) {
