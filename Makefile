@@ -1,5 +1,5 @@
 # A front to the CMake presets. Each target first installs what it lacks, and says so.
-.PHONY: build configure demo test test-newest test-vllm test-vllm-weights test-training sanitize lint format pack wheel test-wheel test-source-install clean
+.PHONY: build configure demo test test-slow test-newest test-vllm test-vllm-weights test-training sanitize lint format pack wheel test-wheel test-source-install clean
 
 # Where scripts/setup.sh puts the tools if it cannot use the system's.
 export PATH := $(CURDIR)/build/conda/bin:$(PATH)
@@ -21,6 +21,10 @@ demo: configure
 
 test: build
 	ctest --preset default
+
+test-slow: build
+	@scripts/setup.sh lint
+	ATTNC_REQUIRE_PTXAS=1 build/venv/bin/python -m pytest -q -n auto --maxprocesses 8 -m slow
 
 test-newest: build
 	scripts/test-newest.sh

@@ -10,6 +10,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import attnc
 
@@ -45,6 +46,11 @@ def run_ranks(script, ranks, *arguments, **variables):
     finally:
         for process in processes:
             process.kill()
+
+
+def slow(*values, **keywords):
+    """A case that is left to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow, **keywords)
 
 
 def example_path(name):

@@ -82,6 +82,7 @@ def test_each_architecture_assembles(driver, ptxas, tmp_path, arch):
     assemble(driver, ptxas, tmp_path, arch, "--head-dim=16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arch", "dtype", "dim"), SAMPLE)
 def test_a_sample_assembles(driver, ptxas, tmp_path, arch, dtype, dim):
     assemble(driver, ptxas, tmp_path, arch, f"--dtype={dtype}", f"--head-dim={dim}", "--backward")

@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 import oracle
 import pytest
-from support import EXAMPLES, example, example_bindings, example_path, qkv
+from support import EXAMPLES, example, example_bindings, example_path, qkv, slow
 
 each_example = pytest.mark.parametrize("name", EXAMPLES)
 
@@ -20,7 +20,7 @@ def test_the_reference_agrees_with_python(name):
 
 
 @each_example
-@pytest.mark.parametrize(("dtype", "dim"), [("bf16", 128), ("fp16", 64), ("bf16", 256)])
+@pytest.mark.parametrize(("dtype", "dim"), [("bf16", 128), ("fp16", 64), slow("bf16", 256)])
 def test_accuracy(device, name, dtype, dim):
     shape = (2, 4, 1100, 1200) if device.name == "cuda" else (2, 2, 400, 530)
     inputs = qkv(*shape, dim, kv_heads=shape[1] // 2, dtype=dtype)
@@ -37,12 +37,12 @@ def test_the_tiles_visited_are_exactly_those_with_a_visible_pair(device, name):
 
 
 LEARNED = {"dense_bias": "bias", "sinks": "sinks", "t5_buckets": "bias"}
-PLANNED = [(name, "--head-dim 128") for name in EXAMPLES] + [
+TRAINING = [(name, "--head-dim 128") for name in EXAMPLES] + [
     (name, flags)
     for name in ("full", "causal", "alibi", "soft_cap", "sinks", "documents")
     for flags in ("--head-dim 64 --dtype fp16", "--head-dim 256", "--head-dim 192 --packed")
 ]
-PLANNED += [
+TRAINING += [
     ("causal", "--head-dim 96 --block-lists 64"),
     *(
         (name, f"--head-dim {size}")
@@ -54,28 +54,40 @@ PLANNED += [
     ("causal", "--head-dim 128 --dropout"),
     *((name, f"--head-dim 128 --grad {learned}") for name, learned in LEARNED.items()),
     ("full", "--head-dim 128 --block-lists 1,64"),
+    ("causal", "--head-dim 128 --block-lists 1,64"),
     ("soft_cap", "--head-dim 128 --dtype fp16"),
     ("causal", "--head-dim 8 --v-head-dim 200 --block-lists 64"),
 ]
 
-
-PLANNED = [(name, f"{flags} --backward") for name, flags in PLANNED]
-PLANNED += [(name, "--head-dim 128 --packed --paged --decode") for name in EXAMPLES]
+ENGINE, LATENT = "--packed --paged --decode", "--head-dim 576 --v-head-dim 512"
+PLANNED = [(name, f"{flags} --backward") for name, flags in TRAINING]
+PLANNED += [(name, f"--head-dim 128 {ENGINE}") for name in EXAMPLES]
 PLANNED += [
-    ("causal", f"--head-dim {size} --decode {flags}")
-    for size in ("64", "256", "576 --v-head-dim 512")
-    for flags in ("--packed", "--paged", "--packed --paged")
+    ("causal", f"{sizes} {flags}")
+    for sizes in ("--head-dim 64", "--head-dim 256", LATENT)
+    for flags in ("--packed --decode", "--paged --decode", ENGINE)
 ]
-PLANNED += [("causal", "--head-dim 64 --packed --paged --decode --kv-dtype e5m2")]
 PLANNED += [
-    ("causal", "--head-dim 576 --v-head-dim 512 --block-lists 1,1"),
-    ("causal", "--head-dim 576 --v-head-dim 512 --block-lists 1,1 --packed --paged --decode"),
-    ("causal", "--head-dim 128 --block-lists 1,64 --backward"),
+    ("causal", f"--head-dim 64 {ENGINE} --kv-dtype e5m2"),
+    ("causal", f"{LATENT} --block-lists 1,1"),
+    ("causal", f"{LATENT} --block-lists 1,1 {ENGINE}"),
+    ("causal", f"{LATENT} --block-lists 1,1 {ENGINE} --kv-dtype e4m3 --scaled-rows"),
     ("causal", "--head-dim 128 --block-lists 1,16"),
 ]
+# One of each schedule is quick enough for every change.
+QUICK = {
+    ("causal", "--head-dim 128 --backward"),
+    ("full", "--head-dim 64 --dtype fp16 --backward"),
+    ("alibi", "--head-dim 256 --backward"),
+    ("documents", "--head-dim 192 --packed --backward"),
+    ("causal", "--head-dim 128 --block-lists 1,64 --backward"),
+    ("sliding_window", f"--head-dim 128 {ENGINE}"),
+    ("causal", f"{LATENT} --block-lists 1,1 {ENGINE}"),
+}
+assert QUICK.issubset(PLANNED)
 
 
-@pytest.mark.parametrize(("name", "flags"), PLANNED)
+@pytest.mark.parametrize(("name", "flags"), [x if x in QUICK else slow(*x) for x in PLANNED])
 def test_the_planners_kernels_stay_on_the_fast_path(driver, ptxas, tmp_path, name, flags):
     driver("compile", example_path(name), *flags.split(), "--emit", "ptx", "-o", "k.ptx")
     command = [ptxas, "-v", "-arch=sm_90a", "k.ptx", "-o", "k.cubin"]
@@ -87,7 +99,7 @@ def test_the_planners_kernels_stay_on_the_fast_path(driver, ptxas, tmp_path, nam
         assert complaint not in log
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(8), *map(slow, range(8, 24))])
 def test_a_users_tiles_assemble_or_are_refused(driver, ptxas, tmp_path, seed):
     r = random.Random(seed)
     flags = [f"--head-dim={8 * r.randint(1, 32)}", f"--v-head-dim={8 * r.randint(1, 32)}"]

@@ -136,7 +136,7 @@ def test_a_row_of_indices_that_wraps_around(device, index):
 )
 def test_a_small_table(device, index):
     source = f"t: f32[batch, 201, heads]\ndef score(s, b, h, q, kv): return s + t[b, {index}, h]"
-    q, k, v = qkv(3, 4, 300, 700, 64, kv_heads=2)
+    q, k, v = qkv(3, 4, *((300, 700) if device.name == "cuda" else (140, 330)), 64, kv_heads=2)
     # Whole numbers make every dot product exact, so that `int` of one has a single right value.
     inputs = np.round(q), np.round(k), v
     device.check(program(source), *inputs, t=generator(3).standard_normal((3, 201, 4)), grad="t")

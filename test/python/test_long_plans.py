@@ -116,6 +116,7 @@ def test_a_row_with_too_many_runs_joins_the_closest(device):
     device.check_forward(attend, *inputs, **options)
 
 
+@pytest.mark.slow
 def test_a_long_batch_that_is_not_packed(device):
     """Each head has its own table, which the halves of the queries fill with classes."""
     attend = program("def mask(b, h, q, kv): return 0 <= 14 * q + 9 - kv < 20 + 30 * h")
@@ -145,6 +146,7 @@ def assert_same_gradients(device, attend, inputs, options):
 HUGE = "def score(s, b, h, q, kv): return s - 1e30 if q % 50 == 0 and 65_400 < q < 65_700 else s"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "source", "bindings"),
     [("wgmma", DOCUMENTS + HUGE, MASKS["documents"][1]), ("mma.sync", WINDOW, {})],
