@@ -7,8 +7,6 @@
 
 namespace attnc::command {
 
-static int64_t ceilDiv(int64_t x, int64_t y) { return (x + y - 1) / y; }
-
 Coverage::Coverage(Job &job, int32_t sequence, int32_t head, int64_t mostRows, int64_t mostColumns)
     : classes(job.tileClasses(sequence, head)) {
   tiles = job.countTiles();

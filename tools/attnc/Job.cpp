@@ -181,15 +181,14 @@ attnc_tile_report Job::countTiles() { return inspect({sizeof(attnc_tile_report)}
 std::vector<uint8_t> Job::tileClasses(int32_t sequence, int32_t head) {
   require(sequence >= 0 && sequence < inputs.batch(), "there is no sequence ", sequence,
           " in a batch of ", inputs.batch());
-  auto tiles = [](int64_t rows, int64_t block) { return (rows + block - 1) / block; };
   int64_t queries = inputs.length(0, sequence), keys = inputs.length(1, sequence);
   // Before the plan is filled, which takes long at such sizes.
-  int64_t count = tiles(queries, info().block_m) * tiles(keys, info().block_n);
+  int64_t count = ceilDiv(queries, info().block_m) * ceilDiv(keys, info().block_n);
   require(count <= int64_t{1} << 33, "a head has ", count,
           " tiles, and listing them takes a byte for each; the limit is 8 GiB");
   attnc_tile_report kernel = countTiles();
-  std::vector<uint8_t> classes(tiles(kernel.grid_rank ? kernel.q_rows : queries, kernel.block_m) *
-                               tiles(kernel.grid_rank ? kernel.kv_rows : keys, kernel.block_n));
+  std::vector<uint8_t> classes(ceilDiv(kernel.grid_rank ? kernel.q_rows : queries, kernel.block_m) *
+                               ceilDiv(kernel.grid_rank ? kernel.kv_rows : keys, kernel.block_n));
   inspect({sizeof(attnc_tile_report), 0, 0, 0, classes.data(), classes.size(), sequence, head});
   return classes;
 }

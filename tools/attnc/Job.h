@@ -7,6 +7,8 @@
 
 namespace attnc::command {
 
+inline int64_t ceilDiv(int64_t x, int64_t y) { return (x + y - 1) / y; }
+
 class Job {
 public:
   /// Without `attends`, only the mask's inputs are needed.
