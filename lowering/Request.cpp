@@ -64,7 +64,8 @@ Problem problemOf(const attnc_compile_options &options) {
           .qDtype = options.q_dtype,
           .kvDtype = options.kv_dtype,
           .tokenScales = options.token_scales != 0,
-          .writer = options.writer != 0};
+          .writer = options.writer != 0,
+          .scaledRows = options.scaled_rows != 0};
 }
 
 void markLearned(std::vector<Parameter> &parameters, const attnc_compile_options &options) {
@@ -128,7 +129,7 @@ OwningOpRef<ModuleOp> parse(MLIRContext &context, const Bundle &bundle) {
       problem.dropout, problem.backward, problem.deterministic, problem.paged, problem.decode,
       problem.quantize != ATTNC_QUANTIZE_NONE, problem.quantize == ATTNC_QUANTIZE_FP8,
       problem.qDtype == ATTNC_E4M3, problem.kvDtype == ATTNC_E4M3, problem.kvDtype == ATTNC_E5M2,
-      problem.tokenScales);
+      problem.tokenScales, problem.scaledRows);
   for (const Parameter &parameter : bundle.parameters)
     if (Operation *declaration = module->lookupSymbol(parameter.name);
         declaration && parameter.learned)

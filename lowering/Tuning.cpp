@@ -31,6 +31,8 @@ std::string keyOf(const Bundle &bundle, const Variant &variant) {
     key += concat(" from=", dtypeName(problem.qDtype), ",", dtypeName(problem.kvDtype));
   if (problem.tokenScales)
     key += " token_scales";
+  if (problem.scaledRows)
+    key += " scaled_rows";
   if (variant.direction == Direction::Forward)
     return concat(key, problem.paged ? " paged" : "", problem.decode ? " decode" : "");
   key += problem.deterministic ? " backward deterministic" : " backward";

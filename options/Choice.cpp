@@ -4,6 +4,7 @@
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
 #include "runtime/Operand.h"
+#include "runtime/ScaledRow.h"
 
 namespace attnc {
 namespace {
@@ -39,6 +40,17 @@ void checkHeadSizes(int64_t headDim, int64_t vHeadDim) {
           " is outside the limit of 1 to 512 (576 for queries and keys)");
   require(vHeadDim >= 1 && vHeadDim <= 512, "the values' head size ", vHeadDim,
           " is outside the limit of 1 to 512");
+}
+
+void checkScaledRows(const attnc_compile_options &request) {
+  require(request.kv_dtype == ATTNC_E4M3, "rows that hold their scales are in e4m3, not in ",
+          dtypeName(request.kv_dtype), "; view the bytes so, or give that as the kv dtype");
+  require(request.head_dim == ScaledRow::kColumns && request.v_head_dim == ScaledRow::kValues,
+          "rows that hold their scales have the head sizes 576 and 512, not ", request.head_dim,
+          " and ", request.v_head_dim);
+  if (request.token_scales || request.quantize || request.writer)
+    fail(ATTNC_UNSUPPORTED,
+         "rows that hold their scales take no other scales, no --quantize and no --writer");
 }
 
 void checkEightBits(const attnc_compile_options &request) {
@@ -101,8 +113,10 @@ std::vector<int64_t> lseShapeOf(const Options &options, Sizes q) {
 }
 
 attnc_compile_options chooseKernel(const Options &options, Sizes q, Sizes k, Sizes v) {
-  require(k.back() == q.back(), "k's head size is ", k.back(), ", but q's is ", q.back());
   attnc_compile_options request = static_cast<const attnc_compile_options &>(options);
+  request.scaled_rows = k.back() == ScaledRow::kBytes && q.back() == ScaledRow::kColumns;
+  require(request.scaled_rows || k.back() == q.back(), "k's head size is ", k.back(),
+          ", but q's is ", q.back());
   setHeadSizes(request, q.back(), v.back());
   request.packed = isPacked(options);
   request.paged = isPaged(options);
@@ -137,6 +151,8 @@ attnc_compile_options completed(attnc_compile_options request) {
   require((request.list_block_q == 0 && request.list_block_kv == 0) ||
               (request.list_block_q > 0 && request.list_block_kv > 0),
           "block lists need a positive block size for both queries and keys");
+  if (request.scaled_rows)
+    checkScaledRows(request);
   checkEightBits(request);
   return request;
 }

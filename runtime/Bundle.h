@@ -35,7 +35,7 @@ struct Problem {
   int32_t quantize = ATTNC_QUANTIZE_NONE;
   /// `dtype`, or an 8-bit float.
   int32_t qDtype = ATTNC_BF16, kvDtype = ATTNC_BF16;
-  bool tokenScales = false, writer = false;
+  bool tokenScales = false, writer = false, scaledRows = false;
 
   int32_t firstArch() const { return quantize == ATTNC_QUANTIZE_FP8 ? kFirstE4m3Arch : 80; }
 };

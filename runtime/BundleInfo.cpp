@@ -32,7 +32,8 @@ attnc_bundle_info Bundle::describe(int32_t arch) const {
                          .q_dtype = problem.qDtype,
                          .kv_dtype = problem.kvDtype,
                          .token_scales = problem.tokenScales,
-                         .writer = problem.writer};
+                         .writer = problem.writer,
+                         .scaled_rows = problem.scaledRows};
   for (const Variant &variant : variants) {
     if (variant.arch != arch || !variant.attends())
       continue;

@@ -3,6 +3,7 @@
 #include "runtime/Bindings.h"
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
+#include "runtime/ScaledRow.h"
 
 #include <span>
 
@@ -88,7 +89,7 @@ private:
       return x;
 
     constexpr int64_t kStrideLimit = int64_t{1} << 40;
-    int64_t alignment = isFloat8(dtype) ? 8 : 16;
+    int64_t alignment = isFloat8(dtype) && !(ofKeys && problem.scaledRows) ? 8 : 16;
     require(x.strides[3] == dtypeBytes(dtype), name, "'s last stride must be 1");
     require(x.address % alignment == 0, name, "'s address must be a multiple of ", alignment,
             " bytes");
@@ -105,6 +106,13 @@ private:
     for (size_t i = 0; i < names.size(); ++i)
       require(x.sizes[i] == like.sizes[i], x.name, "'s ", names[i], " is ", x.sizes[i], ", but ",
               like.name, "'s is ", like.sizes[i]);
+  }
+
+  static bool startsRowsOf(const Operand &x, const Operand &whole) {
+    for (size_t i = 0; i < x.sizes.size(); ++i)
+      if (x.sizes[i] > 1 && x.strides[i] != whole.strides[i])
+        return false;
+    return x.address == whole.address && whole.strides[3] == 1;
   }
 
   int32_t resultType(int32_t dtype) const {
@@ -157,7 +165,9 @@ private:
             "this bundle was compiled with --paged, so the call needs page_table and kv_lens");
     readQueries();
     const Operand &q = call[Role::Q];
-    const Operand &k = call[Role::K] = matrix(raw.k, "k", problem.kvDtype, problem.headDim, true);
+    const Operand &k = call[Role::K] =
+        matrix(raw.k, "k", problem.kvDtype,
+               problem.scaledRows ? ScaledRow::kBytes : problem.headDim, true);
     require(problem.paged || k.sizes[0] == q.sizes[0], "k's batch size is ", k.sizes[0],
             ", but q's is ", q.sizes[0]);
     int64_t heads = call[Quantity::Heads] = q.sizes[1];
@@ -166,6 +176,9 @@ private:
             " heads are not a multiple of k's ", kvHeads);
     if (raw.v || computes())
       call[Role::V] = matrixLike(Role::K, raw.v, "v", problem.kvDtype, problem.vHeadDim);
+    if (problem.scaledRows && purpose == Purpose::Launch)
+      require(k.isEmpty() || startsRowsOf(call[Role::V], k),
+              "with rows that hold their scales, v must be a view of k's first 512 bytes");
     require(!isBackward || heads > 0 || kvHeads == 0, "k has heads, but q has none");
     if (!computes() || (isBackward && purpose == Purpose::Reference))
       return;
@@ -343,6 +356,8 @@ private:
   void readMatrixScale(Role role, const attnc_value *from, const char *name, Role matrix) {
     if (!isFloat8(call[matrix].dtype))
       require(!from, name, " is only for a matrix in e4m3 or e5m2");
+    else if (matrix != Role::Q && problem.scaledRows)
+      require(!from, "rows that hold their scales take no ", name);
     else if (matrix == Role::Q || !problem.tokenScales)
       call[role] =
           Operand::readScale(from, name, call[Quantity::Batch], call[matrix].sizes[1], computes());

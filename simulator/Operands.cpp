@@ -2,6 +2,7 @@
 
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
+#include "runtime/ScaledRow.h"
 
 #include <numeric>
 
@@ -14,6 +15,14 @@ double dot(const float *x, const float *y, int64_t size) {
     for (int64_t lane = 0; lane < 8; ++lane)
       sums[lane] += double{x[i + lane]} * y[i + lane];
   return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+float decodeScaled(const char *row, int64_t column, int32_t dtype) {
+  if (column >= ScaledRow::kValues)
+    return static_cast<float>(loadFloat(dtype, row + ScaledRow::tailAt(column)));
+  auto value = static_cast<float>(loadFloat(ATTNC_E4M3, row + column));
+  return static_cast<float>(
+      roundTo(dtype, value * loadAs<float>(row + ScaledRow::scaleAt(column))));
 }
 
 Matrix::Matrix(const Operand &tensor, const Operand *pageTable, const Operand &tail)
@@ -39,6 +48,23 @@ void Matrix::scaleRows(const Operand &scales, int32_t dtype) {
               roundTo(dtype, x * loadAs<float>(pointerTo(scales.at(b, h, row)))));
 }
 
+bool Matrix::starts(const Matrix &whole) const {
+  return llvm::all_of(llvm::seq(rows()), [&](int64_t row) {
+    return std::memcmp(&elements[row * columns()], &whole.elements[row * whole.columns()],
+                       columns() * sizeof(float)) == 0;
+  });
+}
+
+void Matrix::decodeRows(const Operand &cache, int64_t columns, int32_t dtype) {
+  sizes[3] = columns;
+  elements.clear();
+  for (int64_t b = 0; b < sizes[0]; ++b)
+    for (int64_t h = 0; h < sizes[1]; ++h)
+      for (int64_t row = 0; row < sizes[2]; ++row)
+        for (int64_t i = 0; i < columns; ++i)
+          elements.push_back(decodeScaled(pointerTo(cache.at(b, h, row)), i, dtype));
+}
+
 const float *Matrix::row(int64_t b, int64_t h, int64_t row) const {
   if (pageTable) {
     int64_t page = loadAs<int32_t>(pointerTo(pageTable->at(b, row / sizes[2])));
@@ -59,6 +85,11 @@ Matrices::Matrices(const Problem &problem, const Call &call, bool quantises, int
   if (hasTokenScales) {
     keys.scaleRows(call[Role::KScale], dtype);
     values.scaleRows(call[Role::VScale], dtype);
+  }
+  if (problem.scaledRows) {
+    require(values.starts(keys), "with rows that hold their scales, v must be k's first 512 bytes");
+    keys.decodeRows(call[Role::K], problem.headDim, problem.dtype);
+    values.decodeRows(call[Role::K], problem.vHeadDim, problem.dtype);
   }
   if (!quantises || !problem.quantize)
     return;
@@ -91,8 +122,7 @@ std::vector<double> Matrices::products(const Row &row) const {
     term = meanTerms[queries.indexOf(sequence.index, row.head, sequence.q.start + row.query)];
   std::vector<double> all(row.keys.size());
   for (int64_t i = 0; i < std::ssize(all); ++i)
-    all[i] =
-        dot(ofQuery(queries, row), ofKey(keys, row, i), call[Role::K].sizes[3]) * factor + term;
+    all[i] = dot(ofQuery(queries, row), ofKey(keys, row, i), keys.columns()) * factor + term;
   return all;
 }
 

@@ -8,6 +8,9 @@ namespace attnc::sim {
 
 double dot(const float *x, const float *y, int64_t size);
 
+/// A column of the ScaledRow at `row`, rounded to `dtype`.
+float decodeScaled(const char *row, int64_t column, int32_t dtype);
+
 /// A copy of a matrix as floats, which hold its elements exactly.
 class Matrix {
 public:
@@ -17,6 +20,8 @@ public:
 
   /// Multiplies each row by its own scale in f32, and rounds the products to `dtype`.
   void scaleRows(const Operand &scales, int32_t dtype);
+  /// Replaces the bytes of each ScaledRow of `cache` by its first `columns`, rounded to `dtype`.
+  void decodeRows(const Operand &cache, int64_t columns, int32_t dtype);
   const float *row(int64_t b, int64_t h, int64_t row) const;
   MutableArrayRef<float> changeRow(int64_t b, int64_t h, int64_t row) {
     return {&elements[indexOf(b, h, row) * sizes[3]], static_cast<size_t>(sizes[3])};
@@ -24,6 +29,9 @@ public:
   int64_t indexOf(int64_t b, int64_t h, int64_t row) const {
     return (std::min(b, sizes[0] - 1) * sizes[1] + h) * sizes[2] + row;
   }
+  /// Whether each of its rows has the bits of the first columns of `whole`.
+  bool starts(const Matrix &whole) const;
+  int64_t columns() const { return sizes[3]; }
   int64_t rows() const { return sizes[0] * sizes[1] * sizes[2]; }
 
 private:

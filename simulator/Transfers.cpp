@@ -1,5 +1,7 @@
 // The ops that move whole tiles.
+#include "runtime/ScaledRow.h"
 #include "simulator/Actions.h"
+#include "simulator/Operands.h"
 
 namespace attnc::sim {
 namespace {
@@ -145,12 +147,27 @@ Action copyRows(tile::CopyRowsOp op) {
   });
 }
 
-void scaleRows(tile::BufferType type, float *stage, function_ref<double(int64_t row)> scaleOf) {
+void scaleRows(tile::BufferType type, float *stage, int64_t groups,
+               function_ref<double(int64_t row, int64_t group)> scaleOf) {
   int32_t dtype = floatDtype(type.getElement());
-  for (int64_t row = 0; row < type.getRows(); ++row) {
-    auto scale = static_cast<float>(scaleOf(row));
-    for (float &x : MutableArrayRef(stage + row * type.getColumns(), type.getColumns()))
+  int64_t width = type.getColumns() / groups;
+  for (int64_t run = 0; run < type.getRows() * groups; ++run) {
+    auto scale = static_cast<float>(scaleOf(run / groups, run % groups));
+    for (float &x : MutableArrayRef(stage + run * width, width))
       x = static_cast<float>(roundTo(dtype, x * scale));
+  }
+}
+
+/// `addressOf` a row points at its column `first`.
+void landScaledRows(WarpGroup &group, tile::BufferType type, float *stage, int64_t first,
+                    int64_t end, function_ref<int64_t(int64_t row)> addressOf) {
+  for (int64_t row = 0; row < type.getRows(); ++row) {
+    int64_t address = addressOf(row);
+    const char *source =
+        address ? memoryOf(group, false).read(address - first, ScaledRow::kBytes, 16) : nullptr;
+    for (int64_t column = first; column < first + type.getColumns(); ++column)
+      *stage++ =
+          source && column < end ? decodeScaled(source, column, floatDtype(type.getElement())) : 0;
   }
 }
 
@@ -158,17 +175,21 @@ Action gatherRows(tile::GatherRowsOp op) {
   tile::BufferType type = op.getBuffer().getType();
   return always([type, stored = op.getFormat().value_or(type.getElement()),
                  signals = op.getBarriers() != nullptr,
+                 end = static_cast<int64_t>(op.getScaledColumns()),
                  isScaled = op.getScales() != nullptr](WarpGroup &group, Array &, Operands v) {
     Allocation &buffer = allocationOf(group, v[2]->scalar());
     History &history = group.writeTogether(buffer, v[3]->scalar());
     auto land = [=, &group, addresses = *v[0], columns = v[1]->scalar(),
                  scales = isScaled ? *v.back() : Array(), stage = stageOf(buffer, v[3]->scalar())] {
       tile::GatherLayout layout(type.getRows(), group.warps);
-      landRows(group, type, stage, columns, stored,
-               [&](int64_t row) { return addresses.at(0, layout.entryOf(row)); });
+      auto addressOf = [&](int64_t row) { return addresses.at(0, layout.entryOf(row)); };
+      if (end > 0)
+        landScaledRows(group, type, stage, end - columns, end, addressOf);
+      else
+        landRows(group, type, stage, columns, stored, addressOf);
       if (isScaled)
-        scaleRows(type, stage,
-                  [&](int64_t row) { return real(scales.at(0, layout.entryOf(row))); });
+        scaleRows(type, stage, 1,
+                  [&](int64_t row, int64_t) { return real(scales.at(0, layout.entryOf(row))); });
     };
     history.needsFence = true;
     if (signals)
@@ -179,7 +200,8 @@ Action gatherRows(tile::GatherRowsOp op) {
 }
 
 Action widen(tile::WidenOp op) {
-  return always([type = op.getBuffer().getType()](WarpGroup &group, Array &, Operands v) {
+  return always([type = op.getBuffer().getType(), groups = static_cast<int64_t>(op.getGroups())](
+                    WarpGroup &group, Array &, Operands v) {
     Allocation &bytes = allocationOf(group, v[0]->scalar()),
                &buffer = allocationOf(group, v[2]->scalar());
     group.read(bytes, v[1]->scalar());
@@ -189,8 +211,8 @@ Action widen(tile::WidenOp op) {
     if (v.size() < 5)
       return;
     Allocation &scales = allocationOf(group, v[4]->scalar());
-    scaleRows(type, stage, [&](int64_t row) {
-      int64_t word = v[1]->scalar() * type.getRows() + row;
+    scaleRows(type, stage, groups, [&](int64_t row, int64_t part) {
+      int64_t word = (v[1]->scalar() * groups + part) * type.getRows() + row;
       group.read(scales, word);
       return std::bit_cast<float>(scales.words[word]);
     });

@@ -52,7 +52,8 @@ def Attn_ProblemOp : Attn_Op<"problem", [InModule]> {
   let summary = "The attention that the functions modify";
   let description = [{
     `int8` quantises Q and K, and `fp8` with it P and V. `e4m3_q`, `e4m3_kv` and `e5m2_kv` are the
-    caller's, and with `token_scales` each row of K and V has its own scale.
+    caller's, and with `token_scales` each row of K and V has its own scale. With
+    `scaled_rows` they are the rows of runtime/ScaledRow.h.
   }];
   let arguments = (ins TypeAttrOf<AnyTypeOf<[F16, BF16, F32]>>:$dtype,
                        ConfinedAttr<I64Attr, [IntPositive]>:$head_dim,
@@ -62,13 +63,14 @@ def Attn_ProblemOp : Attn_Op<"problem", [InModule]> {
                        UnitAttr:$dropout, UnitAttr:$backward, UnitAttr:$deterministic,
                        UnitAttr:$paged, UnitAttr:$decode, UnitAttr:$int8, UnitAttr:$fp8,
                        UnitAttr:$e4m3_q, UnitAttr:$e4m3_kv, UnitAttr:$e5m2_kv,
-                       UnitAttr:$token_scales);
+                       UnitAttr:$token_scales, UnitAttr:$scaled_rows);
   let assemblyFormat = [{
     $dtype `head_dim` $head_dim `v_head_dim` $v_head_dim (`packed` $packed^)?
     (`list_block` $list_block^)? (`dropout` $dropout^)? (`backward` $backward^)?
     (`deterministic` $deterministic^)? (`paged` $paged^)? (`decode` $decode^)?
     (`int8` $int8^)? (`fp8` $fp8^)? (`e4m3_q` $e4m3_q^)? (`e4m3_kv` $e4m3_kv^)?
-    (`e5m2_kv` $e5m2_kv^)? (`token_scales` $token_scales^)? attr-dict
+    (`e5m2_kv` $e5m2_kv^)? (`token_scales` $token_scales^)?
+    (`scaled_rows` $scaled_rows^)? attr-dict
   }];
 }
 

@@ -159,6 +159,8 @@ LogicalResult GatherRowsOp::verify() {
   if (getScales() && (!getFormat() || getScales().getType() != getAddresses().getType().with(
                                                                    Float32Type::get(getContext()))))
     return emitOpError("can scale only what it widens, by an f32 for each address");
+  if (getScaledColumns() && (!getFormat() || getScales()))
+    return emitOpError("must widen rows that hold their scales, and by no others");
   return success();
 }
 

@@ -194,7 +194,7 @@ def Tile_GatherRowsOp : Tile_Op<"gather_rows", [Orders, AttrSizedOperandSegments
   let description = [{
     Each warp takes a run of rows, whose addresses its lanes hold in order; `tile::GatherLayout`
     says how many. An address of 0 gives zeros, and so do the columns from `columns` on. Addresses
-    are multiples of 16, or of 8 for 8-bit elements.
+    are multiples of 16, or of 8 for 8-bit elements that are not `aligned`.
 
     Without a barrier, it is awaited like `tile.copy_rows`. With one, each warp arrives once its
     rows have landed, and a `tile.fence_proxy` must follow the wait.
@@ -202,11 +202,17 @@ def Tile_GatherRowsOp : Tile_Op<"gather_rows", [Orders, AttrSizedOperandSegments
     If it `widens`, memory holds that 8-bit `format`, which `ld.global` and `st.shared` take through
     registers. There each row may be multiplied by its entry of `scales`, in f32, and is then
     rounded once. The scale of a row of zeros must be finite.
+
+    With `scaled_columns`, the rows hold their own scales, as in runtime/ScaledRow.h, and are read up
+    to that column. An address is then `scaled_columns - columns` bytes into its row. That must be
+    a constant if it is read past the values.
   }];
   let arguments = (ins Tile_RegType:$addresses, I32:$columns, Tile_BufferType:$buffer, I32:$stage,
                        Optional<Tile_BarriersType>:$barriers, Optional<I32>:$index,
                        OptionalAttr<TypeAttrOf<AnyTypeOf<[F8E4M3FN, F8E5M2]>>>:$format,
-                       Optional<Tile_RegType>:$scales);
+                       Optional<Tile_RegType>:$scales,
+                       DefaultValuedOptionalAttr<I64Attr, "0">:$scaled_columns,
+                       UnitAttr:$aligned);
   let results = (outs Tile_CopyTokenType:$token);
   let assemblyFormat = [{
     (`widens` $format^)? $columns `from` $addresses (`times` $scales^ `:` qualified(type($scales)))?
@@ -221,10 +227,12 @@ def Tile_WidenOp : Tile_Op<"widen", [Orders]> {
   let summary = "Converts a stage of 8-bit floats to one of 16, through registers";
   let description = [{
     A row may be multiplied by an f32 of `scales`, which has a word for each row of each stage of
-    `bytes`. It is then rounded once. `tile.matmul` needs a fence after it.
+    `bytes`, or one for each of its equal `groups` of columns. It is then rounded once.
+    `tile.matmul` needs a fence after it.
   }];
   let arguments = (ins Tile_BufferType:$bytes, I32:$bytes_stage, Tile_BufferType:$buffer, I32:$stage,
-                       Optional<Tile_WordsType>:$scales);
+                       Optional<Tile_WordsType>:$scales,
+                       DefaultValuedOptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>, "1">:$groups);
   let assemblyFormat = [{
     $bytes `[` $bytes_stage `]` (`times` $scales^ `:` qualified(type($scales)))? `to` $buffer
     `[` $stage `]` attr-dict `from` qualified(type($bytes)) `,` qualified(type($buffer))

@@ -15,7 +15,7 @@ public:
 
   ForwardConfig plan(const Tiles &wanted) {
     // Wideners take registers and shared memory, which the user's tiles may need.
-    if (program.widens(Role::V)) {
+    if (program.widens(Role::V) && !program.hasScaledRows()) {
       mostByteStages = 2;
       if (std::optional<ForwardConfig> config = search(wanted, comfortableReserve()))
         return *config;

@@ -1,6 +1,7 @@
 // Copies and MMAs that every architecture from sm_80 on has: cp.async, ldmatrix and mma.sync.
 #include "lowering/ptx/ThreadEmitter.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "runtime/ScaledRow.h"
 
 #include <deque>
 
@@ -271,14 +272,15 @@ void ThreadEmitter::emitGatherRows(tile::GatherRowsOp gather) {
     View target;
     int64_t step, panel;
     Exprs bytes;
+    Expr scale;
   };
   std::deque<Loaded> inFlight;
   // A warp that signals a barrier only loads, so it holds no accumulators.
   bool isRoomy = gather.getBarriers() && !gather->getParentOfType<tile::RoleOp>().getRegisters();
   auto widenAllBut = [&](size_t later) {
     for (; inFlight.size() > later; inFlight.pop_front()) {
-      auto &[target, step, panel, bytes] = inFlight.front();
-      Expr scale = gather.getScales() ? ofRow(gather.getScales(), step) : Expr();
+      auto &[target, step, panel, bytes, ownScale] = inFlight.front();
+      Expr scale = gather.getScales() ? ofRow(gather.getScales(), step) : ownScale;
       Exprs words;
       for (const Expr &four : bytes)
         words.append(widen(four, *gather.getFormat(), type.getElement(), scale,
@@ -288,7 +290,11 @@ void ThreadEmitter::emitGatherRows(tile::GatherRowsOp gather) {
     }
   };
 
-  bool keepsBytes = type.getElementBytes() == 1;
+  auto scaledColumns = static_cast<int64_t>(gather.getScaledColumns());
+  Expr skipped = scaledColumns - scalar(gather.getColumns());
+  StringRef load = kernel.getAwaitsCaller() ? "ld.global" : "ld.global.nc";
+
+  bool keepsBytes = type.getElementBytes() == 1 && !gather.getAligned();
   int64_t sourceChunkBytes = gather.getFormat() || keepsBytes ? kChunkBytes / 2 : kChunkBytes;
   for (int64_t step = 0; step < layout.run; step += kRowsAtOnce) {
     Expr address = ofRow(gather.getAddresses(), step);
@@ -304,6 +310,7 @@ void ThreadEmitter::emitGatherRows(tile::GatherRowsOp gather) {
       continue;
     }
     View target(type, stage, firstRow + step % 8, chunk * kChunkBytes);
+    Expr scale;
     for (int64_t panel = 0; panel < type.getPanels(); ++panel) {
       Expr reads = unequal(address, 0) &
                    (firstColumn + panel * type.getPanelColumns() < scalar(gather.getColumns()));
@@ -312,14 +319,29 @@ void ThreadEmitter::emitGatherRows(tile::GatherRowsOp gather) {
         target.fill(ptx, step / 8 * 8, panel, source, reads);
         continue;
       }
+      if (scaledColumns > 0) {
+        Expr column = skipped + panel * type.getPanelColumns(), row = address - skipped.i64();
+        std::optional<int64_t> known = column.asConstantInt();
+        if (known >= ScaledRow::kValues) {
+          Ptx ptx = guarded(step);
+          target.fill(ptx, step / 8 * 8, panel,
+                      row + (ScaledRow::tailAt(column + firstColumn) - panel * kRowBytes).i64(),
+                      reads);
+          continue;
+        }
+        if (panel == 0 || !known || *known % ScaledRow::kGroup == 0)
+          scale = (Ptx(b).onlyIf(reads) << load << ".f32 " << Ptx::InOut{{i32(0).f32()}, false}
+                                        << ", [" << row + ScaledRow::scaleAt(column).i64() << "];")
+                      .pinned()
+                      .front();
+      }
       Exprs zeros(2, i32(0));
       inFlight.push_back(
           {target, step, panel,
-           (Ptx(b).onlyIf(reads) << (kernel.getAwaitsCaller() ? "ld.global.v2.b32 "
-                                                              : "ld.global.nc.v2.b32 ")
-                                 << Ptx::InOut{zeros} << ", [" << source << "+"
-                                 << panel * kChunks * sourceChunkBytes << "];")
-               .pinned()});
+           (Ptx(b).onlyIf(reads) << load << ".v2.b32 " << Ptx::InOut{zeros} << ", [" << source
+                                 << "+" << panel * kChunks * sourceChunkBytes << "];")
+               .pinned(),
+           scale});
       widenAllBut(isRoomy ? 63 : 7);
     }
   }
@@ -372,11 +394,13 @@ void ThreadEmitter::emitWiden(tile::WidenOp op) {
     }
     auto [row, chunk] = placeOf(first);
     Expr scale;
-    if (op.getScales())
-      scale = {b,
-               LLVM::LoadOp::create(b, b.getF32Type(),
-                                    sharedPointer(scalar(op.getScales()) +
-                                                  (scalar(op.getBytesStage()) * rows + row) * 4))};
+    if (op.getScales()) {
+      auto groups = static_cast<int64_t>(op.getGroups());
+      Expr group = groups == 1 ? i32(0) : chunk / (from.getColumns() / groups / kChunkBytes);
+      Expr word = (scalar(op.getBytesStage()) * groups + group) * rows + row;
+      scale = {b, LLVM::LoadOp::create(b, b.getF32Type(),
+                                       sharedPointer(scalar(op.getScales()) + word * 4))};
+    }
     for (int64_t half : {0, 1}) {
       Exprs words;
       for (const Expr &four : ArrayRef(loaded.front()).slice(2 * half, 2))

@@ -74,7 +74,7 @@ class BundleInfo(Struct):
         **_all(c_int32, f"{_TRAINING} {_BWD_TILES} bwd_shared_bytes"),
         **_all(c_int32, "portable bwd_portable arch_count paged decode"),
         **_all(c_int32, "decode_block_m decode_stages decode_warps decode_shared_bytes"),
-        **_all(c_int32, "quantize q_dtype kv_dtype token_scales writer"),
+        **_all(c_int32, "quantize q_dtype kv_dtype token_scales writer scaled_rows"),
     )
 
 

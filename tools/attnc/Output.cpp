@@ -89,6 +89,10 @@ void Report::addKernel(const attnc_bundle_info &info) {
     fields["token_scales"] = true;
     dtype += " with a scale for each token";
   }
+  if (info.scaled_rows) {
+    fields["scaled_rows"] = true;
+    dtype += " in rows that hold their scales";
+  }
   auto describe = [&](nlohmann::ordered_json &into, int32_t blockM, int32_t blockN, int32_t stages,
                       int32_t warps, int32_t bytes) {
     into.update({{"block_m", blockM},

@@ -57,6 +57,8 @@ typedef struct attnc_compile_options {
   int32_t token_scales;
   /* Adds the kernels of attnc_write_cache. */
   int32_t writer;
+  /* K and V are a latent cache in ATTNC_E4M3 whose rows of 656 bytes hold their own scales. */
+  int32_t scaled_rows;
 } attnc_compile_options;
 
 typedef struct attnc_output attnc_output;

@@ -36,9 +36,10 @@ void Ring::copyRuns(const Expr &use, Value map, const Box &box, const Expr &run,
 }
 
 void Ring::gather(const Expr &use, const Expr &addresses, const Expr &columns, Value buffer,
-                  TypeAttr format, const Expr &scales) const {
+                  TypeAttr format, const Expr &scales, int64_t scaledColumns,
+                  bool isAligned) const {
   tile::GatherRowsOp::create(b, addresses, b.i32(columns), buffer, stage(use), full, slot(use),
-                             format, scales);
+                             format, scales, scaledColumns, isAligned);
 }
 
 void Ring::release(const Expr &use, const Expr &condition) const {

@@ -46,7 +46,8 @@ public:
   void copyRuns(const Expr &use, Value map, const Box &box, const Expr &run, Value buffer) const;
   /// Likewise by `tile.gather_rows`.
   void gather(const Expr &use, const Expr &addresses, const Expr &columns, Value buffer,
-              TypeAttr format = {}, const Expr &scales = {}) const;
+              TypeAttr format = {}, const Expr &scales = {}, int64_t scaledColumns = 0,
+              bool isAligned = false) const;
   void awaitFull(const Expr &use) const { await(full, use, 0); }
   void release(const Expr &use, const Expr &condition = true) const;
 

@@ -47,15 +47,20 @@ static WorkList::Taker takerOf(const Program &program, const ForwardConfig &x,
           choose(x.residents, y.residents), x.isWide() ? 2 : 1};
 }
 
-/// 1 if V is the first columns of K, else 0.
-static Host valuesAreKeys(Formulas &host) {
-  HostOperand k = host[Role::K], v = host[Role::V];
-  auto differ = [](const Host &x, const Host &y) { return (x < y) + (y < x); };
-  Host differences = differ(k.address(), v.address());
+/// 1 if two tensors have the same first element in every row, else 0.
+static Host startAlike(const HostOperand &x, const HostOperand &y) {
+  auto differ = [](const Host &one, const Host &other) { return (one < other) + (other < one); };
+  Host differences = differ(x.address(), y.address());
   for (int64_t dimension = 0; dimension < 3; ++dimension)
     differences =
-        differences + (1 < k.size(dimension)) * differ(k.stride(dimension), v.stride(dimension));
+        differences + (1 < x.size(dimension)) * differ(x.stride(dimension), y.stride(dimension));
   return differences < 1;
+}
+
+/// 1 if V is the first columns of K, else 0.
+static Host valuesAreKeys(const Program &program, Formulas &host) {
+  return startAlike(host[Role::K], host[Role::V]) *
+         (program.hasTokenScales() ? startAlike(host[Role::KScale], host[Role::VScale]) : 1);
 }
 
 Host addForwardKernels(ModuleOp module, const Program &program, const Program *audit,
@@ -123,7 +128,7 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
   };
   if (plan.isNeeded && config.schedule->isPersistent && !list)
     variant.kernels.push_back(buildResetKernel(module, order.takesWaves, host));
-  Host isLatent = configs.forLatent ? valuesAreKeys(host) : 0;
+  Host isLatent = configs.forLatent ? valuesAreKeys(program, host) : 0;
   addAttention("forward", config, 1 - allShort - isLatent, false);
   if (configs.forShort)
     addAttention("decode", forShort, allShort, true);

@@ -31,7 +31,7 @@ struct ForwardConfig {
   /// Whether the kernel merges and repairs its own results, as in Finisher.h.
   bool finishes = false;
   /// Stages in which 8-bit tiles wait for a warpgroup to widen them. With none, the loading warps
-  /// do it, which is slower.
+  /// do it, which is slower. For wide heads, the computing warpgroups are the wideners.
   int32_t byteStages = 0;
   /// For wide heads: whether V is the first columns of K, so that one tile serves both.
   bool isLatent = false;

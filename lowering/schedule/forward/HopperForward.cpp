@@ -41,7 +41,7 @@ Kernel build(ModuleOp module, const ForwardWork &work, Formulas &host) {
     b.role("compute", config.warpgroups(), tile::kWarpgroupWarps, many,
            [&](const Expr &warpgroup) { mainLoop(role, warpgroup); });
   }
-  if (config.byteStages > 0)
+  if (config.byteStages > 0 && !config.isWide())
     b.role("widen", 1, tile::kWarpgroupWarps, registers.widening(),
            [&](const Expr &) { producers.widen(); });
   b.role("hand out work", 1, 1, few, [&](const Expr &) { producers.schedule(blocks); });

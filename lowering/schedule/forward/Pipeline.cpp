@@ -2,8 +2,10 @@
 
 namespace attnc {
 
-static bool hasWidener(const Program &program, const ForwardConfig &config, Role matrix) {
-  return config.byteStages > 0 && program.widens(matrix);
+static bool hasWidener(const Program &program, const ForwardConfig &config, Role matrix,
+                       int64_t firstColumn = 0) {
+  return config.byteStages > 0 && program.widens(matrix) &&
+         !(program.hasScaledRows() && firstColumn >= program.vHeadDim());
 }
 
 using Pieces = ForwardPipeline::Pieces;
@@ -16,13 +18,14 @@ static int64_t piecesOf(const Program &program, const ForwardConfig &config, int
 }
 
 static Pieces piecesOf(KernelBuilder &b, const Program &program, const ForwardConfig &config,
-                       Role matrix, TileRing::Shape shape, int64_t consumerWarps,
-                       int64_t producerWarps = 1) {
+                       Role matrix, TileRing::Shape shape, int64_t consumerWarps) {
   Pieces pieces;
   int64_t end = shape.columns;
   for (int64_t left = piecesOf(program, config, end); left > 0; --left) {
     shape.columns = left > 1 ? config.slices(program).width : end - shape.firstColumn;
-    pieces.emplace_back(b, program, matrix, shape, consumerWarps, producerWarps);
+    pieces.emplace_back(
+        b, program, matrix, shape, consumerWarps,
+        hasWidener(program, config, matrix, shape.firstColumn) ? tile::kWarpgroupWarps : 1);
     shape.firstColumn += shape.columns;
   }
   return pieces;
@@ -36,7 +39,7 @@ static Pieces streamOf(KernelBuilder &b, const Program &program, const ForwardCo
   bool isSingle = matrix == Role::K && config.finishes && hasWidener(program, config, matrix);
   return piecesOf(b, program, config, matrix,
                   {isSingle ? 1 : config.tiles.stages, 1, config.tiles.blockN, columns},
-                  config.warps(), hasWidener(program, config, matrix) ? tile::kWarpgroupWarps : 1);
+                  config.warps());
 }
 
 /// All warps but the scheduler, and the one that is idle or prefetches.
@@ -66,10 +69,10 @@ ForwardPipeline::ForwardPipeline(KernelBuilder &b, const Program &program,
       scalesPerSlot(llvm::divideCeilSigned(config.tiles.blockN, tile::kWarpThreads) *
                     tile::kWarpThreads),
       staging(b.words("output", config.warps() * config.stagingBytes / 4)) {
-  if (hasWidener(program, config, Role::K))
-    keyBytes.emplace(b, program, keys.front(), config.byteStages);
-  if (hasWidener(program, config, Role::V))
-    valueBytes.emplace(b, program, values.front(), config.byteStages);
+  for (auto [wide, bytes] : {std::pair(&keys, &keyBytes), {&values, &valueBytes}})
+    for (const TileRing &piece : *wide)
+      if (hasWidener(program, config, piece.matrix, piece.firstColumn))
+        bytes->emplace_back(b, program, piece, config.byteStages);
   if (program.isInt8())
     keyScales = b.words("key scales", config.tiles.stages * scalesPerSlot);
   if (config.finishes) {
@@ -92,6 +95,8 @@ SmallVector<SmallVector<const TileRing *, 2>, 3> ForwardPipeline::loads() const 
   for (const Pieces *pieces : {&keys, &values})
     for (auto [warp, piece] : llvm::zip(warps, *pieces))
       warp.push_back(&piece);
+  for (auto [warp, bytes] : llvm::zip(warps, keyBytes))
+    warp.front() = &bytes;
   return warps;
 }
 

@@ -16,8 +16,8 @@ struct ForwardPipeline {
   /// have no `values` if they are latent.
   using Pieces = std::vector<TileRing>;
   Pieces queries, keys, values;
-  /// With wideners, the loading warps fill these instead.
-  std::optional<TileRing> keyBytes, valueBytes;
+  /// With wideners, the loading warps fill these instead, for as many pieces as have them.
+  Pieces keyBytes, valueBytes;
   ScoreTables tables;
   Diagonals diagonals;
   /// Two words for each tile of K on its way: its first key, above its Logits::Flags; and its entry
@@ -42,8 +42,8 @@ struct ForwardPipeline {
   Expr headerOf(const Expr &use) const { return use % headerSlots * 2; }
   const TileRing &loaded(Role matrix) const {
     if (matrix == Role::K)
-      return keyBytes ? *keyBytes : keys.front();
-    return valueBytes ? *valueBytes : values.front();
+      return (keyBytes.empty() ? keys : keyBytes).front();
+    return (valueBytes.empty() ? values : valueBytes).front();
   }
   /// The rings that each loading warp fills. The first is that of K with the headers.
   SmallVector<SmallVector<const TileRing *, 2>, 3> loads() const;

@@ -209,15 +209,8 @@ void ForwardProducers::widen() const {
     b.forRange(earlier, earlier + item.tiles, {}, [&](const Expr &use) {
       for (const TileRing *wide : {&shared.keys.front(), &shared.values.front()}) {
         const TileRing &bytes = shared.loaded(wide->matrix);
-        if (&bytes == wide)
-          continue;
-        bytes.awaitFull(use);
-        wide->awaitFree(use);
-        tile::WidenOp::create(b, bytes.buffer, bytes.slot(use), wide->buffer, wide->slot(use),
-                              bytes.scales);
-        tile::FenceProxyOp::create(b);
-        bytes.release(use);
-        wide->publish(use);
+        if (&bytes != wide)
+          wide->widenFrom(bytes, use);
       }
     });
   });

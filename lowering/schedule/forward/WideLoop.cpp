@@ -1,5 +1,6 @@
 #include "lowering/schedule/forward/WideLoop.h"
 
+#include "lowering/schedule/forward/Scales.h"
 #include "lowering/schedule/program/Dropout.h"
 
 namespace attnc {
@@ -28,18 +29,15 @@ static const Ring &checked(const std::optional<Ring> &handedOver) {
   return *handedOver;
 }
 
-Expr WideLoop::addValues(size_t half, const KernelBuilder::Stage &weights, const Expr &step,
-                         const Expr &output) const {
-  const TileRing &values = valuesOf(half);
-  // The first warpgroup has waited for a latent tile as K.
-  if (half > 0 || !config.isLatent) {
-    values.awaitFull(step);
-    if (program.gathers())
-      tile::FenceProxyOp::create(b);
-  }
-  Expr sums = b.wait(b.matmul(weights, values.at(step), false, output));
-  values.release(step);
-  return sums;
+void WideLoop::awaitValues(size_t half, const Expr &step) const {
+  valuesOf(half).awaitFull(step);
+  if (program.gathers() && config.byteStages == 0)
+    tile::FenceProxyOp::create(b);
+}
+
+void WideLoop::widen(size_t piece, const Expr &step) const {
+  if (piece < shared.keyBytes.size())
+    shared.keys[piece].widenFrom(shared.keyBytes[piece], step);
 }
 
 void WideLoop::finish(size_t half, const Expr &number, const Split &split) const {
@@ -61,30 +59,43 @@ void WideLoop::finish(size_t half, const Expr &number, const Split &split) const
 //===-- The warpgroup that scores -------------------------------------------------------------===//
 
 Value WideLoop::multiplyKeys(const Expr &number, const Expr &step) const {
-  for (const TileRing &keys : shared.keys)
-    keys.awaitFull(step);
-  if (program.gathers())
-    tile::FenceProxyOp::create(b);
   Value scores;
-  for (auto [queries, keys] : llvm::zip(shared.queries, shared.keys))
-    scores = b.matmul(queries.at(number), keys.at(step), true, scores);
+  auto multiply = [&](ArrayRef<size_t> pieces) {
+    for (size_t piece : pieces)
+      shared.keys[piece].awaitFull(step);
+    if (program.gathers() && llvm::max_element(pieces)[0] >= shared.keyBytes.size())
+      tile::FenceProxyOp::create(b);
+    for (size_t piece : pieces)
+      scores =
+          b.matmul(shared.queries[piece].at(number), shared.keys[piece].at(step), true, scores);
+  };
+  // The follower's piece of a latent tile is the last to be freed, and so to arrive.
+  SmallVector<size_t> pieces = {0};
+  for (size_t piece = shared.keys.size() - 1; piece > 0; --piece)
+    pieces.push_back(piece);
+  for (size_t piece : pieces)
+    if (piece != 1)
+      widen(piece, step);
+  // A gathered piece would need a second fence.
+  if (config.isLatent && (!program.gathersKeys || config.byteStages > 0)) {
+    multiply(ArrayRef(pieces).drop_back());
+    pieces = {1};
+  }
+  multiply(pieces);
   return scores;
 }
 
-void WideLoop::handOver(const Expr &use, const Expr &ofRows, const Expr &weights) const {
+void WideLoop::stage(const Expr &use, const Expr &ofRows) const {
   checked(shared.handedOver).awaitFree(use);
   b.write(ofRows.bitcast(b.getI32Type()), shared.rowValues, b.rows(kMmaRows));
-  if (weights.isNull()) {
-    b.syncGroup(); // one lane announces it for all
-  } else {
-    tile::StoreOperandOp::create(b, weights, shared.weights, b.i32(0));
-    tile::FenceProxyOp::create(b);
-  }
-  checked(shared.handedOver).publish(use);
 }
 
 void WideLoop::score(const Expr &number, const Expr &first, const Expr &end) const {
+  const Ring &handedOver = checked(shared.handedOver);
+  Scales scales(b, work);
   Exprs rowTerms = logits.rowTerms(rowsOf(number, b.i32(0)));
+  Exprs rowScales =
+      scales.ofRows(queue[number], rowsOf(number, b.i32(0)), rowOf(queue[number], b.i32(0)));
   for (const TileRing &queries : shared.queries)
     queries.awaitFull(number);
   // A list's queries are gathered.
@@ -95,11 +106,21 @@ void WideLoop::score(const Expr &number, const Expr &first, const Expr &end) con
   Expr output = zerosOf(0);
   SmallVector<Expr *> carried = softmax.state();
   carried.push_back(&output);
+  // Handed over a tile late, the follower's MMA runs under the softmax. That holds a stage for
+  // longer, which pays only where the next tile is in L2 and comes by TMA.
+  Expr isLate = b.boolean(false);
+  if (config.tiles.stages > 1 && !program.gathersKeys)
+    isLate =
+        program.decodes() ? queue[number].sequence.q.length > kMostDecodeQueries : b.boolean(true);
+  auto announce = [&](const Expr &step, const Expr &condition) {
+    b.when(condition, {}, [&] { handedOver.publish(handoverOf(number, step)); });
+  };
   b.forRange(first, end, carried, [&](const Expr &step) {
     Value scores = multiplyKeys(number, step);
     Logits::Tile tile = pairsOf(number, b.i32(0), step, rowTerms);
     logits.prepare(tile);
     Dropout dropout(program, tile);
+    announce(step - 1, isLate & (step > first));
     Expr qk = b.wait(scores);
     for (const TileRing &keys : llvm::drop_begin(shared.keys, config.isLatent ? 2 : 0))
       keys.release(step);
@@ -107,16 +128,30 @@ void WideLoop::score(const Expr &number, const Expr &first, const Expr &end) con
       queries.release(number, equal(step + 1, end));
 
     Expr correction = b.splat(b.f32(1), kMmaRows, 1);
-    Expr weights = softmax.advanceLazily(
-        b, logits.apply(tile, qk), logits.factor(), {&output, &correction},
-        [&](const Expr &exact) { return dropout.apply(exact).to(program.dtype()); });
-    handOver(handoverOf(number, step), correction, weights);
-    output = addValues(0, {weights}, step, output);
+    Expr weights =
+        softmax.advanceLazily(b, logits.apply(tile, scales.restore(qk, rowScales, {})),
+                              logits.factor(), {&output, &correction}, [&](const Expr &exact) {
+                                return dropout.apply(exact).to(program.dtype());
+                              });
+    // A latent tile has been awaited as K.
+    if (!config.isLatent)
+      awaitValues(0, step);
+    Value sums = b.matmul({weights}, valuesOf(0).at(step), false, output);
+    stage(handoverOf(number, step), correction);
+    tile::StoreOperandOp::create(b, weights, shared.weights, b.i32(0));
+    tile::FenceProxyOp::create(b);
+    announce(step, ~isLate);
+    output = b.wait(sums);
+    valuesOf(0).release(step);
   });
+  announce(end - 1, isLate);
 
   Split split = Split::of(b, softmax, output);
-  handOver(handoverOf(number, end), split.runningMax);
-  handOver(handoverOf(number, end) + 1, split.total);
+  for (auto [index, value] : llvm::enumerate(std::array{split.runningMax, split.total})) {
+    stage(handoverOf(number, end) + index, value);
+    b.syncGroup(); // one lane announces it for all
+    handedOver.publish(handoverOf(number, end) + index);
+  }
   finish(0, number, split);
 }
 
@@ -130,10 +165,14 @@ Expr WideLoop::takeOver(const Expr &use) const {
 void WideLoop::follow(const Expr &number, const Expr &first, const Expr &end) const {
   Split split{{}, {}, zerosOf(1)};
   b.forRange(first, end, {&split.sums}, [&](const Expr &step) {
+    widen(1, step);
+    awaitValues(1, step);
     Expr correction = takeOver(handoverOf(number, step));
     b.when(b.any(unequal(correction, 1)), {&split.sums},
            [&] { split.sums = split.sums * correction; });
-    split.sums = addValues(1, {shared.weights, b.i32(0)}, step, split.sums);
+    split.sums =
+        b.wait(b.matmul({shared.weights, b.i32(0)}, valuesOf(1).at(step), false, split.sums));
+    valuesOf(1).release(step);
     checked(shared.handedOver).release(handoverOf(number, step));
   });
 

@@ -4,6 +4,7 @@
 #include "lowering/schedule/operands/Quantised.h"
 #include "lowering/schedule/program/Dropout.h"
 #include "lowering/schedule/program/Logits.h"
+#include "runtime/ScaledRow.h"
 
 namespace attnc {
 namespace {
@@ -17,11 +18,11 @@ int64_t elementBytes(const Program &program, Role matrix) {
   return is8Bit ? 1 : program.elementBytes();
 }
 
-/// A run of columns in f32, from the row at `address`. Its `scale` may be null.
-Exprs loadRun(KernelBuilder &b, const Program &program, Role matrix, const Expr &address,
-              const Expr &run, const Expr &isRead, const Expr &scale) {
-  int64_t bytes = elementBytes(program, matrix), wordBytes = bytes == 1 ? 4 : 8;
-  Expr first = address + (run * (kRunColumns * bytes)).i64(), word;
+/// A run of elements of so many `bytes`, in f32. Its `scale` may be null.
+Exprs loadElements(KernelBuilder &b, const Program &program, Role matrix, int64_t bytes,
+                   const Expr &first, const Expr &isRead, const Expr &scale) {
+  int64_t wordBytes = bytes == 1 ? 4 : 8;
+  Expr word;
   Exprs elements;
   for (int64_t offset = 0; offset < kRunColumns * bytes; offset += bytes) {
     if (offset % wordBytes == 0)
@@ -33,6 +34,23 @@ Exprs loadRun(KernelBuilder &b, const Program &program, Role matrix, const Expr 
     if (!scale.isNull())
       elements.back() = (elements.back() * scale).to(program.dtype()).f32();
   }
+  return elements;
+}
+
+/// A run of columns of the row at `address`.
+Exprs loadRun(KernelBuilder &b, const Program &program, Role matrix, const Expr &address,
+              const Expr &run, const Expr &isRead, const Expr &scale) {
+  int64_t bytes = elementBytes(program, matrix);
+  Expr first = address + (run * (kRunColumns * bytes)).i64();
+  if (bytes > 1 || !program.hasScaledRows())
+    return loadElements(b, program, matrix, bytes, first, isRead, scale);
+  Expr column = run * kRunColumns, isValue = column < ScaledRow::kValues;
+  Expr own = b.load(address + ScaledRow::scaleAt(column).i64(), isRead & isValue, b.f32(0));
+  Exprs elements = loadElements(b, program, matrix, 1, first, isRead & isValue, own);
+  Exprs tail = loadElements(b, program, matrix, 2, address + ScaledRow::tailAt(column).i64(),
+                            isRead & ~isValue, {});
+  for (auto [element, other] : llvm::zip(elements, tail))
+    element = select(isValue, element, other);
   return elements;
 }
 

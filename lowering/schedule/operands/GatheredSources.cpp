@@ -1,5 +1,7 @@
 #include "lowering/schedule/operands/GatheredSources.h"
 
+#include "runtime/ScaledRow.h"
+
 namespace attnc {
 
 void GatheredSource::acquireWithScales(const Expr &use, const Tile &tile,
@@ -10,14 +12,23 @@ void GatheredSource::acquireWithScales(const Expr &use, const Tile &tile,
     acquire();
     return;
   }
-  Expr scales = keysOf(tile).scales(b, ring.matrix, ring.buffer);
+  Exprs scales;
+  if (setting.program.hasScaledRows()) {
+    Expr first =
+        keysOf(tile).addresses(b, ring.matrix, ring.buffer, ScaledRow::scaleAt(ring.firstColumn));
+    for (int64_t group = 0; group < ring.scaleGroups; ++group)
+      scales.push_back(b.loadInput(first + 4 * group, unequal(first, 0), b.f32(0)));
+  } else {
+    scales.push_back(keysOf(tile).scales(b, ring.matrix, ring.buffer));
+  }
   acquire();
   // Spare lanes have a scale of 0, and put it after all rows.
   int64_t rows = ring.type().getRows();
   Expr row = b.gatheredRows(ring.buffer),
        spare = cast<tile::WordsType>(ring.scales.getType()).getCount() - 1;
-  b.write(scales.bitcast(b.getI32Type()), ring.scales,
-          select(row < rows, ring.slot(use) * rows + row, spare));
+  for (auto [group, scale] : llvm::enumerate(scales))
+    b.write(scale.bitcast(b.getI32Type()), ring.scales,
+            select(row < rows, (ring.slot(use) * ring.scaleGroups + group) * rows + row, spare));
   // One lane announces the stage for all.
   b.syncGroup(ring.matrix == Role::K ? 6 : 7);
 }
@@ -29,13 +40,13 @@ void GatheredSource::load(const Expr &use, const Tile &tile, function_ref<void()
   Expr columns = columnsOf(setting.program, ring.matrix) - b.i32(firstColumn);
   if (ring.type().getElementBytes() == 1) {
     acquireWithScales(use, tile, acquire);
-    ring.gather(use, addresses, columns, ring.buffer);
+    ring.gather(use, addresses, columns, ring.buffer, {}, {}, 0, setting.program.hasScaledRows());
     return;
   }
   Expr scales = keysOf(tile).scales(b, ring.matrix, ring.buffer);
   acquire();
   ring.gather(use, addresses, columns, ring.buffer, setting.program.widenedFormat(ring.matrix),
-              scales);
+              scales, scaledColumnsOf(setting.program, ring.matrix));
 }
 
 PagedSource::PagedSource(const Setting &setting) : GatheredSource(setting) {

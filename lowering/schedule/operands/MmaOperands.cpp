@@ -34,7 +34,8 @@ Value MmaStream::gather(const Expr &use, const PagedTile &tile, const Expr &firs
   return tile::GatherRowsOp::create(b, tile.addresses(b, matrix, buffer, firstColumn),
                                     columnsOf(program, matrix) - b.i32(firstColumn), buffer,
                                     stage(use), nullptr, nullptr, program.widenedFormat(matrix),
-                                    tile.scales(b, matrix, buffer));
+                                    tile.scales(b, matrix, buffer),
+                                    scaledColumnsOf(program, matrix));
 }
 
 Value MmaStream::copyTransposed(const Expr &use, const Quantised &quantised, const PagedTile &tile,

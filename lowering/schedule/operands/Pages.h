@@ -14,6 +14,11 @@ inline Expr isInCache(KernelBuilder &b, const Expr &page) {
   return within(page, b.arg32(b.host[Role::K].size(0)));
 }
 
+/// For `tile.gather_rows`.
+inline int64_t scaledColumnsOf(const Program &program, Role matrix) {
+  return program.hasScaledRows() ? columnsOf(program, matrix) : 0;
+}
+
 /// A tile of an item's keys, as memory holds them.
 struct PagedTile {
   const Program &program;

@@ -1,6 +1,7 @@
 #include "lowering/schedule/operands/TileSource.h"
 
 #include "lowering/schedule/operands/GatheredSources.h"
+#include "runtime/ScaledRow.h"
 
 namespace attnc {
 
@@ -66,13 +67,26 @@ TileRing::TileRing(KernelBuilder &b, const Program &program, Role matrix, const 
 
 TileRing::TileRing(KernelBuilder &b, const Program &program, const TileRing &wide, int64_t slots)
     : Ring(b, ("8-bit " + titleOf(wide.matrix)).str(), slots, tile::kWarpgroupWarps),
-      matrix(wide.matrix),
+      matrix(wide.matrix), firstColumn(wide.firstColumn),
       buffer(b.allocate(("8-bit " + titleOf(matrix)).str(),
                         b.getType<tile::BufferType>(slots, wide.type().getRows(),
                                                     wide.type().getColumns(),
                                                     program.storedType(matrix)))) {
-  if (program.hasTokenScales())
-    scales = b.words((titleOf(matrix) + " scales").str(), slots * type().getRows() + 1);
+  if (program.hasScaledRows())
+    scaleGroups = type().getColumns() / ScaledRow::kGroup;
+  if (program.hasTokenScales() || program.hasScaledRows())
+    scales =
+        b.words((titleOf(matrix) + " scales").str(), slots * scaleGroups * type().getRows() + 1);
+}
+
+void TileRing::widenFrom(const TileRing &bytes, const Expr &use) const {
+  bytes.awaitFull(use);
+  awaitFree(use);
+  tile::WidenOp::create(use.builder(), bytes.buffer, bytes.slot(use), buffer, slot(use),
+                        bytes.scales, bytes.scaleGroups);
+  tile::FenceProxyOp::create(use.builder());
+  bytes.release(use);
+  publish(use);
 }
 
 std::unique_ptr<TileSource> TileSource::create(const Setting &setting) {

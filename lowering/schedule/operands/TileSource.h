@@ -23,8 +23,13 @@ struct TileRing : Ring {
   Role matrix;
   int64_t firstColumn = 0;
   Value buffer;
-  /// With those, and scales for each token: one for each row of each slot, and a spare one.
+  /// With those, where rows have their own scales: `scaleGroups` for each row of each slot, and a
+  /// spare one.
   Value scales;
+  int64_t scaleGroups = 1;
+
+  /// Fills a slot from the same use of `bytes`, as the code of a warpgroup.
+  void widenFrom(const TileRing &bytes, const Expr &use) const;
 
   KernelBuilder::Stage at(const Expr &use, const Expr &part = 0) const {
     return {buffer, stage(use, part)};

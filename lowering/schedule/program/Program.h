@@ -61,9 +61,11 @@ struct Program {
   }
   /// Whether each row of K and V has its own scale, which applies as the row is widened.
   bool hasTokenScales() const { return attn::ProblemOp(problem).getTokenScales(); }
+  /// Whether K and V are ScaledRows.
+  bool hasScaledRows() const { return attn::ProblemOp(problem).getScaledRows(); }
   /// Whether a head's rows share a scale, which applies to their products.
   bool hasHeadScale(Role matrix) const {
-    return is8Bit(matrix) && (matrix == Role::Q || !hasTokenScales());
+    return is8Bit(matrix) && (matrix == Role::Q || !(hasTokenScales() || hasScaledRows()));
   }
   /// As the tensor cores take it.
   Type elementOf(Role matrix) const {

@@ -87,7 +87,7 @@ typedef struct attnc_bundle_info {
   /* Of the kernel for calls of at most 16 queries a sequence, which shares block_n. */
   int32_t decode_block_m, decode_stages, decode_warps, decode_shared_bytes;
   int32_t quantize, q_dtype, kv_dtype;
-  int32_t token_scales, writer;
+  int32_t token_scales, writer, scaled_rows;
 } attnc_bundle_info;
 
 /* For the bundle's first architecture, and for any of them. */
@@ -251,7 +251,9 @@ typedef struct attnc_call {
   /* For matrices in 8 bits, which stand for their elements times these. Each is optional: a number,
    * or f32 [heads] or [batch, heads], by that matrix's heads. Either size may be 1.
    * A bundle with token_scales needs k_scale and v_scale as f32 tensors with any strides, shaped
-   * like k without its last dimension; for a packed k, [1, total, heads]. */
+   * like k without its last dimension; for a packed k, [1, total, heads].
+   * One with scaled_rows takes neither: its k has whole rows of 656 bytes, and v their first 512.
+   */
   const attnc_value *q_scale, *k_scale, *v_scale;
 
   /* Optional, for the forward pass where head_dim exceeds v_head_dim: the columns of the queries

@@ -484,6 +484,18 @@ tile.kernel @k {
 
 // -----
 
+tile.kernel @k {
+  %a = tile.alloc "a" : !tile.buffer<1, 32, 64, bf16>
+  tile.role "r" groups 1 warps 1 {
+  ^bb0(%i: i32):
+    %p = builtin.unrealized_conversion_cast %i : i32 to !tile.reg<1, 32, i64, #tile.lanes<1>>
+    // expected-error@+1 {{must widen rows that hold their scales}}
+    tile.gather_rows %i from %p to %a[%i] {scaled_columns = 576} with !tile.reg<1, 32, i64, #tile.lanes<1>>, !tile.buffer<1, 32, 64, bf16>
+  }
+}
+
+// -----
+
 tile.kernel @k uses <wgmma> {
   %a = tile.alloc "a" : !tile.buffer<1, 32, 64, bf16>
   %full = tile.alloc "full" : !tile.barriers<1, arrivals 1>
