@@ -47,7 +47,7 @@ def test_vllms_checks_decline_what_latent_attention_cannot_do(is_sparse):
         ({"head_size": 512}, "head_size"),
         ({"block_size": 32 if is_sparse else 24}, "block_size"),
         ({"dtype": torch.float32}, "dtype"),
-        ({"kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype"),
+        ({"kv_cache_dtype": "fp8_ds_mla", "head_size": 320}, "rows of 576"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
         ({"has_sink": True}, "sinks"),
         ({"has_sliding_window": True}, "sliding window"),

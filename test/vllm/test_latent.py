@@ -56,6 +56,21 @@ def test_an_fp8_cache_and_a_users_program_in_full_graphs(tmp_path):
     assert COUNTS["replays"] >= 8
 
 
+def test_rows_in_fp8_that_hold_their_scales(tmp_path):
+    model = models.make("deepseek_v3", tmp_path, float16)
+
+    def stored(x):
+        groups = x.unflatten(-1, (4, 128))
+        scales = groups.abs().amax(-1, keepdim=True) / 448
+        return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(-2)
+
+    for layer in model.model.layers:
+        layer.self_attn.kv_a_layernorm.register_forward_hook(lambda _, __, x: stored(x))
+    llm = engine.start(tmp_path, float16, "FULL_DECODE_ONLY", (3,), kv_cache_dtype="fp8_ds_mla")
+    engine.check(llm, model, 4 * TOLERANCE)
+    assert COUNTS["replays"] >= 3
+
+
 def test_chosen_keys(tmp_path):
     """It has few tokens, since Triton's interpreter runs this model's kernels in later releases."""
     model = models.make("deepseek_v32", tmp_path, float16)

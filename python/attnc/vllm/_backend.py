@@ -8,7 +8,15 @@ from vllm.config import get_current_vllm_config_or_none
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 from vllm.v1.attention.backends import utils
 
-from attnc.vllm._cache import FP8, PER_TOKEN, SMALLEST_PAGE, width_of
+from attnc.vllm._cache import (
+    FP8,
+    LATENT_FP8,
+    PER_TOKEN,
+    SCALED_ROW_BYTES,
+    SCALED_ROWS,
+    SMALLEST_PAGE,
+    width_of,
+)
 from attnc.vllm._latent import LatentImpl, SparseLatentImpl
 from attnc.vllm._layer import AttncImpl
 from attnc.vllm._step import AttncMetadataBuilder, LatentMetadataBuilder
@@ -43,6 +51,8 @@ class _Backend(AttentionBackend):
             reasons.append("an FP8 KV cache needs a model in float16 or bfloat16")
         if cache in FP8 and layer["head_size"] % 16:
             reasons.append("an FP8 KV cache needs a head size that is a multiple of 16")
+        if cache == SCALED_ROWS and layer["head_size"] != 576:
+            reasons.append(f"{SCALED_ROWS} needs rows of 576 elements")
         if cache in ("float16", "bfloat16") and getattr(torch, cache) != dtype:
             reasons.append("a 16-bit KV cache must have the model's dtype")
         if cache == PER_TOKEN and layer.get("use_kv_connector"):
@@ -109,7 +119,7 @@ class LatentBackend(_Backend):
     """Multi-head latent attention (MLA). A token's one row of the cache is both K and V."""
 
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *LATENT_FP8]
 
     is_mla = staticmethod(_yes)
 
@@ -133,7 +143,8 @@ class LatentBackend(_Backend):
         head_size: int,
         cache_dtype_str: str = "auto",
     ) -> tuple[int, ...]:
-        return num_blocks, block_size, head_size
+        width = SCALED_ROW_BYTES if cache_dtype_str == SCALED_ROWS else head_size
+        return num_blocks, block_size, width
 
     @staticmethod
     def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:

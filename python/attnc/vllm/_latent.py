@@ -15,7 +15,13 @@ from attnc._native import Error
 from attnc._options import BlockLists
 from attnc._writer import write_cache
 from attnc.vllm import _source
-from attnc.vllm._cache import FP8, SMALLEST_PAGE
+from attnc.vllm._cache import (
+    LATENT_FP8,
+    SCALED_ROW_BYTES,
+    SCALED_ROWS,
+    SMALLEST_PAGE,
+    write_scaled_rows,
+)
 from attnc.vllm._settings import settings_of
 from attnc.vllm._step import WORKSPACES, AttncMetadata, Memory, largest_step
 
@@ -64,8 +70,9 @@ class LatentImpl(MLAAttentionImpl):
         self._rows = WORKSPACES.setdefault((device, "rows"), Memory())
         out = self._out(step.num_actual_tokens, dtype, device)
         q = out.new_zeros(self.head_size).expand(*out.shape[:2], -1)
-        page = torch.zeros(1, SMALLEST_PAGE, self.head_size, dtype=dtype, device=device)
-        row, page = page[:, 0], page.to(FP8.get(self.kv_cache_dtype, dtype))
+        row = out.new_zeros(1, self.head_size)
+        width = SCALED_ROW_BYTES if self.kv_cache_dtype == SCALED_ROWS else self.head_size
+        page = out.new_zeros(1, SMALLEST_PAGE, width).to(LATENT_FP8.get(self.kv_cache_dtype, dtype))
         parts = row[:, : self.kv_lora_rank], row[:, None, self.kv_lora_rank :]
         self.do_kv_cache_update(*parts, page, step.slot_mapping, self.kv_cache_dtype, one)
 
@@ -93,7 +100,10 @@ class LatentImpl(MLAAttentionImpl):
         (pages, scales), rank = self._pages(kv_cache, k_scale), self.kv_lora_rank
         front, back = kv_c_normed[:count, None], k_pe[:count].flatten(1)[:, None]
         slots = slot_mapping.flatten()[:count]
-        write_cache(front, back, pages[..., :rank], pages[..., rank:], slots=slots, **scales)
+        if self.kv_cache_dtype == SCALED_ROWS:
+            write_scaled_rows(front, back, pages, slots)
+        else:
+            write_cache(front, back, pages[..., :rank], pages[..., rank:], slots=slots, **scales)
 
     def forward_mqa(
         self,
@@ -128,9 +138,10 @@ class LatentImpl(MLAAttentionImpl):
 
     def _pages(self, cache: Tensor, scale: Tensor) -> tuple[Tensor, dict[str, Any]]:
         """[pages, page size, 1, row], and its scales as keywords."""
-        if (stored := FP8.get(self.kv_cache_dtype)) is None:
+        if (stored := LATENT_FP8.get(self.kv_cache_dtype)) is None:
             return cache[:, :, None], {}
-        return cache.view(stored)[:, :, None], {"k_scale": scale, "v_scale": scale}
+        scales = {} if self.kv_cache_dtype == SCALED_ROWS else {"k_scale": scale, "v_scale": scale}
+        return cache.view(stored)[:, :, None], scales
 
     def _call(
         self, q: Queries, out: Tensor, cache: Tensor, step: AttncMetadata, scale: Tensor
