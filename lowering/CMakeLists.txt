@@ -52,11 +52,15 @@ add_library(attnc_lowering STATIC
   schedule/backward/Backward.cpp
   schedule/backward/DeltaError.cpp
   schedule/backward/Epilogue.cpp
+  schedule/backward/FoldedValues.cpp
+  schedule/backward/GatheredMma.cpp
+  schedule/backward/GatheredWgmma.cpp
   schedule/backward/GradientSums.cpp
   schedule/backward/HopperBackward.cpp
   schedule/backward/LearnedSums.cpp
   schedule/backward/LearnedTerms.cpp
   schedule/backward/ListedBackward.cpp
+  schedule/backward/ListedItem.cpp
   schedule/backward/ListedPass.cpp
   schedule/backward/ListedRowSums.cpp
   schedule/backward/MainLoop.cpp
@@ -69,6 +73,7 @@ add_library(attnc_lowering STATIC
   schedule/backward/RowStats.cpp
   schedule/backward/RowSums.cpp
   schedule/backward/RowSumsKernel.cpp
+  schedule/backward/ScatteredSums.cpp
   schedule/backward/ScoreGradients.cpp
   schedule/backward/SlowBackward.cpp
   schedule/backward/StoredGemm.cpp

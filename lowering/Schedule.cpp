@@ -3,6 +3,7 @@
 #include "lowering/passes/Passes.h"
 #include "lowering/planner/Planner.h"
 #include "lowering/schedule/backward/ListedBackward.h"
+#include "lowering/schedule/backward/ListedPass.h"
 #include "lowering/schedule/cache/Writer.h"
 #include "lowering/schedule/forward/Merge.h"
 #include "lowering/schedule/operands/QueryTail.h"
@@ -60,12 +61,18 @@ Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted)
     addWriteKernels(*result.kernels, program, host, variant);
   } else if (std::optional<Tiles> tiles = planListedBackward(program, wanted.tiles)) {
     program.listsKeys = true;
-    choose(*tiles, ofHopper);
+    choose(*tiles, listedPassTakesWgmma(program, *tiles) || ofHopper == Instructions::None
+                       ? ofHopper
+                       : Instructions::VectorAtomics);
     workspaceBytes = addListedBackwardKernels(*result.kernels, program, *tiles, host, variant);
   } else {
     BackwardConfig config = planBackward(program, wanted.tiles);
     choose(config.tiles(), config.needs());
-    workspaceBytes = addBackwardKernels(*result.kernels, program, config, host, variant);
+    program.listsKeys = TileLists::serve(program);
+    workspaceBytes = program.listsKeys
+                         ? addBackwardByEitherRoute(*result.kernels, program, config, host, variant)
+                         : addBackwardKernels(*result.kernels, program, config,
+                                              startWorkspace(host), host, variant);
   }
   variant.workspaceBytes = workspaceBytes.in(host);
   if (!program.listsKeys)

@@ -5,6 +5,8 @@
 #include "runtime/Error.h"
 #include "runtime/Proofs.h"
 
+#include <charconv>
+
 namespace attnc {
 namespace {
 
@@ -46,7 +48,9 @@ uint64_t hashOf(const Module::Prepared &prepared, const std::vector<FormulaId> &
 /// The fingerprint and the hashes of the keys. A plan keeps a backward fingerprint after these.
 std::array<uint64_t, 3> planIdentity(const Module::Prepared &prepared) {
   const PlanShape &plan = prepared.variant.plan;
-  return {plan.fingerprint, hashOf(prepared, plan.shapeKeys), hashOf(prepared, plan.valueKeys)};
+  return {plan.fingerprint,
+          prepared.forwardShapes ? *prepared.forwardShapes : hashOf(prepared, plan.shapeKeys),
+          hashOf(prepared, plan.valueKeys)};
 }
 
 /// Never 0. It covers the shapes too, since a plan without tables is not checked.
@@ -70,13 +74,22 @@ std::vector<FormulaId> dependentsOfPlaces(const std::vector<Formula> &formulas) 
   return found;
 }
 
+/// A portable variant may still use instructions that the first architectures lack.
+int32_t firstArchOf(const Bundle &bundle, const Variant &variant) {
+  constexpr std::string_view kTarget = ".target sm_";
+  int32_t arch = 0;
+  if (size_t place = variant.ptx.find(kTarget); place != std::string::npos)
+    std::from_chars(&variant.ptx[place + kTarget.size()], std::to_address(variant.ptx.end()), arch);
+  return std::max(arch, bundle.problem.firstArch());
+}
+
 /// The device's own; else the latest portable one before it, or the earliest after it.
 int32_t chooseArch(const Bundle &bundle, const Device &device) {
   std::vector<int32_t> archs = bundle.archs();
   auto serves = [&](int32_t arch, bool mustFit) {
     return arch == device.arch || std::ranges::all_of(bundle.variants, [&](const Variant &variant) {
              return variant.arch != arch ||
-                    (variant.isPortable && device.arch >= bundle.problem.firstArch() &&
+                    (variant.isPortable && device.arch >= firstArchOf(bundle, variant) &&
                      (!mustFit || variant.sharedBytes() <= device.sharedLimit));
            });
   };
@@ -121,12 +134,18 @@ Module::Prepared Module::prepare(const attnc_call *raw, Call::Purpose purpose,
   Call call(*bundle, raw, purpose, direction);
   call[Quantity::PlanIsGiven] = call.plan ? 1 : 0;
   int64_t planOffset = 0;
+  std::optional<uint64_t> forwardShapes;
   if (call.plan) {
-    if (direction == Direction::Backward)
-      planOffset = prepare(raw, Call::Purpose::Sizes).planBytes();
+    if (direction == Direction::Backward) {
+      Prepared forward = prepare(raw, Call::Purpose::Sizes);
+      planOffset = forward.planBytes();
+      forwardShapes = hashOf(forward, forward.variant.plan.shapeKeys);
+    }
     call[Quantity::PlanAddress] = addressOf(call.plan->memory) + planOffset;
   }
-  return chooseVariant(std::move(call), direction, planOffset);
+  Prepared prepared = chooseVariant(std::move(call), direction, planOffset);
+  prepared.forwardShapes = forwardShapes;
+  return prepared;
 }
 
 Module::Prepared Module::chooseVariant(Call &&call, Direction direction, int64_t planOffset) const {

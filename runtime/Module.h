@@ -18,6 +18,8 @@ public:
     std::vector<int64_t> values;
     /// Where the variant's tables start in a caller's plan.
     int64_t planOffset = 0;
+    /// For a backward pass with a caller's plan, which knows its shapes by the forward one's keys.
+    std::optional<uint64_t> forwardShapes;
 
     int64_t planBytes() const { return values[variant.plan.bytes]; }
     int64_t listBytes() const {

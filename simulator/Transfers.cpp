@@ -191,11 +191,17 @@ Action gatherRows(tile::GatherRowsOp op) {
         scaleRows(type, stage, 1,
                   [&](int64_t row, int64_t) { return real(scales.at(0, layout.entryOf(row))); });
     };
-    history.needsFence = true;
-    if (signals)
+    if (signals) {
+      history.needsFence = true;
       landOnBarrier(group, history, allocationOf(group, v[4]->scalar()), v[5]->scalar(), land);
-    else
-      landOnAwait(group, history, land);
+      return;
+    }
+    // A group that awaits its own rows can make the fence for others too.
+    history.isUnfenced = true;
+    landOnAwait(group, history, [land, &group, &history] {
+      land();
+      group.oweFence(history);
+    });
   });
 }
 

@@ -65,7 +65,7 @@ LAYERS = [
     "_native",
     "_fork _interruption _results _torch_private _command",
     "_capi _options _rounding _contexts _rewrite",
-    "_arrays",
+    "_arrays _folding",
     "_memory",
     "_numpy _simulator _plan _recent _autograd _trace",
     "_torch _kernel",

@@ -174,9 +174,10 @@ LogicalResult WidenOp::verify() {
 }
 
 static LogicalResult verifyOperand(Operation *op, RegType tile, BufferType buffer) {
+  bool storesFloats = isa<StoreOperandOp>(op) && buffer.getElement().isF32();
   if (!tile.isMma() || tile.getRows() != buffer.getRows() ||
       tile.getColumns() != buffer.getColumns() || tile.getElement() != buffer.getElement() ||
-      tile.getColumns() % 16 != 0 || buffer.getElementBytes() != 2)
+      tile.getColumns() % 16 != 0 || (buffer.getElementBytes() != 2 && !storesFloats))
     return op->emitOpError(
         "must move a whole stage of 16-bit floats as an mma tile with a multiple of 16 columns");
   return success();
@@ -319,7 +320,7 @@ LogicalResult MmaOp::verify() {
   else
     matches &=
         staged.getElement() == rhs.getElement() &&
-        (transposesLhs() ? staged.getRows() == depth && !rhs.getElement().isF32()
+        (transposesLhs() ? staged.getRows() == depth
                          : staged.getRows() == result.getRows() && staged.getColumns() >= depth);
   if (!matches || depth % rhs.getDepthUnit() != 0 || result.getColumns() % 16 != 0)
     return emitOpError(

@@ -89,7 +89,8 @@ struct ThreadMma {
   tile::MmaOp op;
   Fragment result;
   Exprs sums;
-  /// The left operand's registers, or a view of it for each 16 of the warp's rows.
+  /// The left operand's registers, or a view of it for each 16 of the warp's rows. Transposed f32
+  /// has two, of which the second has the odd rows.
   ArrayRef<Expr> lhs;
   SmallVector<View, 2> lhsViews;
   /// For f32 that is not transposed, a second one has the odd rows.
@@ -137,6 +138,12 @@ struct ThreadMma {
     int64_t perRow = depth() / 4, first = 2 * block * perRow + k / 4;
     if (lhsViews.empty())
       return Split(pick(lhs, {first, first + perRow, first + 1, first + perRow + 1}));
+    if (op.transposesLhs()) {
+      auto load = [&](int64_t odd, int64_t chunk) {
+        return lhsViews[2 * block + odd].loadFloats(k, chunk, 1)[0];
+      };
+      return Split({load(0, 0), load(0, 2), load(1, 0), load(1, 2)});
+    }
     Exprs above = lhsViews[block].loadFloats(0, k / 4, 2),
           below = lhsViews[block].loadFloats(8, k / 4, 2);
     return Split({above[0], below[0], above[1], below[1]});
@@ -192,7 +199,10 @@ Exprs ThreadEmitter::emitMma(tile::MmaOp mma) {
       Expr column = lowered.at(mma.getLhsColumn())[mma.transposesLhs() ? 2 * block : 0];
       Expr panel = panelOf(mma.getLhs(), mma.getLhsStage(), column);
       Expr row = warpInGroup() * tile::kWarpRows + block * groupRows();
-      if (mma.transposesLhs())
+      if (mma.transposesLhs() && isF32)
+        for (int64_t odd : {0, 1})
+          own.lhsViews.emplace_back(lhs, panel, inQuad * 2 + odd, ((column & 16) + quad) * 4);
+      else if (mma.transposesLhs())
         own.lhsViews.emplace_back(lhs, panel, acrossRow, (column & 48) * 2 + acrossByte);
       else
         own.lhsViews.emplace_back(lhs, panel, row + (isF32 ? quad : downRow),

@@ -124,6 +124,7 @@ private:
                        function_ref<void(const Expr &address, ArrayRef<int64_t> registers)> visit);
   Exprs emitLoadRows(tile::LoadRowsOp load);
   void emitStoreRows(tile::StoreRowsOp store);
+  void emitAddRows(tile::StoreRowsOp store);
   void syncWarp();
 
   // Sums.cpp

@@ -151,8 +151,22 @@ Exprs ThreadEmitter::emitLoadOperand(tile::LoadOperandOp load) {
 
 void ThreadEmitter::emitStoreOperand(tile::StoreOperandOp store) {
   ArrayRef<Expr> registers = lowered.at(store.getTile());
+  constexpr int64_t kRowBytes = tile::BufferType::kPanelRowBytes;
+  if (Fragment fragment = fragmentOf(store.getTile().getType()); !fragment.isPacked()) {
+    Expr first = stageAddress(store.getBuffer(), store.getStage()) +
+                 (warpInGroup() * tile::kWarpRows + lane / 4) * kRowBytes +
+                 ((lane / 4 * 16) ^ (lane % 4 * 8));
+    for (int64_t index = 0; index < std::ssize(registers); index += 2) {
+      int64_t row = index / fragment.columns, pair = index % fragment.columns / 2;
+      int64_t offset = (row / 2 * groupRows() + row % 2 * 8) * kRowBytes +
+                       pair / 4 * store.getBuffer().getType().getPanelBytes();
+      (Ptx(b) << "st.shared.v2.f32 [" << (first ^ (pair % 4 * 32)) << "+" << offset << "], "
+              << Ptx::Vector{registers.slice(index, 2)} << ";")
+          .ordered();
+    }
+    return;
+  }
   if (!kernel.mayUse(Instructions::Stmatrix)) {
-    constexpr int64_t kRowBytes = tile::BufferType::kPanelRowBytes;
     int64_t perRow = fragmentOf(store.getTile().getType()).registersPerRow();
     Expr first = stageAddress(store.getBuffer(), store.getStage()) +
                  (warpInGroup() * tile::kWarpRows + lane / 4) * kRowBytes + lane / 4 * 16 +
@@ -197,6 +211,39 @@ Exprs ThreadEmitter::emitLoadRows(tile::LoadRowsOp load) {
   return registers;
 }
 
+/// L2 takes few wide requests faster than many narrow ones. So lanes trade floats until each has
+/// four in a row, and eight lanes have a whole cache line.
+void ThreadEmitter::emitAddRows(tile::StoreRowsOp store) {
+  // Of two neighbours, the first gets both `x` and the second both `y`.
+  auto trade = [&](MutableArrayRef<Expr> x, MutableArrayRef<Expr> y, int64_t bit) {
+    Expr isSecond = unequal(lane & bit, 0);
+    for (auto [first, second] : llvm::zip(x, y)) {
+      Expr traded = shuffle("bfly", select(isSecond, first, second), bit);
+      first = select(isSecond, traded, first);
+      second = select(isSecond, second, traded);
+    }
+  };
+  Expr inLine = lane % 2 * 32 + (lane & 2) * 8 + (lane & 4) * 16;
+  Exprs floats = lowered.at(store.getTile());
+  Fragment fragment = fragmentOf(store.getTile().getType());
+  for (int64_t row = 0; row < fragment.rows; ++row) {
+    Exprs addresses(
+        2, select(lowered.at(store.getValid())[row], lowered.at(store.getAddresses())[row], 0));
+    trade(addresses[0], addresses[1], 4);
+    for (int64_t column = 0; std::cmp_less(column, store.getColumns()); column += 32) {
+      auto own = MutableArrayRef(floats).slice(row * fragment.columns + column / 4, 8);
+      for (int64_t first : {0, 4})
+        trade(own.slice(first, 2), own.slice(first + 2, 2), 1);
+      trade(own.take_front(4), own.take_back(4), 4);
+      for (auto [index, address] : llvm::enumerate(addresses))
+        (Ptx(b).onlyIf(unequal(address, 0))
+         << "red.global.add.v4.f32 [" << address + inLine.i64() << "+" << column * 4 << "], "
+         << Ptx::Vector{own.slice(4 * index, 4)} << ";")
+            .pinned();
+    }
+  }
+}
+
 /// A quad holds 16 bytes of a row in each register, as one 8 x 8 matrix. Through shared memory,
 /// each lane trades its 4 bytes of several matrices for consecutive bytes of one.
 void ThreadEmitter::emitStoreRows(tile::StoreRowsOp store) {
@@ -205,6 +252,10 @@ void ThreadEmitter::emitStoreRows(tile::StoreRowsOp store) {
   int64_t perRow = fragment.registersPerRow(), most = store.getStagingBytesPerWarp() / kMatrixBytes;
   Expr staging = scalar(store.getStaging()) + warpInRole * store.getStagingBytesPerWarp();
   auto units = static_cast<int64_t>(store.getColumns() / 8);
+  if (store.getAdds() && kernel.mayUse(Instructions::VectorAtomics) && units % 4 == 0) {
+    emitAddRows(store);
+    return;
+  }
   if (!fragment.isPacked()) {
     // A quad's floats fill a sector as they are.
     int64_t together = store.getAdds() && !kernel.mayUse(Instructions::VectorAtomics) ? 1 : 2;

@@ -55,10 +55,12 @@ void PtxTarget::admit(mlir::ModuleOp kernels) {
     if (tile::neededInstructions(mma) == Instructions::E4m3)
       version = std::max(version, 84);
   });
-  kernels.walk([&](tile::StoreSumsOp store) {
+  auto admitAdding = [&](auto store) {
     if (store.getAdds() && bitEnumContainsAll(instructions, Instructions::VectorAtomics))
       version = std::max(version, 81);
-  });
+  };
+  kernels.walk([&](tile::StoreSumsOp store) { admitAdding(store); });
+  kernels.walk([&](tile::StoreRowsOp store) { admitAdding(store); });
 }
 
 std::string PtxTarget::name() const {

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from attnc import _contexts, _torch_private
+from attnc import _contexts, _folding, _torch_private
 from attnc._native import Error
 from attnc._options import Arguments, parameter_of
 from attnc._results import LEARNED
@@ -47,13 +47,13 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
 class _Attention(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: torch.Tensor) -> Any:
-        run, program, arrays, arguments, names, learned, plan, with_lse = call
+        run, program, arrays, arguments, names, learned, plan, with_lse, latent = call
         results = run(program, arrays, tensors[:3], arguments, True, learned, plan)
         out, lse = results["out"], results["lse"]
         others = {**arguments, **dict.fromkeys(names)} if names else arguments
         # A plan in the caller's memory may be another call's by the backward pass.
         kept = plan if plan is None or plan._memory is None else None
-        ctx.call = run, program, arrays, others, names, learned, kept
+        ctx.call = run, program, arrays, others, names, learned, kept, latent
         # Saving the options' tensors lets PyTorch refuse one that was changed in place.
         ctx.save_for_backward(out, lse, *tensors)
         ctx.set_materialize_grads(False)
@@ -62,12 +62,16 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Any, dout: Any, dlse: Any = None) -> Any:
-        run, program, arrays, arguments, names, learned, plan = ctx.call
+        run, program, arrays, arguments, names, learned, plan, latent = ctx.call
         out, lse, q, k, v = saved[:5]
         if names:
             arguments = arguments | dict(zip(names, saved[5:], strict=True))
         inputs = q, k, v, out, lse, torch.zeros_like(out) if dout is None else dout, dlse
-        results = run(program, arrays, inputs, arguments, True, learned, plan)
+        if places := latent and _folding.places(latent, k, v):
+            results = run(program, arrays, inputs, arguments, True, learned, plan, places)
+            results["dk"] = places["dk"]
+        else:
+            results = run(program, arrays, inputs, arguments, True, learned, plan)
         gradients = [None, results["dq"], results.get("dk"), results.get("dv")]
         for name in names:
             parameter = parameter_of(name)
@@ -98,6 +102,8 @@ def attend(
                 if (parameter := parameter_of(name)) is None:
                     raise Error(f"{name} has no gradient; a scalar that `score` reads has one")
                 learned.append(parameter)
-    call = run, program, arrays, arguments, names, tuple(learned), plan, with_lse
+    # PyTorch's operator has no arrays, and allocates its own results.
+    latent = arrays and _folding.candidate(qkv[0], qkv[1], qkv[2], arguments)
+    call = run, program, arrays, arguments, names, tuple(learned), plan, with_lse, latent
     apply: Any = _Attention.apply if _torch_private.in_functorch() else _apply
     return apply(call, *qkv, *tensors)

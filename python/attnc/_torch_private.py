@@ -10,6 +10,7 @@ import inspect
 import operator
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -242,3 +243,19 @@ def dtensors_are_context_parallel(dtensor: type) -> bool:
     """Whether a DTensor that is sharded by length has its rows in that order of PyTorch's."""
     handlers = _read(dtensor, "_op_dispatcher._custom_op_handlers", "take sharded lengths")
     return any("scaled_dot_product" in str(op) for op in handlers)
+
+
+def is_gradient_watched(x: torch.Tensor) -> bool:
+    """Whether someone may see the gradient that the running backward pass gives an inner tensor."""
+    if x.retains_grad or getattr(x, "_backward_hooks", True):
+        return True
+    # The engine does not tell a node which inputs `torch.autograd.grad` was given.
+    for top in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(top):
+            if frame.f_code is torch.autograd.grad.__code__:
+                inputs = frame.f_locals.get("inputs_tuple", frame.f_locals.get("inputs"))
+                if not isinstance(inputs, tuple) or any(
+                    y is x or not isinstance(y, torch.Tensor) for y in inputs
+                ):
+                    return True
+    return False

@@ -11,6 +11,8 @@
 namespace attnc {
 namespace {
 
+constexpr int64_t kCacheLine = 128;
+
 /// How the work on each tile of rows is divided among blocks.
 struct Splitting {
   Splitting(const Plan &plan, Formulas &host) {
@@ -48,15 +50,6 @@ Host measurementsOf(const Program &program, const Host &splits, Formulas &host) 
   return q.size(0) * q.size(1) *
          (host[Role::K].size(2) * splits * 4 +
           q.size(2) * std::ssize(learnedReadsOf(program.sink)));
-}
-
-/// The kernels that `add` appends run only in calls where `condition` is 1.
-void addIf(const Host &condition, std::vector<Kernel> &kernels, Formulas &host,
-           function_ref<void()> add) {
-  size_t first = kernels.size();
-  add();
-  for (Kernel &kernel : llvm::drop_begin(kernels, first))
-    kernel.blocks = (Host(host, kernel.blocks) * condition).in(host);
 }
 
 /// By keys and by queries: first those of stored tiles, then those of passes.
@@ -110,18 +103,26 @@ struct Plans {
 
 } // namespace
 
+void addIf(const Host &condition, std::vector<Kernel> &kernels, Formulas &host,
+           function_ref<void()> add) {
+  size_t first = kernels.size();
+  add();
+  for (Kernel &kernel : llvm::drop_begin(kernels, first))
+    kernel.blocks = (Host(host, kernel.blocks) * condition).in(host);
+}
+
+Regions startWorkspace(Formulas &host) { return {host[Quantity::WorkspaceAddress], kCacheLine}; }
+
 Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardConfig &config,
-                        Formulas &host, Variant &variant) {
+                        Regions workspace, Formulas &host, Variant &variant) {
   std::vector<Kernel> &kernels = variant.kernels;
   ArrayRef<BackwardPass> passes = config.passes;
   bool addsDq = !passes.empty() && passes.front().addsDq;
   Plans plans(program, config, host);
   variant.plan = describePlans(program, plans.all, plans.memory, host);
 
-  constexpr int64_t kCacheLine = 128;
-  Regions workspace{host[Quantity::WorkspaceAddress]};
   // The plan's kernels zero the first counter, even where no pass takes tickets.
-  SmallVector<Host> counters;
+  SmallVector<Host> counters = {workspace.address};
   while (counters.size() < std::max<size_t>(passes.size(), config.stored ? 2 : 1))
     counters.push_back(workspace.reserve(kCacheLine));
 

@@ -107,9 +107,16 @@ struct BackwardWork {
   const GradientSums *dq;
 };
 
+/// The kernels that `add` appends run only in calls where `condition` is 1.
+void addIf(const Host &condition, std::vector<Kernel> &kernels, Formulas &host,
+           function_ref<void()> add);
+
+/// A workspace in which only the first ticket counter has its place, where the plan expects it.
+Regions startWorkspace(Formulas &host);
+
 /// Gives the bytes of workspace.
 Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardConfig &config,
-                        Formulas &host, Variant &variant);
+                        Regions workspace, Formulas &host, Variant &variant);
 
 } // namespace attnc
 

@@ -19,8 +19,7 @@ Expr GradientSums::addressOf(KernelBuilder &b, const Sequence &sequence, const E
          (row % kSumsBlock / tile::kWarpRows * tile::kSumsRunBytes).i64();
 }
 
-/// All the constants that the MMAs leave out.
-static Expr factorOf(KernelBuilder &b, const Program &program, Role gradient) {
+Expr factorOf(KernelBuilder &b, const Program &program, Role gradient) {
   if (gradient == Role::DV)
     return Dropout::factor(b, program);
   double constant = program.constantSlope().value_or(1);

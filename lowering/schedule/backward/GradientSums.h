@@ -32,6 +32,9 @@ struct GradientSums {
   }
 };
 
+/// All the constants that the MMAs leave out.
+Expr factorOf(KernelBuilder &b, const Program &program, Role gradient);
+
 /// Scales and rounds a warpgroup's slice of finished sums, and stores the real rows.
 void storeGradient(KernelBuilder &b, const Program &program, Role gradient,
                    const Sequence &sequence, const Expr &head, const Expr &firstRow,

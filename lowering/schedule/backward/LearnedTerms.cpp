@@ -155,6 +155,11 @@ void LearnedTerms::addRead(const Logits::Tile &tile, const Expr &qk, const Known
                            Operation *read, const Expr &terms, const Bins &bins) const {
   const Rows &rows = tile.rows;
   Site site = logits.withTables(rows.site, tile);
+  auto assumeSteps = [&](Inliner &score) {
+    for (const auto &[value, counter] : known)
+      if (isStep(value.getDefiningOp()))
+        score.assume(value, counter);
+  };
   // Each bin stands for the pairs whose index is that of one pair.
   auto byPairs = [&](const Expr &numbers, const Expr &values, int64_t count,
                      function_ref<std::pair<Expr, Expr>(Expr)> pairOf) {
@@ -162,9 +167,7 @@ void LearnedTerms::addRead(const Logits::Tile &tile, const Expr &qk, const Known
       auto [row, column] = pairOf(bin);
       map({row, column, sum}, [&](ArrayRef<Expr> v) {
         Inliner score(b, program, program.score, site, site.pair(site.head, v[0], v[1]));
-        for (const auto &[value, counter] : known)
-          if (isStep(value.getDefiningOp()))
-            score.assume(value, counter);
+        assumeSteps(score);
         sums.add(b, read, score.values(read->getOperands()), v[2]);
         return Exprs();
       });
@@ -184,6 +187,26 @@ void LearnedTerms::addRead(const Logits::Tile &tile, const Expr &qk, const Known
   Dependence dependence(*program.score);
   Value value = read->getResult(0);
   auto fetch = dyn_cast<attn::FetchOp>(read);
+  auto byElements = [&](const Logits::Tile &of) {
+    onScores(of, qk, known, terms, [&](Inliner &score, ArrayRef<Expr> v) {
+      sums.add(b, read, score.values(read->getOperands()), v[0].i64());
+      return Exprs();
+    });
+  };
+  // A tile of lists has several heads, and keys in no pattern, so it has no bins.
+  if (site.listed) {
+    if (dependence.any(value, Dependence::OnKey | Dependence::OnScore))
+      return byElements(tile);
+    // Each thread of a quad adds its own part of a row.
+    map({rows.head, rows.position, b.reduceRows(tile::Combiner::Add, terms, 4)},
+        [&](ArrayRef<Expr> v) {
+          Inliner score(b, program, program.score, site, site.pair(v[0], v[1], tile.positionOf(0)));
+          assumeSteps(score);
+          sums.add(b, read, score.values(read->getOperands()), v[2].i64());
+          return Exprs();
+        });
+    return;
+  }
   if (!dependence.any(value, Dependence::OnKey | Dependence::OnScore)) {
     byRows(dependence.any(value, Dependence::OnQuery) ? rows.count() : 1);
     return;
@@ -214,10 +237,7 @@ void LearnedTerms::addRead(const Logits::Tile &tile, const Expr &qk, const Known
                   sums.add(b, read, tables.operandsOf(fetch, word, score), sum);
                 });
     } else {
-      onScores(uneven, qk, known, terms, [&](Inliner &score, ArrayRef<Expr> v) {
-        sums.add(b, read, score.values(read->getOperands()), v[0].i64());
-        return Exprs();
-      });
+      byElements(uneven);
     }
   };
   if (fetch.getSaturates())

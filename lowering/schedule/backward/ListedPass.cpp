@@ -67,6 +67,7 @@ private:
   const ListedWork &work;
   const Program &program;
   const Tiles &tiles;
+  bool onWgmma = listedPassTakesWgmma(program, tiles);
   BlockTable table;
   SharedMemory shared;
   ChoosingRows found;
@@ -138,13 +139,17 @@ private:
     int64_t rowsAtOnce = tiles.warps * tile::kWarpRows;
     auto addRows = [&](const Expr &done) {
       Expr step = done + b.rows(rowsAtOnce);
-      Expr address = work.dqRowAt(b, keys().sequence, headAt(first, step), queryAt(first, step));
+      Expr row = work.dq.rowOf(b, keys().sequence, headAt(first, step), queryAt(first, step));
       auto addPanel = [&](const Expr &column) {
-        Value sums = tile::MmaOp::create(b, b.splat(b.f32(0), rowsAtOnce, kSumsBlock),
-                                         shared.dScores, b.i32(0), step, shared.held[0].buffer(),
-                                         b.i32(0), step * 0 + column, false, tiles.blockN);
-        tile::StoreRowsOp::create(b, sums, address + (column * 4).i64(), first + step < count,
-                                  shared.staging, kSumsBlock, /*adds=*/true);
+        Expr zero = b.i32(0);
+        Value keys = shared.held[0].buffer();
+        Expr sums = onWgmma
+                        ? b.wait(b.matmul({shared.dScores, zero, zero},
+                                          {keys, zero, column / kSumsBlock}, false))
+                        : Expr(b, tile::MmaOp::create(b, b.splat(b.f32(0), rowsAtOnce, kSumsBlock),
+                                                      shared.dScores, zero, step, keys, zero,
+                                                      step * 0 + column, false, tiles.blockN));
+        work.dq.add(b, sums, {row, first + step < count, column}, shared.staging);
       };
       b.forRange(0, program.headDim(), {}, addPanel, kSumsBlock);
     };
@@ -160,7 +165,15 @@ private:
                       gradients.logits.flagsOf(found.needsMask(), isCut),
                       [&] { return rows(); }};
     gradients.logits.prepare(tile);
+    auto streamed = [&](size_t which) {
+      return KernelBuilder::Stage{shared.streams[which].buffer, shared.streams[which].stage(step)};
+    };
+    std::array<Value, 2> pending;
+    for (size_t which = 0; which < pending.size() && onWgmma; ++which)
+      pending[which] = b.matmul({shared.held[which].buffer(), b.i32(0)}, streamed(which), true);
     auto multiplyHeld = [&](size_t which) {
+      if (onWgmma)
+        return b.wait(pending[which]);
       return shared.held[which].multiply(keys().sequence, keys().kvHead, b.rows(tiles.blockN),
                                          tile.rows.isReal, shared.streams[which], step);
     };
@@ -173,13 +186,29 @@ private:
 
     dScores = dScores.to(program.dtype());
     tile::StoreOperandOp::create(b, dScores, shared.dScores, b.i32(0));
-    dV = shared.streams[1].addWeighted(dV, weights, step);
-    dK = shared.streams[0].addWeighted(dK, dScores, step);
-    b.syncGroup();
+    if (onWgmma) {
+      tile::FenceProxyOp::create(b);
+      pending[1] = b.matmul({weights.to(program.dtype())}, streamed(1), false, dV);
+      pending[0] = b.matmul({dScores}, streamed(0), false, dK);
+      b.syncGroup();
+      dV = b.wait(pending[1]);
+      dK = b.wait(pending[0]);
+    } else {
+      dV = shared.streams[1].addWeighted(dV, weights, step);
+      dK = shared.streams[0].addWeighted(dK, dScores, step);
+      b.syncGroup();
+    }
     addDq(first);
   }
 
   //===-- Items -------------------------------------------------------------------------------===//
+
+  void awaitRows() {
+    b.awaitCopies();
+    if (onWgmma)
+      tile::FenceProxyOp::create(b);
+    b.syncGroup();
+  }
 
   void takeRows() {
     int64_t ahead = tiles.stages - 1;
@@ -191,14 +220,11 @@ private:
     RowStats stats = loadStats(b.i32(0));
     statsAt(b.i32(0)).write(stats);
     auto takeTile = [&](const Expr &first) {
-      b.awaitCopies();
-      b.syncGroup();
+      awaitRows();
       gather(first + ahead * kColumns);
       describe(first + 2 * kColumns);
-      if (ahead == 0) {
-        b.awaitCopies();
-        b.syncGroup();
-      }
+      if (ahead == 0)
+        awaitRows();
       advance(first, stats.isHuge);
     };
     b.forRange(0, count, {&dK, &dV, &stats.isHuge}, takeTile, kColumns);
@@ -235,6 +261,10 @@ private:
 };
 
 } // namespace
+
+bool listedPassTakesWgmma(const Program &program, const Tiles &tiles) {
+  return program.target.has(Instructions::Wgmma) && tiles.blockN == tile::kMmaRows;
+}
 
 int64_t sharedBytesOfListedPass(const Program &program, const Tiles &tiles) {
   return totalOf(measureShared(program.dtype().getContext(), [&](KernelBuilder &b) {

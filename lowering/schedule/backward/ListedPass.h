@@ -1,8 +1,10 @@
-// The main kernel of ListedBackward.h, on mma.sync.
+// A pass over keys, for lists of whole blocks. A block of threads holds a tile of K and
+// V, and gathers the rows of Q and dO that chose it, so that it computes no other pairs.
 #ifndef ATTNC_LOWERING_SCHEDULE_BACKWARD_LISTEDPASS_H
 #define ATTNC_LOWERING_SCHEDULE_BACKWARD_LISTEDPASS_H
 
 #include "lowering/schedule/backward/LearnedSums.h"
+#include "lowering/schedule/backward/ScatteredSums.h"
 #include "lowering/schedule/work/TileLists.h"
 
 namespace attnc {
@@ -13,16 +15,12 @@ struct ListedWork {
   const TileLists &lists;
   const Deltas &deltas;
   const LearnedSums &learned;
-  const GradientSums &dq, &dk, &dv;
-
-  /// dQ's rows are gathered, so its sums lie row by row.
-  Expr dqRowAt(KernelBuilder &b, const Sequence &sequence, const Expr &head,
-               const Expr &query) const {
-    return dq.addressOf(b, sequence, head, query & -tile::kSumsBlock) +
-           (query % tile::kSumsBlock * (dq.bandBytes() / tile::kSumsBlock)).i64();
-  }
+  const ScatteredSums &dq;
+  const GradientSums &dk, &dv;
 };
 
+/// Otherwise it runs on mma.sync.
+bool listedPassTakesWgmma(const Program &program, const Tiles &tiles);
 int64_t sharedBytesOfListedPass(const Program &program, const Tiles &tiles);
 Kernel buildListedPass(ModuleOp module, const ListedWork &work, Formulas &host);
 

@@ -1,4 +1,5 @@
 // The row sums by the tiles of TileLists. A tile is taken if any of its heads is marked.
+#include "lowering/schedule/backward/ListedItem.h"
 #include "lowering/schedule/backward/RowSums.h"
 #include "lowering/schedule/backward/RowSumsKernel.h"
 
@@ -17,8 +18,9 @@ public:
     b.role("compute", 1, tile::kWarpgroupWarps, std::nullopt, [&](const Expr &) {
       b.joinChain();
       item = lists.itemOf(b, b.blockId());
-      Expr isMarked = b.boolean(false);
-      for (int64_t first = 0; first < kMmaRows; first += tile::kWarpThreads) {
+      Expr isMarked = deltas.sumsAllRows ? item.rows > 0 : b.boolean(false);
+      for (int64_t first = 0; first < kMmaRows && !deltas.sumsAllRows;
+           first += tile::kWarpThreads) {
         Expr head = first + b.warpLanes();
         Expr tile =
             deltas.tiles.firstOf(b, item.sequence, item.head + head) + item.firstRow / kMmaRows;
@@ -34,32 +36,28 @@ private:
   const TileLists &lists;
   BlockTable table;
 
-  Deltas::Queries queries() override {
-    Expr row = b.rows(kMmaRows), head = row >> item.rowBits, query = row - (head << item.rowBits);
-    return {item.sequence, item.head + min(head, item.heads - 1), item.firstRow,
-            select(head < item.heads, query, item.sequence.q.length)};
-  }
+  ListedItem listed() { return {b, lists, table, item}; }
+  Deltas::Queries queries() override { return listed().queriesOf(item.sequence); }
+  Rows rows() override { return listed().rows(); }
 
-  Rows rows() override {
-    Site site{item.sequence, item.head, &table};
-    site.listed = lists.keysOf(b, item);
-    Deltas::Queries own = queries();
-    Rows all = Rows::of(b, b.i32(0), site, item.firstRow, kMmaRows);
-    all.head = own.head;
-    all.position = clampPosition(item.sequence.q.offset + own.first + own.steps);
-    all.isReal = own.areReal();
-    return all;
+  void load(const MmaStream &stream, Role matrix, const KeyTile &tile) override {
+    if (program.gathersKeys)
+      listed().gather(program, matrix, {stream.buffer, b.i32(0)},
+                      listed().keysToGather(stream.buffer, tile.firstColumn), 0);
+    else
+      RowSumsKernel::load(stream, matrix, tile);
   }
 
   void forKeyTiles(KernelBuilder::Carried sums,
                    function_ref<void(const KeyTile &)> visit) override {
-    ListedKeys listed = lists.keysOf(b, item);
+    ListedKeys keys = lists.keysOf(b, item);
     auto visitTile = [&](const Expr &first) {
-      Expr key = listed.keyAt(first, 0);
-      visit({first, key, min(listed.slots - first, item.sequence.kv.length - key),
+      Expr key = keys.keyAt(first, 0);
+      Expr left = keys.slots - first;
+      visit({first, key, program.gathersKeys ? left : min(left, item.sequence.kv.length - key),
              lists.isPartial(b)});
     };
-    b.forRange(0, listed.slots, sums, visitTile, layout.columns);
+    b.forRange(0, keys.slots, sums, visitTile, layout.columns);
   }
 };
 

@@ -34,9 +34,12 @@ RowSumsKernel::RowSumsKernel(ModuleOp module, const Program &program, const Delt
   b.kernel.setResidents(kResidents);
 }
 
+void RowSumsKernel::load(const MmaStream &stream, Role, const KeyTile &tile) {
+  stream.copy(0, item.sequence, item.head / b.arg32(groupSize(b.host)), tile.firstKey, tile.keys);
+}
+
 void RowSumsKernel::sumRows() {
   const Sequence &sequence = item.sequence;
-  Expr kvHead = item.head / b.arg32(groupSize(b.host));
   MmaStream::Heads heads{1, HeadPacking::kAllRows};
   if (!item.heads.isNull())
     heads = {item.heads, item.rowBits};
@@ -57,8 +60,8 @@ void RowSumsKernel::sumRows() {
   forKeyTiles({&mass, &weighted}, [&](const KeyTile &visited) {
     const auto &[firstColumn, firstKey, keys, isPartial] = visited;
     b.syncGroup();
-    for (const MmaStream &stream : streams)
-      stream.copy(0, sequence, kvHead, firstKey, keys);
+    load(streams[0], Role::K, visited);
+    load(streams[1], Role::V, visited);
     Logits::Tile tile{{&b, rows(), firstColumn, layout.columns},
                       rowTerms,
                       b.i32(0),

@@ -36,6 +36,7 @@ protected:
     /// `keys` may exceed the tile's.
     Expr firstColumn, firstKey, keys, isPartial;
   };
+  virtual void load(const MmaStream &stream, Role matrix, const KeyTile &tile);
   virtual void forKeyTiles(KernelBuilder::Carried sums,
                            function_ref<void(const KeyTile &)> visit) = 0;
   void sumRows();

@@ -15,6 +15,8 @@ struct SlowBackward {
   const BlockTable &blockTable;
   /// Each divides those of every kernel that gives dQ, or dK and dV.
   int64_t tileQueries, tileKeys;
+  /// Of dQ, as in RepairedResults.
+  std::optional<Host> headsPerTile;
 };
 
 /// The kernel of Repair.h, for dQ, dK and dV. It comes before learned gradients are stored.

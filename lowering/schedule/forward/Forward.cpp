@@ -4,6 +4,7 @@
 #include "lowering/schedule/forward/SplitMerge.h"
 #include "lowering/schedule/guards/IndexChecks.h"
 #include "lowering/schedule/guards/Repair.h"
+#include "lowering/schedule/operands/Latent.h"
 #include "lowering/schedule/operands/QueryTail.h"
 #include "lowering/schedule/program/Logits.h"
 
@@ -45,22 +46,6 @@ static WorkList::Taker takerOf(const Program &program, const ForwardConfig &x,
   return {choose(x.tiles.blockM, y.tiles.blockM),
           choose(x.itemsPerTile(program), y.itemsPerTile(program)),
           choose(x.residents, y.residents), x.isWide() ? 2 : 1};
-}
-
-/// 1 if two tensors have the same first element in every row, else 0.
-static Host startAlike(const HostOperand &x, const HostOperand &y) {
-  auto differ = [](const Host &one, const Host &other) { return (one < other) + (other < one); };
-  Host differences = differ(x.address(), y.address());
-  for (int64_t dimension = 0; dimension < 3; ++dimension)
-    differences =
-        differences + (1 < x.size(dimension)) * differ(x.stride(dimension), y.stride(dimension));
-  return differences < 1;
-}
-
-/// 1 if V is the first columns of K, else 0.
-static Host valuesAreKeys(const Program &program, Formulas &host) {
-  return startAlike(host[Role::K], host[Role::V]) *
-         (program.hasTokenScales() ? startAlike(host[Role::KScale], host[Role::VScale]) : 1);
 }
 
 Host addForwardKernels(ModuleOp module, const Program &program, const Program *audit,
