@@ -83,10 +83,13 @@ add_library(attnc_lowering STATIC
   schedule/cache/Places.cpp
   schedule/cache/Runs.cpp
   schedule/cache/Writer.cpp
+  schedule/forward/BlockPass.cpp
+  schedule/forward/ByBlocks.cpp
   schedule/forward/Epilogue.cpp
   schedule/forward/Finisher.cpp
   schedule/forward/Forward.cpp
   schedule/forward/HopperForward.cpp
+  schedule/forward/ListRoutes.cpp
   schedule/forward/MainLoop.cpp
   schedule/forward/MainLoop16Bit.cpp
   schedule/forward/MainLoopE4m3.cpp
@@ -111,6 +114,7 @@ add_library(attnc_lowering STATIC
   schedule/operands/TileSource.cpp
   schedule/program/Diagonals.cpp
   schedule/program/Dropout.cpp
+  schedule/program/ListedMask.cpp
   schedule/program/Logits.cpp
   schedule/program/Matrices.cpp
   schedule/program/Pairs.cpp
@@ -119,15 +123,19 @@ add_library(attnc_lowering STATIC
   schedule/program/Sequence.cpp
   schedule/program/Softmax.cpp
   schedule/program/Tokens.cpp
+  schedule/work/BlockWalk.cpp
   schedule/work/ChoosingRows.cpp
   schedule/work/Counter.cpp
   schedule/work/HeadTiles.cpp
+  schedule/work/InvertedListKernel.cpp
+  schedule/work/InvertedLists.cpp
   schedule/work/ListKernel.cpp
   schedule/work/ListedItems.cpp
   schedule/work/PartialBits.cpp
   schedule/work/Plan.cpp
   schedule/work/PlanKernels.cpp
   schedule/work/Prefixes.cpp
+  schedule/work/QueryTiles.cpp
   schedule/work/RowSpans.cpp
   schedule/work/SeenKeys.cpp
   schedule/work/TileBounds.cpp

@@ -2,6 +2,7 @@
 
 #include "lowering/planner/Search.h"
 #include "lowering/planner/WgmmaWide.h"
+#include "lowering/schedule/forward/ByBlocks.h"
 #include "runtime/Error.h"
 
 namespace attnc {
@@ -135,7 +136,18 @@ ForwardConfigs planForward(const Program &program, const Tiles &wanted) {
   if (wanted.blockN % keyUnit(program) != 0)
     fail(ATTNC_UNSUPPORTED, "BLOCK_N=", wanted.blockN,
          " is not possible: with --quantize fp8 it must be a multiple of ", keyUnit(program));
-  return firstThatApplies(kForwardSchedules, program, wanted).plan(program, wanted);
+  auto planFor = [&](const Tiles &tiles) {
+    return firstThatApplies(kForwardSchedules, program, tiles).plan(program, tiles);
+  };
+  ForwardConfigs configs = planFor(wanted);
+  // Other tiles than the planner's own are used in every call.
+  if (program.listsKeys && !isWide(program) &&
+      (wanted == Tiles() || wanted == planFor({}).general.tiles)) {
+    if (configs.general.schedule == &kWgmmaForward)
+      configs.forDense = planWgmmaDense(program);
+    configs.pieceKeys = ByBlocks::planPiece(program);
+  }
+  return configs;
 }
 
 BackwardConfig planBackward(const Program &program, const Tiles &wanted) {

@@ -18,6 +18,8 @@ inline int32_t keyUnit(const Program &program) { return program.isFp8() ? 32 : k
 ForwardConfig planWgmmaForward(const Program &program, const Tiles &wanted);
 ForwardConfig planMmaForward(const Program &program, const Tiles &wanted);
 ForwardConfig planWgmmaShort(const Program &program, const ForwardConfig &general);
+/// For the dense route of TileLists, if that serves the program.
+std::optional<ForwardConfig> planWgmmaDense(Program program);
 ForwardConfig planMmaShort(const Program &program, const ForwardConfig &general);
 BackwardConfig planWgmmaBackward(const Program &program, const Tiles &wanted);
 StoredConfig planStoredTiles(const Program &program);

@@ -27,6 +27,15 @@ public:
     refuse(wanted);
   }
 
+  std::optional<ForwardConfig> planDense() {
+    mostByteStages = program.widens(Role::V) ? 2 : 0;
+    for (int32_t keys : {128, 64})
+      if (std::optional<ForwardConfig> config = search({128, keys, 0, 8}, comfortableReserve());
+          config && config->tiles.stages > 1)
+        return config;
+    return std::nullopt;
+  }
+
   /// Memory bounds it, so one warpgroup is enough, and all shared memory goes to stages.
   ForwardConfig planShort(const ForwardConfig &general) const {
     constexpr int32_t kMostStages = 6;
@@ -200,6 +209,11 @@ private:
 
 ForwardConfig planWgmmaForward(const Program &program, const Tiles &wanted) {
   return Planner(program).plan(wanted);
+}
+
+std::optional<ForwardConfig> planWgmmaDense(Program program) {
+  program.gathersKeys = false;
+  return Planner(program).planDense();
 }
 
 ForwardConfig planWgmmaShort(const Program &program, const ForwardConfig &general) {

@@ -98,7 +98,8 @@ private:
 Kernel buildBackwardRepair(ModuleOp module, const SlowBackward &work, Formulas &host) {
   std::array<RepairedResults, 2> sides = {
       {{{Role::DQ}, work.tileQueries, true}, {{Role::DK, Role::DV}, work.tileKeys, true}}};
-  sides[0].headsPerTile = work.headsPerTile;
+  if (work.headsPerTile)
+    sides[0].sharedTile = {1, *work.headsPerTile};
   for (RepairedResults &side : sides)
     side.recompute = [&](KernelBuilder &b, const RepairedRow &row) {
       RowGradients(b, work, axisOf(side.results.front()), row).recompute(side.results);

@@ -15,7 +15,7 @@ struct SlowBackward {
   const BlockTable &blockTable;
   /// Each divides those of every kernel that gives dQ, or dK and dV.
   int64_t tileQueries, tileKeys;
-  /// Of dQ, as in RepairedResults.
+  /// Of dQ, where heads share a tile.
   std::optional<Host> headsPerTile;
 };
 

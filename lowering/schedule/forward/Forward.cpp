@@ -1,5 +1,7 @@
 #include "lowering/schedule/forward/Forward.h"
 
+#include "lowering/schedule/forward/ByBlocks.h"
+#include "lowering/schedule/forward/ListRoutes.h"
 #include "lowering/schedule/forward/SlowForward.h"
 #include "lowering/schedule/forward/SplitMerge.h"
 #include "lowering/schedule/guards/IndexChecks.h"
@@ -19,6 +21,21 @@ Tickets ForwardWork::tickets(const Host &blocks, Formulas &host) const {
   // That spares a small call the launch that resets the counter.
   tickets.takesWaves = order.takesWaves;
   return tickets;
+}
+
+Expr ForwardWork::items(KernelBuilder &b) const {
+  if (list)
+    return list->items(b);
+  Expr count = b.arg32(unlistedItems());
+  return tileLists ? select(tileLists->route.goesByBlocks(b), 0, count) : count;
+}
+
+Exprs ForwardWork::rowTermsOf(KernelBuilder &b, const Logits &logits, const WorkItem &item,
+                              const Rows &rows) const {
+  Exprs terms = logits.rowTerms(rows);
+  if (loadsClasses())
+    terms.insert(terms.begin(), tileLists->classesOf(b, item, rows));
+  return terms;
 }
 
 Site ForwardWork::siteOf(KernelBuilder &b, const WorkItem &item) const {
@@ -57,12 +74,28 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
                   : Plan(program, attn::Axis::Q, config.tiles,
                          config.schedule->takesBits && !program.decodes(), host, planMemory);
   std::unique_ptr<TileLists> tileLists;
+  std::unique_ptr<ByBlocks> byBlocks;
+  ListRoute route;
+  // The other routes take keys in their own order.
+  Program ungathered = program;
+  ungathered.gathersKeys = false;
   if (program.listsKeys) {
+    if (configs.pieceKeys)
+      byBlocks = std::make_unique<ByBlocks>(ungathered, *configs.pieceKeys, host);
+    route = chooseRoute(program, configs, byBlocks ? &byBlocks->lists : nullptr, planMemory, host);
     tileLists = std::make_unique<TileLists>(
         program, audit, config.tiles, config.itemsPerTile(program),
-        host[Quantity::Multiprocessors] * config.residents, host, planMemory, workspace);
+        host[Quantity::Multiprocessors] * config.residents, host, planMemory, workspace, route);
     plan.isNeeded = false;
     plan.blockTable = tileLists->table();
+  }
+  if (route.survey) {
+    // A call has one form of the lists or the other.
+    Regions instead{planMemory.address};
+    instead.reserve(ListSurvey::kBytes);
+    byBlocks->reserve(*route.survey, instead, workspace, host);
+    planMemory.bytes = max(planMemory.bytes, instead.bytes);
+    plan.blockTable = byBlocks->lists.tableBeside(plan.blockTable);
   }
   variant.plan = describePlans(program, plan, planMemory, host);
   HeadPacking packing(plan, host, tileLists || Logits::allowsSharedTiles(program),
@@ -72,7 +105,13 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
   if (tileLists) {
     packing.rowBits = tileLists->rowBits;
     tileLists->describe(variant, host);
+    if (byBlocks)
+      variant.kernels.push_back(tileLists->buildSurvey(module, host));
     variant.kernels.push_back(tileLists->buildKernel(module, "plan_lists", host));
+    if (byBlocks) {
+      byBlocks->lists.describe(variant, host);
+      variant.kernels.push_back(byBlocks->lists.buildKernel(module, "plan_blocks", host));
+    }
   } else if (plan.isNeeded) {
     addPlanKernels(module, "plan", program, plan, host, variant.kernels, program.decodes());
   }
@@ -114,11 +153,28 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
   if (plan.isNeeded && config.schedule->isPersistent && !list)
     variant.kernels.push_back(buildResetKernel(module, order.takesWaves, host));
   Host isLatent = configs.forLatent ? valuesAreKeys(program, host) : 0;
-  addAttention("forward", config, 1 - allShort - isLatent, false);
+  addAttention("forward", config, 1 - allShort - isLatent - route.isDense, false);
   if (configs.forShort)
     addAttention("decode", forShort, allShort, true);
   if (configs.forLatent)
     addAttention("latent", *configs.forLatent, isLatent, false);
+  if (configs.forDense) {
+    const ForwardConfig &dense = *configs.forDense;
+    Plan tiling(ungathered, attn::Axis::Q, dense.tiles, host);
+    tiling.isNeeded = false;
+    tiling.blockTable = plan.blockTable;
+    TileLists lists = tileLists->onDenseRoute(dense.tiles);
+    variant.kernels.push_back(
+        dense.schedule->build(module,
+                              {"forward_dense", ungathered, dense, tiling, packing, order,
+                               quantised, faults, nullptr, &lists, route.isDense, false},
+                              host));
+  }
+  if (byBlocks) {
+    variant.rounds = byBlocks->lists.rounds.in(host);
+    variant.kernels.push_back(byBlocks->buildPass(module, host));
+    variant.kernels.push_back(byBlocks->buildMerge(module, host));
+  }
   Host isUnfinished = forShort.finishes ? 1 - allShort : 1;
   if (list)
     variant.kernels.push_back(buildSplitMerge(module, program, *list, isUnfinished, host));
@@ -127,7 +183,11 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
   if (needsRepair(program)) {
     RepairedResults results = forwardResults(program, plan, faults);
     if (tileLists)
-      results.headsPerTile = tileLists->headsPerTile;
+      results.sharedTile = {tileLists->queriesPerTile, tileLists->headsPerTile};
+    if (configs.forDense)
+      results.tileRows = configs.forDense->tiles.blockM;
+    if (byBlocks)
+      results.isFlagged = std::bind_front(&ByBlocks::isSpoilt, byBlocks.get());
     variant.kernels.push_back(
         buildRepairKernel(module, "repair", program, faults, results, isUnfinished, nullptr, host));
   }

@@ -65,7 +65,7 @@ struct ForwardConfig {
     return {program.target.registers,
             warpgroups(),
             residents,
-            program.gathers() || program.decodes(),
+            program.gathers() || program.decodes() || (program.listsKeys && warpgroups() > 1),
             finishes,
             byteStages > 0};
   }
@@ -76,6 +76,10 @@ struct ForwardConfigs {
   /// Each of these takes some of the calls. They keep the keys of a tile, so that all kernels share
   /// a plan and round alike. One is for a decode program's short queries.
   std::optional<ForwardConfig> forShort, forLatent;
+  /// With lists for each query: for the dense route of TileLists, and the keys of a piece in
+  /// ByBlocks.
+  std::optional<ForwardConfig> forDense;
+  std::optional<int64_t> pieceKeys;
 };
 
 struct ForwardWork {
@@ -97,7 +101,7 @@ struct ForwardWork {
   bool readsKeysOnce;
 
   Host mostItems() const { return (list ? list->mostItems : unlistedItems()) * isChosen; }
-  Expr items(KernelBuilder &b) const { return list ? list->items(b) : b.arg32(unlistedItems()); }
+  Expr items(KernelBuilder &b) const;
   Tickets tickets(const Host &blocks, Formulas &host) const;
   /// Without a WorkList.
   Host unlistedItems() const { return tileLists ? tileLists->items : order.items; }
@@ -106,6 +110,11 @@ struct ForwardWork {
   }
 
   Site siteOf(KernelBuilder &b, const WorkItem &item) const;
+  /// Whether its tiles hide pairs by TileClasses.
+  bool loadsClasses() const { return tileLists && !config.isWide() && tileLists->hasTileClasses(); }
+  /// Those of Logits, after the address of the rows' classes if it loads those.
+  Exprs rowTermsOf(KernelBuilder &b, const Logits &logits, const WorkItem &item,
+                   const Rows &rows) const;
   /// For TileLists: where the keys are whose slots start at `first`, with so many `slots` left.
   TileSource::Tile listedTile(KernelBuilder &b, const WorkItem &item, const Expr &first,
                               const Expr &slots) const;

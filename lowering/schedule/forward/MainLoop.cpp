@@ -47,7 +47,7 @@ Value ForwardLoop::multiplyValues(const State &state, Value accumulator) const {
 }
 
 void ForwardLoop::prepare(const State &state, KeyTile &tile) const {
-  if (!plan.bits)
+  if (!loadsMask())
     tile.pairs = pairsOf(state.number, warpgroup, state.step, state.rowTerms);
   logits.prepare(tile.pairs);
   tile.dropout = {program, tile.pairs};
@@ -79,8 +79,7 @@ Expr ForwardLoop::takeTile(State &state, const State *previous, const Expr &isLa
   keyRing.awaitFull(state.step);
   fenceGathered(previous);
   KeyTile tile{isLastOfItem};
-  // Bits come from global memory, so they are asked for before the MMAs.
-  if (plan.bits)
+  if (loadsMask())
     tile.pairs = pairsOf(state.number, warpgroup, state.step, state.rowTerms);
   Expr output;
   if (previous)
@@ -95,7 +94,7 @@ Expr ForwardLoop::takeTile(State &state, const State *previous, const Expr &isLa
 
 ForwardLoop::State ForwardLoop::open(const Expr &number, const Expr &step) const {
   State state{number, step};
-  state.rowTerms = logits.rowTerms(rowsOf(number, warpgroup));
+  state.rowTerms = work.rowTermsOf(b, logits, queue[number], rowsOf(number, warpgroup));
   state.rowScales =
       scales.ofRows(queue[number], rowsOf(number, warpgroup), rowOf(queue[number], warpgroup));
   queryRing.awaitFull(queryUse(number, warpgroup));

@@ -87,6 +87,8 @@ private:
                  &valueRing = shared.values.front();
   Scales scales;
 
+  /// What comes from global memory is asked for before the MMAs.
+  bool loadsMask() const { return plan.bits || work.loadsClasses(); }
   void fenceGathered(const State *previous) const;
   State open(const Expr &number, const Expr &step) const;
   Expr takeTile(State &state, const State *previous, const Expr &isLastOfItem) const;

@@ -43,7 +43,7 @@ public:
         return;
       }
       item = work.itemOf(b, b.blockId());
-      b.when(item.rows > 0, {}, [&] { attend(); });
+      b.when((item.rows > 0) & (b.blockId() < work.items(b)), {}, [&] { attend(); });
     });
     return b.finish(Kernel::Stage::Attention, blocks, false);
   }
@@ -130,7 +130,8 @@ private:
         ofV.add(copy(Role::V, ahead, queue[ahead]));
     }
     shared.tables.fill(b.i32(0), rows().site);
-    Exprs rowTerms = logits.rowTerms(rows()), rowScales = scales.ofRows(item, rows(), row());
+    Exprs rowTerms = work.rowTermsOf(b, logits, item, rows());
+    Exprs rowScales = scales.ofRows(item, rows(), row());
 
     Softmax softmax = Softmax::ofNothing(b, config.warpgroupRows(), program.isFp8());
     Expr output = b.splat(b.f32(0), config.warpgroupRows(), slices.width);
@@ -150,6 +151,8 @@ private:
                         b.i32(0),
                         logits.flagsOf(isPartial, keys < config.tiles.blockN),
                         [&] { return rows(); }};
+      if (work.loadsClasses())
+        work.tileLists->loadClasses(b, rowTerms.front(), tile);
       logits.prepare(tile);
       Dropout dropout(program, tile);
       Expr qk =

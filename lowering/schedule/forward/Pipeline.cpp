@@ -122,6 +122,8 @@ Logits::Tile ForwardRole::pairsOf(const Expr &number, const Expr &warpgroup, con
                     rows};
   if (plan.bits)
     plan.bits->load(b, tile, b.read(shared.headers, at + 1), warpgroup * config.warpgroupRows());
+  if (work.loadsClasses())
+    work.tileLists->loadClasses(b, rowTerms.front(), tile);
   return tile;
 }
 

@@ -1,5 +1,6 @@
 #include "lowering/schedule/guards/Repair.h"
 
+#include "lowering/schedule/work/QueryTiles.h"
 #include "lowering/schedule/work/Work.h"
 
 namespace attnc {
@@ -117,8 +118,7 @@ void Repair::repairRow(const RepairedResults &side, const RepairedRow &row, Expr
 //===-- Tiles ---------------------------------------------------------------------------------===//
 
 HeadTiles Repair::tilesOf(const RepairedResults &side) const {
-  return {{axisOf(side.results.front()), side.headsPerTile ? 1 : side.tileRows,
-           program.storage().unbounded()}};
+  return {{axisOf(side.results.front()), side.tileRows, program.storage().unbounded()}};
 }
 
 Host Repair::warpsPerTile(const RepairedResults &side) const {
@@ -126,9 +126,9 @@ Host Repair::warpsPerTile(const RepairedResults &side) const {
 }
 
 Host Repair::unitsOf(const RepairedResults &side) const {
-  if (side.headsPerTile)
-    return tilesOf(side).count(b.host) / groupSize(b.host) *
-           ceilDiv(groupSize(b.host), *side.headsPerTile);
+  if (side.sharedTile)
+    return QueryTiles{side.sharedTile->queries, program.storage().unbounded()}.count(b.host) *
+           b.host[Quantity::KvHeads] * ceilDiv(groupSize(b.host), side.sharedTile->heads);
   return tilesOf(side).count(b.host) * warpsPerTile(side);
 }
 
@@ -151,29 +151,36 @@ Expr Repair::looksSpoilt(const RepairedResults &side, const HeadTiles::Tile &til
   return found | isSpoilt(side, sequence, tile.head, row);
 }
 
-/// A warp has one query, and reads only its first head unless something is wrong.
-void Repair::repairHeads(const RepairedResults &side, const Host &headsPerTile,
-                         const Expr &unit) const {
-  Expr group = b.arg32(groupSize(b.host)), slots = b.arg32(tilesOf(side).tiling.slots(b.host));
-  Expr perGroup = b.arg32(ceilDiv(groupSize(b.host), headsPerTile)), column = unit / slots;
-  Expr inGroup = column % perGroup * b.arg32(headsPerTile);
-  HeadTiles::Tile tile =
-      tilesOf(side).locate(b, (column / perGroup * group + inGroup) * slots + unit % slots);
+/// A warp has a whole tile, and reads only its first row unless something is wrong.
+void Repair::repairShared(const RepairedResults &side, const RepairedResults::SharedTile &shared,
+                          const Expr &unit) const {
+  QueryTiles tiles{shared.queries, program.storage().unbounded()};
+  Expr group = b.arg32(groupSize(b.host)), count = b.arg32(tiles.count(b.host));
+  Expr perGroup = b.arg32(ceilDiv(groupSize(b.host), shared.heads)), column = unit / count;
+  Expr inGroup = column % perGroup * b.arg32(shared.heads);
+  Expr firstHead = column / perGroup * group + inGroup;
+  Tiling::Tile tile = tiles.locate(b, unit % count);
   const Sequence &sequence = tile.sequence;
-  Expr end = tile.head + min(group - inGroup, b.arg32(headsPerTile));
+  Expr end = firstHead + min(group - inGroup, b.arg32(shared.heads));
   auto [cause, isIncomplete] = findingsOf(sequence);
   tile::AwaitPreviousKernelOp::create(b);
 
   b.when((tile.rows > 0) & (sequence.index < b.arg32(b.host[Quantity::Batch])), {}, [&] {
-    Expr heads = tile.head + b.lanesFor(side.tileRows);
-    Expr isWrong = faults.ofLists(b, sequence, heads, tile.firstRow, heads < end) > 0;
+    Expr lane = b.lanesFor(side.tileRows), inTile = lane / tile.rows;
+    Expr heads = firstHead + inTile, rows = tile.firstRow + (lane - inTile * tile.rows);
+    Expr isWrong = faults.ofLists(b, sequence, heads, rows, heads < end) > 0;
     if (side.spoilsSingleRows)
-      isWrong = isWrong | startsSpoilt(side, sequence, heads, tile.firstRow, heads < end);
-    b.when(unequal(cause, 0) | b.any(isWrong) | isSpoilt(side, sequence, tile.head, tile.firstRow),
+      isWrong = isWrong | startsSpoilt(side, sequence, heads, rows, heads < end);
+    if (side.isFlagged)
+      isWrong = isWrong | side.isFlagged(b, sequence, heads, rows, heads < end);
+    b.when(unequal(cause, 0) | b.any(isWrong) | isSpoilt(side, sequence, firstHead, tile.firstRow),
            {}, [&] {
              cause = orFallingStarts(cause);
-             b.forRange(tile.head, end, {}, [&](const Expr &head) {
-               repairRow(side, {sequence, head, tile.firstRow, isIncomplete}, cause);
+             b.forRange(0, (end - firstHead) * tile.rows, {}, [&](const Expr &row) {
+               repairRow(side,
+                         {sequence, firstHead + row / tile.rows, tile.firstRow + row % tile.rows,
+                          isIncomplete},
+                         cause);
              });
            });
   });
@@ -181,8 +188,8 @@ void Repair::repairHeads(const RepairedResults &side, const Host &headsPerTile,
 
 void Repair::repair(const RepairedResults &side, const Expr &unit,
                     function_ref<void(KernelBuilder &, const Sequence &)> onIncomplete) const {
-  if (side.headsPerTile) {
-    repairHeads(side, *side.headsPerTile, unit);
+  if (side.sharedTile) {
+    repairShared(side, *side.sharedTile, unit);
     return;
   }
   Expr warps = b.arg32(warpsPerTile(side));

@@ -32,8 +32,15 @@ struct RepairedResults {
   bool spoilsSingleRows;
   /// Null where there is no slow path.
   std::function<void(KernelBuilder &, const RepairedRow &)> recompute;
-  /// Where a tile holds this many heads of a group, and perhaps only one query of each.
-  std::optional<Host> headsPerTile;
+  /// Where a tile holds several heads of a group, and perhaps only one query of each.
+  struct SharedTile {
+    Host queries, heads;
+  };
+  std::optional<SharedTile> sharedTile;
+  /// With that, and if not null: whether a kernel that mixes rows in another way found one spoilt.
+  std::function<Expr(KernelBuilder &, const Sequence &, const Expr &head, const Expr &row,
+                     const Expr &isReal)>
+      isFlagged;
 };
 
 /// Whether a program has anything for that kernel to do, in any call.
@@ -71,7 +78,8 @@ private:
   SmallVector<attn::Axis, 2> searchedAxes() const;
   Expr startsFall(attn::Axis axis, const Expr &first) const;
   void checkStartsFrom(attn::Axis axis, const Expr &first) const;
-  void repairHeads(const RepairedResults &side, const Host &headsPerTile, const Expr &unit) const;
+  void repairShared(const RepairedResults &side, const RepairedResults::SharedTile &shared,
+                    const Expr &unit) const;
   HeadTiles tilesOf(const RepairedResults &side) const;
   Host warpsPerTile(const RepairedResults &side) const;
   bool checksLists(const RepairedResults &side) const {

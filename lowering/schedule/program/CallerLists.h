@@ -27,7 +27,30 @@ struct CallerList {
     return b.loadInput(addressOf(b, counts, sequence, head, block),
                        isReal & (block < b.arg32(b.host[counts].size(2))), b.i32(0));
   }
+  /// -1 outside the list, and from its count on.
+  Expr loadEntry(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &block,
+                 const Expr &place, const Expr &isReal) const {
+    Expr entry = b.loadInput(addressOf(b, indices, sequence, head, block) +
+                                 bytesAlong(b, b.host[indices], 3, place),
+                             isReal & within(place, b.arg32(length(b.host))), b.i32(-1));
+    return select(place < loadCount(b, sequence, head, block, isReal), entry, -1);
+  }
   Host length(Formulas &host) const { return host[indices].size(3); }
+
+  /// Of both lists together.
+  static Host totalLength(Formulas &host) {
+    return host[Role::PartialIndices].size(3) + host[Role::FullIndices].size(3);
+  }
+  /// The heads that have lists of their own.
+  static Host distinctHeads(Formulas &host) {
+    Host heads = 1;
+    for (Role role :
+         {Role::PartialCounts, Role::PartialIndices, Role::FullCounts, Role::FullIndices}) {
+      Host stride = host[role].stride(1);
+      heads = max(heads, ((stride < 0) + (0 < stride)) * host[role].size(1));
+    }
+    return heads;
+  }
 };
 
 constexpr std::array kCallerLists = {

@@ -200,7 +200,7 @@ static int64_t stepOfBits(const Program &program, const Pairs &tile) {
 void Logits::prepare(Tile &tile) const {
   for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
     tile.loadedRows = loadRows(tile, fetch);
-  if (!unrollsMask(program) || !tile.visibleBits.empty()) {
+  if (!tile.hideUnlisted && (!unrollsMask(program) || !tile.visibleBits.empty())) {
     Expr needsBits = unequal(tile.flags & int{kPartial}, 0);
     if (tile.visibleBits.empty())
       tile.visibleBits = tile.sameBits(false);
@@ -284,6 +284,8 @@ Expr Logits::hideEdge(const Tile &tile, const Expr &logits) const {
 }
 
 Expr Logits::hideMasked(const Tile &tile, const Expr &logits) const {
+  if (tile.hideUnlisted)
+    return tile.hideUnlisted(tile, logits);
   if (!tile.visibleBits.empty())
     return tile.keep(tile.visibleBits, logits, -HUGE_VAL);
   return onElements(tile, logits,

@@ -42,6 +42,8 @@ public:
     /// From the plan if it `hasBits` for this tile, or else from `prepare`.
     Bits visibleBits;
     Expr hasBits;
+    /// If not null, it hides a partial tile's pairs in place of all that.
+    std::function<Expr(const Tile &, const Expr &logits)> hideUnlisted;
 
     // From `prepare`.
     Expr loadedRows, isFlat;
