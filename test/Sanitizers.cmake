@@ -50,13 +50,15 @@ function(attnc_sanitize suffix sanitizers)
       LINK simulator_${suffix} GTest::gmock_main ${CMAKE_DL_LIBS})
     set_target_properties(${test}_tests_${suffix} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
     add_test(NAME ${test}_${suffix} COMMAND ${test}_tests_${suffix} --gtest_brief=1)
-    set_tests_properties(${test}_${suffix} PROPERTIES LABELS sanitized ENVIRONMENT ${environment})
+    set_tests_properties(${test}_${suffix} PROPERTIES LABELS sanitized ENVIRONMENT "${environment}")
   endforeach()
   target_link_libraries(launch_tests_${suffix} PRIVATE cuda_mock)
 endfunction()
 
 attnc_sanitize(asan address,undefined runtime launch simulator)
 attnc_sanitize(tsan thread runtime launch)
+# The tests of garbage take most of the time, and look for bad addresses, not for races.
+set_property(TEST runtime_tsan APPEND PROPERTY ENVIRONMENT "GTEST_FILTER=-*NeverHangs*")
 
 attnc_sources_of(parser attnc_dialect)
 list(FILTER parser INCLUDE REGEX /parser/)

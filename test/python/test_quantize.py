@@ -18,6 +18,7 @@ from support import (
     qkv,
     ragged,
     rounded,
+    slow,
 )
 
 import attnc
@@ -196,7 +197,7 @@ def with_scores(scores):
 
 
 @ARCHS
-@pytest.mark.parametrize("lead", [12, 14, 18])
+@pytest.mark.parametrize("lead", [slow(12), 14, slow(18)])
 @pytest.mark.parametrize("sink", [0, 7000])
 def test_fp8_keeps_the_keys_behind_a_strong_sink(device, arch, lead, sink):
     """Its value is 0, as in language models, so the output is made of the small weights alone."""
