@@ -48,9 +48,14 @@ class Line:
 def lines_of(x: Problem, options: argparse.Namespace) -> dict[str, Line]:
     def ours(program: str, keywords: dict[str, Any]) -> Line:
         attend = attnc.compile(program, **dict(options.option))
-        qkv = x.q, *(x.pages or (x.k, x.v))
-        run = partial(attend, *qkv, **keywords)
-        return Line(lambda: run, partial(attend.precompile, *qkv, **keywords))
+        q, k, v = x.q, *(x.pages or (x.k, x.v))
+        keywords = keywords | x.layout
+        is_packed = "cu_seqlens_q" in keywords
+        if is_packed:
+            q, k, v = (t.squeeze(0).transpose(0, 1) for t in (q, k, v))
+        attention = partial(attend, q, k, v, **keywords)
+        run = (lambda: attention().transpose(0, 1)[None]) if is_packed else attention
+        return Line(lambda: run, partial(attend.precompile, q, k, v, **keywords))
 
     lines = {"attnc": ours(x.program, x.keywords)}
     lines |= {name: ours(x.program, x.keywords | more) for name, more in x.variants.items()}

@@ -16,6 +16,7 @@ CAUSAL = "def mask(b, h, q, kv):\n    return kv <= q\n"
 LATENT_DIM, ROTARY_DIM = 512, 64
 
 Run = Callable[[], Any]
+Mask = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass
@@ -31,6 +32,8 @@ class Problem:
     keywords: dict[str, Any] = field(default_factory=dict)
     pages: tuple[Tensor, Tensor] | None = None
     """What attnc reads in the place of K and V."""
+    layout: dict[str, Any] = field(default_factory=dict)
+    """The keywords that say where the sequences lie, which the dense program takes too."""
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
     """attnc's further lines, as the keywords that differ."""
     dense: str | None = None
@@ -150,9 +153,7 @@ def paged_keys(batch: int, heads: int, q_len: int, kv_len: int, count: int) -> P
     )
 
 
-def masked(
-    qkv: list[Tensor], program: str, mask: Callable[[Tensor, Tensor], Tensor], dense: str | None
-) -> Problem:
+def masked(qkv: list[Tensor], program: str, mask: Mask, dense: str | None) -> Problem:
     """`mask` says in PyTorch what `program` says."""
     q, k, v = qkv
     length = q.shape[2]
@@ -173,7 +174,7 @@ def masked(
     return Problem(q, k, v, program, visible, dense=dense, peers={"flex": flex})
 
 
-def neighbourhood(grid: tuple[int, ...], window: tuple[int, ...], heads: int) -> Problem:
+def window_of(grid: tuple[int, ...], window: tuple[int, ...]) -> tuple[str, Mask]:
     """A window around each token of an image or a video, in raster order."""
     axes = [(math.prod(grid[i + 1 :]), grid[i], window[i]) for i in range(len(grid))]
     terms = (f"near(q // {s} % {n}, kv // {s} % {n}, {n}, {w})" for s, n, w in axes)
@@ -189,7 +190,48 @@ def neighbourhood(grid: tuple[int, ...], window: tuple[int, ...], heads: int) ->
             is_near = is_near & (place >= 0) & (place < width)
         return is_near
 
-    return masked(plain(heads, heads, math.prod(grid), 128), program, mask, "")
+    return program, mask
+
+
+def neighbourhood(grid: tuple[int, ...], window: tuple[int, ...], heads: int) -> Problem:
+    return masked(plain(heads, heads, math.prod(grid), 128), *window_of(grid, window), "")
+
+
+def packed_videos(
+    frames: tuple[int, ...], frame: tuple[int, ...], window: tuple[int, ...], heads: int
+) -> Problem:
+    """Videos with different numbers of frames in one packed batch."""
+    program, is_near = window_of((max(frames), *frame), window)
+    lengths = torch.tensor(frames) * math.prod(frame)
+    starts = torch.cat([lengths[:1] * 0, lengths.cumsum(0)])
+    video, longest = torch.repeat_interleave(lengths), int(lengths.max())
+
+    def mask(q: Tensor, kv: Tensor) -> Tensor:
+        return (video[q] == video[kv]) & is_near(q - starts[video[q]], kv - starts[video[kv]])
+
+    x = masked(plain(heads, heads, len(video), 128), program, mask, "")
+    x.layout = {"cu_seqlens_q": starts.int(), "cu_seqlens_kv": starts.int()}
+    x.layout |= {"max_q_len": longest, "max_kv_len": longest}
+    return x
+
+
+def video_chunk(grid: tuple[int, ...], window: tuple[int, ...], heads: int, frames: int) -> Problem:
+    """A video's last frames, over shuffled pages of 64 keys."""
+    (program, is_near), length, size = window_of(grid, window), math.prod(grid), 64
+    q, k, v = plain(heads, heads, length, 128, False)
+    first, order = length - frames * math.prod(grid[1:]), torch.randperm(length // size)
+    caches = [torch.unflatten(t[0].transpose(0, 1), 0, (-1, size))[order.argsort()] for t in (k, v)]
+    return Problem(
+        *(q[:, :, first:], k, v, program),
+        visible=lambda rows: is_near(first + rows[:, None], torch.arange(length))[None, None],
+        pages=(caches[0], caches[1]),
+        layout={
+            "page_table": order[None].int(),
+            "kv_lens": torch.tensor([length], dtype=torch.int32),
+            "align": "end",
+        },
+        dense="",
+    )
 
 
 def dilated(length: int, heads: int, step: int, window: int | None = None) -> Problem:
@@ -247,6 +289,14 @@ CASES = [
     Case(
         *("sparse_related", "video_odd", neighbourhood),
         *(((21, 30, 52), (7, 13, 17), 8), ((3, 5, 7), (3, 3, 5), 1)),
+    ),
+    Case(
+        *("sparse_related", "video_packed", packed_videos),
+        *(((16, 9, 12, 21), (32, 48), (8, 16, 16), 8), ((3, 2), (5, 7), (2, 3, 5), 1)),
+    ),
+    Case(
+        *("sparse_related", "video_chunk_paged", video_chunk),
+        *(((24, 48, 48), (8, 16, 16), 16, 4), ((4, 4, 8), (2, 3, 5), 1, 2)),
     ),
     Case("sparse_related", "dilated_3_window", dilated, (16000, 16, 3, 6000), (100, 1, 3, 40)),
 ]

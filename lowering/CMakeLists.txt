@@ -114,6 +114,7 @@ add_library(attnc_lowering STATIC
   schedule/operands/TileSource.cpp
   schedule/program/Diagonals.cpp
   schedule/program/Dropout.cpp
+  schedule/program/Frames.cpp
   schedule/program/ListedMask.cpp
   schedule/program/Logits.cpp
   schedule/program/Matrices.cpp

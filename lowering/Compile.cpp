@@ -59,11 +59,10 @@ bool suitsBricks(const Tiles &tiles) {
   });
 }
 
-/// Whether a sequence's rows are those of the caller's tensors, and tiles follow from the mask.
+/// Whether kernels read the caller's own tensors, and tiles follow from the mask.
 bool admitsOrder(const Problem &problem) {
-  return !problem.packed && !problem.paged && !problem.decode && !problem.listBlockQ &&
-         !problem.quantize && problem.qDtype == problem.dtype && problem.kvDtype == problem.dtype &&
-         std::max(problem.headDim, problem.vHeadDim) <= 256;
+  return !problem.listBlockQ && !problem.quantize && problem.qDtype == problem.dtype &&
+         problem.kvDtype == problem.dtype && std::max(problem.headDim, problem.vHeadDim) <= 256;
 }
 
 /// Puts a variant with an order of tokens before each pass, if the program has one.
@@ -111,6 +110,44 @@ void nameAsOrdered(Scheduled &scheduled) {
   for (auto [op, kernel] :
        llvm::zip_equal(scheduled.kernels->getOps<tile::KernelOp>(), scheduled.variant.kernels))
     op.setSymName(kernel.name = "ordered_" + kernel.name);
+}
+
+/// Gives an ordered program the bounds of its mask on positions, which decide many bricks at once.
+/// The plan has no summaries for those, so a mask that needs any goes without.
+void addBoundsOfPositions(ModuleOp ordered, ModuleOp plain) {
+  auto bounds = findOp<attn::MaskBoundsOp>(plain);
+  if (!bounds || findOp<attn::SummaryOp>(plain))
+    return;
+  Operation *copy = bounds->clone();
+  copy->setAttr(attn::kOfPositionsAttr, UnitAttr::get(ordered.getContext()));
+  ordered.push_back(copy);
+}
+
+/// Expands a simplified program, and gives its audit if it `hasFaults`.
+OwningOpRef<ModuleOp> expand(ModuleOp program, bool hasFaults) {
+  OwningOpRef<ModuleOp> audit;
+  if (hasFaults) {
+    audit = program.clone();
+    findOp<attn::FaultsOp>(program).erase();
+    runPasses(*audit, [](OpPassManager &passes) {
+      passes.addPass(createIsolateFaults());
+      addExpansionPasses(passes);
+    });
+  }
+  runPasses(program, addExpansionPasses);
+  return audit;
+}
+
+OwningOpRef<ModuleOp> expandInOrder(ModuleOp program, bool hasFaults, const TokenOrder &order) {
+  OwningOpRef<ModuleOp> plain = program.clone(), plainAudit = expand(*plain, hasFaults);
+  // It serves only long queries, which need no splits.
+  findOp<attn::ProblemOp>(program).setDecode(false);
+  reorder(program, order);
+  OwningOpRef<ModuleOp> audit = expand(program, hasFaults);
+  addBoundsOfPositions(program, *plain);
+  if (audit)
+    addBoundsOfPositions(*audit, *plainAudit);
+  return audit;
 }
 
 Scheduled buildTuned(MLIRContext &context, const Bundle &bundle, const Variant &wanted,
@@ -177,24 +214,16 @@ OwningOpRef<ModuleOp> parseForReference(MLIRContext &context, const Bundle &bund
 }
 
 Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, const Variant &wanted) {
-  OwningOpRef<ModuleOp> program = parse(context, bundle), audit;
+  OwningOpRef<ModuleOp> program = parse(context, bundle);
   runPasses(*program, addSimplificationPasses);
   // The backward pass learns of a fault from the NaN in LSE.
   SmallVector<FaultSite> sites;
   if (wanted.direction == Direction::Forward)
     sites = findFaults(*program);
   ProgramTerms terms = termsOf({*program, Target(wanted.arch)}, sites);
-  if (wanted.order.exists())
-    reorder(*program, wanted.order);
-  if (!sites.empty()) {
-    audit = program->clone();
-    findOp<attn::FaultsOp>(*program).erase();
-    runPasses(*audit, [](OpPassManager &passes) {
-      passes.addPass(createIsolateFaults());
-      addExpansionPasses(passes);
-    });
-  }
-  runPasses(*program, addExpansionPasses);
+  OwningOpRef<ModuleOp> audit = wanted.order.exists()
+                                    ? expandInOrder(*program, !sites.empty(), wanted.order)
+                                    : expand(*program, !sites.empty());
   Scheduled scheduled = schedule(*program, audit.get(), wanted);
   scheduled.variant.program = std::move(terms);
   if (wanted.order.exists()) {

@@ -24,6 +24,7 @@ Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted)
   Formulas host;
   variant.order = wanted.order;
   host.order = wanted.order.exists() ? &wanted.order : nullptr;
+  host.hasRaggedOrder = program.hasRaggedOrder();
   Host workspaceBytes;
   variant.rounds = Host(1).in(host);
   // All of a variant's kernels are one PTX module, so the small ones may use what attention's can.
@@ -81,8 +82,8 @@ Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted)
         {variant.plan.bytes, int64_t{1} << 30, "bytes for its plan; the limit is 1 GiB"});
   // Sequences of different lengths can have equally many rows.
   if (host.order)
-    for (Role matrix : {Role::Q, Role::K})
-      variant.plan.shapeKeys.push_back(host[matrix].size(2).in(host));
+    for (attn::Axis axis : {attn::Axis::Q, attn::Axis::Kv})
+      variant.plan.shapeKeys.push_back(tokensAlong(host, axis).in(host));
   variant.formulas = host.all();
   result.ptxTarget.admit(*result.kernels);
   return result;

@@ -6,16 +6,29 @@
 
 namespace attnc {
 
-/// If the order serves the call, makes QLen and KvLen count rows. Otherwise it changes nothing.
-bool arrange(Call &call, const TokenOrder &order);
-/// Makes them count tokens again.
+/// If the order serves the call, makes QLen and KvLen count rows, and sets each Placement. In a
+/// bundle that `decodes`, the other kernels could split the call's keys.
+bool arrange(Call &call, const TokenOrder &order, bool decodes);
+/// Makes them count tokens again, if they did not.
 void disarrange(Call &call);
 /// Makes them count the most rows of any call that is no larger, whatever its scalars are. False
 /// if the order serves none of those.
 bool arrangeForSizes(Call &call, const TokenOrder &order);
 
-/// Fills in the report's tile sizes and order, for the variant that serves the call.
-void describeTiles(const Call &call, const Variant &variant, attnc_tile_report &report);
+/// One sequence of an arranged call, as its kernels see it.
+struct ArrangedSequence {
+  /// From its queries and keys, before max_q_len and max_kv_len cut them.
+  ArrangedSequence(const Call &call, const TokenOrder &order, int64_t index, const RowSpan &queries,
+                   const RowSpan &keys);
+
+  /// Only the queries' start is kept, as a row of the whole packed batch.
+  RowSpan queries, keys;
+  /// Of both, or empty if it keeps the caller's order.
+  std::vector<TokenLayout> layouts;
+
+  /// Fills in the report's order.
+  void describe(attnc_tile_report &report) const;
+};
 
 } // namespace attnc
 

@@ -10,6 +10,20 @@
 
 namespace attnc {
 
+/// What an order of tokens makes of a call's queries, or of its keys.
+enum class Placement : uint8_t {
+  Tokens, // what QLen or KvLen was before it counted rows
+  // Where all sequences are alike, these are as in TokenLayout.
+  FirstToken,
+  Before,
+  FirstFrame,
+  Frames,
+  // Otherwise, n tokens have at most n x Stretch / 128 + Slack rows.
+  Stretch,
+  Slack,
+  Count
+};
+
 /// Numbers that describe a call.
 enum class Quantity : uint8_t {
   Batch,
@@ -42,8 +56,15 @@ enum class Quantity : uint8_t {
   IsAligned, // 1 if each kWriteRun elements of a row can move as one word
   IsInterleaved,
   QueriesStay,
-  Count
+  OfQueries, // a place for each Placement
+  OfKeys = OfQueries + static_cast<uint8_t>(Placement::Count),
+  Count = OfKeys + static_cast<uint8_t>(Placement::Count)
 };
+
+constexpr Quantity quantityOf(Placement which, bool ofKeys) {
+  return static_cast<Quantity>(static_cast<int>(ofKeys ? Quantity::OfKeys : Quantity::OfQueries) +
+                               static_cast<int>(which));
+}
 
 /// A call's tensors and values, besides the program's parameters.
 enum class Role : uint8_t {

@@ -158,7 +158,7 @@ Module::Prepared Module::chooseVariant(Call &&call, Direction direction, int64_t
       continue;
     if (call.purpose >= Call::Purpose::Plan)
       prove(call, variant);
-    if (variant.order.exists() && !arrange(call, variant.order))
+    if (variant.order.exists() && !arrange(call, variant.order, bundle->problem.decode))
       continue;
     std::vector<int64_t> values = call.evaluate(variant.formulas);
     auto unmet = std::ranges::find_if(variant.requirements, [&](const Requirement &requirement) {
@@ -170,8 +170,7 @@ Module::Prepared Module::chooseVariant(Call &&call, Direction direction, int64_t
       return {std::move(call), index, variant, std::move(values), planOffset};
     }
     refusal = concat("the call needs ", withCommas(values[unmet->value]), " ", unmet->what);
-    if (variant.order.exists())
-      disarrange(call);
+    disarrange(call);
   }
   fail(ATTNC_UNSUPPORTED,
        refusal.empty() ? concat("the bundle has no such pass for sm_", arch) : refusal);

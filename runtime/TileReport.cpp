@@ -29,16 +29,16 @@ std::vector<int32_t> downloadIntegers(Device &device, const Operand &list, void 
   return entries;
 }
 
-std::vector<RowSpan> sequencesOf(Device &device, const Call &call, Role matrix, Role starts,
-                                 Quantity longest) {
-  std::vector<RowSpan> spans(call[Quantity::Batch], {0, call[longest]});
+/// The call's bounds on their lengths do not cut them.
+std::vector<RowSpan> sequencesOf(Device &device, const Call &call, Role matrix, Role starts) {
+  int64_t total = call[matrix].sizes[2];
+  std::vector<RowSpan> spans(call[Quantity::Batch], {0, total});
   bool isPaged = matrix == Role::K && call[Role::KvLens].given;
   std::vector<int32_t> entries =
       downloadIntegers(device, call[isPaged ? Role::KvLens : starts], call.stream);
   for (size_t b = 0; b < spans.size() && !entries.empty(); ++b)
-    spans[b] = isPaged ? RowSpan::between(0, entries[b], call[longest], call[longest])
-                       : RowSpan::between(entries[b], entries[b + 1], call[matrix].sizes[2],
-                                          call[longest]);
+    spans[b] = isPaged ? RowSpan{0, std::max(entries[b], 0)}
+                       : RowSpan::between(entries[b], entries[b + 1], total, total);
   return spans;
 }
 
@@ -130,16 +130,27 @@ void Module::reportTiles(const attnc_call *raw, attnc_tile_report *result) const
     fail(ATTNC_INVALID_BUNDLE, "the bundle is damaged: its classes do not fit its plan");
   std::vector<char> classes =
       download(*device, call[Quantity::PlanAddress], classBytes, call.stream);
-  auto queries = sequencesOf(*device, call, Role::Q, Role::QStarts, Quantity::QLen);
-  auto keys = sequencesOf(*device, call, Role::K, Role::KvStarts, Quantity::KvLen);
+  auto allQueries = sequencesOf(*device, call, Role::Q, Role::QStarts);
+  auto allKeys = sequencesOf(*device, call, Role::K, Role::KvStarts);
 
   auto [blockM, blockN, stages, warps] = prepared.variant.tiles;
   bool holdsRuns = rowBytes < (call[Quantity::KvLen] + 4 * int64_t{blockN} - 1) / blockN / 4;
   std::array<int64_t, 4> counts{};
+  report = {.struct_size = report.struct_size,
+            .classes = report.classes,
+            .class_capacity = report.class_capacity,
+            .sequence = report.sequence,
+            .head = report.head,
+            .block_m = blockM,
+            .block_n = blockN};
   for (int64_t b = 0; b < batch; ++b) {
-    int64_t qTiles = (queries[b].length + blockM - 1) / blockM;
-    int64_t kvTiles = (keys[b].length + blockN - 1) / blockN;
-    int64_t firstRow = bundle->problem.packed ? queries[b].start / blockM + b
+    ArrangedSequence sequence(call, prepared.variant.order, b, allQueries[b], allKeys[b]);
+    const RowSpan &queries = sequence.queries, &keys = sequence.keys;
+    if (b == report.sequence)
+      sequence.describe(report);
+    int64_t qTiles = (queries.length + blockM - 1) / blockM;
+    int64_t kvTiles = (keys.length + blockN - 1) / blockN;
+    int64_t firstRow = bundle->problem.packed ? queries.start / blockM + b
                                               : b % std::max<int64_t>(batchTables, 1) * rows;
     for (int64_t table = 0; table < headTables; ++table) {
       bool wanted = report.classes && b == report.sequence && table == report.head % headTables;
@@ -159,16 +170,16 @@ void Module::reportTiles(const attnc_call *raw, attnc_tile_report *result) const
           int64_t size = bundle->problem.listBlockKv;
           std::set<int64_t> tiles;
           auto addBlock = [&](int64_t block) {
-            if (block < 0 || block * size >= keys[b].length)
+            if (block < 0 || block * size >= keys.length)
               return;
             for (int64_t tile = block * size / blockN;
-                 tile * blockN < std::min((block + 1) * size, keys[b].length); ++tile)
+                 tile * blockN < std::min((block + 1) * size, keys.length); ++tile)
               if (tiles.insert(tile).second)
                 add(tile, 1, ATTNC_TILE_PARTIAL);
           };
-          for (int64_t query = row * blockM;
-               query < std::min((row + 1) * blockM, queries[b].length); ++query)
-            lists->forEachBlock(b, queries[b], table, query, addBlock);
+          for (int64_t query = row * blockM; query < std::min((row + 1) * blockM, queries.length);
+               ++query)
+            lists->forEachBlock(b, queries, table, query, addBlock);
           continue;
         }
         if (!planned) {
@@ -185,7 +196,6 @@ void Module::reportTiles(const attnc_call *raw, attnc_tile_report *result) const
   report.empty = counts[ATTNC_TILE_EMPTY];
   report.full = counts[ATTNC_TILE_FULL];
   report.partial = counts[ATTNC_TILE_PARTIAL];
-  describeTiles(call, prepared.variant, report);
   writeStruct(result, report, "report");
 }
 

@@ -19,6 +19,8 @@ struct TokenOrder {
   static constexpr int kMostAxes = 8, kMostThickAxes = 3;
   /// These keep every position, even one of padding, below 2^30.
   static constexpr int64_t kMostFrameTokens = 1 << 21, kMostRows = 1 << 28;
+  /// The most tokens of a ragged call, so that its rows stay below that too.
+  static constexpr int64_t kMostRaggedTokens = kMostRows / 4;
   /// The unit of the dimension for where a brick lies, whose coordinate has 31 bits.
   static constexpr int64_t kOffsetBytes = 16;
 
@@ -45,6 +47,13 @@ struct TokenOrder {
   int32_t fewestTokens = 0, mostRowsPercent = 0;
 
   bool exists() const { return !axes.empty(); }
+  /// In a *ragged* call, which is packed or paged, each sequence has its own grid or none. TMA
+  /// needs a brick's worth of frames to stop at the last, but rows from pages are gathered.
+  int64_t fewestFrames(bool isPaged) const { return isPaged ? 1 : axes[0].brick; }
+  /// `mostRowsPercent` for every 128 tokens.
+  int64_t mostStretch() const {
+    return std::clamp<int64_t>(mostRowsPercent * kBrickRows / 100, kBrickRows, 4 * kBrickRows);
+  }
   bool readsScalars() const {
     return !start.scalars.empty() ||
            std::ranges::any_of(axes, [](const Axis &axis) { return !axis.size.scalars.empty(); });
@@ -67,20 +76,24 @@ class TokenLayout {
 public:
   static constexpr int64_t kBrickRows = TokenOrder::kBrickRows;
 
-  /// `valueOf` gives a Count's number. Sizes must be positive, and the start not negative.
-  TokenLayout(const TokenOrder &order, int64_t length, const auto &valueOf)
-      : start(valueOf(order.start)), length(length), numbering(order.numbering()) {
+  /// `valueOf` gives a Count's number. Sizes must be positive, and the start not negative. A
+  /// chunk's tokens start at the position `first`, and its grid has the frames that it holds whole.
+  TokenLayout(const TokenOrder &order, int64_t length, const auto &valueOf, int64_t first = 0)
+      : first(first), start(valueOf(order.start)), length(length), numbering(order.numbering()) {
     for (const TokenOrder::Axis &axis : order.axes) {
       frame *= sizes.empty() ? 1 : valueOf(axis.size);
       sizes.push_back(valueOf(axis.size));
       brick.push_back(axis.brick);
+      paddedFrame *= sizes.size() == 1 ? 1 : bricksAlong(sizes.size() - 1) * axis.brick;
     }
-    sizes[0] = std::clamp<int64_t>((length - start) / frame, 0, sizes[0]);
-    for (size_t axis = 0; axis < sizes.size(); ++axis)
-      gridRows *= bricksAlong(axis);
+    firstFrame = (std::max<int64_t>(first - start, 0) + frame - 1) / frame;
+    start += firstFrame * frame - first;
+    sizes[0] = std::max<int64_t>(std::min((length - start) / frame, sizes[0] - firstFrame), 0);
+    gridRows = bricksAlong(0) * brick[0] * paddedFrame;
   }
 
-  int64_t start, length, frame = 1;
+  /// All but `first` and `firstFrame` count within the chunk.
+  int64_t first, firstFrame = 0, start, length, frame = 1, paddedFrame = 1;
   std::vector<int64_t> sizes, brick;
 
   int64_t tokensAfter() const { return length - start - sizes[0] * frame; }
@@ -111,7 +124,7 @@ public:
 
 private:
   std::vector<size_t> numbering;
-  int64_t gridRows = kBrickRows;
+  int64_t gridRows = 0;
 
   int64_t firstRow() const { return (start + kBrickRows - 1) / kBrickRows * kBrickRows; }
   int64_t bricksAlong(size_t axis) const { return (sizes[axis] + brick[axis] - 1) / brick[axis]; }

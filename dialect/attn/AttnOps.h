@@ -26,6 +26,8 @@ constexpr llvm::StringLiteral kGridAttr = "attn.grid", kGridStartAttr = "attn.gr
                               kBrickAttr = "attn.brick";
 /// Marks a module whose functions take the rows of an order of tokens, in place of positions.
 constexpr llvm::StringLiteral kOrderedAttr = "attn.ordered";
+/// In such a module, marks a second `attn.mask_bounds`, which takes positions.
+constexpr llvm::StringLiteral kOfPositionsAttr = "attn.of_positions";
 
 /// The order of a function's arguments.
 enum Argument : uint8_t { kBatch, kHead, kQuery, kKey, kScore };

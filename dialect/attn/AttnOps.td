@@ -27,7 +27,14 @@ def Attn_Builtin : I32EnumAttr<"Builtin", "a property of the call or of the sequ
     I32EnumAttrCase<"KvHeads", 2, "kv_heads">, I32EnumAttrCase<"QLen", 3, "q_len">,
     I32EnumAttrCase<"KvLen", 4, "kv_len">, I32EnumAttrCase<"QStart", 5, "q_start">,
     I32EnumAttrCase<"KvStart", 6, "kv_start">, I32EnumAttrCase<"QOffset", 7, "q_offset">,
-    I32EnumAttrCase<"KvOffset", 8, "kv_offset">]> {
+    I32EnumAttrCase<"KvOffset", 8, "kv_offset">,
+    // For an order of tokens: the call's tokens before its grid, the number of its first frame, and
+    // its frames. The last is 1 only where a schedule knows that both rows lie in their grids.
+    I32EnumAttrCase<"QBefore", 9, "q_before">, I32EnumAttrCase<"KvBefore", 10, "kv_before">,
+    I32EnumAttrCase<"QFirstFrame", 11, "q_first_frame">,
+    I32EnumAttrCase<"KvFirstFrame", 12, "kv_first_frame">,
+    I32EnumAttrCase<"QFrames", 13, "q_frames">, I32EnumAttrCase<"KvFrames", 14, "kv_frames">,
+    I32EnumAttrCase<"InGrids", 15, "in_grids">]> {
   let cppNamespace = "::attnc::attn";
 }
 

@@ -4,8 +4,12 @@ namespace attnc {
 
 constexpr int64_t kBrickRows = TokenOrder::kBrickRows;
 
-Bricks::Bricks(const TokenOrder &order, const Expr &start, ArrayRef<Expr> sizes)
-    : strides(sizes.size(), start.like(1)), order(order), start(start), sizes(sizes) {
+Bricks::Bricks(const TokenOrder &order, const Expr &start, ArrayRef<Expr> sizes,
+               const Origin &origin)
+    : strides(sizes.size(), start.like(1)), order(order), start(start), sizes(sizes),
+      origin(origin) {
+  if (origin.token.isNull())
+    this->origin = {start.like(0), start.like(0), false};
   for (size_t axis = sizes.size() - 1; axis > 0; --axis)
     strides[axis - 1] = strides[axis] * sizes[axis];
 }
@@ -19,21 +23,24 @@ Bricks::Corner Bricks::cornerOf(const Expr &brick) const {
     int64_t thickness = order.axes[axis].brick;
     Expr count = ceilDiv(sizes[axis], thickness), number = left;
     if (axis != numbering.back()) {
-      left = left / count;
-      number = number - left * count;
+      // A sequence may have no frames.
+      Expr divisor = axis == 0 ? max(count, 1) : count;
+      left = left / divisor;
+      number = number - left * divisor;
     }
     corner.coordinates[axis] = number * thickness;
     corner.token = corner.token + corner.coordinates[axis] * strides[axis];
     gridBricks = gridBricks * count;
   }
-  if (!order.hasRest)
-    return corner;
-
-  corner.isInGrid = within(inGrid, gridBricks);
-  corner.isBefore = within(brick, bricksBefore);
-  Expr after = start + sizes[0] * strides[0] + (inGrid - gridBricks) * kBrickRows;
-  corner.token =
-      select(corner.isInGrid, corner.token, select(corner.isBefore, brick * kBrickRows, after));
+  if (order.hasRest) {
+    corner.isInGrid = within(inGrid, gridBricks);
+    corner.isBefore = within(brick, bricksBefore);
+    Expr after = start + sizes[0] * strides[0] + (inGrid - gridBricks) * kBrickRows;
+    corner.token =
+        select(corner.isInGrid, corner.token, select(corner.isBefore, brick * kBrickRows, after));
+  }
+  corner.token = corner.token + origin.token;
+  corner.coordinates[0] = corner.coordinates[0] + origin.frame;
   return corner;
 }
 
@@ -57,15 +64,23 @@ Bricks::Place Bricks::placeOf(const Corner &corner,
     Expr step = bits(std::exchange(first, first + count), count);
     coordinate = coordinate + step;
     place.token = place.token + step * widened(strides[axis], TokenOrder::kMostFrameTokens);
-    if (sizes[axis].asConstantInt().value_or(1) % thickness != 0)
-      place.isReal = place.isReal & (coordinate < sizes[axis].to(type));
+    if (sizes[axis].asConstantInt().value_or(1) % thickness == 0)
+      continue;
+    Expr end = axis == 0 ? sizes[0] + origin.frame : sizes[axis];
+    place.isReal = place.isReal & (coordinate < end.to(type));
+    // Masks often take the frame modulo their count. Padding would wrap, and defeat intervals.
+    if (axis == 0 && type.isInteger(64))
+      coordinate = min(coordinate, widened(end - 1));
   }
   if (order.hasRest)
     place.token = select(corner.isInGrid, place.token, inBrick);
-  place.token = widened(corner.token) + place.token;
+  constexpr int64_t kMostRows = TokenOrder::kMostRows;
+  place.token = (origin.isSigned ? clamp(corner.token, -kMostRows, kMostRows).to(type)
+                                 : widened(corner.token)) +
+                place.token;
   if (order.hasRest)
-    place.isReal =
-        (place.isReal | ~corner.isInGrid) & (~corner.isBefore | (place.token < start.to(type)));
+    place.isReal = (place.isReal | ~corner.isInGrid) &
+                   (~corner.isBefore | (place.token < (origin.token + start).to(type)));
   return place;
 }
 

@@ -10,8 +10,15 @@ namespace attnc {
 /// One sequence's grid. All its values are i32.
 class Bricks {
 public:
-  /// The first of the `sizes` is the number of frames.
-  Bricks(const TokenOrder &order, const Expr &start, ArrayRef<Expr> sizes);
+  /// What tokens and frames are counted from. Both are null to count within the call's chunk.
+  struct Origin {
+    Expr token, frame;
+    /// Whether the token may be negative.
+    bool isSigned;
+  };
+  /// `start` tokens come before the grid. The first of the `sizes` is the number of frames.
+  Bricks(const TokenOrder &order, const Expr &start, ArrayRef<Expr> sizes,
+         const Origin &origin = {});
 
   /// What the rows of a brick share.
   struct Corner {
@@ -24,7 +31,7 @@ public:
   Corner cornerOf(const Expr &brick) const;
 
   struct Place {
-    /// These are arbitrary outside the grid, and run past its sizes in padding.
+    /// These are arbitrary outside the grid, and in padding.
     Exprs coordinates;
     Expr token, isReal;
   };
@@ -39,6 +46,7 @@ private:
   const TokenOrder &order;
   Expr start;
   Exprs sizes;
+  Origin origin;
 };
 
 } // namespace attnc

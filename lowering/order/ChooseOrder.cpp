@@ -41,10 +41,11 @@ TokenOrder withBrick(TokenOrder order, function_ref<double(const TokenOrder &)> 
 }
 
 /// The brick with the least product of line costs. In a tie the order keeps its own.
-TokenOrder withBrickOfBox(TokenOrder order, const Sample &sample) {
+TokenOrder withBrickOfBox(TokenOrder order, const Sample &sample, int64_t mostFrames = kBrickRows) {
   SmallVector<Sample::LineCosts> lines;
   for (size_t axis = 0; axis < order.axes.size(); ++axis)
     lines.push_back(sample.lineCosts(order, axis));
+  std::ranges::fill(llvm::drop_begin(lines[0], llvm::Log2_64(mostFrames) + 1), HUGE_VAL);
   TokenOrder best = order;
   double least = 1;
   for (auto [axis, line] : llvm::zip(order.axes, lines))
@@ -119,7 +120,7 @@ int64_t typicalTokens(Block &mask, const MaskSampler &sampler, TokenOrder grid) 
   return (seen >= kFewestTokens ? llvm::divideCeilSigned(seen, frame) : frames) * frame;
 }
 
-TokenOrder deriveOrder(attn::MaskOp mask) {
+TokenOrder deriveOrder(attn::MaskOp mask, bool isPaged) {
   Block &body = *mask.getBody();
   TokenOrder plain = findStart(body), grid = plain;
   splitAxes(body, grid);
@@ -134,13 +135,21 @@ TokenOrder deriveOrder(attn::MaskOp mask) {
   if (grid.axes.size() == 1)
     return {};
   auto [order, cost] = refined(grid, sample);
+  // A video comes to a cache a few frames at a time, which thick bricks would pad.
+  if (isPaged && sample.layoutOf(order).frame >= kFewestTokens) {
+    TokenOrder thin = withBrickOfBox(order, sample, 2);
+    if (double ofThin = sample.cost(thin); ofThin < cost * kLeastGain)
+      std::tie(order, cost) = std::pair(thin, ofThin);
+  }
   plain.axes[0].brick = kBrickRows;
   double gain = sample.cost(plain) / cost;
   if (gain < kLeastGain)
     return {};
 
-  // Padding lengthens both sides of the matrix. Workspaces must allow for the most.
-  double most = paddingOf(sample.layoutOf(order)) * std::sqrt(gain / kLeastGainOfCall);
+  // Padding lengthens both sides of the matrix, but over pages mainly the queries' side. Workspaces
+  // must allow for the most.
+  double most =
+      paddingOf(sample.layoutOf(order)) * std::pow(gain / kLeastGainOfCall, isPaged ? 1 : 0.5);
   order.mostRowsPercent =
       static_cast<int32_t>(100 * std::min(most, order.readsScalars() ? 2.0 : 4));
   order.fewestTokens = kFewestTokens;
@@ -192,9 +201,13 @@ TokenOrder chooseOrder(ModuleOp program) {
   auto mask = findOp<attn::MaskOp>(program);
   if (!mask)
     return {};
+  TokenOrder order;
   if (auto sizes = program->getAttrOfType<DenseI64ArrayAttr>(attn::kGridAttr))
-    return sizes.empty() ? TokenOrder() : declaredOrder(program, mask, sizes);
-  return mask.getBody()->getOperations().size() <= kMostOps ? deriveOrder(mask) : TokenOrder();
+    order = sizes.empty() ? TokenOrder() : declaredOrder(program, mask, sizes);
+  else if (mask.getBody()->getOperations().size() <= kMostOps)
+    order = deriveOrder(mask, findOp<attn::ProblemOp>(program).getPaged());
+  order.hasRest |= order.exists() && isRagged(program);
+  return order;
 }
 
 } // namespace attnc

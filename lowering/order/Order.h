@@ -15,6 +15,12 @@ TokenOrder chooseOrder(ModuleOp program);
 /// then hides the padding, and padding has no faults.
 void reorder(ModuleOp program, const TokenOrder &order);
 
+/// Whether the lengths of its sequences are on the device.
+inline bool isRagged(ModuleOp program) {
+  auto problem = findOp<attn::ProblemOp>(program);
+  return problem.getPacked() || problem.getPaged();
+}
+
 inline bool isOrdered(ModuleOp program) { return program->hasAttr(attn::kOrderedAttr); }
 
 } // namespace attnc

@@ -68,6 +68,7 @@ class Reorderer {
 public:
   Reorderer(Block &function, const TokenOrder &order)
       : function(function), order(order),
+        isRagged(attnc::isRagged(function.getParentOp()->getParentOfType<ModuleOp>())),
         parameters(parametersIn(function.getParentOp()->getParentOfType<ModuleOp>())),
         b(ImplicitLocOpBuilder::atBlockBegin(function.getParentOp()->getLoc(), &function)) {}
 
@@ -80,10 +81,11 @@ public:
       auto matters = [&](const TokenRange &tokens) {
         return matterFor(function, digits, divisions, position, tokens);
       };
+      // In a ragged call, any token may lie outside the grid.
       sideOf(position).keepsDivisions =
-          order.hasRest &&
-          ((order.start.factor != 0 && matters(TokenRange::before())) ||
-           (order.axes[0].size.factor != kUnreachedLimit && matters(TokenRange::after(order))));
+          isRagged || (order.start.factor != 0 && matters(TokenRange::before())) ||
+          (order.hasRest && order.axes[0].size.factor != kUnreachedLimit &&
+           matters(TokenRange::after(order)));
     }
     for (attn::Argument position : {attn::kQuery, attn::kKey}) {
       Value row = function.getArgument(position);
@@ -101,6 +103,7 @@ public:
 private:
   Block &function;
   const TokenOrder &order;
+  bool isRagged;
   SmallVector<Operation *> parameters;
   ImplicitLocOpBuilder b;
   struct Side {
@@ -139,17 +142,27 @@ private:
     Exprs sizes;
     for (const TokenOrder::Axis &axis : order.axes)
       sizes.push_back(valueOf(axis.size, i32));
-    Expr start = valueOf(order.start, i32);
-    // An order has no offsets, so kernels give its frames in their place.
-    sizes[0] = {b, attn::BuiltinOp::create(b, position == attn::kQuery ? attn::Builtin::QOffset
-                                                                       : attn::Builtin::KvOffset)};
+    using enum attn::Builtin;
+    auto builtin = [&](attn::Builtin ofQueries, attn::Builtin ofKeys) {
+      return Expr(b, attn::BuiltinOp::create(b, position == attn::kQuery ? ofQueries : ofKeys));
+    };
+    Expr start =
+        isRagged || order.start.factor != 0 ? builtin(QBefore, KvBefore) : sizes[0].like(0);
+    sizes[0] = builtin(QFrames, KvFrames);
 
     auto bits = [&](int first, int count) {
       return Expr(b, attn::BitsOp::create(b, function.getArgument(position), first, count));
     };
-    Bricks bricks(order, start, sizes);
+    Bricks bricks(order, start, sizes,
+                  {builtin(QOffset, KvOffset), builtin(QFirstFrame, KvFirstFrame),
+                   isRagged && position == attn::kQuery});
     Bricks::Corner corner =
         bricks.cornerOf(bits(TokenOrder::kBrickBits, 30 - TokenOrder::kBrickBits));
+    if (isRagged) {
+      Expr isKnown = unequal(builtin(InGrids, InGrids), 0);
+      corner.isInGrid = corner.isInGrid | isKnown;
+      corner.isBefore = corner.isBefore & ~isKnown;
+    }
     sideOf(position).isInGrid = corner.isInGrid;
     placeOf(position) =
         bricks.placeOf(corner, [&](int first, int count) { return bits(first, count).i64(); });

@@ -15,7 +15,11 @@ double ratio(int64_t x, int64_t y) { return static_cast<double>(x) / static_cast
 
 /// The bricks that hold any of the tokens.
 int64_t bricksOf(const TokenLayout &layout, ArrayRef<std::vector<int32_t>> lists) {
-  llvm::BitVector found(layout.rows() / kBrickRows);
+  // A brick that is still being chosen has fewer rows than a whole one.
+  int64_t bricks = 1;
+  for (auto [size, brick] : llvm::zip(layout.sizes, layout.brick))
+    bricks *= llvm::divideCeilSigned(size, brick);
+  llvm::BitVector found(bricks);
   for (const std::vector<int32_t> &list : lists) {
     for (uint32_t left : list) {
       uint32_t brick = 0, count = 1;

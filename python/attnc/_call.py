@@ -64,13 +64,14 @@ def tiles(call: Call, arrays: Arrays, of: tuple[int, int] | None = None) -> Tile
     module, report, classes = call.kernel.module(arrays.gpu), _capi.TileReport(), bytearray()
     with _simulator.running():
         call.fill_plan(None)
+        report.sequence, report.head = of or (0, 0)
         _capi.call("plan_report", module, call, report)
         sizes, rank = (report.block_m, report.block_n), report.grid_rank
         if of:
             rows, columns = (report.q_rows, report.kv_rows) if rank else call.sizes()[2:]
             classes = bytearray(b"\xff" * (-(-rows // sizes[0]) * -(-columns // sizes[1]) + 1))
             report.classes = ctypes.addressof(ctypes.c_char.from_buffer(classes))
-            report.class_capacity, (report.sequence, report.head) = len(classes), of
+            report.class_capacity = len(classes)
             _capi.call("plan_report", module, call, report)
     return Tiles(
         *sizes,

@@ -119,6 +119,7 @@ class TileReport(Struct):
         **_all(c_int64, "q_rows kv_rows"),
         **_all(c_int32, "grid_rank grid_start"),
         **_all(c_int32 * 8, "grid brick"),
+        **_all(c_int64, "q_first kv_first"),
     )
 
 

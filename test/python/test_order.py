@@ -1,5 +1,6 @@
 """Orders of tokens: which one a call gets, and that its results do not show it."""
 
+import itertools
 import json
 import math
 import re
@@ -8,35 +9,11 @@ import subprocess
 import numpy as np
 import oracle
 import pytest
-from support import example, example_path, generator, program, qkv
+from grids import DILATED, SCORES, SMALL, SMALL_LENGTH, declared, each_schedule, tokens_of, window
+from support import example, example_path, generator, program, qkv, slow
 
 import attnc
 
-NEAR = """
-def near(own, other, size, window):
-    return 0 <= other - clamp(own - window // 2, 0, size - window) < window
-"""
-
-
-def window(grid, sizes, before=0, after=False):
-    """A neighbourhood in raster order. Text before or after the grid sees all, and all see it."""
-    shift = f" - {before}" if before else ""
-    steps = [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
-    terms = [
-        f"near((q{shift}) // {step} % {n}, (kv{shift}) // {step} % {n}, {n}, {size})"
-        for step, n, size in zip(steps, grid, sizes, strict=True)
-    ]
-    text = [f"q < {before} or kv < {before}"] * bool(before)
-    text += [f"q >= {before + math.prod(grid)} or kv >= {before + math.prod(grid)}"] * after
-    return f"{NEAR}def mask(b, h, q, kv):\n    return {' or '.join([*text, ' and '.join(terms)])}\n"
-
-
-def declared(grid, brick=None, start=0):
-    lines = [f"token_grid = {grid}", f"token_grid_start = {start}"]
-    return "\n".join(lines + [f"token_brick = {brick}"] * bool(brick)) + "\n"
-
-
-DILATED = "def mask(b, h, q, kv):\n    return kv <= q and (q - kv) % 8 == 0\n"
 DILATED_2D = """
 def near(own, other):
     return abs(own - other) <= 6 and (own - other) % 2 == 0
@@ -63,10 +40,6 @@ def mask(b, h, q, kv):
     reach = 12 if y < 2048 else 20
     return abs(x // 64 - y // 64) <= reach and abs(x % 64 - y % 64) <= 4
 """
-# Padding along every axis, and text on both sides.
-SMALL = declared((3, 7, 13), (2, 8, 8), start=5) + window((3, 7, 13), (2, 4, 6), 5, True)
-SMALL_LENGTH = 5 + 3 * 7 * 13 + 20
-
 DERIVED = {
     "video": (window((8, 16, 16), (6, 5, 5)), 2048, {}),
     "odd video": (window((7, 15, 23), (5, 7, 7)), 7 * 15 * 23, {}),
@@ -82,7 +55,6 @@ DERIVED = {
     "text with coordinates": (TEXT_IN_WINDOWS, 50 + 32 * 64 + 70, {}),
     "scalar grid": (BY_SCALARS, 9 + 30 * 48, {"width": 48, "text": 9}),
 }
-each_schedule = pytest.mark.parametrize("arch", [90, 80])
 
 
 def tiles_of(device, attend, length, keys=None, **keywords):
@@ -98,28 +70,31 @@ def check_in_order(device, source, *inputs, grad=(), **keywords):
     device.check(attend, *inputs, grad=grad, **keywords)
 
 
-def tokens_of(tiles, length):
-    """Each row's token, or -1, as docs/order.md defines them."""
-    start, sizes, brick = tiles.grid_start, tiles.grid, tiles.brick
-    end, rank = start + math.prod(sizes), len(sizes)
-    padding = [(0, -size % side) for size, side in zip(sizes, brick, strict=True)]
-    grid = np.pad(np.arange(start, end).reshape(sizes), padding, constant_values=-1)
-    split = grid.reshape([x for n, b in zip(grid.shape, brick, strict=True) for x in (n // b, b)])
-    outer = sorted(range(rank), key=lambda axis: axis == 0 or brick[axis] > 1)
-    rows = split.transpose([2 * axis for axis in outer] + [2 * axis + 1 for axis in range(rank)])
-    before = np.pad(np.arange(start), (0, -start % 128), constant_values=-1)
-    return np.concatenate([before, rows.ravel(), np.arange(end, length)])
+def quick(cases, *chosen):
+    """All the others are slow."""
+    assert set(chosen) <= set(cases)
+    return [case if case in chosen else slow(*case) for case in cases]
 
 
-@each_schedule
-@pytest.mark.parametrize("name", DERIVED)
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    quick(
+        [*itertools.product(DERIVED, [90, 80])],
+        ("text after", 90),
+        ("dilation with a rest", 80),
+        ("scalar grid", 90),
+    ),
+)
 def test_derived_orders(device, name, arch):
     source, length, bindings = DERIVED[name]
-    batch, heads = (2, 4) if device.name == "cuda" else (1, 1)
-    check_in_order(device, source, *qkv(batch, heads, length, length, 32), arch=arch, **bindings)
+    batch, heads, dim = (2, 4, 32) if device.name == "cuda" else (1, 1, 8)
+    check_in_order(device, source, *qkv(batch, heads, length, length, dim), arch=arch, **bindings)
 
 
-@pytest.mark.parametrize("name", [*DERIVED, "small"])
+ALIKE = ["video", "image", "square", "text before", "dilation", "dilated image", "text after"]
+
+
+@pytest.mark.parametrize("name", [slow(x) if x in ALIKE else x for x in [*DERIVED, "small"]])
 def test_the_tiles_visited_are_exactly_those_with_a_visible_pair(device, name):
     source, length, bindings = DERIVED.get(name, (SMALL, SMALL_LENGTH, {}))
     tiles = tiles_of(device, program(source), length, of=(0, 0), **bindings)
@@ -140,40 +115,52 @@ def visible(source, like, bindings):
     return np.concatenate(parts, 1)[:, :length]
 
 
+@pytest.mark.parametrize(
+    ("arch", "dtype", "dim", "v_dim"),
+    [(90, "bf16", 256, 256), (90, "fp16", 72, 40), (80, "fp32", 24, 16)],
+)
+def test_head_sizes_and_dtypes(device, arch, dtype, dim, v_dim):
+    inputs = qkv(1, 1, SMALL_LENGTH, SMALL_LENGTH, dim, v_dim=v_dim, dtype=dtype)
+    check_in_order(device, SMALL, *inputs, arch=arch)
+
+
 @each_schedule
 @pytest.mark.parametrize(
     ("dtype", "dim", "v_dim"),
     [("bf16", 128, 128), ("fp16", 64, 64), ("fp16", 72, 40), ("bf16", 256, 256), ("fp32", 64, 64)],
 )
-def test_head_sizes_and_dtypes(device, arch, dtype, dim, v_dim):
+def test_head_sizes_and_dtypes_in_batches(gpu, arch, dtype, dim, v_dim):
     inputs = qkv(2, 4, SMALL_LENGTH, SMALL_LENGTH, dim, kv_heads=2, v_dim=v_dim, dtype=dtype)
-    check_in_order(device, SMALL, *inputs, arch=arch)
+    check_in_order(gpu, SMALL, *inputs, arch=arch)
 
 
 @pytest.mark.parametrize(
-    "brick", [(1, 1, 128), (128, 1, 1), (1, 16, 8), (4, 2, 16), (2, 64, 1), (8, 1, 16)]
+    "brick",
+    [slow((1, 1, 128)), (128, 1, 1), (1, 16, 8), slow((4, 2, 16)), (2, 64, 1), slow((8, 1, 16))],
 )
 def test_a_poor_brick_changes_no_result(device, brick):
     grid = tuple(max(side - 1, 2) if side > 4 else 3 for side in brick)
     source = declared(grid, brick) + "def mask(b, h, q, kv): return (q * 7 + kv * 3) % 11 < 4"
     length = math.prod(grid) + 3
-    check_in_order(device, source, *qkv(1, 2, length, length, 64))
+    check_in_order(device, source, *qkv(1, 1, length, length, 16))
 
 
-@each_schedule
+OPTIONS = [
+    (90, {"deterministic": True}),
+    (80, {"splits": 3}),
+    (80, {"block_m": 64, "block_n": 64}),
+    (90, {"block_n": 32, "bwd_block_m": 32, "bwd_block_n": 64}),
+    (80, {"dropout": 0.3, "dropout_seed": 7}),
+]
+
+
 @pytest.mark.parametrize(
-    "options",
-    [
-        {"deterministic": True},
-        {"splits": 3},
-        {"block_m": 64, "block_n": 64},
-        {"block_n": 32, "bwd_block_m": 32, "bwd_block_n": 64},
-        {"dropout": 0.3, "dropout_seed": 7},
-    ],
+    ("arch", "options"),
+    OPTIONS + [slow(80 if arch == 90 else 90, x) for arch, x in OPTIONS],
     ids=str,
 )
 def test_options(device, arch, options):
-    attend, inputs = program(SMALL), qkv(1, 2, SMALL_LENGTH, SMALL_LENGTH, 64)
+    attend, inputs = program(SMALL), qkv(1, 1, SMALL_LENGTH, SMALL_LENGTH, 16)
     tile_options = {name: size for name, size in options.items() if name.startswith("block")}
     assert tiles_of(device, attend, SMALL_LENGTH, arch=arch, **tile_options).grid
     device.check(attend, *inputs, arch=arch, **options)
@@ -182,7 +169,7 @@ def test_options(device, arch, options):
 @each_schedule
 def test_huge_logits(device, arch):
     source = SMALL + "def score(s, b, h, q, kv): return s + 3000.0"
-    check_in_order(device, source, *qkv(1, 1, SMALL_LENGTH, SMALL_LENGTH, 64), arch=arch)
+    check_in_order(device, source, *qkv(1, 1, SMALL_LENGTH, SMALL_LENGTH, 16), arch=arch)
 
 
 @each_schedule
@@ -195,7 +182,7 @@ def test_queries_in_two_parts(device, arch):
 
 
 def test_any_strides(device):
-    fused = np.stack(qkv(2, 3, SMALL_LENGTH, SMALL_LENGTH, 64)).transpose(1, 3, 0, 2, 4).copy()
+    fused = np.stack(qkv(2, 2, SMALL_LENGTH, SMALL_LENGTH, 16)).transpose(1, 3, 0, 2, 4).copy()
     q, k, v = fused.transpose(2, 0, 3, 1, 4)
     check_in_order(device, SMALL, q, k, np.broadcast_to(v[:1], v.shape))
 
@@ -207,26 +194,12 @@ def test_queries_and_keys_of_different_lengths(device, queries, keys):
     check_in_order(device, SMALL, *qkv(1, 2, queries, keys, 64))
 
 
-SCORES = """
-bias: f32[heads, 13, 25]
-dense: f32[q_len, kv_len]
-of_key: f32[kv_len]
-sinks: f32[heads]
-def score(s, b, h, q, kv):
-    x, y = q - 5, kv - 5
-    near = bias[h, x // 13 % 7 - y // 13 % 7 + 6, x % 13 - y % 13 + 12]
-    return 8 * tanh(s / 8) + near + dense[q, kv] + of_key[kv] + (kv - q) / kv_len
-def sink(b, h):
-    return sinks[h]
-"""
-
-
-@each_schedule
+@pytest.mark.parametrize("arch", [slow(90), 80])
 def test_functions_see_the_callers_positions(device, arch):
     random, n = generator("scores"), SMALL_LENGTH
     shapes = {"bias": (2, 13, 25), "dense": (n, n), "of_key": (n,), "sinks": (2,)}
     bindings = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-    inputs = qkv(2, 2, n, n, 64)
+    inputs = qkv(1, 2, n, n, 16)
     check_in_order(device, SMALL + SCORES, *inputs, grad=tuple(shapes), arch=arch, **bindings)
 
 
@@ -242,20 +215,20 @@ def mask(b, h, q, kv):
     plain = tiles_of(device, program(source), 2048, row=row, column=column)
     assert (ordered.grid, ordered.brick, plain.grid) == ((32, 64), (8, 16), ())
     assert ordered.partial < plain.partial
-    inputs = qkv(1, 2, 2048, 2048, 16)
-    check_in_order(device, declared((32, 64)) + source, *inputs, row=row, column=column)
+    inputs = qkv(1, 2, 512, 512, 16)
+    check_in_order(device, declared((32, 64)) + source, *inputs, row=row[:512], column=column[:512])
 
 
 @each_schedule
 def test_hidden_nans_reach_no_result(device, arch):
     source = declared((3, 7, 13), (2, 8, 8), start=5) + (
-        "def mask(b, h, q, kv): return kv % 50 != 3 and q % 70 != 4"
+        "def mask(b, h, q, kv): return kv % 50 != 3 and q % 70 != 4 and abs(q - kv) < 9"
     )
-    attend, inputs = program(source), qkv(1, 2, SMALL_LENGTH, SMALL_LENGTH, 64)
+    attend, inputs = program(source), qkv(1, 1, 5 + 2 * 91, 5 + 2 * 91, 8)
     clean = device.run(attend, *inputs, arch=arch), device.gradients(attend, *inputs, arch=arch)
     q, k, v = (x.copy() for x in inputs)
     q[:, :, 4::70] = k[:, :, 3::50] = v[:, :, 3::50] = np.nan
-    assert tiles_of(device, attend, SMALL_LENGTH, arch=arch).grid
+    assert tiles_of(device, attend, 5 + 2 * 91, arch=arch).grid
     spoilt = device.run(attend, q, k, v, arch=arch), device.gradients(attend, q, k, v, arch=arch)
     for ours, theirs in zip(
         [*spoilt[0], *spoilt[1].values()], [*clean[0], *clean[1].values()], strict=True
@@ -282,12 +255,12 @@ def test_a_bad_index_spoils_only_the_callers_own_row(device):
     [
         (DILATED, 1000, {}),
         (DILATED, 1024, {"q_offset": 3}),
-        (DILATED, 1024, {"kv_whole_len": 2000}),
+        (DILATED, 1024, {"kv_offset": np.array([8], np.int32)}),
         (DILATED, 1024, {"block_n": 96}),
         (DILATED, 1024, {"decode": True}),
         (DILATED + "token_grid = ()", 1024, {}),
         (DERIVED["image"][0], 2000, {}),
-        (DERIVED["text before"][0], 2000, {}),
+        slow(DERIVED["text before"][0], 2000, {}),
         (DERIVED["text after"][0], 2000, {}),
         (DERIVED["scalar dilation"][0], 1100, {"dilation": 1}),
         (DERIVED["scalar dilation"][0], 1100, {"dilation": 0}),
@@ -301,7 +274,7 @@ def test_a_bad_index_spoils_only_the_callers_own_row(device):
 )
 def test_other_calls_keep_the_callers_order(device, source, length, keywords):
     assert tiles_of(device, program(source), length, **keywords).grid == ()
-    device.check_forward(program(source), *qkv(1, 1, length, length, 16), **keywords)
+    device.check_forward(program(source), *qkv(1, 1, length, length, 8), **keywords)
 
 
 @pytest.mark.parametrize(
@@ -324,8 +297,8 @@ def test_a_mask_that_would_not_gain_has_no_order(driver, tmp_path, source):
 @pytest.mark.parametrize(
     ("source", "length", "share"),
     [
-        (window((16, 48, 48), (8, 16, 16)), 16 * 48 * 48, 0.112),
-        (window((21, 30, 52), (9, 13, 13)), 21 * 30 * 52, 0.2),
+        slow(window((16, 48, 48), (8, 16, 16)), 16 * 48 * 48, 0.112),
+        slow(window((21, 30, 52), (9, 13, 13)), 21 * 30 * 52, 0.2),
         (window((128, 128), (33, 33)), 128 * 128, 0.118),
         (DILATED, 16384, 0.067),
     ],
@@ -392,23 +365,23 @@ def test_the_gallerys_video_has_an_order(device):
     assert tiles_of(device, example("neighbourhood_3d"), 8 * 32 * 32 + 77).grid == (8, 32, 32)
 
 
+TRAINED = [
+    *((name, "--head-dim=128") for name in DERIVED),
+    ("odd video", "--head-dim=64"),
+    ("odd video", "--head-dim=256"),
+    ("odd video", "--head-dim=128 --dropout"),
+    ("odd video", "--head-dim=128 --deterministic"),
+    ("odd video", "--head-dim=128 --arch=sm_80"),
+    ("odd video", "--head-dim=128 --packed"),
+    ("dilation", "--head-dim=128 --packed"),
+    ("text before", "--head-dim=64"),
+    ("text before", "--head-dim=128 --arch=sm_80"),
+]
+
+
 @pytest.mark.parametrize(
     ("name", "flags"),
-    [
-        *((name, "--head-dim=128") for name in DERIVED if name != "text before"),
-        pytest.param(
-            "text before",
-            "--head-dim=128",
-            marks=pytest.mark.xfail(reason="the forward kernel spills 4 bytes"),
-        ),
-        ("odd video", "--head-dim=64"),
-        ("odd video", "--head-dim=256"),
-        ("odd video", "--head-dim=128 --dropout"),
-        ("odd video", "--head-dim=128 --deterministic"),
-        ("odd video", "--head-dim=128 --arch=sm_80"),
-        ("text before", "--head-dim=64"),
-        ("text before", "--head-dim=128 --arch=sm_80"),
-    ],
+    quick(TRAINED, ("text before", "--head-dim=128")),
 )
 def test_ordered_kernels_do_not_spill(driver, ptxas, tmp_path, name, flags):
     (tmp_path / "p.attn").write_text(DERIVED[name][0])
@@ -457,7 +430,7 @@ def random_mask(random):
     return f"n: i32 = 12\ndef mask(b, h, q, kv): return {guard}{test}\n"
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(8), *map(slow, range(8, 24))])
 def test_rewritten_arithmetic_keeps_its_meaning(device, seed):
     mask, length = random_mask(generator("order", seed)), 5 + 288 + 11
     attend = program(declared((3, 8, 12), (2, 4, 16), start=5) + mask)

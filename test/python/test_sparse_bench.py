@@ -33,6 +33,8 @@ def run(monkeypatch, capsys):
         ("dsa_training", "forward backward"),
         ("dsa_decode_h16_q2", "forward"),
         ("video_odd", "forward backward"),
+        ("video_packed", "forward backward"),
+        ("video_chunk_paged", "forward"),
         ("dilated_3*", "forward backward"),
         ("d320*", "forward"),
     ],

@@ -9,7 +9,7 @@ namespace attnc::command {
 
 Coverage::Coverage(Job &job, int32_t sequence, int32_t head, int64_t mostRows, int64_t mostColumns)
     : classes(job.tileClasses(sequence, head)) {
-  tiles = job.countTiles();
+  tiles = job.countTiles(sequence);
   queries = job.inputs.length(0, sequence);
   keys = job.inputs.length(1, sequence);
   int64_t allRows = tiles.grid_rank ? tiles.q_rows : queries,
@@ -66,7 +66,8 @@ Coverage::Coverage(Job &job, int32_t sequence, int32_t head, int64_t mostRows, i
 /// The reference takes runs of the caller's queries, so this goes through them in that order.
 void Coverage::countInOrder(Job &job, int32_t sequence, int32_t head) {
   constexpr int64_t kRun = 128;
-  TokenLayout ofQueries = layoutOf(tiles, queries), ofKeys = layoutOf(tiles, keys);
+  TokenLayout ofQueries = layoutOf(tiles, queries, tiles.q_first),
+              ofKeys = layoutOf(tiles, keys, tiles.kv_first);
   std::vector<int64_t> rowOf(queries), keyAt(tiles.kv_rows);
   for (int64_t row = 0; row < tiles.q_rows; ++row)
     if (int64_t query = ofQueries.tokenAt(row); query >= 0)

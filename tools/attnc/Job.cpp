@@ -176,7 +176,9 @@ attnc_tile_report Job::inspect(attnc_tile_report request) {
   return request;
 }
 
-attnc_tile_report Job::countTiles() { return inspect({sizeof(attnc_tile_report)}); }
+attnc_tile_report Job::countTiles(int32_t sequence) {
+  return inspect({.struct_size = sizeof(attnc_tile_report), .sequence = sequence});
+}
 
 std::vector<uint8_t> Job::tileClasses(int32_t sequence, int32_t head) {
   require(sequence >= 0 && sequence < inputs.batch(), "there is no sequence ", sequence,
@@ -186,7 +188,7 @@ std::vector<uint8_t> Job::tileClasses(int32_t sequence, int32_t head) {
   int64_t count = ceilDiv(queries, info().block_m) * ceilDiv(keys, info().block_n);
   require(count <= int64_t{1} << 33, "a head has ", count,
           " tiles, and listing them takes a byte for each; the limit is 8 GiB");
-  attnc_tile_report kernel = countTiles();
+  attnc_tile_report kernel = countTiles(sequence);
   std::vector<uint8_t> classes(ceilDiv(kernel.grid_rank ? kernel.q_rows : queries, kernel.block_m) *
                                ceilDiv(kernel.grid_rank ? kernel.kv_rows : keys, kernel.block_n));
   inspect({sizeof(attnc_tile_report), 0, 0, 0, classes.data(), classes.size(), sequence, head});

@@ -31,7 +31,7 @@ public:
   /// Of the kernels that run.
   attnc_bundle_info info() const;
 
-  attnc_tile_report countTiles();
+  attnc_tile_report countTiles(int32_t sequence = 0);
   /// Row by row.
   std::vector<uint8_t> tileClasses(int32_t sequence, int32_t head);
 

@@ -6,11 +6,11 @@
 
 namespace attnc::command {
 
-TokenLayout layoutOf(const attnc_tile_report &report, int64_t length) {
+TokenLayout layoutOf(const attnc_tile_report &report, int64_t length, int64_t first) {
   TokenOrder order{.start = {report.grid_start}};
   for (int32_t axis = 0; axis < report.grid_rank; ++axis)
     order.axes.push_back({{report.grid[axis]}, report.brick[axis]});
-  return {order, length, [](const TokenOrder::Count &count) { return count.factor; }};
+  return {order, length, [](const TokenOrder::Count &count) { return count.factor; }, first};
 }
 
 std::string drawBricks(const TokenLayout &layout) {

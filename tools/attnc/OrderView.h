@@ -10,7 +10,7 @@
 namespace attnc::command {
 
 /// The order of a report that has one, for a sequence of that length.
-TokenLayout layoutOf(const attnc_tile_report &report, int64_t length);
+TokenLayout layoutOf(const attnc_tile_report &report, int64_t length, int64_t first);
 
 /// The start of the grid, with a letter for each token that tells its brick.
 std::string drawBricks(const TokenLayout &layout);

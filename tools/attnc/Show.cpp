@@ -121,7 +121,7 @@ int showCommand(const Settings &given) {
   report.text += concat("density  ", std::setprecision(3), 100 * density, "% of ",
                         withCommas(coverage.queries), " x ", withCommas(coverage.keys), " pairs\n");
   if (!draws && tiles.grid_rank > 0)
-    report.text += drawBricks(layoutOf(tiles, coverage.queries));
+    report.text += drawBricks(layoutOf(tiles, coverage.queries, tiles.q_first));
   if (!draws)
     report.text += asText(coverage);
   report.print(settings.json);

@@ -32,11 +32,6 @@ struct Moments {
 
 Expr finiteOrZero(const Expr &x) { return select(abs(x) < HUGE_VAL, x, 0); }
 
-/// The caller's keys, without an order's padding.
-const Expr &keysOf(KernelBuilder &b, const Sequence &sequence) {
-  return b.host.order ? sequence.kv.whole : sequence.kv.length;
-}
-
 /// For each of some words.
 Moments momentsOf(KernelBuilder &b, const Program &program, const Sequence &sequence,
                   const Expr &head, const Expr &firstRow, const Expr &word) {
@@ -46,8 +41,8 @@ Moments momentsOf(KernelBuilder &b, const Program &program, const Sequence &sequ
   Expr row = first + pick * (rows / 2) / kRows, otherRow = row + rows / 2;
   if (b.host.order)
     for (Expr *own : {&row, &otherRow})
-      *own = select(tokenAt(b, attn::Axis::Q, *own).isReal, *own, firstRow);
-  Expr keys = keysOf(b, sequence), gap = min(keys / 2, kKeyGap);
+      *own = select(tokenAt(b, sequence.q, *own).isReal, *own, firstRow);
+  Expr keys = sequence.kv.tokens(), gap = min(keys / 2, kKeyGap);
   Expr key = (((pick * 2 + 1).i64() * (keys - gap).i64()) / (2 * kRows)).i32();
   Expr kvHead = head / b.arg32(groupSize(b.host));
 
@@ -123,7 +118,7 @@ Expr isRough(KernelBuilder &b, const Program &program, const Sequence &sequence,
   Expr tilt = m.q * m.kSpread * scaleOf(b) * scaleOf(b);
   Expr logitSpread = tilt * static_cast<double>(program.headDim());
   // The weight that ordinary keys would have. The rest lies on a few, such as a sink.
-  Expr keys = keysOf(b, sequence).f32();
+  Expr keys = sequence.kv.tokens().f32();
   Expr ordinary =
       min(keys * approximate<math::Exp2Op>((logitSpread * 0.5 - m.lse) * std::numbers::log2e), 1);
 

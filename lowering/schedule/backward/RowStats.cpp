@@ -51,7 +51,9 @@ Expr ColumnStats::read(Expr RowStats::*which) const {
 
 /// Of one head, in the workspace.
 static Host rowsOf(Formulas &host) {
-  return host.order ? host[Quantity::QLen] : host[Role::Q].size(2);
+  if (!host.order)
+    return host[Role::Q].size(2);
+  return select(host[Role::QStarts].given(), packedRows(host, attn::Axis::Q), host[Quantity::QLen]);
 }
 
 Deltas::Deltas(const Program &program, Formulas &host, Regions &workspace)
@@ -79,7 +81,7 @@ void Deltas::mark(KernelBuilder &b, const Program &program, const SampleMemory &
   if (b.host.order) {
     // A tile that starts with padding has nothing else.
     isRough = b.boolean(false);
-    b.when(tokenAt(b, attn::Axis::Q, firstRow).isReal, {&isRough}, estimate);
+    b.when(tokenAt(b, sequence.q, firstRow).isReal, {&isRough}, estimate);
   } else {
     estimate();
   }
@@ -93,8 +95,10 @@ Expr Deltas::addressesOf(KernelBuilder &b, const Queries &queries) const {
   HostOperand q = b.host[Role::Q];
   // A packed batch counts as one.
   Expr column = min(sequence.index, b.arg32(q.size(0) - 1)) * b.arg32(q.size(1)) + head;
-  return b.arg64(address) +
-         (column.i64() * b.arg64(rowsOf(b.host)) + (sequence.q.start + first).i64()) * 4 +
+  Expr start = b.host.hasRaggedOrder
+                   ? firstPackedRow(b, attn::Axis::Q, sequence.q.start, sequence.index)
+                   : sequence.q.start;
+  return b.arg64(address) + (column.i64() * b.arg64(rowsOf(b.host)) + (start + first).i64()) * 4 +
          steps.i64() * 4;
 }
 
@@ -102,7 +106,7 @@ static Expr loadRowValues(KernelBuilder &b, Role role, const Deltas::Queries &qu
                           const Expr &condition, double otherwise) {
   const auto &[sequence, head, first, steps] = queries;
   if (b.host.order) {
-    Token token = tokenAt(b, attn::Axis::Q, first + steps);
+    Token token = tokenAt(b, sequence.q, first + steps);
     return b.loadInput(tokenAddress(b, role, sequence, head, {token.index, b.boolean(true)}),
                        condition & token.isReal, b.f32(otherwise));
   }
@@ -189,7 +193,7 @@ static Expr dotWithGradient(KernelBuilder &b, const Program &program, const Sequ
           columns = std::min<int64_t>(llvm::divideCeilSigned(words, 8) * 8, 64);
   Exprs inputs = {rowAddress(b, Role::Out, sequence, head, row),
                   rowAddress(b, Role::DOut, sequence, head, row),
-                  unlessPadding(b, attn::Axis::Q, row, row < sequence.q.length),
+                  unlessPadding(b, sequence.q, row, row < sequence.q.length),
                   b.iota(tile::Index::ThreadColumn, columns, b.mmaLayout()),
                   b.iota(tile::Index::ColumnStep, columns, b.mmaLayout())};
   Expr total = b.splat(b.f32(0), kMmaRows, 4);

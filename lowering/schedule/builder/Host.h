@@ -47,6 +47,8 @@ class Formulas {
 public:
   /// The variant's, or null for the caller's own. With one, QLen and KvLen count its rows.
   const TokenOrder *order = nullptr;
+  /// Whether each sequence has its own grids, which only the device knows.
+  bool hasRaggedOrder = false;
 
   FormulaId add(const Formula &formula) {
     auto [entry, isNew] = ids.emplace(formula, static_cast<FormulaId>(list.size()));

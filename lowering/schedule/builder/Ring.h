@@ -6,6 +6,8 @@
 
 namespace attnc {
 
+struct Extent;
+
 /// Where a copy starts in its tensor map.
 struct Box {
   Expr row, head, batch;
@@ -16,9 +18,13 @@ struct Box {
   bool once = false;
   /// Null unless the map is one of bricks.
   Expr offset;
+  /// Where `row` is one of an order of tokens, and is yet to be located: its sequence's rows.
+  const Extent *ordered = nullptr;
 
-  Box below(const Expr &rows) const { return {row + rows, head, batch, fifth, column, once}; }
-  Box from(const Expr &first) const { return {row, head, batch, fifth, first, once}; }
+  Box below(const Expr &rows) const {
+    return {row + rows, head, batch, fifth, column, once, {}, ordered};
+  }
+  Box from(const Expr &first) const { return {row, head, batch, fifth, first, once, {}, ordered}; }
   void prefetch(Value map, Value buffer) const {
     tile::PrefetchOp::create(row.builder(), map, row, head, batch, buffer, column, fifth, offset);
   }

@@ -9,7 +9,7 @@ namespace attnc {
 void storeLse(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &row,
               const Expr &isReal, const Expr &lse) {
   b.store(lse, rowAddress(b, Role::Lse, sequence, head, row),
-          unlessPadding(b, attn::Axis::Q, row, isReal & (b.arg32(b.host[Role::Lse].given()) > 0)));
+          unlessPadding(b, sequence.q, row, isReal & (b.arg32(b.host[Role::Lse].given()) > 0)));
 }
 
 static void storeFinal(KernelBuilder &b, const ForwardWork &work, const WorkItem &item,
@@ -48,7 +48,7 @@ void storeEmptyResults(KernelBuilder &b, const Program &program, const WorkItem 
     Expr lse = sink.isNull() ? b.f32(-HUGE_VAL) : select(isReal, sink, -HUGE_VAL);
     auto clear = [&](const Expr &first) {
       Expr index = first + b.lanes(), row = item.firstRow + index / stores, part = index % stores;
-      Expr live = unlessPadding(b, attn::Axis::Q, row, index < item.rows * stores);
+      Expr live = unlessPadding(b, item.sequence.q, row, index < item.rows * stores);
       b.store(b.i64(0), rowAddress(b, Role::Out, item.sequence, head, row) + (part * 8).i64(),
               live);
       storeLse(b, item.sequence, head, row, live & equal(part, 0), lse);

@@ -21,7 +21,10 @@ void ForwardProducers::gatherQueries(const WorkItem &item, const Expr &number) c
     auto [head, row] = work.packing.splitRow(b, item,
                                              warpgroup * config.warpgroupRows() +
                                                  b.gatheredRows(shared.queries.front().buffer));
-    WorkList::Row own = work.list->rowOf(b, item, head, row);
+    WorkList::Row own = work.list ? work.list->rowOf(b, item, head, row)
+                                  : WorkList::Row{.sequence = item.sequence,
+                                                  .head = head,
+                                                  .isReal = row < item.sequence.q.length};
     Expr use = queryUse(number, warpgroup);
     for (const TileRing &ring : shared.queries) {
       Expr first = isQueryTail(ring) ? rowAddress(b, Role::QTail, own.sequence, own.head, row)
@@ -53,8 +56,9 @@ void ForwardProducers::copyQueries(const WorkItem &item, const Expr &number) con
   auto forWarpgroups = [&](function_ref<void(Expr use, Box box)> body) {
     b.forRange(0, config.warpgroups(), {}, [&](const Expr &warpgroup) {
       auto [head, row] = work.packing.splitRow(b, item, warpgroup * config.warpgroupRows());
-      body(queryUse(number, warpgroup), {item.sequence.q.start + row, head,
-                                         program.isPacked() ? b.i32(0) : item.sequence.index});
+      Box box{row, head, program.isPacked() ? b.i32(0) : item.sequence.index};
+      box.ordered = &item.sequence.q;
+      body(queryUse(number, warpgroup), b.host.order ? box : box.below(item.sequence.q.start));
     });
   };
   if (config.queryStages == 1 && !config.queriesInRegisters)
@@ -76,12 +80,14 @@ void ForwardProducers::schedule(const Host &blocks) const {
   // The next kernel's blocks can then prefetch wherever one of these has ended.
   if (config.finishes)
     tile::StartNextKernelOp::create(b);
+  // A chunk over pages may have too few frames for a tensor map of bricks.
+  bool gathers = work.list || (b.host.order && program.isPaged());
   Expr number;
   auto start = [&](const WorkItem &item, WorkList::IsMistaken isMistaken) {
     queue.push(number, item, [&] {
       shared.tables.fill(queue.slot(number), plan.siteOf(item.sequence, item.head));
     });
-    if (work.list)
+    if (gathers)
       gatherQueries(queue[number], number);
     else
       copyQueries(queue[number], number);
@@ -107,7 +113,7 @@ void ForwardProducers::schedule(const Host &blocks) const {
   });
   if (!config.finishes)
     tile::StartNextKernelOp::create(b);
-  if (work.list)
+  if (gathers)
     b.awaitCopies();
 }
 

@@ -63,15 +63,15 @@ Expr Faults::ofSequence(KernelBuilder &b, const Sequence &sequence) const {
     };
     if (program.storage().packs(axis))
       check(unequal(entry(roles.starts, 0), extent.start) |
-                unequal(entry(roles.starts, 1), extent.start + extent.length),
+                unequal(entry(roles.starts, 1), extent.start + extent.tokens()),
             ofStarts(axis));
     else if (axis == attn::Axis::Kv && program.isPaged())
-      check(unequal(entry(Role::KvLens, 0), extent.length),
+      check(unequal(entry(Role::KvLens, 0), extent.tokens()),
             causeOf("kv_lens must be from 0 to the number of keys that page_table has room for"));
 
     std::string name = stringifyAxis(axis).str();
     check(~within(loadPosition(b, roles.offset, sequence.index),
-                  attn::kPositionLimit - extent.length),
+                  attn::kPositionLimit - extent.tokens()),
           causeOf(name + "_offset must not be negative, and with the length must stay below 2^30"));
     check(~within(loadPosition(b, roles.whole, sequence.index), attn::kPositionLimit),
           causeOf(name + "_whole_len must be from 0 to below 2^30"));

@@ -135,10 +135,11 @@ Host Repair::unitsOf(const RepairedResults &side) const {
 /// Whether each row's first element is not finite.
 Expr Repair::startsSpoilt(const RepairedResults &side, const Sequence &sequence, const Expr &head,
                           const Expr &row, const Expr &isReal) const {
-  return isNotFinite(b.load(rowAddress(b, side.results.front(), sequence, head, row),
-                            unlessPadding(b, axisOf(side.results.front()), row, isReal),
-                            Expr(0).materialized(b, program.dtype()))
-                         .f32());
+  return isNotFinite(
+      b.load(rowAddress(b, side.results.front(), sequence, head, row),
+             unlessPadding(b, sequence.along(axisOf(side.results.front())), row, isReal),
+             Expr(0).materialized(b, program.dtype()))
+          .f32());
 }
 
 /// Reads the warp's first `row`, and perhaps the first element of all its `rows`.
@@ -200,8 +201,8 @@ void Repair::repair(const RepairedResults &side, const Expr &unit,
   tile::AwaitPreviousKernelOp::create(b);
 
   // If a warp's first row is an order's padding, so are all its others.
-  attn::Axis axis = axisOf(side.results.front());
-  Expr hasRows = unlessPadding(b, axis, row, row < end);
+  const Extent &extent = sequence.along(axisOf(side.results.front()));
+  Expr hasRows = unlessPadding(b, extent, row, row < end);
   b.when(hasRows & (sequence.index < b.arg32(b.host[Quantity::Batch])), {}, [&] {
     Expr isSuspect = unequal(cause, 0) | isIncomplete;
     Expr rows = row + b.lanesFor(side.tileRows / kWarpsPerTile) * warps;
@@ -217,7 +218,7 @@ void Repair::repair(const RepairedResults &side, const Expr &unit,
           {&row}, [&] { return row < end; },
           [&] {
             auto mend = [&] { repairRow(side, {sequence, tile.head, row, isIncomplete}, cause); };
-            b.host.order ? b.when(tokenAt(b, axis, row).isReal, {}, mend) : mend();
+            b.host.order ? b.when(tokenAt(b, extent, row).isReal, {}, mend) : mend();
             row = row + warps;
           });
     });

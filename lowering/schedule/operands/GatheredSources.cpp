@@ -55,7 +55,11 @@ PagedSource::PagedSource(const Setting &setting) : GatheredSource(setting) {
   KernelBuilder &b = setting.b;
   const TileRing &ring = setting.ring;
   HostOperand cache = b.host[ring.matrix];
-  for (int64_t tried = kFewestRows; ring.type().getRows() % tried == 0; tried *= 2)
+  // A brick's tokens are consecutive only along its last axis.
+  int64_t rows = ring.type().getRows();
+  if (b.host.order)
+    rows = std::min<int64_t>(rows, b.host.order->axes.back().brick);
+  for (int64_t tried = kFewestRows; rows % tried == 0; tried *= 2)
     run = max(run, (1 - (cache.size(2) / tried * tried < cache.size(2))) * tried);
   run = run * (0 < cache.size(0)) * isAlignedForTma(b.host, ring.matrix, ring.buffer);
   TensorMapOf<Host> layout = describeMatrix(b.host, ring.matrix, ring.buffer);
@@ -67,9 +71,11 @@ PagedSource::Runs PagedSource::runsOf(const Tile &tile) const {
   KernelBuilder &b = setting.b;
   Expr row = b.lanes() * b.arg32(run), hasRuns = b.arg32(run) > 0;
   Expr isRun = hasRuns & (row < min(tile.rows, setting.plan.inner.block));
-  auto [page, inPage] = locateKey(b, item->sequence, tile.firstRow + row, isRun);
-  return {isRun, page, inPage,
-          hasRuns & keysOf(tile).isWhole(b) & ~b.any(isRun & ~isInCache(b, page))};
+  auto [page, inPage] = locateKey(b, item->sequence, tile.firstRow, isRun, row);
+  Expr isInPage = isInCache(b, page);
+  if (b.host.order)
+    isInPage = isInPage & (inPage <= b.arg32(b.host[Role::K].size(2) - run));
+  return {isRun, page, inPage, hasRuns & keysOf(tile).isWhole(b) & ~b.any(isRun & ~isInPage)};
 }
 
 void PagedSource::load(const Expr &use, const Tile &tile, function_ref<void()> acquire) const {

@@ -15,8 +15,8 @@ Value MmaStream::copy(const Expr &use, const Sequence &sequence, const Expr &hea
   if (b.host.order) {
     // Its sequences are too long for heads to share a tile.
     Expr row = b.gatheredRows(buffer);
-    Expr addresses =
-        tokenAddress(b, matrix, sequence, head, tokenAt(b, axisOf(matrix), firstRow, row));
+    Expr addresses = tokenAddress(b, matrix, sequence, head,
+                                  tokenAt(b, sequence.along(axisOf(matrix)), firstRow, row));
     int64_t count = cast<tile::BufferType>(buffer.getType()).getRows();
     addresses = select((row < min(b.i32(rows), count)) & unequal(addresses, 0),
                        addresses + (column * program.elementBytes()).i64(), 0);
@@ -81,7 +81,8 @@ Expr MmaHeld::multiply(const Sequence &sequence, const Expr &head, const Expr &r
           rowAddress(b, matrix, sequence, head, row) + (column * program.elementBytes()).i64();
       lhs = tile::LoadRowsOp::create(
           b, sums.tileType().with(rows, depth.step).with(program.dtype()), addresses,
-          unlessPadding(b, axisOf(matrix), row, isReal), columnsOf(program, matrix) - column);
+          unlessPadding(b, sequence.along(axisOf(matrix)), row, isReal),
+          columnsOf(program, matrix) - column);
     }
     sums = {b,
             tile::MmaOp::create(b, sums, lhs, staged ? b.i32(0) : Expr(), staged ? column : Expr(),

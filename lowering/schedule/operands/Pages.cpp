@@ -4,13 +4,15 @@
 
 namespace attnc {
 
-std::pair<Expr, Expr> locateKey(KernelBuilder &b, const Sequence &sequence, const Expr &key,
-                                const Expr &isRead) {
+std::pair<Expr, Expr> locateKey(KernelBuilder &b, const Sequence &sequence, const Expr &first,
+                                const Expr &isRead, const Expr &step) {
+  auto [key, isReal] = b.host.order ? tokenAt(b, sequence.kv, first, step)
+                                    : Token{step.isNull() ? first : first + step, b.boolean(true)};
   HostOperand table = b.host[Role::PageTable];
   Expr pageSize = b.arg32(b.host[Role::K].size(2)), entry = key / pageSize;
   Expr address = b.arg64(table.address()) + bytesAlong(b, table, 0, sequence.index) +
                  bytesAlong(b, table, 1, entry);
-  return {b.loadInput(address, isRead, b.i32(-1)), key - entry * pageSize};
+  return {b.loadInput(address, isRead & isReal, b.i32(-1)), key - entry * pageSize};
 }
 
 Expr PagedTile::seenBits(KernelBuilder &b, const Expr &word, const Expr &isRead) const {
@@ -56,7 +58,9 @@ Expr PagedTile::rowsOf(KernelBuilder &b, Role tensor, Value buffer, const Expr &
   return map({b.gatheredRows(buffer)},
              [&](ArrayRef<Expr> v) {
                Expr row = v[0];
-               auto [page, inPage] = locateKey(b, item.sequence, keyOf(row), row < count);
+               auto [page, inPage] = listed
+                                         ? locateKey(b, item.sequence, keyOf(row), row < count)
+                                         : locateKey(b, item.sequence, firstKey, row < count, row);
                Expr isRead = row < count;
                if (plan.seenKeys)
                  isRead = isRead & unequal((seenBits(b, row / 32, row < count) >> row % 32) & 1, 0);

@@ -7,9 +7,10 @@
 
 namespace attnc {
 
-/// The page of one of a sequence's keys, and its row there. The page is -1 unless `isRead`.
-std::pair<Expr, Expr> locateKey(KernelBuilder &b, const Sequence &sequence, const Expr &key,
-                                const Expr &isRead);
+/// The page of one of a sequence's keys, and its row there. The page is -1 unless `isRead`, and
+/// for an order's padding. The key is `first` + `step`, which may be null, as for `tokenAt`.
+std::pair<Expr, Expr> locateKey(KernelBuilder &b, const Sequence &sequence, const Expr &first,
+                                const Expr &isRead, const Expr &step = {});
 inline Expr isInCache(KernelBuilder &b, const Expr &page) {
   return within(page, b.arg32(b.host[Role::K].size(0)));
 }

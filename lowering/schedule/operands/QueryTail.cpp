@@ -11,12 +11,10 @@ Kernel buildQueryJoin(ModuleOp module, const Program &program, Formulas &host, R
   Host address = workspace.reserve(rows * rowBytes);
   addWarpRole(b, "row", rows, [&](const Expr &unit, const Expr &) {
     Expr length = b.arg32(q.size(2)), heads = b.arg32(q.size(1));
+    // The copy keeps the caller's order.
     Sequence whole{unit / length / heads, {b.i32(0)}};
     auto rowIn = [&](Role part) {
-      Expr head = unit / length % heads, row = unit % length;
-      // The copy keeps the caller's order.
-      return host.order ? tokenAddress(b, part, whole, head, {row, b.boolean(true)})
-                        : rowAddress(b, part, whole, head, row);
+      return rowAddress(b, part, whole, unit / length % heads, unit % length);
     };
     Expr byte = b.lanesFor(rowBytes / 8) * 8;
     Expr source = select(byte < ownBytes, rowIn(Role::Q), rowIn(Role::QTail) - ownBytes);

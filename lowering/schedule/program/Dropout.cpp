@@ -38,13 +38,18 @@ Expr isKept(KernelBuilder &b, const Words &stream, const Expr &q, const Expr &kv
                  b.arg32(b.host[Quantity::DropoutThreshold]));
 }
 
+/// Of an order's row.
+Expr positionAt(KernelBuilder &b, const Extent &extent, const Expr &row, const Expr &step = {}) {
+  return extent.firstToken + tokenAt(b, extent, row, step).index;
+}
+
 } // namespace
 
 Expr Dropout::keeps(KernelBuilder &b, const Site &site, const Expr &q, const Expr &kv) {
   if (!b.host.order)
     return isKept(b, streamOf(b, site), q, kv);
-  return isKept(b, streamOf(b, site), tokenAt(b, attn::Axis::Q, q).index,
-                tokenAt(b, attn::Axis::Kv, kv).index);
+  return isKept(b, streamOf(b, site), positionAt(b, site.sequence.q, q),
+                positionAt(b, site.sequence.kv, kv));
 }
 
 Dropout::Dropout(const Program &program, const Pairs &pairs) : pairs(pairs) {
@@ -58,9 +63,8 @@ Dropout::Dropout(const Program &program, const Pairs &pairs) : pairs(pairs) {
       const Site &site = element.site;
       Exprs positions =
           b.host.order
-              ? site.ordered(
-                    tokenAt(b, site.rowAxis, element.row).index,
-                    tokenAt(b, across(site.rowAxis), site.columnOrigin, site.columnStep).index)
+              ? site.ordered(positionAt(b, site.rows(), element.row),
+                             positionAt(b, site.columns(), site.columnOrigin, site.columnStep))
               : site.ordered(element.row, element.column);
       return isKept(b, stream, positions[0], positions[1]);
     });

@@ -1,4 +1,4 @@
-// The sizes of an order's grid, as the host knows them.
+// How many frames of an order's grid a sequence has, and where they lie.
 #ifndef ATTNC_LOWERING_SCHEDULE_PROGRAM_FRAMES_H
 #define ATTNC_LOWERING_SCHEDULE_PROGRAM_FRAMES_H
 
@@ -6,21 +6,21 @@
 
 namespace attnc {
 
-inline Host valueOf(Formulas &host, const TokenOrder::Count &count) {
-  Host value = count.factor;
-  for (int32_t scalar : count.scalars)
-    value = value * host.parameter(scalar).number();
-  return value;
-}
+Host valueOf(Formulas &host, const TokenOrder::Count &count);
+/// A constant stays one, so that dividing by it is cheap.
+Expr valueOf(KernelBuilder &b, const TokenOrder::Count &count);
 
-/// For a variant with an order. From the host it takes neither a division nor a register.
-inline Host framesAlong(Formulas &host, attn::Axis axis) {
-  const TokenOrder &order = *host.order;
-  Host frames = host[AxisRoles::of(axis).matrix].size(2) - valueOf(host, order.start);
-  for (const TokenOrder::Axis &inner : llvm::drop_begin(order.axes))
-    frames = frames / valueOf(host, inner.size);
-  return min(frames, order.axes[0].size.factor);
-}
+/// tokens x stretch / 128, without overflow.
+Expr stretched(const Expr &tokens, const Expr &stretch);
+
+/// Where all sequences are alike. All of it comes from the host, and so takes no register.
+Extent evenExtent(KernelBuilder &b, attn::Axis axis);
+
+/// For a ragged call: gives the sequence its grids, by the rule of runtime/Arrangement.cpp. If it
+/// is short, or a bound has cut it, it has no frames, and its rows are its tokens.
+void putInOrder(KernelBuilder &b, Sequence &sequence, bool isPaged, const Expr &isCut);
+/// Works out the rest of such an extent from its length, `firstToken`, `before` and `frames`.
+void completeOrder(KernelBuilder &b, Extent &extent);
 
 } // namespace attnc
 

@@ -209,10 +209,17 @@ void Logits::prepare(Tile &tile) const {
     b.when(needsBits, llvm::to_vector(llvm::make_pointer_range(tile.visibleBits)), [&] {
       Pairs rare = tile;
       rare.rows = tile.rowsAgain();
+      auto isVisible = [&](const Element &element) {
+        return inliner(program.mask, element).result();
+      };
+      // The plan has the bits of nearly all of an order's tiles, so this may be slow to spare
+      // registers.
+      bool isCramped = (direction == Direction::Backward || program.gathers()) &&
+                       !tile.hasBits.isNull() &&
+                       (b.host.hasRaggedOrder || (b.host.order && b.host.order->readsScalars()));
       tile.visibleBits =
-          rare.findBits(tile.rowTerms, stepOfBits(program, tile), [&](const Element &element) {
-            return inliner(program.mask, element).result();
-          });
+          isCramped ? rare.findBits(tile.rowTerms, 8, isVisible)
+                    : rare.findVisible(tile.rowTerms, stepOfBits(program, tile), isVisible);
     });
   }
 

@@ -29,18 +29,19 @@ Expr tokenAddress(KernelBuilder &b, Role matrix, const Sequence &sequence, const
   HostOperand tensor = b.host[matrix];
   return select(token.isReal,
                 b.arg64(tensor.address()) + bytesAlong(b, tensor, 0, sequence.index) +
-                    bytesAlong(b, tensor, 1, head) + bytesAlong(b, tensor, 2, token.index),
+                    bytesAlong(b, tensor, 1, head) +
+                    bytesAlong(b, tensor, 2, sequence.along(axisOf(matrix)).start + token.index),
                 0);
 }
 
 Expr rowAddress(KernelBuilder &b, Role matrix, const Sequence &sequence, const Expr &head,
                 const Expr &row) {
   HostOperand tensor = b.host[matrix];
-  if (b.host.order)
-    return tokenAddress(b, matrix, sequence, head, tokenAt(b, axisOf(matrix), row));
+  const Extent &extent = sequence.along(axisOf(matrix));
+  if (extent.isOrdered())
+    return tokenAddress(b, matrix, sequence, head, tokenAt(b, extent, row));
   return b.arg64(tensor.address()) + bytesAlong(b, tensor, 0, sequence.index) +
-         bytesAlong(b, tensor, 1, head) +
-         bytesAlong(b, tensor, 2, sequence.along(axisOf(matrix)).start + row);
+         bytesAlong(b, tensor, 1, head) + bytesAlong(b, tensor, 2, extent.start + row);
 }
 
 void Slices::store(KernelBuilder &b, Type element, const Expr &slice, const Expr &sums,
@@ -98,34 +99,60 @@ TensorMapOf<Host> describeMatrix(Formulas &host, Role matrix, Value buffer) {
 // if that is unmapped. So 2^30 steps along a fifth dimension add 2^64 less that length.
 constexpr int64_t kWindow = attn::kPositionLimit, kWrappingStride = int64_t{1} << 34;
 
+static TensorMapOf<Host> windowed(TensorMapOf<Host> layout) {
+  Host rowBytes = layout.strides[0];
+  layout.sizes[3] = layout.sizes[1] + 1;
+  layout.strides[2] = rowBytes;
+  layout.sizes[1] = kWindow;
+  layout.sizes[4] = kWindow + 1;
+  layout.strides[3] = roundUp(rowBytes, kWrappingStride) - rowBytes;
+  return layout;
+}
+
+/// The first of `length` rows from `start` on, in that window.
+static Box inWindow(KernelBuilder &b, const Expr &start, const Expr &length, const Expr &head) {
+  return {kWindow - length, head, start + length, b.getI32IntegerAttr(kWindow)};
+}
+
 MatrixMap::MatrixMap(KernelBuilder &b, const Program &program, Role matrix, Value buffer)
     : b(b), matrix(matrix), isPacked(program.isPacked()), buffer(buffer) {
   if (b.host.order)
     return;
   TensorMapOf<Host> layout = describeMatrix(b.host, matrix, buffer);
-  if (isPacked) {
-    Host rowBytes = layout.strides[0];
-    layout.sizes[3] = layout.sizes[1] + 1;
-    layout.strides[2] = rowBytes;
-    layout.sizes[1] = kWindow;
-    layout.sizes[4] = kWindow + 1;
-    layout.strides[3] = roundUp(rowBytes, kWrappingStride) - rowBytes;
-  }
-  map = b.tensorMap(layout);
+  map = b.tensorMap(isPacked ? windowed(layout) : layout);
 }
 
 Box MatrixMap::originOf(const Sequence &sequence, const Expr &head) const {
-  if (!isPacked)
-    return {b.i32(0), head, sequence.index};
   const Extent &rows = sequence.along(axisOf(matrix));
-  return {kWindow - rows.length, head, rows.start + rows.length, b.getI32IntegerAttr(kWindow)};
+  if (!map)
+    return {.row = b.i32(0),
+            .head = head,
+            .batch = isPacked ? b.i32(0) : sequence.index,
+            .ordered = &rows};
+  return isPacked ? inWindow(b, rows.start, rows.length, head)
+                  : Box{b.i32(0), head, sequence.index};
 }
 
-void MatrixMap::locate(const Box &box, function_ref<void(Value map, const Box &)> body) const {
+void MatrixMap::locate(const Box &box, OnBox body) const {
   if (map)
     return body(map, box);
-  locateTile(b, axisOf(matrix), describeMatrix(b.host, matrix, buffer),
-             cast<tile::BufferType>(buffer.getType()).getRows(), box, body);
+  TensorMapOf<Host> plain = describeMatrix(b.host, matrix, buffer);
+  auto outsideGrid = [&](const Expr &token, const Expr &isBefore) {
+    const Extent &rows = *box.ordered;
+    Box at = isPacked
+                 ? inWindow(b, rows.start, select(isBefore, rows.before, rows.tokens()), box.head)
+                 : Box{b.i32(0), box.head, box.batch};
+    at.once = box.once;
+    at = at.below(token).from(box.column);
+    auto toEnd = [&] { body(b.tensorMap(isPacked ? windowed(plain) : plain), at); };
+    if (isPacked || b.host.order->start.factor == 0)
+      return toEnd();
+    TensorMapOf<Host> before = plain;
+    before.sizes[1] = max(placementAlong(b.host, axisOf(matrix), Placement::Before), 1);
+    b.when(isBefore, {}, [&] { body(b.tensorMap(before), at); }, toEnd);
+  };
+  locateTile(b, axisOf(matrix), plain, cast<tile::BufferType>(buffer.getType()).getRows(), box,
+             body, outsideGrid);
 }
 
 void MatrixMap::copy(const Ring &ring, const Expr &use, const Box &box,

@@ -61,12 +61,12 @@ class MatrixMap {
 public:
   MatrixMap(KernelBuilder &b, const Program &program, Role matrix, Value buffer);
 
-  /// Where a sequence's first row is.
+  /// Where a sequence's first row is. The sequence must outlive the box.
   Box originOf(const Sequence &sequence, const Expr &head) const;
   void copy(const Ring &ring, const Expr &use, const Box &box, const Expr &producer = 0) const;
   void prefetch(const Box &box) const;
   /// Gives `body` the tensor map that holds those rows, and their place in it.
-  void locate(const Box &box, function_ref<void(Value map, const Box &)> body) const;
+  void locate(const Box &box, OnBox body) const;
 
 private:
   KernelBuilder &b;

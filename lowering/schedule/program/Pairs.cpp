@@ -1,5 +1,7 @@
 #include "lowering/schedule/program/Pairs.h"
 
+#include "lowering/schedule/program/Tokens.h"
+
 #include <numeric>
 
 namespace attnc {
@@ -59,6 +61,19 @@ Pairs::Bits Pairs::findBits(ArrayRef<Expr> extras, int64_t mostColumns,
     builder->forRange(0, count, {&word}, addPart, part.columns);
   }
   return words;
+}
+
+Pairs::Bits Pairs::findVisible(ArrayRef<Expr> extras, int64_t mostColumns,
+                               function_ref<Expr(const Element &)> test) const {
+  KernelBuilder &b = *builder;
+  if (!b.host.hasRaggedOrder)
+    return findBits(extras, mostColumns, test);
+  Pairs inGrids = *this;
+  inGrids.rows.site.isInGrids = true;
+  return b.choose(
+      isInGrid(b, rows.site.rows(), rows.first) & isInGrid(b, rows.site.columns(), firstColumn),
+      [&] { return inGrids.findBits(extras, mostColumns, test); },
+      [&] { return findBits(extras, 8, test); });
 }
 
 Expr Pairs::keep(const Bits &bits, const Expr &tile, double otherwise) const {

@@ -60,6 +60,9 @@ struct Pairs {
   /// Takes a few columns at a time, which bounds the registers and the code of a long test.
   Bits findBits(ArrayRef<Expr> extras, int64_t mostColumns,
                 function_ref<Expr(const Element &)> test) const;
+  /// The same for a mask. In a ragged order it has a second copy without divisions, for the grids.
+  Bits findVisible(ArrayRef<Expr> extras, int64_t mostColumns,
+                   function_ref<Expr(const Element &)> test) const;
   int64_t usualStep() const { return columns > 64 ? 32 : 16; }
   /// `tile` where the bit is set.
   Expr keep(const Bits &bits, const Expr &tile, double otherwise) const;

@@ -1,7 +1,5 @@
 #include "lowering/schedule/program/Program.h"
 
-#include "lowering/schedule/program/Frames.h"
-
 namespace attnc {
 
 template <typename Op>
@@ -19,6 +17,8 @@ Program::Program(ModuleOp module, const Target &target)
     auto tensor = dyn_cast<attn::TensorOp>(op);
     if (tensor ? !tensor.getInternal() : isa<attn::ScalarOp>(op))
       parameters.push_back(&op);
+    if (op.hasAttr(attn::kOfPositionsAttr))
+      positionBounds = cast<attn::MaskBoundsOp>(op).getBody();
   }
 }
 
@@ -155,9 +155,23 @@ Expr Inliner::builtin(attn::Builtin which) {
   case attn::Builtin::KvStart:
     return sequence.kv.start;
   case attn::Builtin::QOffset:
-    return b.host.order ? b.arg32(framesAlong(b.host, attn::Axis::Q)) : sequence.q.offset;
+    return b.host.order ? sequence.q.firstToken : sequence.q.offset;
   case attn::Builtin::KvOffset:
-    return b.host.order ? b.arg32(framesAlong(b.host, attn::Axis::Kv)) : sequence.kv.offset;
+    return b.host.order ? sequence.kv.firstToken : sequence.kv.offset;
+  case attn::Builtin::QBefore:
+    return sequence.q.before;
+  case attn::Builtin::KvBefore:
+    return sequence.kv.before;
+  case attn::Builtin::QFirstFrame:
+    return sequence.q.firstFrame;
+  case attn::Builtin::KvFirstFrame:
+    return sequence.kv.firstFrame;
+  case attn::Builtin::QFrames:
+    return sequence.q.frames;
+  case attn::Builtin::KvFrames:
+    return sequence.kv.frames;
+  case attn::Builtin::InGrids:
+    return b.i32(site.isInGrids ? 1 : 0);
   }
   llvm_unreachable("all built-ins are handled");
 }

@@ -16,6 +16,8 @@ struct Program {
   attn::ProblemOp problem;
   /// Null where the program has none.
   Block *mask, *score, *sink, *maskBounds, *scoreBounds, *faults;
+  /// In an order of tokens, perhaps: the mask's bounds on the caller's positions.
+  Block *positionBounds = nullptr;
   /// The scalars and tensors that the caller binds, in the bundle's order.
   SmallVector<Operation *> parameters;
   /// Whether the pass goes by TileLists, and whether a tile's keys are then not consecutive.
@@ -35,6 +37,9 @@ struct Program {
   bool maskReadsTensors() const { return mask && attn::readsTensor(mask->getParentOp()); }
   bool isPacked() const { return attn::ProblemOp(problem).getPacked(); }
   bool isPaged() const { return attn::ProblemOp(problem).getPaged(); }
+  bool hasRaggedOrder() const {
+    return (isPacked() || isPaged()) && module->hasAttr(attn::kOrderedAttr);
+  }
   Storage storage() const { return {isPacked(), isPaged()}; }
   bool decodes() const { return attn::ProblemOp(problem).getDecode(); }
   bool hasDropout() const { return attn::ProblemOp(problem).getDropout(); }
@@ -136,6 +141,8 @@ struct Site {
   Expr columnOrigin, columnStep;
   /// With these, the columns of tiles count slots.
   std::optional<ListedKeys> listed;
+  /// Whether all its rows and columns are known to lie in the grids of a ragged order.
+  bool isInGrids = false;
 
   const Extent &rows() const { return sequence.along(rowAxis); }
   const Extent &columns() const { return sequence.along(across(rowAxis)); }

@@ -1,5 +1,7 @@
 #include "lowering/schedule/program/Sequence.h"
 
+#include "lowering/schedule/program/Frames.h"
+
 namespace attnc {
 
 static constexpr int64_t kLastPosition = attn::kPositionLimit - 1;
@@ -37,21 +39,27 @@ Expr startOf(KernelBuilder &b, const AxisRoles &names, const Expr &index) {
                0, total);
 }
 
+/// Sets `isCut` if the caller has more rows than its bound, whether or not that applies.
 Extent loadExtent(KernelBuilder &b, attn::Axis axis, const Expr &index, Storage storage,
-                  bool takesSpare) {
+                  bool takesSpare, Expr &isCut) {
   AxisRoles names = AxisRoles::of(axis);
   Expr isReal = index < b.arg32(b.host[Quantity::Batch]);
-  Extent extent{b.i32(0), b.arg32(b.host[lengthAlong(axis)])};
+  Extent extent{b.i32(0), b.arg32(tokensAlong(b.host, axis))};
   if (axis == attn::Axis::Kv && storage.paged) {
-    extent.length = clamp(loadEntry(b, Role::KvLens, index, isReal, b.i32(0)), 0,
-                          storage.isBounded ? extent.length : b.arg32(pagedRoom(b.host)));
+    Expr keys = loadEntry(b, Role::KvLens, index, isReal, b.i32(0));
+    isCut = isCut | (keys > extent.length);
+    extent.length = clamp(keys, 0, storage.isBounded ? extent.length : b.arg32(pagedRoom(b.host)));
   } else if (storage.packed) {
     extent.start = startOf(b, names, index);
     Expr rows = max(startOf(b, names, index + 1) - extent.start, 0);
+    isCut = isCut | (rows > extent.length);
     extent.length =
         select(isReal, storage.isBounded ? min(rows, extent.length) : rows, takesSpare ? rows : 0);
   }
-  auto position = [&](Role role) { return loadPosition(b, role, index); };
+  // A call with positions on the device has no order.
+  auto position = [&](Role role) {
+    return b.host.order ? b.arg32(b.host[role].number()) : loadPosition(b, role, index);
+  };
   extent.offset = clamp(position(names.offset), 0, kLastPosition - extent.length);
   extent.whole =
       select(b.arg32(b.host[names.whole].given()) > 0,
@@ -62,37 +70,52 @@ Extent loadExtent(KernelBuilder &b, attn::Axis axis, const Expr &index, Storage 
 } // namespace
 
 Sequence Sequence::load(KernelBuilder &b, const Expr &index, Storage storage, attn::Axis spare) {
-  if (b.host.order) {
-    // Its functions take rows, but see the caller's lengths.
-    auto whole = [&](attn::Axis axis) {
-      return Extent{b.i32(0), b.arg32(b.host[lengthAlong(axis)]), b.i32(0),
-                    b.arg32(b.host[AxisRoles::of(axis).matrix].size(2))};
-    };
-    return {index, whole(attn::Axis::Q), whole(attn::Axis::Kv)};
-  }
-  auto along = [&](attn::Axis axis) { return loadExtent(b, axis, index, storage, axis == spare); };
+  if (b.host.order && !b.host.hasRaggedOrder)
+    return {index, evenExtent(b, attn::Axis::Q), evenExtent(b, attn::Axis::Kv)};
+  Expr isCut = b.boolean(false);
+  auto along = [&](attn::Axis axis) {
+    return loadExtent(b, axis, index, storage, axis == spare, isCut);
+  };
   Sequence sequence{index, along(attn::Axis::Q), along(attn::Axis::Kv)};
   Expr atEnd = b.arg32(b.host[Quantity::AlignEnd]) > 0;
   sequence.q.offset = select(atEnd, sequence.kv.whole - sequence.q.length, sequence.q.offset);
   sequence.q.whole = select(atEnd, sequence.kv.whole, sequence.q.whole);
+  if (b.host.order)
+    putInOrder(b, sequence, storage.paged, isCut);
   return sequence;
 }
 
 Expr Sequence::exceedsBounds(KernelBuilder &b) const {
   return (index < b.arg32(b.host[Quantity::Batch])) &
-         ((q.length > b.arg32(b.host[Quantity::QLen])) |
-          (kv.length > b.arg32(b.host[Quantity::KvLen])));
+         ((q.tokens() > b.arg32(tokensAlong(b.host, attn::Axis::Q))) |
+          (kv.tokens() > b.arg32(tokensAlong(b.host, attn::Axis::Kv))));
+}
+
+Host packedRows(Formulas &host, attn::Axis axis) {
+  Host tokens = host[AxisRoles::of(axis).matrix].size(2);
+  if (!host.order)
+    return tokens;
+  return tokens * placementAlong(host, axis, Placement::Stretch) / TokenOrder::kBrickRows +
+         host[Quantity::Batch] * placementAlong(host, axis, Placement::Slack);
+}
+
+Expr firstPackedRow(KernelBuilder &b, attn::Axis axis, const Expr &start, const Expr &index) {
+  if (!b.host.order)
+    return start;
+  return stretched(start, b.arg32(placementAlong(b.host, axis, Placement::Stretch))) +
+         index * b.arg32(placementAlong(b.host, axis, Placement::Slack));
 }
 
 Host Tiling::slots(Formulas &host) const {
   if (storage.packs(axis))
-    return host[AxisRoles::of(axis).matrix].size(2) / block + host[Quantity::Batch] + 1;
+    return packedRows(host, axis) / block + host[Quantity::Batch] + 1;
   return storage.packed ? ofLongest(host) * host[Quantity::Batch] : ofLongest(host);
 }
 
 Expr Tiling::firstSlot(KernelBuilder &b, const Sequence &sequence) const {
   if (storage.packs(axis))
-    return sequence.along(axis).start / block + sequence.index;
+    return firstPackedRow(b, axis, sequence.along(axis).start, sequence.index) / block +
+           sequence.index;
   return storage.packed ? sequence.index * b.arg32(ofLongest(b.host)) : sequence.index.like(0);
 }
 
@@ -114,7 +137,9 @@ Tiling::Tile Tiling::locate(KernelBuilder &b, const Expr &sequence, const Expr &
   Expr index = sequence;
   if (storage.packs(axis))
     index = findLast(b, b.arg32(b.host[Quantity::Batch]) + 1, [&](const Expr &tried) {
-      return startOf(b, AxisRoles::of(axis), tried) / block + tried <= slot;
+      return firstPackedRow(b, axis, startOf(b, AxisRoles::of(axis), tried), tried) / block +
+                 tried <=
+             slot;
     });
   else if (storage.packed)
     index = slot / b.arg32(ofLongest(b.host));

@@ -14,12 +14,28 @@ inline Quantity lengthAlong(attn::Axis axis) {
   return axis == attn::Axis::Q ? Quantity::QLen : Quantity::KvLen;
 }
 
+inline Host placementAlong(Formulas &host, attn::Axis axis, Placement which) {
+  return host[quantityOf(which, axis == attn::Axis::Kv)];
+}
+/// Its tokens, which in an order may be fewer.
+inline Host tokensAlong(Formulas &host, attn::Axis axis) {
+  return host.order ? placementAlong(host, axis, Placement::Tokens) : host[lengthAlong(axis)];
+}
+
 /// A sequence's queries or keys.
 struct Extent {
   /// Its first row in a packed tensor, else 0, and its rows in this call.
   Expr start, length;
   /// The position that functions see for its first row, and the length that they see.
   Expr offset, whole;
+
+  /// Null but in an order of tokens, where `length` counts the order's rows, and functions take
+  /// those, from an `offset` of 0. These are as in TokenLayout.
+  Expr firstToken, before, frames, firstFrame, unpadded;
+
+  bool isOrdered() const { return !frames.isNull(); }
+  /// The caller's rows.
+  const Expr &tokens() const { return isOrdered() ? unpadded : length; }
 };
 
 /// Where a batch's rows are. With both, the queries are packed and the keys paged.
@@ -62,11 +78,16 @@ Expr loadPosition(KernelBuilder &b, Role role, const Expr &sequence);
 /// The keys that a row of the page table has room for.
 Host pagedRoom(Formulas &host);
 
+/// The rows of all sequences of a packed batch, and the first of one. An order of tokens leaves
+/// gaps.
+Host packedRows(Formulas &host, attn::Axis axis);
+Expr firstPackedRow(KernelBuilder &b, attn::Axis axis, const Expr &start, const Expr &index);
+
 /// Numbers the tiles along one axis, for every sequence that has its own.
 ///
-/// In a packed batch, sequence b starts at slot start / block + b. That wastes at most one slot
-/// for each sequence, and needs no prefix sum. Its paged keys have as many slots for each as for
-/// the longest.
+/// In a packed batch, sequence b starts at slot (its first row) / block + b. That wastes at most
+/// one slot for each sequence, and needs no prefix sum. Its paged keys have as many slots for each
+/// as for the longest.
 struct Tiling {
   attn::Axis axis;
   int64_t block;

@@ -10,18 +10,20 @@ constexpr int64_t kWordBytes = 16;
 
 bool PartialBits::areWorthwhile(const Program &program) {
   return (!Logits::unrollsMask(program) || program.maskReadsTensors()) &&
-         !program.maskReads(attn::kHead) && !program.hasBlockLists() && !program.isPaged();
+         !program.maskReads(attn::kHead) && !program.hasBlockLists() &&
+         (!program.isPaged() || program.hasRaggedOrder());
 }
 
 PartialBits::PartialBits(const Plan &plan, Formulas &host, Regions &memory)
     : rows(plan.outer.block),
       words(llvm::divideCeilSigned(plan.inner.block, Pairs::kColumnsPerWord)) {
-  constexpr int64_t kMostBytes = 16 << 20, kMostSlots = 64;
+  // Most tiles of an order are partial, and each packed sequence has its own.
+  int64_t mostBytes = host.order ? 256 << 20 : 16 << 20, mostSlots = host.order ? 128 : 64;
   // Shorter queries of several heads may share a tile.
-  Host wanted = (kMmaRows < host[Quantity::QLen]) * min(plan.inner.ofLongest(host), kMostSlots);
+  Host wanted = (kMmaRows < host[Quantity::QLen]) * min(plan.inner.ofLongest(host), mostSlots);
   Host slotBytes = plan.tables() * plan.rows * (rows * words * kWordBytes);
-  slots = min(wanted, kMostBytes / slotBytes);
-  address = memory.reserve(min(wanted * slotBytes, kMostBytes));
+  slots = min(wanted, mostBytes / slotBytes);
+  address = memory.reserve(min(wanted * slotBytes, mostBytes));
 }
 
 Expr PartialBits::entryOf(KernelBuilder &b, const Expr &planRow, const Expr &earlier) const {
@@ -115,7 +117,7 @@ Kernel buildPartialBitsKernel(ModuleOp module, StringRef name, const Program &pr
                        element.site.pair(element.head, element.row, clampPosition(element.column)))
             .result();
       };
-      bits.store(b, pairs, pairs.findBits({}, pairs.usualStep(), isVisible),
+      bits.store(b, pairs, pairs.findVisible({}, pairs.usualStep(), isVisible),
                  bits.entryOf(b, row, earlier), firstRow);
       earlier = earlier + b.arg32(ways);
     });

@@ -169,13 +169,11 @@ private:
 
   void addClasses(const Host &isNeeded) {
     KernelBuilder b(module, prefix + "_classes", host);
-    // An order's intervals take more registers.
-    b.kernel.setResidents(host.order ? 2 : kRoomyResidents);
     // A warp takes a word of tiles, or only a byte if that is needed to fill the GPU.
     Host words = plan.tables() * plan.rows * plan.rowWords;
     Host unitBytes = select(words < residentWarps(host), 1, 4);
     Host units = words * 4 / unitBytes;
-    addWarpRole(b, "tiles of a row", units, [&](const Expr &unit, const Expr &) {
+    auto fillUnit = [&](const Expr &unit, const Expr &) {
       Expr bytes = b.arg32(unitBytes), rowBytes = b.arg32(plan.rowWords * 4),
            firstByte = unit * bytes;
       Expr row = firstByte / rowBytes, firstTile = firstByte % rowBytes * 4;
@@ -188,7 +186,16 @@ private:
       Expr lane = b.lanes();
       b.store((word >> ((8 * lane) & 31)).to(b.getI8Type()),
               b.arg64(plan.classes) + (firstByte + lane).i64(), lane < bytes);
-    });
+    };
+    if (host.order) {
+      // Its intervals take more registers, above all where sizes are not constants.
+      Host blocks = TileSearch::addRole(b, "tiles of a row", units, fillUnit);
+      b.kernel.setResidents(4 - (host.order->readsScalars() ? 1 : 0) -
+                            (host.hasRaggedOrder ? 1 : 0));
+      return finish(b, blocks * isNeeded);
+    }
+    b.kernel.setResidents(kRoomyResidents);
+    addWarpRole(b, "tiles of a row", units, fillUnit);
     finish(b, ceilDiv(units * isNeeded, kWarpsPerBlock));
   }
 

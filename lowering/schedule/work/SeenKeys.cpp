@@ -88,7 +88,7 @@ void findSeenKeys(KernelBuilder &b, const Program &program, const Plan &plan, co
 Kernel buildSeenKeysKernel(ModuleOp module, const Program &program, const Plan &plan,
                            const Host &isNeeded, Formulas &host) {
   KernelBuilder b(module, "plan_seen_keys", host);
-  b.kernel.setResidents(kRoomyResidents);
+  b.kernel.setResidents(host.order ? 2 : kRoomyResidents);
   Host batch = host[Quantity::Batch], lists = plan.headTables * batch, tiles = plan.keyTiles(host);
   // Few tiles need any work, so a warp takes several once the GPU is full.
   Host warpsPerList = min(tiles, ceilDiv(residentWarps(host), lists));

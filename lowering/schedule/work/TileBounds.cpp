@@ -1,5 +1,7 @@
 #include "lowering/schedule/work/TileBounds.h"
 
+#include "lowering/schedule/program/Tokens.h"
+
 namespace attnc {
 
 using tile::Combiner;
@@ -55,10 +57,20 @@ Exprs TileBounds::of(KernelBuilder &b, const TilePlace &place, const Expr &row, 
   return map({column, live}, [&](ArrayRef<Expr> v) {
     const Extent &columns = site.columns();
     Expr first = select(v[1], v[0], 0) * plan.inner.block;
-    Exprs arguments = site.pair(site.head, firstRow, columns.offset + first);
-    arguments.append(
-        site.ordered(firstRow + place.tile.rows - 1,
-                     columns.offset + min(first + plan.inner.block, columns.length) - 1));
+    std::array ofRows = {firstRow, firstRow + place.tile.rows - 1},
+               ofColumns = {columns.offset + first,
+                            columns.offset + min(first + plan.inner.block, columns.length) - 1};
+    bool spansBricks = program.positionBounds && plan.inner.block > TokenOrder::kBrickRows;
+    if (spansBricks) {
+      ofRows = positionsAround(b, site.rows(), ofRows[0], ofRows[1]);
+      ofColumns = positionsAround(b, columns, ofColumns[0], ofColumns[1]);
+    }
+    Exprs arguments = site.pair(site.head, ofRows[0], ofColumns[0]);
+    arguments.append(site.ordered(ofRows[1], ofColumns[1]));
+    // Such a range may have padding, so it is never full.
+    if (spansBricks)
+      return Exprs{b.boolean(false),
+                   Inliner(b, program, program.positionBounds, site, arguments).result(1)};
     Exprs units = site.ordered(row, place.table * b.arg32(plan.inner.slots(b.host)) +
                                         plan.inner.firstSlot(b, site.sequence) + v[0]);
     for (auto [axis, unit] : llvm::zip(std::array{attn::Axis::Q, attn::Axis::Kv}, units))

@@ -1,15 +1,22 @@
 #include "lowering/schedule/work/Work.h"
 
+#include "lowering/schedule/program/Frames.h"
 #include "lowering/schedule/work/Counter.h"
 
 namespace attnc {
 
-SmallVector<Expr *> WorkItem::fields(bool isListed) {
-  Extent &q = sequence.q, &kv = sequence.kv;
-  SmallVector<Expr *> all = {&tiles,     &firstRow, &rows,      &head,           &heads,
-                             &kvHead,    &planRow,  &firstWord, &sequence.index, &q.start,
-                             &q.length,  &q.offset, &q.whole,   &kv.start,       &kv.length,
-                             &kv.offset, &kv.whole, &part,      &skipped,        &isLast};
+SmallVector<Expr *> WorkItem::fields(const Formulas &host, bool isListed) {
+  SmallVector<Expr *> all = {&tiles, &firstRow, &rows, &head};
+  // In an order a tile has one head, and the last word must stay free for the queue's note.
+  if (!host.order)
+    all.push_back(&heads);
+  all.append({&kvHead, &planRow, &firstWord, &sequence.index});
+  if (!host.order || host.hasRaggedOrder)
+    for (Extent *x : {&sequence.q, &sequence.kv})
+      all.append({&x->start, &x->length, host.order ? &x->firstToken : &x->offset, &x->whole});
+  all.append({&part, &skipped, &isLast});
+  if (host.hasRaggedOrder)
+    all.append({&sequence.q.before, &sequence.q.frames, &sequence.kv.before, &sequence.kv.frames});
   if (isListed)
     all.append({&rowBits, &resumes, &firstPartial, &split, &splits, &members, &firstMember});
   return all;
@@ -17,15 +24,22 @@ SmallVector<Expr *> WorkItem::fields(bool isListed) {
 
 void WorkItem::write(KernelBuilder &b, Value words, const Expr &slot, bool isListed) const {
   WorkItem copy = *this;
-  for (auto [index, field] : llvm::enumerate(copy.fields(isListed)))
+  for (auto [index, field] : llvm::enumerate(copy.fields(b.host, isListed)))
     if (!field->isNull())
       b.write(*field, words, slot * wordsOf(isListed) + index);
 }
 
 WorkItem WorkItem::read(KernelBuilder &b, Value words, const Expr &slot, bool isListed) {
   WorkItem item;
-  for (auto [index, field] : llvm::enumerate(item.fields(isListed)))
+  for (auto [index, field] : llvm::enumerate(item.fields(b.host, isListed)))
     *field = b.read(words, slot * wordsOf(isListed) + index);
+  if (b.host.order)
+    item.heads = b.i32(1);
+  if (b.host.hasRaggedOrder)
+    for (Extent *extent : {&item.sequence.q, &item.sequence.kv})
+      completeOrder(b, *extent);
+  else if (b.host.order)
+    item.sequence = Sequence::load(b, item.sequence.index, {});
   return item;
 }
 

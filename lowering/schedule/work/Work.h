@@ -42,7 +42,7 @@ struct WorkItem {
   static WorkItem read(KernelBuilder &b, Value words, const Expr &slot, bool isListed);
 
 private:
-  SmallVector<Expr *> fields(bool isListed);
+  SmallVector<Expr *> fields(const Formulas &host, bool isListed);
 };
 
 inline Expr headOf(const WorkItem &item, attn::Axis axis) {

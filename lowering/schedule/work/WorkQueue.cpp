@@ -42,7 +42,8 @@ void WorkQueue::awaitRequest(const Expr &earlier) const {
 
 Expr WorkQueue::awaitItem(const Expr &number) const {
   await(number);
-  return (*this)[number].tiles >= 0;
+  // An item's first word counts its tiles. The last item has no other.
+  return b.read(words, slot(number) * WorkItem::wordsOf(isListed)) >= 0;
 }
 
 void WorkQueue::requestNext(const Expr &condition) const {

@@ -404,10 +404,12 @@ typedef struct attnc_tile_report {
   /* Results: the tiles of the kernel that serves the call. */
   int32_t block_m, block_n;
   /* Results: that kernel's order of tokens, as docs/order.md describes it, with the outermost axis
-   * first. Tiles then cover q_rows x kv_rows. All are 0 for the caller's own order. */
+   * first, for the sequence `sequence`. Its tiles then cover q_rows x kv_rows, and its tokens start
+   * at the positions q_first and kv_first. All are 0 for the caller's own order. */
   int64_t q_rows, kv_rows;
   int32_t grid_rank, grid_start;
   int32_t grid[8], brick[8];
+  int64_t q_first, kv_first;
 } attnc_tile_report;
 
 /* Reads the call's plan back, and so waits for the stream. For inspection, not for hot paths. */
