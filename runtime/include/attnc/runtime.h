@@ -224,7 +224,9 @@ typedef struct attnc_call {
   const attnc_tensor *dropout_state;
 
   /* For the backward pass, which also reads `out` and `lse` as the forward pass left them. Each is
-   * shaped and aligned like what it is the gradient of. `dlse` is optional. */
+   * shaped and aligned like what it is the gradient of. `dlse` is optional. With lists for each
+   * query and a head size above 256, `dv` may be the first columns of `dk`, which then get the sum.
+   */
   const attnc_tensor *dout, *dlse, *dq, *dk, *dv;
   /* For each learned parameter: its name, and an f32 tensor of its shape with any strides. */
   const attnc_value *gradients;
