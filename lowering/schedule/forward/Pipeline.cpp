@@ -5,7 +5,7 @@ namespace attnc {
 static bool hasWidener(const Program &program, const ForwardConfig &config, Role matrix,
                        int64_t firstColumn = 0) {
   return config.byteStages > 0 && program.widens(matrix) &&
-         !(program.hasScaledRows() && firstColumn >= program.vHeadDim());
+         (!program.hasScaledRows() || firstColumn < program.vHeadDim());
 }
 
 using Pieces = ForwardPipeline::Pieces;
