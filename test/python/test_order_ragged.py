@@ -121,7 +121,8 @@ def test_a_packed_order_survives_wrong_lengths(device, monkeypatch):
 def test_a_batch_of_short_sequences_takes_the_other_kernels(device):
     """Only the other kernels' plan would serve a program without the order."""
     inputs, keywords = batch_of([100, 150, 90, 20] * 2)
-    plan, attend = attnc.Plan(), program(VIDEO)
+    # A plan is filled again for other tensors of lengths.
+    plan, attend, keywords = attnc.Plan(), program(VIDEO), device.place(keywords)
     for each in (attend, program(MASK + "token_grid = ()")):
         device.run(each, *inputs, plan=plan, **keywords)
     assert plan.fills == 1
