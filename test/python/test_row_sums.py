@@ -236,3 +236,11 @@ def test_a_part_takes_the_output_and_lse_of_the_whole(device, shift):
     truth = attend.reference_backward(q, k, v, dout, p=p)
     np.testing.assert_allclose(sum(device.get(x.q) for x in halves), truth.q, atol=3e-3)
     np.testing.assert_allclose(device.get(halves[1].v), truth.v[:, :, 100:], atol=3e-3)
+
+
+@pytest.mark.parametrize("every", [7, 40])
+def test_rows_that_see_nearly_one_key_among_rows_that_see_none(device, every):
+    source = (
+        f"def mask(b, h, q, kv): return kv == q and q % {every} == 1\ndef sink(b, h): return -4"
+    )
+    device.check_gradients(program(source), *qkv(1, 4, 64, 300, 64, dtype="bf16"))

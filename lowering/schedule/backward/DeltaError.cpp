@@ -16,7 +16,7 @@ using tile::kWarpThreads;
 constexpr int64_t kWords = 128, kWordBytes = 8, kWordsPerRow = 4, kRows = kWords / kWordsPerRow;
 /// Neighbouring keys of real text are alike, and distant ones may be of different documents.
 constexpr int64_t kKeyGap = 16;
-constexpr int64_t kMoments = 9;
+constexpr int64_t kMoments = 10;
 
 /// Means over the sample's elements. A spread is a variance between rows.
 struct Moments {
@@ -24,9 +24,11 @@ struct Moments {
   /// The square of O's distance from the mean of V.
   Expr outDistance;
   Expr lse;
+  /// The share of rows that see a key. The others have an output of 0, and no error.
+  Expr seen;
 
   std::array<Expr *, kMoments> all() {
-    return {&q, &k, &kSpread, &v, &vSpread, &out, &outSpread, &outDistance, &lse};
+    return {&q, &k, &kSpread, &v, &vSpread, &out, &outSpread, &outDistance, &lse, &seen};
   }
 };
 
@@ -77,11 +79,15 @@ Moments momentsOf(KernelBuilder &b, const Program &program, const Sequence &sequ
   auto spread = [&](const std::array<Exprs, 2> &x) {
     return mean([&](int64_t i) { return (x[0][i] - x[1][i]) * (x[0][i] - x[1][i]); }) * 0.5;
   };
-  // Two different rows of V, so that their own noise cancels.
-  Expr distance = mean([&](int64_t i) {
-    return fma(out[0][i] - v[0][i], out[0][i] - v[1][i],
-               (out[1][i] - v[0][i]) * (out[1][i] - v[1][i]));
-  });
+  Expr distance = b.f32(0), seen = b.f32(0);
+  for (const Exprs &ofRow : out) {
+    Expr weight = select(mean([&](int64_t i) { return abs(ofRow[i]); }) > 0, b.f32(0.5), 0);
+    // Two different rows of V, so that their own noise cancels.
+    distance = distance + weight * mean([&](int64_t i) {
+                            return (ofRow[i] - v[0][i]) * (ofRow[i] - v[1][i]);
+                          });
+    seen = seen + weight;
+  }
   return {mean([&](int64_t i) { return q[i] * q[i]; }),
           square(k),
           spread(k),
@@ -89,8 +95,9 @@ Moments momentsOf(KernelBuilder &b, const Program &program, const Sequence &sequ
           spread(v),
           square(out),
           spread(out),
-          distance * 0.5,
-          lse};
+          distance,
+          lse,
+          seen};
 }
 
 /// For the first warp, from each thread's moments.
@@ -104,6 +111,8 @@ Moments meansOf(KernelBuilder &b, Value words, const Expr &first) {
     *mean = b.reduce(tile::Combiner::Add, select(b.lanes(kWords) < kWarpThreads, sum, 0)) *
             (1.0 / kWords);
   }
+  for (Expr *ofOutput : {&means.out, &means.outSpread, &means.outDistance})
+    *ofOutput = *ofOutput * approximateReciprocal(max(means.seen, 0.5 / kWords));
   return means;
 }
 
@@ -132,7 +141,9 @@ Expr isRough(KernelBuilder &b, const Program &program, const Sequence &sequence,
   Expr unfused = noise * (kShare + vShare + kShare * vShare * (1 + logitSpread * 0.25));
   // Widely spread logits make rows peak too, but then rounding S costs unfused attention more.
   Expr isOneHot = (peak > 0.6) & (logitSpread < 36);
-  return (ours > unfused * 4) | isOneHot;
+  // A few rows give too noisy a peak, but an output that is nearly as large as V still shows.
+  Expr mayBeOneHot = (m.seen < 0.25) & (m.out > m.v * 0.2);
+  return (ours > unfused * 4) | isOneHot | mayBeOneHot;
 }
 
 } // namespace
