@@ -42,8 +42,7 @@ Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted)
         auditModule ? std::make_unique<Program>(auditModule, target) : nullptr;
     program.listsKeys = TileLists::serve(program);
     ForwardConfigs configs = planForward(program, wanted.tiles);
-    if (program.listsKeys &&
-        program.problem.getListBlockAttr()[1] % configs.general.tiles.blockN != 0) {
+    if (program.listsKeys && keysPerBlock(program) % configs.general.tiles.blockN != 0) {
       program.gathersKeys = true;
       configs = planForward(program, wanted.tiles);
     }

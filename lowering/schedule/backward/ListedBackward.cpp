@@ -126,8 +126,7 @@ Host denseLead(const Program &program, const FoldedValues &folded, Formulas &hos
 Host mostSlots(const Surroundings &around) {
   Formulas &host = around.host;
   return min(kMmaRows / around.lists.headsPerTile, host[Quantity::QLen]) *
-         (kCallerLists[0].length(host) + kCallerLists[1].length(host)) *
-         attn::ProblemOp(around.program.problem).getListBlockAttr()[1];
+         CallerList::totalLength(host) * keysPerBlock(around.program);
 }
 
 /// The dense route's kernels have the same names.
@@ -141,12 +140,11 @@ void nameAsListed(ModuleOp module, std::vector<Kernel> &kernels) {
 std::optional<Tiles> planListedBackward(const Program &program, const Tiles &wanted) {
   // dK and dV must fit the registers together.
   constexpr int64_t kWidestHead = 128;
-  attn::ProblemOp problem = program.problem;
   if (!TileLists::serve(program) || isDeterministic(program) || program.hasDropout() ||
       program.dtype().isF32() || !learnedReadsOf(program.score).empty() ||
       std::max(program.headDim(), program.vHeadDim()) > kWidestHead)
     return std::nullopt;
-  auto keys = static_cast<int32_t>(std::gcd(problem.getListBlockAttr()[1], kMmaRows));
+  auto keys = static_cast<int32_t>(std::gcd(keysPerBlock(program), kMmaRows));
   if (keys < tile::kWarpRows)
     return std::nullopt;
   // A second block on the multiprocessor is worth more than a second stage.
