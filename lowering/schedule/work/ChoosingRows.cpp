@@ -21,8 +21,7 @@ Host ChoosingRows::roundsOf(const TileLists &lists, int64_t warps, Formulas &hos
 }
 
 Host ChoosingRows::rarity(const TileLists &lists, Formulas &host) {
-  return host[Quantity::KvLen] /
-         (lists.blockKeys * (kCallerLists[0].length(host) + kCallerLists[1].length(host)));
+  return host[Quantity::KvLen] / (lists.blockKeys * CallerList::totalLength(host));
 }
 
 Expr ChoosingRows::needsMask() const {
