@@ -5,6 +5,7 @@ function takes FlexAttention's arguments, so every contender gets the same one.
 """
 
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -181,8 +182,27 @@ def compare_ms(runs: dict[str, Function]) -> dict[str, float]:
     for _ in range(150):
         load @ load
     rounds = [{name: timed(run) for name, run in runs.items()} for _ in range(21)]
-    torch.cuda.synchronize()
+    torch.cuda.current_stream().synchronize()
     return {
         name: statistics.median(start.elapsed_time(end) for start, end in (r[name] for r in rounds))
         for name in runs
     }
+
+
+def host_ms(runs: dict[str, Function]) -> dict[str, float]:
+    """In the place of `compare_ms`, for a dry run."""
+    times = {}
+    for name, run in runs.items():
+        start = time.perf_counter()
+        run()
+        times[name] = (time.perf_counter() - start) * 1e3
+    return times
+
+
+def peak_mib(run: Function) -> float:
+    """The most device memory that a call takes, beyond what it leaves behind."""
+    torch.cuda.reset_peak_memory_stats()
+    results = run()
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del results
+    return extra / 2**20

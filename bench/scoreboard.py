@@ -1,7 +1,8 @@
 """Times contenders on the scoreboard and prints CSV: scoreboard.py PEER[,PEER...] [GROUP|CASE...]
 
-attnc's time includes making its plan; FlexAttention's excludes its block mask. The first peer's
-speed as a ratio to each of the others follows on standard error.
+attnc's time includes making its plan; FlexAttention's excludes its block mask. Each time is
+followed by the call's peak memory, apart from its results. The first peer's speed as a ratio to
+each of the others follows on standard error.
 """
 
 import argparse
@@ -12,7 +13,7 @@ from functools import partial
 
 import torch
 import torch._functorch.config
-from cases import CASES, Case, Function, compare_ms, forward_flops, inputs, kv_bytes
+from cases import CASES, Case, Function, compare_ms, forward_flops, inputs, kv_bytes, peak_mib
 from peers import FORWARD_ONLY, PEERS
 
 Ratios = dict[tuple[str, str], dict[str, float]]
@@ -36,8 +37,9 @@ def measure(case: Case, contenders: dict[str, Function], backward: bool, ratios:
             run()
         times = compare_ms(runs)
         for name, ms in times.items():
-            row = f"{case.group},{case.name},{direction},{name},{ms:.4f},{work / ms:.0f},{unit}"
-            print(row, flush=True)
+            row = f"{case.group},{case.name},{direction},{name}"
+            print(f"{row},{ms:.4f},{work / ms:.0f},{unit}")
+            print(f"{row},,{peak_mib(runs[name]):.1f},MiB", flush=True)
             if name != (first := next(iter(times))):
                 ratios[f"{first}, {case.group} {direction}", name][case.name] = ms / times[first]
 

@@ -14,3 +14,5 @@ run attnc,attnc_int8,attnc_fp8,cudnn d128_16k_full d128_16k_causal --forward
 "${PYTHON:-python3}" bench/serving.py serving related
 run attnc,cudnn offsets
 "${PYTHON:-python3}" bench/sparse.py sparse sparse_related --lines attnc,attnc_dense,fa3
+"${PYTHON:-python3}" bench/model_calls.py
+"${PYTHON:-python3}" bench/model_calls.py flux_4608 llama_8k --lines attnc,cudnn --busy 8

@@ -16,10 +16,10 @@ import sys
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
+from command import describe, machine, note, parse_with, parser_for
 from serving_cases import BF16, CASES, Case, tiny
 from serving_inputs import Inputs, Memory, pools
 from serving_lines import LINES, Line, ours, theirs
@@ -29,14 +29,6 @@ import attnc
 
 ROUNDS, HOST_CALLS = 9, 50
 TOLERANCE, FA3_8_BIT_TOLERANCE = 1e-2, 5e-2
-
-
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
 
 
 class Step:
@@ -165,38 +157,17 @@ def compile_all(lines: list[Line]) -> None:
 
 
 def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
-    parser = argparse.ArgumentParser(
-        description=__doc__,
-        epilog="lines:\n" + "\n".join(f"  {name:17}{text}" for name, text in LINES.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    add = parser.add_argument
-    add("cases", nargs="*", help="groups, names or patterns such as 'llama*'; default: all")
-    add("--lines", type=lambda text: text.split(","), default=[*LINES], help="such as attnc,fa3")
+    parser = parser_for(__doc__, CASES, LINES)
+    add, names = parser.add_argument, [case.name for case in CASES]
     add("--split-size", type=int, default=2048, help="of attnc_invariant; default: 2048")
     add("--profile", action="store_true", help="list the kernels of each line's graph")
     add("--fa3", default="flash_attn_interface", metavar="MODULE", help="what to import as FA3")
-    add("--tiny", action="store_true", help="a dry run of small shapes, whose times mean nothing")
-    add("--device", choices=["cpu", "cuda"], help="default: cuda, but the simulator with --tiny")
     add("--after", metavar="CASE", help="leave out the cases up to this one")
-    options = parser.parse_intermixed_args(arguments)
-    options.device = options.device or ("cpu" if options.tiny else "cuda")
-
-    def matches(case: Case, pattern: str) -> bool:
-        return case.group == pattern or fnmatchcase(case.name, pattern)
-
-    names = [case.name for case in CASES]
-    unknown = [p for p in options.cases if not any(matches(case, p) for case in CASES)]
-    unknown += [name for name in options.lines if name not in LINES]
-    unknown += [options.after] if options.after not in (None, *names) else []
-    if unknown:
-        parser.error(f"no such case or line: {', '.join(unknown)}")
-    if options.device == "cpu" and not options.tiny:
-        parser.error("the simulator needs --tiny")
-    if options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("there is no GPU; --tiny runs on the simulator")
-    remaining = CASES[names.index(options.after) + 1 :] if options.after else CASES
-    chosen = [c for c in remaining if any(matches(c, p) for p in options.cases or ["*"])]
+    options, chosen = parse_with(parser, arguments, CASES, LINES)
+    if options.after not in (None, *names):
+        parser.error(f"no such case or line: {options.after}")
+    if options.after:
+        chosen = [case for case in chosen if names.index(case.name) > names.index(options.after)]
     return options, [tiny(case) for case in chosen] if options.tiny else chosen
 
 
@@ -206,8 +177,7 @@ def main(arguments: list[str]) -> int:
     work = [(case, run.lines(case)) for case in cases]
     compile_all([line for _, lines in work for line in lines])
     wait(run.memory)
-    machine = torch.cuda.get_device_name() if options.device == "cuda" else "the simulator"
-    note(f"on {machine}; inputs and kernels took {time.perf_counter() - start:.1f} s")
+    note(f"on {machine(options)}; inputs and kernels took {time.perf_counter() - start:.1f} s")
     print("group,case,direction,peer,ms,rate,unit", flush=True)
     for case, lines in work:
         try:

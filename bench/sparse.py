@@ -14,14 +14,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
 import torch
 import torch._functorch.config
-from cases import compare_ms
-from serving import describe, note
+from cases import compare_ms, host_ms
+from command import describe, machine, note, parse_with, parser_for
 from sparse_cases import CASES, Case, Problem, Run
 from torch import Tensor
 
@@ -168,51 +167,22 @@ class Measurement:
                         note(f"  {event.time_range.elapsed_us():10.1f} us  {event.name[:100]}")
 
 
-def host_ms(runs: dict[str, Run]) -> dict[str, float]:
-    times = {}
-    for name, run in runs.items():
-        start = time.perf_counter()
-        run()
-        times[name] = (time.perf_counter() - start) * 1e3
-    return times
-
-
 def option(text: str) -> tuple[str, Any]:
     name, value = text.split("=")
     return name, ast.literal_eval(value)
 
 
 def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
-    epilog = ["cases:", *(f"  {case.group:9}{case.name}" for case in CASES), "lines:"]
-    parser = argparse.ArgumentParser(
-        description=__doc__,
-        epilog="\n".join([*epilog, *(f"  {name:17}{text}" for name, text in LINES.items())]),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    add, usual = parser.add_argument, [name for name in LINES if name != "flex"]
-    add("cases", nargs="*", help="groups, names or patterns such as '*dsa*'; default: all")
-    add("--lines", type=lambda text: text.split(","), default=usual, help="such as attnc,flex")
+    parser = parser_for(__doc__, CASES, LINES)
+    add = parser.add_argument
     add("--forward", action="store_true", help="leave out the backward pass")
     add("--option", type=option, action="append", default=[], help="of attnc, such as block_n=64")
     add("--rows", type=int, default=CHUNK, help=f"the queries to check; default: {CHUNK}")
     add("--profile", action="store_true", help="list the kernels of each line")
-    add("--tiny", action="store_true", help="a dry run of small shapes, whose times mean nothing")
-    add("--device", choices=["cpu", "cuda"], help="default: cuda, but the simulator with --tiny")
-    options = parser.parse_intermixed_args(arguments)
-    options.device = options.device or ("cpu" if options.tiny else "cuda")
-
-    def matches(case: Case, pattern: str) -> bool:
-        return case.group == pattern or fnmatchcase(case.name, pattern)
-
-    unknown = [p for p in options.cases if not any(matches(case, p) for case in CASES)]
-    unknown += [name for name in options.lines if name not in LINES]
-    if unknown:
-        parser.error(f"no such case or line: {', '.join(unknown)}")
-    if options.device == "cpu" and (options.profile or not options.tiny):
-        parser.error("the simulator needs --tiny, and has no --profile")
-    if options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("there is no GPU; --tiny runs on the simulator")
-    return options, [c for c in CASES if any(matches(c, p) for p in options.cases or ["*"])]
+    options, cases = parse_with(parser, arguments, CASES, LINES)
+    if options.device == "cpu" and options.profile:
+        parser.error("the simulator has no --profile")
+    return options, cases
 
 
 def main(arguments: list[str]) -> int:
@@ -228,8 +198,7 @@ def main(arguments: list[str]) -> int:
             work.append((case, x, lines := lines_of(x, options)))
             for line in lines.values():
                 threads.submit(line.compile)
-    machine = torch.cuda.get_device_name() if options.device == "cuda" else "the simulator"
-    note(f"on {machine}; inputs and kernels took {time.perf_counter() - start:.1f} s")
+    note(f"on {machine(options)}; inputs and kernels took {time.perf_counter() - start:.1f} s")
     print("group,case,direction,peer,ms,rate,unit", flush=True)
     failed, profiled = False, []
     for case, x, lines in work:

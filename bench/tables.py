@@ -2,7 +2,8 @@
 
 A file may hold several runs, each of which starts with the header. Where a run's times are not
 known, a row gives a ratio instead: the rate 1.20 in the unit "x cudnn" means 1.20 times cuDNN's
-speed. If such a row names no case, it is the mean of its group.
+speed. If such a row names no case, it is the mean of its group. A row in
+the unit "MiB" gives the call's peak memory.
 """
 
 import csv
@@ -14,7 +15,7 @@ from fnmatch import fnmatch
 from typing import NamedTuple
 
 DIRECTIONS = ("forward", "backward")
-BEST_FA3 = "fa3*"
+BEST_FA3, BEST_PEER = "fa3*", "[!a]*"  # All of attnc's own lines start with its name.
 
 
 class Column(NamedTuple):
@@ -33,6 +34,7 @@ class Result:
     case: str
     times: dict[tuple[str, str], float] = field(default_factory=dict)
     stated: dict[tuple[str, str, str], float] = field(default_factory=dict)
+    mebibytes: dict[tuple[str, str], float] = field(default_factory=dict)
 
     def time(self, direction: str, peer: str) -> float | None:
         """The least, if `peer` is a pattern that several contenders match."""
@@ -62,6 +64,8 @@ def read(text: str) -> list[Result]:
         result = results.setdefault((run, group, case), Result(group, case))
         if ms:
             result.times[direction, peer] = float(ms)
+        if unit == "MiB" and rate:
+            result.mebibytes[direction, peer] = float(rate)
         if unit.startswith("x "):
             result.stated[direction, peer, unit.removeprefix("x ")] = float(rate)
     return list(results.values())
@@ -91,6 +95,7 @@ class Comparison:
     timed: str = "attnc"
     not_in_means: tuple[str, ...] = ()
     """The beginnings of cases' names."""
+    shows_memory: bool = False
 
     def rows(self, results: list[Result]) -> list[Result]:
         """Each case comes from the first run that has the most columns, so no row mixes runs."""
@@ -137,6 +142,10 @@ class Comparison:
                 line.append(cell)
             means = " / ".join(map(mean_text, self.means(results, column).values()))
             last.append(means if all(cells) else "")
+        if self.shows_memory:
+            peaks = [f"{row.mebibytes['backward', self.timed]:.0f}" for row in rows]
+            for line, cell in zip([*lines, last], ["Backward, MiB", *peaks, ""], strict=True):
+                line.append(cell)
         return markdown(*lines, last) if len(self.cases) == 1 else markdown(*lines)
 
 
@@ -154,9 +163,13 @@ CUDNN = Column("Against cuDNN", "attnc", "cudnn")
 FA3 = Column("Against FA3", "attnc", "fa3")
 FLEX = Column("Against FlexAttention", "attnc", "flex")
 DENSE = Column("Against dense attnc", "attnc", "attnc_dense")
+BEST = Column("Against the best peer", "attnc", BEST_PEER)
+PLAIN = Column("Against plain attnc", "attnc", "attnc_plain")
 EIGHT_BITS = tuple(Column(f"{x} against bf16", f"attnc_{x}", "attnc") for x in ("int8", "fp8"))
 
 BY_CASE = {
+    "models": Comparison("The calls of models", ("models",), (BEST, PLAIN), 3, shows_memory=True),
+    "learned": Comparison("Learned scores", ("learned",), (PLAIN,), shows_memory=True),
     "dense": Comparison("Dense attention", ("dense",), (CUDNN, FA3)),
     "other": Comparison("Other sizes", ("other",), (CUDNN, FA3)),
     "flex": Comparison("Masks and scores", ("flex",), (FLEX, FA3)),
@@ -164,6 +177,13 @@ BY_CASE = {
     "offsets": Comparison("Keys and values with offsets", ("offsets",), (CUDNN,)),
     "sparse": Comparison("Fine-grained sparsity", ("sparse", "sparse_related"), (DENSE, FA3)),
     "8-bit": Comparison("8 bits", ("d128_16k_full", "d128_16k_causal"), EIGHT_BITS),
+}
+BUSY = {
+    "busy": Comparison(
+        "Beside busy multiprocessors",
+        ("flux_4608", "llama_8k"),
+        tuple(Column(f"{x}, busy against idle", f"{x}_busy", x) for x in ("attnc", "cudnn")),
+    )
 }
 PLANNED = Column("Against FA3", "attnc_plan", BEST_FA3)
 STEP = (
@@ -204,6 +224,6 @@ def with_tables(page: str, results: list[Result]) -> str:
         marker, name = found.groups()
         if name in MEANS:
             return marker + summary("Geometric mean", MEANS[name], results)
-        return marker + (BY_CASE | SERVING)[name].table(results)
+        return marker + (BY_CASE | BUSY | SERVING)[name].table(results)
 
     return re.sub(r"(<!-- bench/chart\.py writes: (\S+) -->\n\n)(?:\|.*\n)*", rewrite, page)

@@ -33,6 +33,7 @@ add_library(attnc_lowering STATIC
   planner/MmaSync.cpp
   planner/Planner.cpp
   planner/Search.cpp
+  planner/Tiny.cpp
   planner/WgmmaBackward.cpp
   planner/WgmmaForward.cpp
   planner/WgmmaWide.cpp
@@ -49,7 +50,12 @@ add_library(attnc_lowering STATIC
   ptx/Sums.cpp
   ptx/Transfers.cpp
   ptx/Wgmma.cpp
+  routes/BooleanRoute.cpp
+  routes/MaskSurvey.cpp
+  routes/SideRoute.cpp
+  routes/TallRoute.cpp
   schedule/backward/Backward.cpp
+  schedule/backward/BiasTiles.cpp
   schedule/backward/DeltaError.cpp
   schedule/backward/Epilogue.cpp
   schedule/backward/FoldedValues.cpp
@@ -57,6 +63,11 @@ add_library(attnc_lowering STATIC
   schedule/backward/GatheredWgmma.cpp
   schedule/backward/GradientSums.cpp
   schedule/backward/HopperBackward.cpp
+  schedule/backward/LearnedByKeys.cpp
+  schedule/backward/LearnedByQueries.cpp
+  schedule/backward/LearnedPairs.cpp
+  schedule/backward/LearnedPairsKernel.cpp
+  schedule/backward/LearnedReads.cpp
   schedule/backward/LearnedSums.cpp
   schedule/backward/LearnedTerms.cpp
   schedule/backward/ListedBackward.cpp
@@ -66,7 +77,10 @@ add_library(attnc_lowering STATIC
   schedule/backward/MainLoop.cpp
   schedule/backward/MainLoopFused.cpp
   schedule/backward/MainLoopPlain.cpp
+  schedule/backward/MainLoopWide.cpp
   schedule/backward/MmaBackward.cpp
+  schedule/backward/MmaBlock.cpp
+  schedule/backward/MmaPaired.cpp
   schedule/backward/Pipeline.cpp
   schedule/backward/Producers.cpp
   schedule/backward/Rounds.cpp
@@ -76,6 +90,7 @@ add_library(attnc_lowering STATIC
   schedule/backward/ScatteredSums.cpp
   schedule/backward/ScoreGradients.cpp
   schedule/backward/SlowBackward.cpp
+  schedule/backward/Splitting.cpp
   schedule/backward/StoredGemm.cpp
   schedule/backward/StoredTiles.cpp
   schedule/builder/KernelBuilder.cpp
@@ -120,10 +135,17 @@ add_library(attnc_lowering STATIC
   schedule/program/Matrices.cpp
   schedule/program/Pairs.cpp
   schedule/program/Program.cpp
+  schedule/program/RowLoads.cpp
   schedule/program/ScoreTables.cpp
   schedule/program/Sequence.cpp
   schedule/program/Softmax.cpp
   schedule/program/Tokens.cpp
+  schedule/tiny/SharedGradients.cpp
+  schedule/tiny/TinyBackward.cpp
+  schedule/tiny/TinyBlock.cpp
+  schedule/tiny/TinyForward.cpp
+  schedule/tiny/TinyRepair.cpp
+  schedule/tiny/TinyStats.cpp
   schedule/work/BlockWalk.cpp
   schedule/work/ChoosingRows.cpp
   schedule/work/Counter.cpp

@@ -7,6 +7,7 @@
 #include "lowering/order/Order.h"
 #include "lowering/passes/Passes.h"
 #include "lowering/ptx/Backend.h"
+#include "lowering/routes/Routes.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Transforms/Passes.h"
@@ -85,18 +86,34 @@ void addOrderedVariants(MLIRContext &context, Bundle &bundle, std::vector<Tiles>
   }
 }
 
-/// Runs `build` for a variant. One with an order may be refused, and is then left without kernels.
+/// Puts a variant for tiny sequences before all others of each pass, if the request has a length.
+void addTinyVariants(Request &request, std::vector<Tiles> &tuned) {
+  std::vector<Variant> &variants = request.bundle.variants;
+  for (auto index = std::ssize(tuned); request.tinyLen && index-- > 0;) {
+    Variant tiny{variants[index].arch, variants[index].direction};
+    if (!tiny.attends() ||
+        (index > 0 && variants[index - 1].order.exists() && !variants[index].order.exists()))
+      continue;
+    tiny.tinyLen = request.tinyLen;
+    variants.insert(variants.begin() + index, tiny);
+    tuned.insert(tuned.begin() + index, Tiles());
+  }
+}
+
+/// Runs `build` for a variant. One with an order or for tiny sequences may be refused, and is then
+/// left without kernels.
 void buildUnlessRefused(const Variant &wanted, function_ref<void()> build) {
   try {
     build();
   } catch (const Error &error) {
-    if (error.status != ATTNC_UNSUPPORTED || !wanted.order.exists())
+    if (error.status != ATTNC_UNSUPPORTED || !(wanted.order.exists() || wanted.tinyLen))
       throw;
   }
 }
 
 /// Both passes share a plan, so where one was refused its order, neither has it.
 void dropRefused(std::vector<Variant> &variants) {
+  llvm::erase_if(variants, [](const Variant &x) { return x.tinyLen && x.kernels.empty(); });
   DenseSet<int32_t> archs;
   for (const Variant &variant : variants)
     if (variant.kernels.empty())
@@ -106,10 +123,10 @@ void dropRefused(std::vector<Variant> &variants) {
 }
 
 /// Profilers then tell them from the other variant's, and text can show both.
-void nameAsOrdered(Scheduled &scheduled) {
+void prefixNames(Scheduled &scheduled, const std::string &prefix) {
   for (auto [op, kernel] :
        llvm::zip_equal(scheduled.kernels->getOps<tile::KernelOp>(), scheduled.variant.kernels))
-    op.setSymName(kernel.name = "ordered_" + kernel.name);
+    op.setSymName(kernel.name = prefix + kernel.name);
 }
 
 /// Gives an ordered program the bounds of its mask on positions, which decide many bricks at once.
@@ -221,16 +238,26 @@ Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, const Variant
   if (wanted.direction == Direction::Forward)
     sites = findFaults(*program);
   ProgramTerms terms = termsOf({*program, Target(wanted.arch)}, sites);
+  bool takesSideRoutes = wanted.attends() && !wanted.order.exists() && !wanted.tinyLen;
+  OwningOpRef<ModuleOp> boolean = takesSideRoutes ? withBooleanMask(*program) : nullptr;
   OwningOpRef<ModuleOp> audit = wanted.order.exists()
                                     ? expandInOrder(*program, !sites.empty(), wanted.order)
                                     : expand(*program, !sites.empty());
   Scheduled scheduled = schedule(*program, audit.get(), wanted);
   scheduled.variant.program = std::move(terms);
+  if (boolean) {
+    runPasses(*boolean, addExpansionPasses);
+    addBooleanRoute(scheduled, *program, *boolean);
+  } else if (takesSideRoutes) {
+    addTallRoute(scheduled, *program, wanted.tiles);
+  }
   if (wanted.order.exists()) {
     if (!suitsBricks(scheduled.variant.tiles))
       fail(ATTNC_UNSUPPORTED, "the tiles of an order of tokens must divide its bricks");
-    nameAsOrdered(scheduled);
+    prefixNames(scheduled, "ordered_");
   }
+  if (wanted.tinyLen)
+    prefixNames(scheduled, "tiny_");
   runPasses(*scheduled.kernels, [](OpPassManager &passes) {
     passes.addPass(createCSEPass());
     passes.addPass(createCountWaits());
@@ -257,6 +284,7 @@ Compiled compile(std::string_view source, const attnc_compile_options &options) 
     guard.emplace();
     addOrderedVariants(*context, request.bundle, tuned);
     guard.reset();
+    addTinyVariants(request, tuned);
     bundle.variants = generateCode(request, tuned);
     result.output = bundle.serialize();
     if (entry)
@@ -267,7 +295,9 @@ Compiled compile(std::string_view source, const attnc_compile_options &options) 
   // Text shows all kernels as one module.
   OwningOpRef<ModuleOp> shown = ModuleOp::create(UnknownLoc::get(context.get()));
   SmallVector<PtxTarget> targets;
-  addOrderedVariants(*context, bundle, tuned);
+  addOrderedVariants(*context, request.bundle, tuned);
+  addTinyVariants(request, tuned);
+  bundle.variants = request.bundle.variants;
   for (auto [variant, tiles] : llvm::zip(bundle.variants, tuned)) {
     buildUnlessRefused(variant, [&] {
       Scheduled scheduled = buildTuned(*context, bundle, variant, tiles);

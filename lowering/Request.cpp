@@ -153,7 +153,7 @@ Request readRequest(MLIRContext &context, std::string_view source,
   markLearned(bundle.parameters, options);
   bundle.variants = wantedVariants(bundle.problem, options);
   std::string key = kernelKey(options) + bundle.serialize();
-  return {std::move(bundle), std::move(key), options.line_info != 0};
+  return {std::move(bundle), std::move(key), options.line_info != 0, options.tiny_len};
 }
 
 } // namespace attnc

@@ -14,6 +14,8 @@ struct Request {
   std::string key;
   /// Puts line information in the PTX, for profilers and debuggers.
   bool lineInfo = false;
+  /// That of the variants for tiny sequences, or 0 for none.
+  int32_t tinyLen = 0;
 };
 
 /// Throws an Error that names the option or the line at fault.

@@ -2,6 +2,7 @@
 
 #include "lowering/passes/Passes.h"
 #include "lowering/planner/Planner.h"
+#include "lowering/planner/Tiny.h"
 #include "lowering/schedule/backward/ListedBackward.h"
 #include "lowering/schedule/backward/ListedPass.h"
 #include "lowering/schedule/cache/Writer.h"
@@ -37,9 +38,16 @@ Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted)
   // Where the forward pass is portable, other kernels are too. Elsewhere they take all of the GPU.
   Instructions ofHopper =
       target.has(Instructions::Wgmma) ? Instructions::Wgmma : Instructions::None;
-  if (wanted.direction == Direction::Forward) {
-    std::unique_ptr<Program> audit =
-        auditModule ? std::make_unique<Program>(auditModule, target) : nullptr;
+  std::unique_ptr<Program> audit =
+      auditModule ? std::make_unique<Program>(auditModule, target) : nullptr;
+  if (wanted.tinyLen) {
+    TinyConfig config = planTiny(program, wanted.direction, variant.tinyLen = wanted.tinyLen);
+    choose(config.tiles(), ofHopper);
+    workspaceBytes =
+        wanted.direction == Direction::Forward
+            ? addTinyForward(*result.kernels, program, audit.get(), config, host, variant)
+            : addTinyBackward(*result.kernels, program, config, host, variant);
+  } else if (wanted.direction == Direction::Forward) {
     program.listsKeys = TileLists::serve(program);
     ForwardConfigs configs = planForward(program, wanted.tiles);
     if (program.listsKeys && keysPerBlock(program) % configs.general.tiles.blockN != 0) {

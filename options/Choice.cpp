@@ -11,8 +11,13 @@ namespace {
 
 // NOLINTBEGIN(bugprone-throwing-static-initialization): the table has these names.
 const Option &kStarts = optionNamed("cu_seqlens_q"), &kPageTable = optionNamed("page_table"),
-             &kDecode = optionNamed("decode"), &kScale = optionNamed("scale");
+             &kDecode = optionNamed("decode"), &kScale = optionNamed("scale"),
+             &kTinyLen = optionNamed("tiny_len");
 // NOLINTEND(bugprone-throwing-static-initialization)
+
+bool hasTiles(const Options &options) {
+  return options.block_m || options.block_n || options.stages || options.warps;
+}
 
 /// Whether to add the split-KV kernels. It reads no table of lengths, which could be on a GPU.
 bool decodes(const Options &options, Sizes q, Sizes k) {
@@ -24,8 +29,7 @@ bool decodes(const Options &options, Sizes q, Sizes k) {
   int64_t queries = q[order.rows], keys = k[Order::of(options, true).rows];
   int64_t longest = isPacked(options) && options.max_q_len ? options.max_q_len : queries;
   // The tile options would not apply to the kernel for short queries.
-  bool hasTiles = options.block_m || options.block_n || options.stages || options.warps;
-  bool isOpen = !options.backward && !hasTiles && !options.quantize;
+  bool isOpen = !options.backward && !hasTiles(options) && !options.quantize;
   if (longest <= kMostDecodeQueries)
     return (options.splits && !options.backward) || (isOpen && keys > queries);
   // A chunk over a long cache, with no more rows than the largest GPU takes in a wave or two.
@@ -33,6 +37,42 @@ bool decodes(const Options &options, Sizes q, Sizes k) {
   double rows = static_cast<double>(queries) * static_cast<double>(q[order.heads]) *
                 static_cast<double>(order.rank == 4 ? q[0] : 1);
   return isOpen && rows < kFewRows && keys >= kLongCache && keys / 4 >= queries;
+}
+
+constexpr int32_t kLongestTiny = 272;
+
+/// Whether there are kernels for tiny sequences with these types and this storage.
+bool admitsTiny(const attnc_compile_options &request) {
+  auto is16Bit = [](int32_t dtype) { return dtype != ATTNC_F32 && !isFloat8(dtype); };
+  return is16Bit(request.dtype) && is16Bit(request.q_dtype) && is16Bit(request.kv_dtype) &&
+         !request.quantize && !request.paged && !request.decode && !request.list_block_q &&
+         std::max(request.head_dim, request.v_head_dim) <= 128;
+}
+
+/// Each length is compiled separately, so there are few where calls tend to differ in theirs.
+int32_t tinyLenOf(const Options &options, Sizes q, Sizes k) {
+  // With fewer heads in all, a call takes little more than its launches on either route.
+  constexpr double kFewestHeads = 128;
+  Order order = Order::of(options, false);
+  int64_t batch = q[0], longest = std::max(q[order.rows], k[order.rows]);
+  if (isPacked(options)) {
+    batch = options.cu_seqlens_q->shape[0] - 1;
+    longest = options.max_q_len && options.max_kv_len
+                  ? std::max(options.max_q_len, options.max_kv_len)
+                  : longest;
+  }
+  if (hasTiles(options) || options.bwd_block_m || options.bwd_block_n || options.bwd_stages ||
+      options.bwd_warps || options.splits ||
+      static_cast<double>(batch) * static_cast<double>(k[order.heads]) < kFewestHeads)
+    return 0;
+  if (!isPacked(options) && longest <= 128)
+    return static_cast<int32_t>(longest + 15) / 16 * 16;
+  // Up to 256 tokens fill the general kernels' tiles, and a few more leave a tile nearly empty.
+  if (isPacked(options) || (options.backward && (longest <= 208 || longest > 256)))
+    for (int32_t length : {32, 64, 128, 208, kLongestTiny})
+      if (longest <= length)
+        return length;
+  return 0;
 }
 
 void checkHeadSizes(int64_t headDim, int64_t vHeadDim) {
@@ -124,6 +164,8 @@ attnc_compile_options chooseKernel(const Options &options, Sizes q, Sizes k, Siz
   request.token_scales = isForEachToken(options.k_scale) || isForEachToken(options.v_scale);
   request.dropout = options.call().dropout != 0;
   request.deterministic = options.backward && options.deterministic;
+  if (!options.has(kTinyLen) && admitsTiny(request))
+    request.tiny_len = tinyLenOf(options, q, k);
   return request;
 }
 
@@ -154,6 +196,9 @@ attnc_compile_options completed(attnc_compile_options request) {
   if (request.scaled_rows)
     checkScaledRows(request);
   checkEightBits(request);
+  require(request.tiny_len >= 0 && request.tiny_len <= kLongestTiny, "tiny_len is ",
+          request.tiny_len, ", but a tiny sequence has at most ", kLongestTiny, " tokens");
+  request.tiny_len = admitsTiny(request) ? (request.tiny_len + 15) / 16 * 16 : 0;
   return request;
 }
 

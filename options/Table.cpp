@@ -233,6 +233,10 @@ static std::vector<Option> makeTable() {
     {.name = "bwd_warps", .kind = Integer, .field = &Compiled::bwd_warps, .users = kAll,
      .help = "The warps that compute in the backward kernel that gives dK.",
      .page = "command.md#tiles", .fixed = &Info::bwd_warps},
+    {.name = "tiny_len", .kind = Integer, .field = &Compiled::tiny_len, .users = kAll,
+     .help = "Adds kernels for calls whose sequences have at most this many tokens; 0 adds none. "
+             "By default, a call's shapes decide.",
+     .page = "architectures.md#tiny-sequences", .least = 0},
     {.name = "line_info", .kind = Flag, .field = &Compiled::line_info, .users = kAll,
      .help = "Puts line information in the PTX, for profilers and debuggers.",
      .page = "debugging.md#profiling"},

@@ -94,6 +94,16 @@ void readNamed(const std::vector<Parameter> &declared, const attnc_value *next, 
   }
 }
 
+/// Kernels that can round a gradient to its parameter's type ask which type the call has.
+bool roundsGradient(const Bundle &bundle, size_t parameter) {
+  Formula ofType{Formula::Kind::Gradient, static_cast<int64_t>(parameter),
+                 static_cast<int64_t>(Field::Dtype)};
+  return std::ranges::all_of(bundle.variants, [&](const Variant &variant) {
+    return variant.direction != Direction::Backward ||
+           std::ranges::find(variant.formulas, ofType) != variant.formulas.end();
+  });
+}
+
 Operand gradientOf(const Parameter &parameter, const Operand &bound, const attnc_value &value,
                    int32_t dtype) {
   const char *name = parameter.name.c_str();
@@ -136,11 +146,16 @@ void readBindings(Call &call, const std::vector<Parameter> &declared, const attn
   }
 }
 
-void readLearnedGradients(Call &call, const std::vector<Parameter> &declared, const attnc_call &raw,
-                          int32_t dtype) {
+void readLearnedGradients(Call &call, const Bundle &bundle, const attnc_call &raw, int32_t dtype) {
+  const std::vector<Parameter> &declared = bundle.parameters;
   readNamed(declared, raw.gradients, raw.gradient_count, "a gradient", call.gradients,
             [&](size_t index, const attnc_value &value) {
-              return gradientOf(declared[index], call.parameters[index], value, dtype);
+              int32_t own = declared[index].dtype;
+              bool isRounded = dtype == ATTNC_F32 && own != dtype && value.tensor &&
+                               readStruct(value.tensor, "a gradient").dtype == own &&
+                               roundsGradient(bundle, index);
+              return gradientOf(declared[index], call.parameters[index], value,
+                                isRounded ? own : dtype);
             });
   for (size_t i = 0; i < declared.size(); ++i)
     require(call.gradients[i].given || !declared[i].learned, "'", declared[i].name,

@@ -165,6 +165,9 @@ struct Variant {
   ProgramTerms program;
   /// A variant with an order precedes one without, which serves the calls that it cannot.
   TokenOrder order;
+  /// If not 0, its blocks take whole sequences of at most this many tokens, and need no plan. It
+  /// precedes the variants that serve longer calls, and that make and read plans.
+  int32_t tinyLen = 0;
 
   bool attends() const { return direction <= Direction::Backward; }
   int32_t sharedBytes() const {

@@ -64,7 +64,7 @@ void fields(auto &io, Variant &x) {
   io(x.arch, x.direction, x.tiles, x.isPortable, x.rounds, x.formulas, x.requirements,
      x.workspaceBytes, x.plan, x.kernels, x.ptx, x.cubin, x.decodeTiles);
   if (io.version >= 2)
-    io(x.causes, x.program, x.order);
+    io(x.causes, x.program, x.order, x.tinyLen);
 }
 void fields(auto &io, Bundle &x) { io(x.source, x.fileName, x.problem, x.parameters, x.variants); }
 // clang-format on

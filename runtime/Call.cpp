@@ -16,8 +16,9 @@ class CallReader {
 public:
   CallReader(Call &call, const Bundle &bundle, const attnc_call &raw, Purpose purpose,
              Direction direction)
-      : call(call), problem(bundle.problem), version(bundle.version), declared(bundle.parameters),
-        raw(raw), purpose(purpose), isBackward(direction == Direction::Backward) {}
+      : call(call), bundle(bundle), problem(bundle.problem), version(bundle.version),
+        declared(bundle.parameters), raw(raw), purpose(purpose),
+        isBackward(direction == Direction::Backward) {}
 
   void read() {
     if (isBackward && !problem.backward)
@@ -46,6 +47,7 @@ public:
 
 private:
   Call &call;
+  const Bundle &bundle;
   const Problem &problem;
   int32_t version;
   const std::vector<Parameter> &declared;
@@ -411,6 +413,10 @@ private:
     call[Quantity::SplitSize] = std::min(raw.split_size, kLengthLimit);
     call[Quantity::OmitSink] = raw.omit_sink ? 1 : 0;
     require(raw.stored_tile_cap >= 0, "stored_tile_cap cannot be negative");
+    int64_t budget = 4 * dtypeBytes(call[Role::Q].dtype);
+    for (int64_t size : call[Role::Q].sizes)
+      budget = combine(Formula::Kind::Multiply, budget, size);
+    call[Quantity::WorkspaceBudget] = std::max(budget, int64_t{128} << 20);
     call[Quantity::StoredTileCap] = raw.stored_tile_cap ? raw.stored_tile_cap : int64_t{1} << 30;
   }
 
@@ -422,7 +428,7 @@ private:
     call[Role::DQ] = matrixLike(Role::Q, raw.dq, "dq", dtype, problem.headDim).written();
     call[Role::DK] = matrixLike(Role::K, raw.dk, "dk", dtype, problem.headDim).written();
     call[Role::DV] = matrixLike(Role::K, raw.dv, "dv", dtype, problem.vHeadDim).written();
-    readLearnedGradients(call, declared, raw, resultType(ATTNC_F32));
+    readLearnedGradients(call, bundle, raw, resultType(ATTNC_F32));
   }
 };
 

@@ -58,7 +58,8 @@ enum class Quantity : uint8_t {
   QueriesStay,
   OfQueries, // a place for each Placement
   OfKeys = OfQueries + static_cast<uint8_t>(Placement::Count),
-  Count = OfKeys + static_cast<uint8_t>(Placement::Count)
+  WorkspaceBudget = OfKeys + static_cast<uint8_t>(Placement::Count), // of the backward pass
+  Count
 };
 
 constexpr Quantity quantityOf(Placement which, bool ofKeys) {

@@ -129,32 +129,34 @@ int64_t Module::Prepared::workspaceBytes() const {
   return combine(Formula::Kind::Add, values[variant.workspaceBytes], call.plan ? 0 : planBytes());
 }
 
-Module::Prepared Module::prepare(const attnc_call *raw, Call::Purpose purpose,
-                                 Direction direction) const {
+Module::Prepared Module::prepare(const attnc_call *raw, Call::Purpose purpose, Direction direction,
+                                 bool needsPlan) const {
   Call call(*bundle, raw, purpose, direction);
   call[Quantity::PlanIsGiven] = call.plan ? 1 : 0;
   int64_t planOffset = 0;
   std::optional<uint64_t> forwardShapes;
   if (call.plan) {
     if (direction == Direction::Backward) {
-      Prepared forward = prepare(raw, Call::Purpose::Sizes);
+      Prepared forward = prepare(raw, Call::Purpose::Sizes, Direction::Forward, true);
       planOffset = forward.planBytes();
       forwardShapes = hashOf(forward, forward.variant.plan.shapeKeys);
     }
     call[Quantity::PlanAddress] = addressOf(call.plan->memory) + planOffset;
   }
-  Prepared prepared = chooseVariant(std::move(call), direction, planOffset);
+  needsPlan |= purpose == Call::Purpose::PlanSize || purpose == Call::Purpose::Plan;
+  Prepared prepared = chooseVariant(std::move(call), direction, planOffset, needsPlan);
   prepared.forwardShapes = forwardShapes;
   return prepared;
 }
 
-Module::Prepared Module::chooseVariant(Call &&call, Direction direction, int64_t planOffset) const {
+Module::Prepared Module::chooseVariant(Call &&call, Direction direction, int64_t planOffset,
+                                       bool needsPlan) const {
   call[Quantity::Multiprocessors] = device->multiprocessors;
   std::string refusal;
   const std::vector<Variant> &variants = executable->variants();
   for (size_t index = 0; index < variants.size(); ++index) {
     const Variant &variant = variants[index];
-    if (variant.arch != arch || variant.direction != direction)
+    if (variant.arch != arch || variant.direction != direction || (needsPlan && variant.tinyLen))
       continue;
     if (call.purpose >= Call::Purpose::Plan)
       prove(call, variant);
@@ -181,7 +183,8 @@ int64_t Module::mostBytes(const attnc_call *raw, Call::Purpose purpose, Directio
   Prepared chosen = prepare(raw, purpose, direction);
   int64_t bytes = bytesOf(chosen);
   for (const Variant &variant : executable->variants()) {
-    if (variant.arch != arch || variant.direction != direction ||
+    // A call that is smaller than a tiny one is tiny too.
+    if (variant.arch != arch || variant.direction != direction || chosen.variant.tinyLen ||
         (&variant == &chosen.variant && !variant.order.exists()))
       continue;
     Call call = chosen.call;

@@ -28,8 +28,10 @@ public:
     int64_t workspaceBytes() const;
   };
 
+  /// A variant for tiny sequences ignores a call's plan, so plans are always those of the others.
+  /// `needsPlan` passes it over, as the purposes of plans do.
   Prepared prepare(const attnc_call *call, Call::Purpose purpose,
-                   Direction direction = Direction::Forward) const;
+                   Direction direction = Direction::Forward, bool needsPlan = false) const;
   /// Enough for every smaller call too, whichever variant serves that.
   int64_t workspaceBytes(const attnc_call *call, Direction direction) const;
   /// Refuses a plan that was visibly filled for something else.
@@ -54,7 +56,8 @@ private:
   /// For each variant, the formulas that must wait until the plan and the list have their places.
   std::vector<std::vector<FormulaId>> planAddresses;
 
-  Prepared chooseVariant(Call &&call, Direction direction, int64_t planOffset) const;
+  Prepared chooseVariant(Call &&call, Direction direction, int64_t planOffset,
+                         bool needsPlan = false) const;
   /// The most that `bytesOf` gives for a variant that may serve the call, or a smaller one.
   int64_t mostBytes(const attnc_call *call, Call::Purpose purpose, Direction direction,
                     int64_t (*bytesOf)(const Prepared &)) const;

@@ -64,10 +64,13 @@ void WarpGroup::update(Allocation &allocation, int64_t index) {
 
 void WarpGroup::readTogether(Allocation &allocation, int64_t index) {
   History &history = read(allocation, index);
-  if (history.writtenAt >= syncs)
+  // Between groups the clocks tell all, once a copy has landed.
+  bool isOfAnotherGroup = history.writer != actor;
+  if (isOfAnotherGroup ? history.writtenAt == INT64_MAX : history.writtenAt >= syncs)
     fail(ATTNC_DEVICE_ERROR, "reads ", allocation.name(index),
          " before all its warps have filled it");
-  history.readAt = syncs;
+  if (!isOfAnotherGroup)
+    history.readAt = syncs;
 }
 
 History &WarpGroup::writeTogether(Allocation &allocation, int64_t index) {

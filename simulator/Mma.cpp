@@ -75,23 +75,26 @@ Action matmul(tile::MatmulOp op) {
                  lhsPanel = op.getLhsPanel() != nullptr, rhsPanel = op.getRhsPanel() != nullptr,
                  flipsRhs = op.getTransposeRhs()](WarpGroup &group, Array &result, Operands v) {
     WarpGroup::Mma issued{++group.mmas};
-    auto takeStage = [&](bool hasPanel) {
+    auto takeRows = [&](int64_t height, bool hasPanel) {
       Allocation &buffer = allocationOf(group, v.consume_front()->scalar());
       auto type = cast<tile::BufferType>(buffer.op.getType());
-      Cell index = v.consume_front()->scalar();
-      History &history = *issued.operands.emplace_back(&group.read(buffer, index));
-      if (history.isUnfenced ||
-          (history.needsFence && group.fenced[history.writer] < history.written))
-        fail(ATTNC_DEVICE_ERROR, "multiplies ", buffer.name(index), " without a fence");
-      ++history.readsInFlight;
-      const float *stage = stageOf(buffer, index);
-      return hasPanel ? columnsOf(stage, type, v.consume_front()->scalar() * type.getPanelColumns(),
-                                  type.getPanelColumns())
-                      : std::vector(stage, stage + type.getRows() * type.getColumns());
+      Cell first = v.consume_front()->scalar();
+      int64_t width = hasPanel ? type.getPanelColumns() : type.getColumns();
+      int64_t column = hasPanel ? v.consume_front()->scalar() * width : 0;
+      std::vector<float> part;
+      for (Cell index = first; std::ssize(part) < height * width; ++index) {
+        History &history = *issued.operands.emplace_back(&group.read(buffer, index));
+        if (history.isUnfenced ||
+            (history.needsFence && group.fenced[history.writer] < history.written))
+          fail(ATTNC_DEVICE_ERROR, "multiplies ", buffer.name(index), " without a fence");
+        ++history.readsInFlight;
+        llvm::append_range(part, columnsOf(stageOf(buffer, index), type, column, width));
+      }
+      return part;
     };
-    std::vector<float> lhs =
-        staged ? takeStage(lhsPanel) : operandOf(*v.consume_front(), rows, depth, hasBytes);
-    std::vector<float> rhs = takeStage(rhsPanel);
+    std::vector<float> lhs = staged ? takeRows(lhsPanel ? depth : rows, lhsPanel)
+                                    : operandOf(*v.consume_front(), rows, depth, hasBytes);
+    std::vector<float> rhs = takeRows(flipsRhs ? columns : depth, rhsPanel);
     if (lhsPanel)
       lhs = transposed(lhs.data(), depth, rows);
     if (flipsRhs)
@@ -112,20 +115,25 @@ Action mma(tile::MmaOp op) {
                  staged = op.getLhsStage() != nullptr, flipsLhs = op.transposesLhs(),
                  flipsRhs = op.getTransposeRhs()](WarpGroup &group, Array &result, Operands v) {
     // An operand in shared memory is three values: its buffer, stage and column.
-    auto take = [&](Operands operand, int64_t row, int64_t width, bool flips) {
+    auto take = [&](Operands operand, int64_t row, int64_t height, int64_t width, bool flips) {
       Allocation &buffer = allocationOf(group, operand[0]->scalar());
       auto type = cast<tile::BufferType>(buffer.op.getType());
-      group.readTogether(buffer, operand[1]->scalar());
-      std::vector<float> part =
-          columnsOf(stageOf(buffer, operand[1]->scalar()), type, operand[2]->at(row, 0), width);
-      return flips ? transposed(part.data(), type.getRows(), width) : part;
+      if (flips)
+        std::swap(height, width);
+      std::vector<float> part;
+      for (Cell stage = operand[1]->scalar(); std::ssize(part) < height * width; ++stage) {
+        group.readTogether(buffer, stage);
+        llvm::append_range(part,
+                           columnsOf(stageOf(buffer, stage), type, operand[2]->at(row, 0), width));
+      }
+      return flips ? transposed(part.data(), height, width) : part;
     };
     std::vector<float> sums = sumsOf(*v.consume_front(), sumsType);
     int64_t together = flipsLhs ? tile::kWarpRows : rows;
     for (int64_t row = 0; row < rows; row += together) {
-      std::vector<float> lhs = staged ? take(v, row, flipsLhs ? together : depth, flipsLhs)
+      std::vector<float> lhs = staged ? take(v, row, together, depth, flipsLhs)
                                       : operandOf(*v[0], rows, depth, hasBytes);
-      std::vector<float> rhs = take(v.take_back(3), row, flipsRhs ? depth : columns, flipsRhs);
+      std::vector<float> rhs = take(v.take_back(3), row, depth, columns, flipsRhs);
       multiply(lhs.data(), rhs.data(), &sums[row * columns], together, depth, columns);
     }
     setSums(result, sums, sumsType);

@@ -32,10 +32,12 @@ void roundToE4m3(MutableArrayRef<double> weights) {
 
 double &doubleAt(int64_t address) { return *reinterpret_cast<double *>(pointerTo(address)); }
 
+constexpr uint32_t kPhiloxMultiplier = 0xD256D193;
+
 /// Philox-2x32 on a counter whose low half is the first word.
 uint64_t philox(uint64_t counter, uint32_t key, int rounds) {
   for (int round = 0; round < rounds; ++round, key += 0x9E3779B9) {
-    uint64_t product = (counter & UINT32_MAX) * 0xD256D193;
+    uint64_t product = (counter & UINT32_MAX) * kPhiloxMultiplier;
     counter = (product << 32) | ((product ^ counter) >> 32 ^ key);
   }
   return counter;
@@ -54,8 +56,11 @@ std::vector<double> dropoutOf(const Call &call, const Row &row) {
   auto q = static_cast<uint32_t>(row.sequence.q.offset + row.query);
   for (size_t i = 0; i < factors.size() && call.dropout > 0; ++i) {
     uint64_t kv = row.sequence.kv.offset + row.keys[i];
-    if (static_cast<uint32_t>(philox((kv ^ stream >> 32) << 32 | q, stream, 7)) <
-        call[Quantity::DropoutThreshold])
+    uint64_t draw = philox(((kv & ~9U) ^ stream >> 32) << 32 | (q & ~9U), stream, 7);
+    auto number = static_cast<uint32_t>(draw);
+    for (uint64_t exponent = (q & 9) + 2 * (kv & 9); exponent > 0; --exponent)
+      number *= kPhiloxMultiplier;
+    if (static_cast<uint32_t>(number + (draw >> 32)) < call[Quantity::DropoutThreshold])
       factors[i] = 0;
   }
   return factors;

@@ -25,6 +25,7 @@ public:
         continue;
       rebuilt.push_back({variant.arch, variant.direction, variant.tiles});
       rebuilt.back().order = variant.order;
+      rebuilt.back().tinyLen = variant.tinyLen;
       modules.push_back(rebuild(*context, *bundle, rebuilt.back()));
       std::vector<SimulatedKernel> &list = kernels.emplace_back();
       for (tile::KernelOp kernel : modules.back()->getOps<tile::KernelOp>())

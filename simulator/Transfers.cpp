@@ -71,6 +71,7 @@ void landOnAwait(WarpGroup &group, History &history, const std::function<void()>
   group.copies.emplace_back([&group, &history, land] {
     land();
     history.writtenAt = group.syncs;
+    history.written = group.clock[group.actor];
   });
 }
 
@@ -233,13 +234,22 @@ Action awaitCopies(tile::AwaitCopiesOp op) {
 }
 
 Action loadOperand(tile::LoadOperandOp op) {
-  return always([type = op.getType()](WarpGroup &group, Array &result, Operands v) {
+  return always([type = op.getType(), stored = op.getBuffer().getType(),
+                 isTransposed = op.getTransposed()](WarpGroup &group, Array &result, Operands v) {
     Allocation &buffer = allocationOf(group, v[0]->scalar());
-    group.read(buffer, v[1]->scalar());
-    const float *stage = stageOf(buffer, v[1]->scalar());
+    Cell first = v[1]->scalar();
+    std::vector<float> cells;
+    for (Cell index = first; std::ssize(cells) < type.getRows() * type.getColumns();
+         index = std::min(index + 1, stored.getStages() - 1)) {
+      group.read(buffer, index);
+      llvm::append_range(cells,
+                         ArrayRef(stageOf(buffer, index), stored.getRows() * stored.getColumns()));
+    }
     result.reshape(type.getRows(), type.getColumns());
-    std::transform(stage, stage + result.cells.size(), result.cells.begin(),
-                   [](double x) { return cellOf(x); });
+    result.fill([&](int64_t row, int64_t column) {
+      return cellOf(double{
+          cells[isTransposed ? column * type.getRows() + row : row * type.getColumns() + column]});
+    });
   });
 }
 
@@ -292,10 +302,10 @@ void forEachSum(WarpGroup &group, tile::RegType type, int64_t address, int64_t b
   using tile::kSumsBlock;
   for (int64_t row = 0; row < type.getRows(); ++row) {
     for (int64_t first = 0; first < type.getColumns(); first += kSumsBlock) {
-      constexpr int64_t kRowBytes = kSumsBlock * sizeof(float);
+      int64_t rowBytes = tile::sumsBlockBytes(type.getColumns()) / kSumsBlock;
       int64_t offset = row / kSumsBlock * bandBytes + first / kSumsBlock * tile::kSumsBlockBytes +
-                       row % kSumsBlock * kRowBytes;
-      char *memory = memoryOf(group, true).write(address + offset, kRowBytes, 16);
+                       row % kSumsBlock * rowBytes;
+      char *memory = memoryOf(group, true).write(address + offset, rowBytes, 16);
       for (int64_t column = first; column < std::min(first + kSumsBlock, type.getColumns());
            ++column)
         visit(row, column, memory + (column - first) * sizeof(float));
@@ -314,25 +324,29 @@ Action storeSums(tile::StoreSumsOp op) {
 }
 
 /// The history of a block's first word stands for all of it.
-constexpr int64_t kStagedSums = tile::kSumsBlock * tile::kSumsBlock;
-
-void stageSums(WarpGroup &group, Array &, Operands v) {
-  Allocation &staging = allocationOf(group, v[1]->scalar());
-  group.oweFence(group.write(staging, group.index * kStagedSums));
-  llvm::transform(floatsOf(*v[0], tile::kSumsBlock, tile::kSumsBlock),
-                  &staging.words[group.index * kStagedSums], std::bit_cast<int32_t, float>);
+Action stageSums(tile::StageSumsOp op) {
+  return always(
+      [columns = op.getTile().getType().getColumns()](WarpGroup &group, Array &, Operands v) {
+        Allocation &staging = allocationOf(group, v[1]->scalar());
+        int64_t first = group.index * tile::kSumsBlock * columns;
+        group.oweFence(group.write(staging, first));
+        llvm::transform(floatsOf(*v[0], tile::kSumsBlock, columns), &staging.words[first],
+                        std::bit_cast<int32_t, float>);
+      });
 }
 
-void sendSums(WarpGroup &group, Array &, Operands v) {
-  if (!v[2]->scalar())
-    return;
-  Allocation &staging = allocationOf(group, v[0]->scalar());
-  int64_t first = group.index * kStagedSums;
-  if (group.read(staging, first).isUnfenced)
-    fail(ATTNC_DEVICE_ERROR, "sends ", staging.name(first), " without a fence");
-  char *sum = memoryOf(group, true).write(v[1]->scalar(), tile::kSumsBlockBytes, 16);
-  for (int64_t index = 0; index < kStagedSums; ++index, sum += sizeof(float))
-    storeAs(sum, loadAs<float>(sum) + std::bit_cast<float>(staging.words[first + index]));
+Action sendSums(tile::SendSumsOp op) {
+  return always([bytes = op.getBlockBytes()](WarpGroup &group, Array &, Operands v) {
+    if (!v[2]->scalar())
+      return;
+    Allocation &staging = allocationOf(group, v[0]->scalar());
+    int64_t count = bytes / 4, first = group.index * count;
+    if (group.read(staging, first).isUnfenced)
+      fail(ATTNC_DEVICE_ERROR, "sends ", staging.name(first), " without a fence");
+    char *sum = memoryOf(group, true).write(v[1]->scalar(), bytes, 16);
+    for (int64_t index = 0; index < count; ++index, sum += sizeof(float))
+      storeAs(sum, loadAs<float>(sum) + std::bit_cast<float>(staging.words[first + index]));
+  });
 }
 
 Action loadSums(tile::LoadSumsOp op) {
@@ -357,8 +371,8 @@ Action transferInstruction(Operation *op) {
       .Case(loadOperand)
       .Case(storeOperand)
       .Case(storeSums)
-      .Case([](tile::StageSumsOp) { return always(stageSums); })
-      .Case([](tile::SendSumsOp) { return always(sendSums); })
+      .Case(stageSums)
+      .Case(sendSums)
       .Case(loadSums)
       .Case(loadRows)
       .Case(storeRows)

@@ -27,7 +27,8 @@ USES = {
     "lowering/schedule/forward": ["lowering/schedule/guards"],
     "lowering/schedule/backward": ["lowering/schedule/guards"],
     "lowering/schedule/cache": ["lowering/schedule/guards"],
-    "lowering/planner": ["lowering/schedule/forward", "lowering/schedule/backward"],
+    "lowering/schedule/tiny": ["lowering/schedule/forward", "lowering/schedule/backward"],
+    "lowering/planner": ["lowering/schedule/tiny"],
     "lowering": ["lowering/planner", "lowering/schedule/cache", "lowering/ptx", "options"],
     "tools": ["lowering", "simulator"],
 }

@@ -173,9 +173,17 @@ LogicalResult WidenOp::verify() {
   return success();
 }
 
+/// Whether an operand with so many rows can take several stages of a buffer.
+static bool spansStages(BufferType buffer, int64_t rows) {
+  return buffer.getElementBytes() == 2 && buffer.getRows() % kWarpRows == 0 &&
+         rows % buffer.getRows() == 0 && rows <= buffer.getStages() * buffer.getRows();
+}
+
 static LogicalResult verifyOperand(Operation *op, RegType tile, BufferType buffer) {
   bool storesFloats = isa<StoreOperandOp>(op) && buffer.getElement().isF32();
-  if (!tile.isMma() || tile.getRows() != buffer.getRows() ||
+  bool hasStageForEachWarp = isa<LoadOperandOp>(op) && buffer.getRows() == kWarpRows &&
+                             tile.getRows() == tile.getLayout().getWarps() * kWarpRows;
+  if (!tile.isMma() || (tile.getRows() != buffer.getRows() && !hasStageForEachWarp) ||
       tile.getColumns() != buffer.getColumns() || tile.getElement() != buffer.getElement() ||
       tile.getColumns() % 16 != 0 || (buffer.getElementBytes() != 2 && !storesFloats))
     return op->emitOpError(
@@ -184,7 +192,16 @@ static LogicalResult verifyOperand(Operation *op, RegType tile, BufferType buffe
 }
 
 LogicalResult LoadOperandOp::verify() {
-  return verifyOperand(*this, getType(), getBuffer().getType());
+  BufferType buffer = getBuffer().getType();
+  if (!getTransposed())
+    return verifyOperand(*this, getType(), buffer);
+  RegType tile = getType();
+  if (!tile.isMma() || tile.getRows() != groupWarps(*this) * kWarpRows ||
+      tile.getRows() != buffer.getColumns() || tile.getColumns() != buffer.getRows() ||
+      tile.getElement() != buffer.getElement() || tile.getColumns() % 16 != 0 ||
+      buffer.getElementBytes() == 1)
+    return emitOpError("must transpose a whole stage of floats that has 16 columns for each warp");
+  return success();
 }
 
 LogicalResult StoreOperandOp::verify() {
@@ -237,11 +254,16 @@ LogicalResult StoreSumsOp::verify() { return verifySums(*this, getTile().getType
 LogicalResult StageSumsOp::verify() {
   RegType tile = getTile().getType();
   if (auto role = (*this)->getParentOfType<RoleOp>())
-    if (tile.getRows() != kSumsBlock || tile.getColumns() != kSumsBlock ||
-        std::cmp_less(getStaging().getType().getCount(),
-                      role.getGroups() * kSumsBlock * kSumsBlock))
-      return emitOpError("takes one block of 64 x 64, and needs that much staging for each group");
+    if (tile.getRows() != kSumsBlock || tile.getColumns() > kSumsBlock ||
+        std::cmp_not_equal(getStaging().getType().getCount(),
+                           role.getGroups() * kSumsBlock * tile.getColumns()))
+      return emitOpError("takes one block of 64 rows, and needs that much staging for each group");
   return verifySums(*this, tile);
+}
+
+int64_t SendSumsOp::getBlockBytes() {
+  return 4 * static_cast<int64_t>(getStaging().getType().getCount() /
+                                  (*this)->getParentOfType<RoleOp>().getGroups());
 }
 
 LogicalResult LoadSumsOp::verify() { return verifySums(*this, getType()); }
@@ -255,7 +277,12 @@ void LoadOp::getEffects(SmallVectorImpl<MemoryEffects::EffectInstance> &effects)
 
 int64_t MatmulOp::getDepth() {
   BufferType rhs = getRhs().getType();
-  return getTransposeRhs() ? rhs.getColumns() : rhs.getRows();
+  if (getTransposeRhs())
+    return rhs.getColumns();
+  // Stages of one panel follow each other as the rows of one stage do.
+  auto lhs = dyn_cast<RegType>(getLhs().getType());
+  bool spans = lhs && rhs.getPanels() == 1 && spansStages(rhs, lhs.getColumns());
+  return spans ? lhs.getColumns() : rhs.getRows();
 }
 
 static LogicalResult verifyAccumulator(Operation *op, Type lhs, BufferType rhs, RegType result,
@@ -286,6 +313,8 @@ LogicalResult MatmulOp::verify() {
   int64_t columns = getTransposeRhs() ? rhs.getRows()
                     : getRhsPanel()   ? rhs.getPanelColumns()
                                       : rhs.getColumns();
+  if (getTransposeRhs() && rhs.getPanels() == 1 && spansStages(rhs, result.getColumns()))
+    columns = result.getColumns();
   if (!(matches(dyn_cast<BufferType>(getLhs().getType())) ||
         matches(dyn_cast<RegType>(getLhs().getType()))) ||
       columns != result.getColumns())
@@ -314,7 +343,8 @@ LogicalResult MmaOp::verify() {
   auto depth = static_cast<int64_t>(getDepth());
   auto [rhsRows, rhsColumns] = getTransposeRhs() ? std::pair(result.getColumns(), depth)
                                                  : std::pair(depth, result.getColumns());
-  bool matches = rhs.getRows() == rhsRows && rhs.getPanels() * rhs.getPanelColumns() >= rhsColumns;
+  bool matches = (rhs.getRows() == rhsRows || spansStages(rhs, rhsRows)) &&
+                 rhs.getPanels() * rhs.getPanelColumns() >= rhsColumns;
   if (!staged)
     matches &= getLhs().getType() == result.with(result.getRows(), depth).with(rhs.getElement());
   else

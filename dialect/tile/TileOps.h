@@ -31,8 +31,10 @@ constexpr int64_t kWarpgroupWarps = 4;
 constexpr int64_t kWarpRows = 16, kMmaRows = kWarpgroupWarps * kWarpRows;
 /// `tile.store_sums` keeps blocks of this many rows and columns together.
 constexpr int64_t kSumsBlock = 64, kSumsBlockBytes = kSumsBlock * kSumsBlock * 4;
-/// Within a block, each warp's rows take this much.
-constexpr int64_t kSumsRunBytes = kSumsBlockBytes / kWarpgroupWarps;
+/// A tile of fewer columns has blocks of just those.
+constexpr int64_t sumsBlockBytes(int64_t columns) {
+  return kSumsBlock * std::min(columns, kSumsBlock) * 4;
+}
 
 /// The column of an 8-bit register tile that a column of the other operand's stage meets. A thread
 /// holds 2 of every 8 columns, but the instructions take 4 in a row from it.

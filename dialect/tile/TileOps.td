@@ -255,9 +255,12 @@ def Tile_AwaitCopiesOp : Tile_Op<"await_copies", [Orders]> {
   let assemblyFormat = "(`until` $token^)? (`later` $later^)? attr-dict";
 }
 
+// From stages of 16 rows, each warp loads its own, from `stage` on. Warps for which the buffer has
+// none load its last.
 def Tile_LoadOperandOp : Tile_Op<"load_operand", [MemoryEffects<[MemRead]>]> {
   let summary = "`ldmatrix` of a stage, to serve as the left operand of MMAs";
-  let arguments = (ins Tile_BufferType:$buffer, I32:$stage);
+  let description = [{ A `transposed` one gives the stage's columns as rows, and may be of f32. }];
+  let arguments = (ins Tile_BufferType:$buffer, I32:$stage, UnitAttr:$transposed);
   let results = (outs Tile_RegType:$result);
   let assemblyFormat = [{
     $buffer `[` $stage `]` attr-dict `:` qualified(type($buffer)) `->` qualified(type($result))
@@ -310,7 +313,8 @@ def Tile_StoreSumsOp : Tile_Op<"store_sums", [Orders]> {
   let summary = "`st.global` of an f32 tile, in the order in which threads hold it";
   let description = [{
     Only `tile.load_sums` can read the result. Each 64 x 64 elements take `kSumsBlockBytes`, and
-    each 64 rows start `band_bytes` after the last. A tile that `adds` does so by `red.global`.
+    a narrower tile less in proportion. Each 64 rows start `band_bytes` after the last. A tile that
+    `adds` does so by `red.global`.
   }];
   let arguments = (ins Tile_RegType:$tile, I64:$address, I64Attr:$band_bytes, UnitAttr:$adds);
   let assemblyFormat = [{
@@ -320,7 +324,7 @@ def Tile_StoreSumsOp : Tile_Op<"store_sums", [Orders]> {
 }
 
 def Tile_StageSumsOp : Tile_Op<"stage_sums", [Orders]> {
-  let summary = "`st.shared` of 64 x 64 sums to the group's block of `staging`, once that is free";
+  let summary = "`st.shared` of a block of sums to the group's share of `staging`, once that is free";
   let arguments = (ins Tile_RegType:$tile, Tile_WordsType:$staging);
   let assemblyFormat = [{
     $tile `in` $staging attr-dict `:` qualified(type($tile)) `,` qualified(type($staging))
@@ -334,6 +338,10 @@ def Tile_SendSumsOp : Tile_Op<"send_sums", [Orders]> {
   let assemblyFormat = [{
     $staging `to` $address `if` $condition attr-dict `:` qualified(type($staging))
   }];
+  let extraClassDeclaration = [{
+    /// The group's share of `staging`.
+    int64_t getBlockBytes();
+  }];
 }
 
 def Tile_LoadSumsOp : Tile_Op<"load_sums", [MemoryEffects<[MemRead]>]> {
@@ -346,6 +354,8 @@ def Tile_LoadSumsOp : Tile_Op<"load_sums", [MemoryEffects<[MemRead]>]> {
 
 //===-- MMAs ----------------------------------------------------------------------------------===//
 
+// A right operand of one panel of 16-bit floats may have the rows of several stages, as in
+// `tile.mma`.
 def Tile_MatmulOp : Tile_Op<"matmul", [Orders, AttrSizedOperandSegments]> {
   let summary = "One committed group of `wgmma.mma_async`: lhs x rhs + accumulator";
   let description = [{
@@ -379,7 +389,8 @@ def Tile_MmaOp : Tile_Op<"mma", [MemoryEffects<[MemRead]>, AttrSizedOperandSegme
   let summary = "`ldmatrix` and `mma.sync`: lhs x rhs + accumulator; for f32, three TF32 MMAs";
   let description = [{
     It sums over `depth`. The left operand is a register tile or a stage. Of a stage it takes the
-    columns from `lhs_column` or `rhs_column` on, a whole number of panels.
+    columns from `lhs_column` or `rhs_column` on, a whole number of panels. A right operand of 16
+    bits may have the rows of several stages, from `rhs_stage` on.
 
     If those two are tiles, the left stage is transposed: a row of the result is made from the one
     column of it that `lhs_column` names. Each warp's rows must name consecutive columns from a

@@ -90,6 +90,12 @@ struct ClassifyLoads : impl::ClassifyLoadsBase<ClassifyLoads> {
     Dependence dependence(body);
     // A schedule has room for one tile of rows, and for one set of diagonals.
     bool hasRows = false, hasDiagonals = false;
+    // That tile is worth most to a load that differs from row to row.
+    auto readsOwnRows = [&](attn::LoadOp load) {
+      return dependence.all(load, Dependence::OnQuery | Dependence::OnKey) &&
+             readsRows(load, dependence) && !followsDiagonals(load, dependence);
+    };
+    bool hasOwnRows = llvm::any_of(body.getOps<attn::LoadOp>(), readsOwnRows);
     int64_t freeWords = kTableWords;
     int seen = 0;
     SmallVector<attn::LoadOp> saturating;
@@ -99,7 +105,7 @@ struct ClassifyLoads : impl::ClassifyLoadsBase<ClassifyLoads> {
       load.setDiagonal(followsDiagonals(load, dependence));
       if (!hasDiagonals && load.getDiagonal()) {
         hasDiagonals = true;
-      } else if (!hasRows && readsRows(load, dependence)) {
+      } else if (!hasRows && (hasOwnRows ? readsOwnRows(load) : readsRows(load, dependence))) {
         load.setAccess(attn::Access::Rows);
         hasRows = true;
         continue;

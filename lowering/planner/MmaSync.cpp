@@ -1,7 +1,7 @@
 // Limits differ too much among these architectures for favourites, so each choice gets an estimate.
 #include "lowering/order/Order.h"
 #include "lowering/planner/Search.h"
-#include "lowering/schedule/operands/MmaOperands.h"
+#include "lowering/schedule/backward/MmaBlock.h"
 #include "runtime/Error.h"
 
 namespace attnc {
@@ -303,6 +303,13 @@ ForwardConfig planMmaShort(const Program &program, const ForwardConfig &general)
 }
 
 BackwardConfig planMmaBackward(const Program &program, const Tiles &wanted) {
+  BackwardPass paired = kindsOverKeys(program).front();
+  paired.tiles = {wanted.blockM ? wanted.blockM : 64, 128, wanted.stages ? wanted.stages : 3, 8};
+  paired.stagingBytes = 256;
+  paired.schedule = &kMmaPairedBackward;
+  if (paired.addsDq && allows(wanted, paired.tiles) && maskBlock(program, Axis::Kv) % 128 == 0 &&
+      suitsMmaPaired(program, paired))
+    return {{paired}};
   return {Planner(program).backward(wanted)};
 }
 

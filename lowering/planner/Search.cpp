@@ -1,6 +1,7 @@
 #include "lowering/planner/Search.h"
 
 #include "lowering/order/Order.h"
+#include "lowering/schedule/program/Logits.h"
 #include "runtime/Error.h"
 
 #include <numeric>
@@ -21,19 +22,32 @@ Tiles oriented(attn::Axis axis, Tiles tiles) {
   return tiles;
 }
 
-SmallVector<BackwardPass> kindsOverKeys(const Program &program) {
+SmallVector<BackwardPass> kindsOverKeys(const Program &program, const BackwardSchedule &schedule) {
   using attn::Axis;
   SmallVector<BackwardPass> kinds = {{Axis::Kv, true, true}, {Axis::Kv, true, false}};
-  // Atomic sums of dQ depend on their order, and learned terms are added in the pass over queries.
+  // Atomic sums of dQ depend on their order, and most learned terms need a pass over queries.
   if (!attn::ProblemOp(program.problem).getDeterministic() &&
-      learnedReadsOf(program.score).empty() && !program.dtype().isF32())
+      !learnedRouteOf(program, &schedule).needsQueryPass() && !program.dtype().isF32())
     kinds.insert(kinds.begin(), {Axis::Kv, true, true, true});
   return kinds;
 }
 
 int64_t liveTiles(const Program &program, const BackwardPass &pass) {
-  int64_t tiles = !pass.givesFirst ? 1 : learnedReadsOf(program.score).empty() ? 2 : 3;
-  return tiles + std::ssize(program.scoreLoads(attn::Access::Rows));
+  LearnedRoute route = learnedRouteOf(program, pass.schedule);
+  // Terms that have a slope of their own keep the scores alive.
+  bool keepsScores =
+      !route.inGeneral.empty() || (!program.constantSlope() && route.startsWithQueries() &&
+                                   !(pass.holdsKeys() && route.byKeys.empty()));
+  int64_t tiles = !pass.givesFirst ? 1 : keepsScores ? 3 : 2;
+  for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows)) {
+    // On wgmma these are one value for each held key, or come from shared memory.
+    bool isLight = pass.schedule == &kWgmmaBackward &&
+                   (pass.holdsKeys() ? llvm::is_contained({ReadShape::Key, ReadShape::Pair},
+                                                          shapeOf(program, fetch))
+                                     : fetch == Logits::columnLoad(program, attn::Axis::Q));
+    tiles += isLight ? 0 : 1;
+  }
+  return tiles;
 }
 
 int64_t maskBlock(const Program &program, attn::Axis axis) {

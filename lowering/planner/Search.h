@@ -30,7 +30,8 @@ bool allows(const Tiles &wanted, const Tiles &tiles);
 /// Queries and keys as what a backward pass holds and streams, or back.
 Tiles oriented(attn::Axis axis, Tiles tiles);
 /// The passes that give dK, from five MMAs for each tile to eight.
-SmallVector<BackwardPass> kindsOverKeys(const Program &program);
+SmallVector<BackwardPass> kindsOverKeys(const Program &program,
+                                        const BackwardSchedule &schedule = kMmaSyncBackward);
 /// The pass for dV, on the tiles and so with the plan of one that leaves it out.
 inline BackwardPass dvBeside(const BackwardPass &pass) {
   return {.axis = attn::Axis::Kv,

@@ -1,4 +1,5 @@
 #include "lowering/planner/Search.h"
+#include "lowering/schedule/backward/BiasTiles.h"
 #include "lowering/schedule/backward/StoredBackward.h"
 #include "runtime/Error.h"
 
@@ -12,9 +13,12 @@ class Planner {
 public:
   explicit Planner(const Program &program)
       : program(program), target(program.target), depth(depthOf(program.headDim())),
-        vDepth(depthOf(program.vHeadDim())), learns(!learnedReadsOf(program.score).empty()) {}
+        vDepth(depthOf(program.vHeadDim())),
+        learns(!LearnedRoute::onWgmma(program).inGeneral.empty()) {}
 
   SmallVector<BackwardPass> plan(const Tiles &wanted) const {
+    if (SmallVector<BackwardPass> wide = planWide(wanted); !wide.empty())
+      return wide;
     SmallVector<BackwardPass> passes = {firstPass(wanted)};
     if (!passes[0].givesSecond) {
       // The search has made sure that this fits.
@@ -43,11 +47,46 @@ private:
   int64_t comfortableReserve() const { return learns ? 64 : 48; }
 
   /// A score with a slope of its own needs registers for many pairs at once.
-  int32_t widestColumns() const { return program.constantSlope() ? 128 : 64; }
+  int32_t widestColumns() const { return slopeVariesInHead(program) ? 64 : 128; }
+
+  /// For MainLoopWide.cpp: a pass that adds to dQ, and one for dV unless the first has room for it.
+  /// Gives none if the program cannot have those.
+  SmallVector<BackwardPass> planWide(const Tiles &wanted) const {
+    if (depth <= 128 || depth + vDepth <= 256 || !learnedReadsOf(program.score).empty() ||
+        !kindsOverKeys(program, kWgmmaBackward).front().addsDq ||
+        maskBlock(program, Axis::Kv) % 128 != 0)
+      return {};
+    bool givesDv = depth <= 192 && depth + vDepth <= 320 && !program.score && !program.hasDropout();
+    BackwardPass pass{Axis::Kv, true, givesDv, true, {kMmaRows, 128, 2, 8}};
+    pass.schedule = &kWgmmaBackward;
+    pass.isWide = true;
+    std::optional<BackwardPass> forDv =
+        givesDv ? std::nullopt : fit(dvBeside(pass), comfortableReserve());
+    for (auto choice :
+         {std::tuple(2, 2, true), {2, 1, true}, {1, 2, true}, {1, 1, true}, {1, 1, false}}) {
+      std::tie(pass.tiles.stages, pass.dsStages, pass.stagesDq) = choice;
+      std::optional<BackwardPass> fitted =
+          fit(pass, givesDv ? kLeastReserve : comfortableReserve());
+      if (!fitted || !allows(wanted, pass.tiles))
+        continue;
+      if (givesDv)
+        return {*fitted};
+      if (forDv)
+        return {*fitted, *forDv};
+    }
+    return {};
+  }
 
   BackwardPass firstPass(const Tiles &wanted) const {
+    // At small heads, one block's dropout then runs beside the other's MMAs, and nothing spills.
+    if (BackwardPass fused = kindsOverKeys(program).front();
+        fused.addsDq && program.hasDropout() && !program.score && std::max(depth, vDepth) <= 64 &&
+        wanted == Tiles())
+      if (std::optional<BackwardPass> pass = search(fused, {64, 64, 2, 4}, comfortableReserve()))
+        return *pass;
     for (int64_t reserve : {comfortableReserve(), kLeastReserve})
-      if (std::optional<BackwardPass> pass = search(kindsOverKeys(program), wanted, reserve))
+      if (std::optional<BackwardPass> pass =
+              search(kindsOverKeys(program, kWgmmaBackward), wanted, reserve))
         return *pass;
     refuse(wanted);
   }
@@ -64,7 +103,14 @@ private:
 
   bool suits(const BackwardPass &pass) const {
     // With a score function beside both gradients, wider tiles spill.
-    if (program.score && pass.givesFirst && pass.givesSecond && pass.columns() > 96)
+    if (program.score && pass.givesFirst && pass.givesSecond && pass.columns() > 96 &&
+        !(pass.addsDq && BiasTiles::isAllOfScore(program)))
+      return false;
+    // So do the widest ones with a long score beside the sums of learned gradients.
+    constexpr size_t kLongScore = 64;
+    if (pass.columns() > 112 && !pass.holdsKeys() &&
+        LearnedRoute::onWgmma(program).startsWithQueries() &&
+        program.score->getOperations().size() > kLongScore)
       return false;
     if (pass.addsDq) {
       int64_t blocks = pass.columns() / kMmaRows * llvm::divideCeilSigned(depth, tile::kSumsBlock);
@@ -104,6 +150,9 @@ private:
     int32_t rows = wanted.warps ? wanted.warps * kRowsPerWarp : wanted.blockM;
     int64_t columnBlock = wanted.blockN ? 0 : maskBlock(program, across(axis));
     bool hasRoomForThree = std::max(depth, vDepth) <= 64 && !kinds.front().addsDq;
+    // There a tile's gradients lag by a step, which holds its stage for longer.
+    if (axis == Axis::Kv && LearnedRoute::onWgmma(program).startsWithQueries())
+      hasRoomForThree = std::max(depth, vDepth) <= 128;
     // One stage and one warpgroup are last resorts.
     for (int32_t stages : candidates(wanted.stages, hasRoomForThree ? 3 : 2, 1))
       for (int32_t held :
@@ -140,7 +189,7 @@ private:
                                 .explain(target);
     for (Tiles kept : {Tiles{0, keys, wanted.stages}, Tiles{wanted.blockM}, Tiles{}}) {
       if (std::optional<BackwardPass> pass =
-              search(kindsOverKeys(program), kept, comfortableReserve())) {
+              search(kindsOverKeys(program, kWgmmaBackward), kept, comfortableReserve())) {
         message += suggestion("--bwd-", pass->tiles, pass->measure(program));
         break;
       }

@@ -82,7 +82,7 @@ private:
     if (program.isFp8())
       perRow += vHeadDim - columns / 4;
     if (!program.scoreLoads(attn::Access::Rows).empty())
-      perRow += columns;
+      perRow += Logits::columnLoad(program, attn::Axis::Q) ? columns / 2 : columns;
     if (config.queriesInRegisters)
       perRow += llvm::divideCeilSigned(headDim, 16) * 8;
     return config.warpgroupRows() * perRow / (kWarpgroupWarps * tile::kWarpThreads);

@@ -24,7 +24,9 @@ struct View {
   /// The chunk must share no bit with the thread's own.
   Ptx &address(Ptx &ptx, int64_t row, int64_t chunk) const {
     return ptx << "[" << (first ^ (chunk % kChunks * kChunkBytes)) << "+"
-               << row * kRowBytes + chunk / kChunks * type.getPanelBytes() << "]";
+               << row / type.getRows() * type.getStageBytes() + row % type.getRows() * kRowBytes +
+                      chunk / kChunks * type.getPanelBytes()
+               << "]";
   }
 
   Exprs loadMatrices(int64_t row, int64_t chunk, bool transposed) const {

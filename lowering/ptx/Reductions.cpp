@@ -18,11 +18,18 @@ static Expr combined(Combiner combiner, const Expr &x, const Expr &y) {
   llvm_unreachable("all combiners are handled");
 }
 
-/// Two interleaved chains hide each other's latency.
+/// Two interleaved chains hide each other's latency. A product that may contract joins its sum.
 static Expr combined(Combiner combiner, ArrayRef<Expr> values) {
   Exprs chains(values.take_front(2));
-  for (auto [index, value] : llvm::enumerate(values.drop_front(chains.size())))
-    chains[index % 2] = combined(combiner, chains[index % 2], value);
+  for (auto [index, value] : llvm::enumerate(values.drop_front(chains.size()))) {
+    Expr &chain = chains[index % 2];
+    auto product = Value(value).getDefiningOp<arith::MulFOp>();
+    if (combiner == Combiner::Add && product &&
+        product.getFastmath() == arith::FastMathFlags::contract)
+      chain = fma({value.builder(), product.getLhs()}, {value.builder(), product.getRhs()}, chain);
+    else
+      chain = combined(combiner, chain, value);
+  }
   return chains.size() == 1 ? chains[0] : combined(combiner, chains[0], chains[1]);
 }
 

@@ -4,23 +4,23 @@
 
 namespace attnc {
 
-using tile::kSumsRunBytes;
 using tile::kWarpgroupWarps;
 
 void ThreadEmitter::forEachSums(Type tile, const Expr &address, int64_t bandBytes,
                                 VisitSums visit) {
   constexpr int64_t kUnitBytes = 16 * tile::kWarpThreads,
-                    kUnitsPerBlock = kSumsRunBytes / kUnitBytes;
+                    kUnitsPerBlock = tile::kSumsBlockBytes / kWarpgroupWarps / kUnitBytes;
+  int64_t runBytes = tile::sumsBlockBytes(cast<tile::RegType>(tile).getColumns()) / kWarpgroupWarps;
   int64_t together = kernel.mayUse(Instructions::VectorAtomics) ? 4 : 1;
   Expr ofThread = warpInGroup() / kWarpgroupWarps * bandBytes +
-                  warpInGroup() % kWarpgroupWarps * kSumsRunBytes + lane * (4 * together);
+                  warpInGroup() % kWarpgroupWarps * runBytes + lane * (4 * together);
   Expr first = address + ofThread.to(address.type());
   Fragment fragment = fragmentOf(tile);
   for (int64_t row = 0; row < fragment.rows; row += 2) {
     int64_t run = row / 2 * groupWarps;
     for (int64_t unit = 0; unit < fragment.columns / 2; ++unit) {
       int64_t above = row * fragment.columns + 2 * unit, below = above + fragment.columns;
-      int64_t offset = run / kWarpgroupWarps * bandBytes + run % kWarpgroupWarps * kSumsRunBytes +
+      int64_t offset = run / kWarpgroupWarps * bandBytes + run % kWarpgroupWarps * runBytes +
                        unit / kUnitsPerBlock * tile::kSumsBlockBytes +
                        unit % kUnitsPerBlock * kUnitBytes;
       std::array registers = {above, above + 1, below, below + 1};
@@ -65,25 +65,29 @@ void ThreadEmitter::emitStoreSums(tile::StoreSumsOp store) {
             scalar(store.getAddress()), static_cast<int64_t>(store.getBandBytes()));
 }
 
-Expr ThreadEmitter::groupsBlock(Value staging) const {
-  return scalar(staging) + warpInRole / groupWarps * tile::kSumsBlockBytes;
+Expr ThreadEmitter::groupsBlock(Value staging, int64_t bytes) const {
+  return scalar(staging) + warpInRole / groupWarps * bytes;
 }
 
 void ThreadEmitter::emitStageSums(tile::StageSumsOp stage) {
   (Ptx(b) << "cp.async.bulk.wait_group.read 0;").ordered();
   syncWarp();
-  storeSums("st.shared", stage.getTile(), groupsBlock(stage.getStaging()), 0);
+  storeSums(
+      "st.shared", stage.getTile(),
+      groupsBlock(stage.getStaging(), tile::sumsBlockBytes(stage.getTile().getType().getColumns())),
+      0);
 }
 
 /// Each warp sends its own run, so a group never has to meet.
 void ThreadEmitter::emitSendSums(tile::SendSumsOp send) {
-  Expr run = warpInGroup() * kSumsRunBytes;
+  int64_t bytes = send.getBlockBytes(), runBytes = bytes / kWarpgroupWarps;
+  Expr run = warpInGroup() * runBytes;
   auto branch = scf::IfOp::create(b, scalar(send.getCondition()), /*withElseRegion=*/false);
   OpBuilder::InsertionGuard guard(b);
   b.setInsertionPointToStart(branch.thenBlock());
   (Ptx(b).electOne() << "\n\t@one cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 ["
                      << scalar(send.getAddress()) + run.i64() << "], ["
-                     << groupsBlock(send.getStaging()) + run << "], " << kSumsRunBytes
+                     << groupsBlock(send.getStaging(), bytes) + run << "], " << runBytes
                      << "; cp.async.bulk.commit_group; }")
       .ordered();
 }

@@ -118,6 +118,7 @@ private:
   void emitCopyRuns(tile::CopyRunsOp copy);
   void emitPrefetch(tile::PrefetchOp prefetch);
   Exprs emitLoadOperand(tile::LoadOperandOp load);
+  Exprs emitLoadTransposed(tile::LoadOperandOp load);
   void emitStoreOperand(tile::StoreOperandOp store);
   /// Visits each four registers of a stage that one `ldmatrix` or `stmatrix` moves.
   void forEachMatrices(Type tile, Value buffer, Value stage,
@@ -136,7 +137,7 @@ private:
   Exprs emitLoadSums(tile::LoadSumsOp load);
   void storeSums(StringRef instruction, Value tile, const Expr &address, int64_t bandBytes);
   void emitStoreSums(tile::StoreSumsOp store);
-  Expr groupsBlock(Value staging) const;
+  Expr groupsBlock(Value staging, int64_t bytes) const;
   void emitStageSums(tile::StageSumsOp stage);
   void emitSendSums(tile::SendSumsOp send);
 

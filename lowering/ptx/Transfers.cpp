@@ -123,6 +123,10 @@ void ThreadEmitter::forEachMatrices(Type tile, Value buffer, Value stage,
   int64_t perRow = fragment.registersPerRow();
   Expr firstRow = stageAddress(buffer, stage) +
                   (warpInGroup() * 16 + lane % 16) * tile::BufferType::kPanelRowBytes;
+  // Each warp has a stage of its own, and those past the buffer repeat its last.
+  if (cast<tile::RegType>(tile).getRows() > type.getRows())
+    firstRow = scalar(buffer) + lane % 16 * tile::BufferType::kPanelRowBytes +
+               min(scalar(stage) + warpInGroup(), type.getStages() - 1) * type.getStageBytes();
   // A register holds a thread's part of 8 columns, which are 16 bytes: the swizzle's unit.
   for (int64_t row = 0; row < fragment.rows; row += 2) {
     for (int64_t unit = 0; unit < perRow; unit += 2) {
@@ -135,7 +139,47 @@ void ThreadEmitter::forEachMatrices(Type tile, Value buffer, Value stage,
   }
 }
 
+/// A warp reads 16 of the stage's columns from all its rows.
+Exprs ThreadEmitter::emitLoadTransposed(tile::LoadOperandOp load) {
+  constexpr int64_t kRowBytes = tile::BufferType::kPanelRowBytes;
+  tile::BufferType type = load.getBuffer().getType();
+  Fragment fragment = fragmentOf(load.getType());
+  int64_t perRow = fragment.registersPerRow();
+  auto addressOf = [&](const Expr &row, const Expr &column) {
+    Expr byte = (warpInGroup() * tile::kWarpRows + column) * type.getElementBytes();
+    return stageAddress(load.getBuffer(), load.getStage()) +
+           byte / kRowBytes * type.getPanelBytes() + row * kRowBytes +
+           ((byte % kRowBytes) ^ (row % 8 * 16));
+  };
+  Exprs registers(fragment.registers());
+  if (!fragment.isPacked()) {
+    for (int64_t corner = 0; corner < 4; ++corner) {
+      Expr first = addressOf(lane % 4 * 2 + corner % 2, lane / 4 + corner / 2 * 8);
+      for (int64_t unit = 0; unit < perRow / 2; ++unit)
+        registers[corner / 2 * perRow + 2 * unit + corner % 2] =
+            (Ptx(b) << "ld.shared.f32 " << Ptx::Out{b.getF32Type()} << ", [" << first << "+"
+                    << unit * 8 * kRowBytes << "];")
+                .ordered()
+                .front();
+    }
+    syncWarp(); // one lane may go on to release the stage
+    return registers;
+  }
+  Expr first = addressOf(lane / 16 * 8 + lane % 8, lane & 8);
+  for (int64_t unit = 0; unit < perRow; unit += 2) {
+    Exprs loaded =
+        (Ptx(b) << "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 " << Ptx::Out{b.getI32Type(), 4}
+                << ", [" << first << "+" << unit * 8 * kRowBytes << "];")
+            .ordered();
+    for (int64_t matrix = 0; matrix < 4; ++matrix)
+      registers[matrix % 2 * perRow + unit + matrix / 2] = loaded[matrix];
+  }
+  return registers;
+}
+
 Exprs ThreadEmitter::emitLoadOperand(tile::LoadOperandOp load) {
+  if (load.getTransposed())
+    return emitLoadTransposed(load);
   Exprs registers(fragmentOf(load.getType()).registers());
   forEachMatrices(load.getType(), load.getBuffer(), load.getStage(),
                   [&](const Expr &address, ArrayRef<int64_t> order) {

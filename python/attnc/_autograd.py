@@ -12,6 +12,7 @@ from attnc._results import LEARNED
 
 Run = Callable[..., dict[str, Any]]
 """Makes either pass. It has the signature of `_call.run`, with a program of its own kind."""
+_NARROW = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _CONSTANTS = frozenset({int, float, bool, str, type(None)})
 
 
@@ -44,6 +45,16 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
+def _in_16_bits(program: Any, arguments: Arguments, names: list[str]) -> tuple[str, ...]:
+    """The parameters whose gradients autograd would only round, in a pass of its own."""
+    parameters = {parameter_of(name): arguments[name].dtype for name in names}
+    return tuple(
+        name
+        for name, dtype in parameters.items()
+        if name and _NARROW.get(dtype) == program.parameters[name].dtype
+    )
+
+
 class _Attention(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: torch.Tensor) -> Any:
@@ -70,6 +81,9 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
         if places := latent and _folding.places(latent, k, v):
             results = run(program, arrays, inputs, arguments, True, learned, plan, places)
             results["dk"] = places["dk"]
+        elif learned and arrays and v is not None and not program.bundle:
+            rounded = _in_16_bits(program, arguments, names)
+            results = run(program, arrays, inputs, arguments, True, learned, plan, None, rounded)
         else:
             results = run(program, arrays, inputs, arguments, True, learned, plan)
         gradients = [None, results["dq"], results.get("dk"), results.get("dv")]

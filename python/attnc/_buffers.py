@@ -6,7 +6,7 @@ from attnc import _call, _memory, _simulator
 from attnc._arrays import Arrays, is_torch
 from attnc._kernel import Program
 from attnc._native import Call, Error, prepare
-from attnc._options import BOUND, Arguments
+from attnc._options import BOUND, Arguments, without_tiny_default
 from attnc._plan import Plan
 
 
@@ -36,6 +36,8 @@ def run(
 ) -> Any:
     """The output, or (output, LSE)."""
     out, workspace = buffers
+    if workspace is not None:
+        arguments = without_tiny_default(arguments)
     call = prepare(program, arrays, qkv[0], qkv[1], qkv[2], arguments, None)
     # The compiled call compares whole ranges of addresses, which nearly always settles it.
     is_placed = out is None or call.write_in(out, False)

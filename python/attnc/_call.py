@@ -29,11 +29,13 @@ def run(
     learned: tuple[str, ...] | None,
     plan: Plan | None,
     places: dict[str, Any] | None = None,
+    rounded: tuple[str, ...] = (),
 ) -> dict[str, Any]:
     """The results by name.
 
     `inputs` are Q, K and V, and for the backward pass also out, lse, dout and dlse or None.
     `learned` is None for a call without gradients. `places` holds arrays to write gradients in.
+    The gradients of the `rounded` parameters come in those parameters' own 16-bit types.
     """
     call = prepare(program, arrays, inputs[0], inputs[1], inputs[2], arguments, learned)
     if len(inputs) == 3:
@@ -41,7 +43,8 @@ def run(
     else:
         call.add_forward_results(inputs[3], inputs[4])
         call.add_gradients_of_results(inputs[5], inputs[6])
-        results = call.allocate_gradients(call.kernel.learned_with(learned or ()), places, False)
+        learned = call.kernel.learned_with(learned or ())
+        results = call.allocate_gradients(learned, places, False, rounded)
     if arrays.gpu is not None:
         launch(call, arrays, plan, len(inputs) == 3)
         return results

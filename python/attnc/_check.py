@@ -87,7 +87,7 @@ def check(
         results = _call.run(program, arrays, (q, k, v), arguments, True, learned, None)
     if learned is not None:
         call.add_gradients_of_results(dout, None)
-        places |= call.allocate_gradients(call.kernel.learned_with(learned), None, True)
+        places |= call.allocate_gradients(call.kernel.learned_with(learned), None, True, ())
         inputs = q, k, v, results["out"], results["lse"], dout, None
         results |= _call.run(program, arrays, inputs, arguments, True, learned, None)
     for name, place in places.items():

@@ -57,7 +57,12 @@ class Call:
         """Gives "out" and "lse"."""
 
     def allocate_gradients(
-        self, learned: tuple[str, ...], places: dict[str, Any] | None, in_f64: bool, /
+        self,
+        learned: tuple[str, ...],
+        places: dict[str, Any] | None,
+        in_f64: bool,
+        rounded: tuple[str, ...],
+        /,
     ) -> dict[str, Any]:
         """Gives "dq", "dk" and "dv", unless `places` has an array for one, and each "grad.NAME"."""
 

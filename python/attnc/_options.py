@@ -69,6 +69,11 @@ def lacks_seed(arguments: Arguments) -> bool:
     )
 
 
+def without_tiny_default(arguments: Arguments) -> Arguments:
+    """For a caller's workspace, whose size must not depend on a kernel that the shapes choose."""
+    return {**arguments, "tiny_len": arguments.get("tiny_len") or 0}
+
+
 def split(arguments: Arguments) -> tuple[Arguments, dict[str, Any]]:
     """The options that are not None, and the bindings of the program's parameters."""
     options, bindings = {}, {}

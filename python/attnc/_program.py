@@ -192,7 +192,7 @@ class Attention:
         learned = _names(grad)
         call = self._prepare(NUMPY, q, k, v, keywords, learned)
         call.add_gradients_of_results(dout, dlse)
-        gradients = call.allocate_gradients(call.kernel.learned_with(learned), None, True)
+        gradients = call.allocate_gradients(call.kernel.learned_with(learned), None, True, ())
         _capi.call("reference_backward", call.kernel.bundle, call, int(plain))
         return gradients_of(gradients)
 

@@ -10,6 +10,7 @@ from attnc import _contexts, _dispatch
 from attnc._native import Error
 
 _TYPES = {torch.bool: "bool", torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
+_MOST_TINY, _FEWEST_USES = 272, 8
 
 
 def scaled_dot_product_attention(
@@ -140,6 +141,15 @@ def _condition_of(bias: Any, q_len: int, kv_len: int) -> str:
     return "kv <= q" if bias.variant.name == "UPPER_LEFT" else "kv - q <= kv_len - q_len"
 
 
+def _with_aligned_rows(bias: Tensor, pairs: int) -> Tensor:
+    """TMA can load such a bias, which repays a copy if many sequences or heads share it."""
+    keys = bias.shape[-1]
+    if keys <= _MOST_TINY or pairs < _FEWEST_USES * bias.numel():
+        return bias
+    dense = bias.contiguous()
+    return torch.nn.functional.pad(dense, (0, -keys % 8)) if keys % 8 else dense
+
+
 def _captured(mask: Tensor, scores: tuple[int, ...], rank: int) -> tuple[str, str, dict[str, Any]]:
     """The mask's declarations, the expression for a pair's element, and the bindings.
 
@@ -173,5 +183,7 @@ def _captured(mask: Tensor, scores: tuple[int, ...], rank: int) -> tuple[str, st
         numbers = torch.arange(math.prod(own), dtype=torch.int32, device=mask.device)
         bind["mask_of"] = numbers.view(own).expand(leading).flatten()
         source, sizes[0], indices[0] = "mask_of: i32[batch]\n", "masks", "mask_of[b]"
+    if mask.requires_grad and mask.shape[-2:] == scores[-2:]:
+        bind["attn_mask"] = _with_aligned_rows(bind["attn_mask"], math.prod(scores))
     source += f"attn_mask: {_TYPES[mask.dtype]}[{', '.join(sizes)}]\n"
     return source, f"attn_mask[{', '.join(indices)}]", bind

@@ -11,7 +11,7 @@ from attnc._arrays import Arrays, is_torch
 from attnc._kernel import Program
 from attnc._native import DTYPES, Call, prepare
 from attnc._numpy import NUMPY
-from attnc._options import Arguments, lacks_seed, parameter_of
+from attnc._options import Arguments, lacks_seed, parameter_of, without_tiny_default
 from attnc._results import dense_strides
 
 
@@ -106,6 +106,7 @@ def with_each_kernel(
     program: Program, qkv: tuple[Any, ...], arguments: Arguments
 ) -> Iterator[Call]:
     """The call, and again with the other kernel that a smaller call may get."""
+    arguments = without_tiny_default(arguments)
     yield (call := _prepare(program, qkv, arguments, None))
     is_stated = any(arguments.get(name) is not None for name in ("decode", "page_table"))
     is_implied = any(arguments.get(name) for name in ("split_size", "omit_sink", "quantize"))

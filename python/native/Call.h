@@ -34,7 +34,7 @@ public:
   bool writeIn(PyObject *out, bool isApart);
   void workIn(int64_t address, int64_t count);
   Object allocateResults(bool withLse, bool exact);
-  Object allocateGradients(PyObject *learned, PyObject *places, bool exact);
+  Object allocateGradients(PyObject *learned, PyObject *places, bool exact, PyObject *rounded);
   size_t planBytes();
   size_t workspaceBytes();
   Object fillPlan(PyObject *address);

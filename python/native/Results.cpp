@@ -82,7 +82,7 @@ Object Call::allocateResults(bool withLse, bool exact) {
   return results;
 }
 
-Object Call::allocateGradients(PyObject *learned, PyObject *places, bool exact) {
+Object Call::allocateGradients(PyObject *learned, PyObject *places, bool exact, PyObject *rounded) {
   Object results(PyDict_New());
   std::array names = {"dq"_py, "dk"_py, "dv"_py};
   std::array fields = {&options.dq, &options.dk, &options.dv};
@@ -100,8 +100,13 @@ Object Call::allocateGradients(PyObject *learned, PyObject *places, bool exact) 
     Sizes shape = bound != bindings.end() && bound->tensor ? shapeOf(*bound->tensor) : Sizes();
     // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): a NUL follows
     attnc_value &gradient = gradients.emplace_back(attnc_value{sizeof gradient, name.data()});
-    store(results, Object(PyUnicode_Concat("grad."_py, item(learned, i))),
-          allocateDense(gradient.tensor, shape, exact ? ATTNC_F64 : ATTNC_F32));
+    Object key(PyUnicode_Concat("grad."_py, item(learned, i)));
+    bool isRounded = !shape.empty() && checked(PySequence_Contains(rounded, item(learned, i))) > 0;
+    store(results, key,
+          allocateDense(gradient.tensor, shape,
+                        exact       ? ATTNC_F64
+                        : isRounded ? bound->tensor->dtype
+                                    : ATTNC_F32));
   }
   options.gradients = gradients.data();
   options.gradient_count = gradients.size();

@@ -109,4 +109,6 @@ def keeps(probability, seed, offset, b, h, q, kv):
     """Dropout, as docs/training.md defines it."""
     first, second = philox(seed % 2**32, seed >> 32, b, 10)
     key, salt = philox(first ^ offset % 2**32, second ^ offset >> 32, h, 10)
-    return philox(q % 2**32, kv ^ salt, key, 7)[0] >= int(probability * 2**32)
+    step, start = philox(q & ~9, (kv & ~9) ^ salt, key, 7)
+    number = (start + step * 0xD256D193 ** ((q & 9) + 2 * (kv & 9))) % 2**32
+    return number >= int(probability * 2**32)

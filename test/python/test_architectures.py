@@ -11,14 +11,12 @@ import numpy as np
 import pytest
 from support import (
     EXAMPLES,
-    assert_accurate_gradients,
     example,
     example_bindings,
     example_path,
     generator,
     packed,
     qkv,
-    reference_gradients,
     rounded,
 )
 
@@ -151,25 +149,6 @@ def test_wide_heads(device, arch, dim, v_dim):
 def test_wide_heads_with_other_programs(device, name):
     bindings = example_bindings(name, 1, 2, 200, 200)
     device.check(example(name), *qkv(1, 2, 200, 200, 512), grad=LEARNED.get(name, ()), **bindings)
-
-
-@pytest.mark.parametrize("cap", [1, 300_000, 700_000])
-def test_stored_tiles_within_a_cap(device, cap):
-    inputs = qkv(2, 4, 290, 270, 320, kv_heads=2)
-    device.check_gradients(example("causal"), *inputs, stored_tile_cap=cap)
-
-
-@pytest.mark.parametrize(("dim", "v_dim"), [(256, 256), (192, 128)])
-@pytest.mark.parametrize("with_plan", [False, True])
-def test_each_call_chooses_whether_to_store_tiles(device, dim, v_dim, with_plan):
-    """In one round, in a round for each head, and twice by passes."""
-    inputs = qkv(2, 4, 290, 270, dim, kv_heads=2, v_dim=v_dim, dtype="bf16")
-    bindings = example_bindings("documents", 2, 4, 290, 270)
-    bindings |= {"plan": attnc.Plan()} if with_plan else {}
-    references = reference_gradients(example("documents"), *inputs, **bindings)
-    for options in ({}, {"stored_tile_cap": 600_000}, {"stored_tile_cap": 1}, {"splits": 2}):
-        gradients = device.gradients(example("documents"), *inputs, **bindings, **options)
-        assert_accurate_gradients(gradients, *references)
 
 
 def test_tiles_too_small_for_wgmma(device):

@@ -39,7 +39,7 @@ def test_the_chart_and_the_tables_are_those_of_the_csv(chart):
 def test_every_table_has_its_place_in_a_page(chart, tables):
     pages = "".join(chart.generated(SCOREBOARD).values())
     names = re.findall(r"writes: (\S+) -->\n\n\|", pages)
-    assert sorted(names) == sorted([*tables.BY_CASE, *tables.SERVING, *tables.MEANS])
+    assert sorted(names) == sorted([*tables.BY_CASE, *tables.BUSY, *tables.SERVING, *tables.MEANS])
 
 
 def test_the_csv_has_the_scoreboards_columns():
@@ -75,6 +75,13 @@ def test_serving_meets_the_best_way_to_call_fa3_and_leaves_mla_out_of_the_mean(t
         "| mla | 1.0000 | 0.50x | 0.25x | 0.25x |",
         "| **Geometric mean** | | 3.00x | 1.50x | 0.25x |",
     ]
+
+
+def test_a_models_call_meets_its_fastest_peer_and_shows_its_memory(tables):
+    times = {"attnc": 1, "attnc_plain": 0.5, "cudnn": 4, "fa2": 3}
+    text = HEADER + "".join(f"models,a,backward,{p},{ms},{8 * ms},MiB\n" for p, ms in times.items())
+    table = tables.BY_CASE["models"].table(tables.read(text))
+    assert table.splitlines()[2] == "| a | 1.000 | 3.00x | 0.50x | 8 |"
 
 
 def test_a_missing_peer_is_an_error(chart):

@@ -1,3 +1,7 @@
+import functools
+import itertools
+import math
+
 import numpy as np
 import oracle
 import pytest
@@ -21,27 +25,69 @@ def test_the_oracle_is_philox():
     assert oracle.philox(0x243F6A88, 0x85A308D3, 0x13198A2E, 10) == (0xDD7CE038, 0xF62A4C12)
 
 
-@pytest.mark.parametrize("tiles", [{}, {"block_m": 64, "block_n": 48}], ids=str)
-def test_the_bits_are_as_documented_for_any_tiles_and_offsets(device, tiles):
-    bits = kept(device, 70, 200, 2, 2, dropout=0.3, q_offset=1001, kv_offset=3, **STATE, **tiles)
-    expected = [
-        oracle.keeps(0.3, *STATE.values(), b, h, q + 1001, kv + 3)
-        for b, h, q, kv in np.ndindex(bits.shape)
+@functools.cache
+def documented(shape, probability, q_offset, kv_offset):
+    bits = [
+        oracle.keeps(probability, *STATE.values(), b, h, q + q_offset, kv + kv_offset)
+        for b, h, q, kv in np.ndindex(shape)
     ]
-    np.testing.assert_array_equal(bits.ravel(), expected)
+    return np.reshape(bits, shape)
 
 
-@pytest.mark.parametrize("probability", [0.01, 0.5, 0.9])
+# Threads share a draw only if both offsets are multiples of 16.
+OFFSETS = [(0, 0), (1008, 48), (1001, 3), (16, 8)]
+
+
+@pytest.mark.parametrize("tiles", [{}, {"block_m": 64, "block_n": 48}, {"arch": 80}], ids=str)
+def test_the_bits_are_as_documented_for_any_tiles_and_offsets(device, tiles):
+    for q_offset, kv_offset in OFFSETS:
+        offsets = {"q_offset": q_offset, "kv_offset": kv_offset}
+        bits = kept(device, 70, 152, 2, 2, dropout=0.3, **offsets, **STATE, **tiles)
+        np.testing.assert_array_equal(bits, documented(bits.shape, 0.3, q_offset, kv_offset))
+
+
+@pytest.mark.parametrize("tiles", [{}, {"arch": 80}], ids=str)
+def test_the_backward_pass_has_those_bits_too(device, tiles):
+    """With equal scores, dV for a one-hot dO shows them."""
+    q, k = (np.zeros((2, 2, n, 8), np.float16) for n in (70, 152))
+    dout = np.broadcast_to(np.eye(70, 72, dtype=np.float16), (2, 2, 70, 72))
+    v = np.zeros((2, 2, 152, 72), np.float16)
+    for q_offset, kv_offset in OFFSETS:
+        keywords = {"q_offset": q_offset, "kv_offset": kv_offset, **STATE, **tiles}
+        dv = device.gradients(example("full"), q, k, v, dout, dropout=0.3, **keywords)["dv"]
+        bits = dv[..., :70].swapaxes(2, 3) > 0
+        np.testing.assert_array_equal(bits, documented(bits.shape, 0.3, q_offset, kv_offset))
+
+
+@pytest.mark.parametrize("probability", [0.001, 0.1, 0.5, 0.9])
 def test_the_bits_look_independent(device, probability):
     draws = [
         kept(device, 256, 256, 2, 2, dropout=probability, dropout_seed=seed, dropout_offset=offset)
         for seed, offset in ((0, 0), (1, 0), (0, 1))
     ]
     centred = (np.array(draws) - (1 - probability)) / np.sqrt(probability * (1 - probability))
-    bound = 5 / np.sqrt(centred.size / 2)
-    assert abs(centred.mean()) < bound
-    for axis in range(centred.ndim):
+    # At a small p, a product is nearly always 0, and its tail is heavier than a normal one.
+    bound = (5 if probability > 0.01 else 10) / np.sqrt(centred.size / 2)
+    assert abs(centred.mean()) < 5 / np.sqrt(centred.size)
+    for axis in range(3):
         assert abs((centred * np.roll(centred, 1, axis)).mean()) < bound
+    # These reach each other pair of the same draw, and the neighbouring draws.
+    flips, index = (0, 1, 2, 8, 9, 16), np.arange(256)
+    for of_q, of_kv in list(itertools.product(flips, flips))[1:]:
+        other = centred[..., index ^ of_q, :][..., index ^ of_kv]
+        assert abs((centred * other).mean()) < bound
+
+
+@pytest.mark.parametrize("probability", [0.1, 0.5])
+def test_the_pairs_of_one_draw_are_dropped_as_if_each_had_its_own(device, probability):
+    bits = kept(device, 1024, 256, 2, 2, dropout=probability, **STATE)
+    dropped = (~bits).reshape(-1, 2, 4, 2, 16, 2, 4, 2).sum((1, 3, 5, 7))
+    binomial = [
+        math.comb(16, n) * probability**n * (1 - probability) ** (16 - n) for n in range(17)
+    ]
+    expected = dropped.size * np.array(binomial)
+    counts = np.bincount(dropped.ravel(), minlength=17)
+    assert (abs(counts - expected) < 5 * np.sqrt(expected) + 2).all()
 
 
 @pytest.mark.parametrize(

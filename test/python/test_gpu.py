@@ -55,10 +55,12 @@ def gradients_of(attend, qkv, dout, **keywords):
     return attend.backward(*qkv, *attend(*qkv, return_lse=True, **keywords), dout, **keywords)
 
 
-def test_gradients_of_a_batch_of_65536(gpu):
+@pytest.mark.parametrize("tiny_len", [0, 16])
+def test_gradients_of_a_batch_of_65536(gpu, tiny_len):
     *inputs, dout = (normal(gpu.torch, 65_536, 2, 4, 64) for _ in range(4))
-    last = gradients_of(example("causal"), [x[-9:] for x in inputs], dout[-9:])
-    for whole, part in zip(gradients_of(example("causal"), inputs, dout)[:3], last, strict=False):
+    last = gradients_of(example("causal"), [x[-9:] for x in inputs], dout[-9:], tiny_len=tiny_len)
+    gradients = gradients_of(example("causal"), inputs, dout, tiny_len=tiny_len)
+    for whole, part in zip(gradients[:3], last, strict=False):
         assert gpu.torch.equal(whole[-9:], part)
 
 

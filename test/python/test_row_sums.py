@@ -172,6 +172,17 @@ def test_ordinary_data_takes_no_extra_pass(device, name, scale):
     assert (right != wrong).reshape(24, -1).any(1).all()
 
 
+@pytest.mark.parametrize(
+    ("kind", "keys", "spread"), [("values", 256, 4), ("values", 3, 1), ("one-hot", 24, 1)]
+)
+def test_a_pair_bias_where_only_its_own_gradient_needs_the_exact_delta(device, kind, keys, spread):
+    q, k, v = qkv(2, 1, keys if kind == "one-hot" else 256, keys, 64, dtype="bf16")
+    changed = (one_hot(1.5) if kind == "one-hot" else with_offsets(0, 8, 0.05))(q, k, v)
+    t = spread * generator(1).standard_normal((q.shape[2], keys), np.float32)
+    inputs = [support.rounded(x, "bf16") for x in changed]
+    device.check_gradients(program(ADDED), *inputs, t=t, grad="t")
+
+
 SLOPES = {
     "by key": "s + p[h] * kv",
     "by both": "s + p[h] * (kv + q)",

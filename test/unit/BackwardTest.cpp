@@ -172,6 +172,24 @@ TEST_P(BackwardTest, TheWorkspaceGrowsLinearlyWithLength) {
   }
 }
 
+TEST_P(BackwardTest, WithoutStoredTilesTheWorkspaceIsAtMostFourTimesQOr128MiB) {
+  call.stored_tile_cap = 1;
+  for (int32_t size : {32, 128, 256}) {
+    load(kWindow, {.head_dim = headDim = size, .backward = 1});
+    for (auto [batch, heads, kvHeads, length] : {std::array<int64_t, 4>{1, 8, 8, 8192},
+                                                 {1, 32, 8, 4096},
+                                                 {1, 8, 1, 2048},
+                                                 {1, 16, 2, 32768},
+                                                 {384, 4, 4, 384},
+                                                 {128, 16, 16, 257}})
+      EXPECT_LE(bytesFor(batch, heads, kvHeads, length, length),
+                std::max<size_t>(4 * batch * heads * length * size * 2, 128 << 20))
+          << size << ": " << batch << " x " << heads << " x " << length;
+  }
+  load(kWindow, {.head_dim = headDim = 72, .backward = 1});
+  EXPECT_LE(bytesFor(32, 16, 16, 729, 729), 4 * 32 * 16 * 729 * 72 * 2) << "with padded sums";
+}
+
 TEST_P(BackwardTest, AWorkspaceServesEverySmallerCall) {
   auto upTo = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
   // The second has bits in its plan, and stores its tiles up to some length.

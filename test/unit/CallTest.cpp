@@ -113,7 +113,8 @@ TEST_P(CallTest, TakesStructsFromOlderAndNewerHeaders) {
 }
 
 TEST_P(CallTest, SizesProblemsTooLargeToSimulate) {
-  load(kWindow, {.block_m = 128, .block_n = 128});
+  // The planner's own tiles would come with a second plan, for wide windows.
+  load(kWindow, {.block_m = 128, .block_n = 128, .stages = 3});
   describe(65536, 32, 4);
   EXPECT_EQ(workspaceBytes(), 128 + 16 + 32) << "one table serves the whole batch";
   describe(1, 32, 1 << 20);
@@ -125,8 +126,10 @@ TEST_P(CallTest, SizesProblemsTooLargeToSimulate) {
   EXPECT_THAT(attnc_supports(module, &call), FailsWith(ATTNC_INVALID_ARGUMENT, "below 2^30"));
 
   load("");
-  describe(65536, 32, 1 << 14);
+  describe(1, 1, 64);
   EXPECT_EQ(workspaceBytes(), 0);
+  describe(65536, 32, 1 << 14);
+  EXPECT_EQ(workspaceBytes(), 128) << "the ticket counter";
   describe((1 << 30) - 1, (1 << 30) - 1, (1 << 30) - 1);
   EXPECT_THAT(attnc_supports(module, &call), FailsWith(ATTNC_UNSUPPORTED, "tiles of queries"));
 }

@@ -224,7 +224,7 @@ TEST(Simulator, CatchesADeadlock) {
 TEST(Simulator, CatchesAReadOutsideATensor) {
   auto unchecked = [](tile::KernelOp kernel) {
     kernel.walk([](tile::LoadOp load) {
-      if (load.getType().isF32())
+      if (load.getType().isF32() && load->getParentOfType<tile::MapOp>())
         makeTrue(load.getConditionMutable());
     });
   };
@@ -245,7 +245,7 @@ TEST(Simulator, CatchesAPlanReadBeforeItIsWritten) {
   expectCaught(hasty, "the plan before waiting for the previous kernel");
   EXPECT_THAT(run(hasty, 0, 90, false, "backward_deltas").status,
               FailsWith(ATTNC_DEVICE_ERROR, "writes the plan before waiting"));
-  EXPECT_THAT(run(hasty, 0, 90, false, "round_dq").status,
+  EXPECT_THAT(run(hasty, 0, 90, false, "round_dk_dv_dq").status,
               FailsWith(ATTNC_DEVICE_ERROR, "uses global memory before waiting"));
 }
 

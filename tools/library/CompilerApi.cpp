@@ -41,8 +41,9 @@ int32_t attnc_output_was_cached(const attnc_output *output) { return output && o
 attnc_status attnc_remember_tiles(const attnc_bundle *handle, int32_t backward, const char **path) {
   return guarded([&] {
     const Bundle &bundle = *given(handle, "bundle").contents;
-    auto variant = std::ranges::find(
-        bundle.variants, backward ? Direction::Backward : Direction::Forward, &Variant::direction);
+    auto variant = std::ranges::find_if(bundle.variants, [&](const Variant &x) {
+      return x.direction == (backward ? Direction::Backward : Direction::Forward) && !x.tinyLen;
+    });
     require(variant != bundle.variants.end(), "the bundle has no backward pass");
     thread_local std::string written;
     written = rememberTiles(bundle, *variant);

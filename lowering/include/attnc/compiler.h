@@ -59,6 +59,8 @@ typedef struct attnc_compile_options {
   int32_t writer;
   /* K and V are a latent cache in ATTNC_E4M3 whose rows of 656 bytes hold their own scales. */
   int32_t scaled_rows;
+  /* Adds kernels for calls whose sequences have at most this many queries and keys. */
+  int32_t tiny_len;
 } attnc_compile_options;
 
 typedef struct attnc_output attnc_output;

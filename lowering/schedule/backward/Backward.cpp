@@ -1,7 +1,10 @@
 #include "lowering/schedule/backward/Backward.h"
 
+#include "lowering/schedule/backward/LearnedPairs.h"
+#include "lowering/schedule/backward/LearnedPasses.h"
 #include "lowering/schedule/backward/RowSums.h"
 #include "lowering/schedule/backward/SlowBackward.h"
+#include "lowering/schedule/backward/Splitting.h"
 #include "lowering/schedule/backward/StoredBackward.h"
 #include "lowering/schedule/guards/Repair.h"
 #include "runtime/Error.h"
@@ -13,43 +16,15 @@ namespace {
 
 constexpr int64_t kCacheLine = 128;
 
-/// How the work on each tile of rows is divided among blocks.
-struct Splitting {
-  Splitting(const Plan &plan, Formulas &host) {
-    // Below two waves of work, aim at four; but a part must be long enough to pay for its sums.
-    constexpr int64_t kFewestTiles = 16;
-    Host multiprocessors = host[Quantity::Multiprocessors], given = host[Quantity::Splits];
-    Host items = HeadTiles{plan.outer}.count(host), most = 4 * multiprocessors;
-    Host tiles = (plan.outer.axis == attn::Axis::Q ? 1 : groupSize(host)) *
-                 ceilDiv(host[lengthAlong(plan.inner.axis)], plan.inner.block);
-    Host chosen = select(items < 2 * multiprocessors, min(most / items, tiles / kFewestTiles), 1);
-    splits = max(select(0 < given, given, chosen), 1);
-    reservedTiles =
-        select(0 < given, (1 < given) * given * items, min(most, items * tiles / kFewestTiles));
-  }
-
-  Host splits;
-  /// Tiles of partial sums: enough for every smaller call too, which may be split further.
-  Host reservedTiles;
-};
-
-SmallVector<GradientSums, 2> partsOf(const Program &program, const BackwardPass &pass,
-                                     const Plan &plan) {
-  SmallVector<GradientSums, 2> parts;
-  if (pass.givesFirst)
-    parts.emplace_back(pass.holdsKeys() ? Role::DK : Role::DQ, plan.outer, pass.slices(program, 0));
-  if (pass.givesSecond)
-    parts.emplace_back(Role::DV, plan.outer, pass.slices(program, 1));
-  return parts;
-}
-
-/// A pass over keys reports four magnitudes for each key, head and part; a sink one for each query.
-Host measurementsOf(const Program &program, const Host &splits, Formulas &host) {
+/// The first pass reports four magnitudes for each row that it holds, head and part. A sink, and a
+/// read by queries, reports one for each query.
+Host measurementsOf(const Program &program, const LearnedRoute &route, const Plan &first,
+                    const Host &splits, Formulas &host) {
   HostOperand q = host[Role::Q];
   // An order's padding reports only zeros.
   return q.size(0) * q.size(1) *
-         (host[Role::K].size(2) * splits * 4 +
-          q.size(2) * std::ssize(learnedReadsOf(program.sink)));
+         (host[AxisRoles::of(first.outer.axis).matrix].size(2) * splits * 4 +
+          q.size(2) * (std::ssize(learnedReadsOf(program.sink)) + std::ssize(route.byQueries)));
 }
 
 /// By keys and by queries: first those of stored tiles, then those of passes.
@@ -116,7 +91,10 @@ Regions startWorkspace(Formulas &host) { return {host[Quantity::WorkspaceAddress
 Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardConfig &config,
                         Regions workspace, Formulas &host, Variant &variant) {
   std::vector<Kernel> &kernels = variant.kernels;
-  ArrayRef<BackwardPass> passes = config.passes;
+  SmallVector<BackwardPass> passes = config.passes;
+  LearnedRoute route = learnedRouteOf(program, passes.empty() ? nullptr : passes.front().schedule);
+  if (route.startsWithQueries())
+    std::ranges::rotate(passes, passes.end() - 1);
   bool addsDq = !passes.empty() && passes.front().addsDq;
   Plans plans(program, config, host);
   variant.plan = describePlans(program, plans.all, plans.memory, host);
@@ -126,10 +104,25 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
   while (counters.size() < std::max<size_t>(passes.size(), config.stored ? 2 : 1))
     counters.push_back(workspace.reserve(kCacheLine));
 
+  Deltas deltas(program, route, host, workspace);
+  const Plan &first = route.startsWithQueries() ? plans.all.back() : plans.all[0];
+  Host mostSplits = passes.empty() ? 1 : Splitting(program, passes.front(), first, 0, host).splits;
+  LearnedSums learned(program, route, measurementsOf(program, route, first, mostSplits, host), host,
+                      workspace);
+  std::optional<RowTotals> totals;
+  if (route.startsWithQueries()) {
+    Splitting splitting(program, passes.front(), first, 0, host);
+    totals.emplace(program, learned, deltas, first.outer, splitting.splits, splitting.reservedTiles,
+                   host, workspace);
+  }
+
+  // A call has either stored tiles or the sums of passes in the rest of the workspace.
+  workspace.bytes = roundUp(workspace.bytes, kCacheLine);
   std::optional<Rounds> rounds;
+  Regions ofStored = workspace;
   Host storesTiles = 0;
   if (config.stored) {
-    rounds.emplace(plans.all[1], workspace, host);
+    rounds.emplace(plans.all[1], ofStored, host);
     // A round with only part of a head may hold too little work, as under a narrow window.
     storesTiles = passes.empty() ? 1 : (rounds->slots.rounds < 2) * (host[Quantity::Splits] < 1);
     variant.rounds = select(storesTiles, rounds->count(), 1).in(host);
@@ -137,15 +130,18 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
   plans.addKernels(module, program, storesTiles, host, kernels);
 
   std::optional<GradientSums> dq;
+  Host dqBytes = 0;
   if (addsDq) {
-    dq.emplace(Role::DQ, plans.all[0].inner, passes.front().slices(program, 0));
-    dq->address = workspace.reserve(dq->tiles.count(host) * dq->tileBytes());
+    Tiling tiling = plans.of(passes.front()).inner;
+    if (passes.front().schedule == &kWgmmaBackward)
+      tiling.block = tile::kSumsBlock;
+    dq.emplace(Role::DQ, tiling, passes.front().slices(program, 0));
+    dq->isUsed = 1 - storesTiles;
+    dqBytes = dq->tiles.count(host) * dq->tileBytes();
+    dq->address = workspace.reserve(dqBytes);
     variant.requirements.push_back(
         {dq->tiles.count(host).in(host), int64_t{1} << 30, "tiles of queries; the limit is 2^30"});
   }
-  Deltas deltas(program, host, workspace);
-  LearnedSums learned(program, measurementsOf(program, Splitting(plans.all[0], host).splits, host),
-                      host, workspace);
   kernels.push_back(deltas.buildKernel(module, program, counters, dq ? &*dq : nullptr, host));
   const Plan &ofPasses = plans.all[passes.empty() ? 0 : plans.firstOfPasses];
   // A call fills the table of block lists of only one of the two.
@@ -154,13 +150,14 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
   kernels.push_back(buildRowSumsKernel(
       module, {program, deltas, {plans.all.data(), &ofPasses}, storesTiles, blockTable}, host));
   learned.addClearingKernel(module, kernels);
-  learned.addSinkKernel(module, deltas, /*measures=*/true, kernels);
+  if (!totals)
+    learned.addSinkKernel(module, deltas, /*measures=*/true, kernels);
 
   if (config.stored && rounds) {
     StoredWork work{program, plans.all[0], plans.all[1], *rounds, deltas, learned, counters};
     addIf(storesTiles, kernels, host, [&] {
       kernels.push_back(buildStoredTiles(module, work, *config.stored, host));
-      kernels.push_back(buildStoredGemm(module, work, workspace, host));
+      kernels.push_back(buildStoredGemm(module, work, ofStored, host));
     });
   }
 
@@ -168,30 +165,45 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
   Host partsAddress = workspace.address + roundUp(workspace.bytes, kCacheLine), partsBytes = 0;
   for (auto [pass, counter] : llvm::zip(passes, counters)) {
     const Plan &plan = plans.of(pass);
-    Splitting splitting(plan, host);
-    SmallVector<GradientSums, 2> parts = partsOf(program, pass, plan);
-    Regions memory{partsAddress};
-    for (GradientSums &sums : parts) {
-      sums.parts = splitting.splits;
-      sums.address = memory.reserve(splitting.reservedTiles * sums.tileBytes());
-    }
-    partsBytes = max(partsBytes, memory.bytes);
+    Splitting splitting(program, pass, plan, dqBytes, host);
+    partsBytes = max(partsBytes, splitting.place(partsAddress));
 
     WorkOrder order(plan, host,
                     HeadTiles{plan.outer}.heads(host) * splitting.splits *
                         pass.sliceCount(program));
     order.require(variant, host);
-    BackwardWork work{program, pass,   plan,    order, splitting.splits,
-                      counter, deltas, learned, parts, dq ? &*dq : nullptr};
+    BackwardWork work{program,
+                      pass,
+                      plan,
+                      order,
+                      splitting.splits,
+                      counter,
+                      deltas,
+                      learned,
+                      splitting.parts,
+                      dq ? &*dq : nullptr,
+                      totals ? &*totals : nullptr};
     addIf(1 - storesTiles, kernels, host, [&] {
       kernels.push_back(pass.schedule->build(module, work, host));
-      for (const GradientSums &sums : parts)
-        kernels.push_back(buildRoundingKernel(module, program, sums, 1 < splitting.splits, host));
+      if (dq && pass.addsDq)
+        splitting.parts.push_back(*dq);
+      kernels.push_back(buildRoundingKernel(module, program, splitting.parts, host));
     });
+    if (totals && !pass.holdsKeys()) {
+      kernels.push_back(totals->buildCorrectingKernel(module));
+      learned.addSinkKernel(module, deltas, /*measures=*/true, kernels);
+    }
   }
 
-  if (dq)
-    kernels.push_back(buildRoundingKernel(module, program, *dq, 1, host));
+  for (attn::FetchOp read : route.pairs) {
+    Regions memory{partsAddress};
+    PairTiles tiles(program, read, memory, host);
+    partsBytes = max(partsBytes, memory.bytes);
+    kernels.push_back(buildPairKernel(module, program, tiles, plans.all[0], deltas, host));
+    kernels.push_back(tiles.buildJoiningKernel(module));
+  }
+  if (totals)
+    totals->addAddingKernel(module, kernels);
   learned.addSinkKernel(module, deltas, /*measures=*/false, kernels);
   Faults faults(program, nullptr, variant);
   if (needsRepair(program))
@@ -201,7 +213,7 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
                              plans.commonTile(attn::Axis::Q), plans.commonTile(attn::Axis::Kv)},
                             host));
   learned.addStoringKernels(module, kernels);
-  return roundUp(workspace.bytes, kCacheLine) + partsBytes;
+  return max(roundUp(workspace.bytes, kCacheLine) + partsBytes, ofStored.bytes);
 }
 
 } // namespace attnc

@@ -10,8 +10,14 @@ namespace attnc {
 
 struct BackwardPass;
 struct BackwardWork;
+class RowTotals;
 using BackwardSchedule = ScheduleOf<BackwardPass, BackwardWork>;
 extern const BackwardSchedule kWgmmaBackward, kMmaSyncBackward;
+
+inline LearnedRoute learnedRouteOf(const Program &program, const BackwardSchedule *schedule) {
+  return schedule == &kWgmmaBackward ? LearnedRoute::onWgmma(program)
+                                     : LearnedRoute::general(program);
+}
 
 /// A block holds a tile of K and V while Q and dO stream past, or the other way round. Of each
 /// two, the first makes the scores and the second makes dP.
@@ -32,6 +38,11 @@ struct BackwardPass {
   int32_t stagingBytes = 512;
   int32_t widestSlice = 256;
   const BackwardSchedule *schedule = nullptr;
+  /// With `addsDq` on wgmma: the stages of dS, and whether dQ's sums leave by TMA.
+  int32_t dsStages = 2;
+  bool stagesDq = true;
+  /// Whether it runs MainLoopWide.cpp.
+  bool isWide = false;
 
   bool holdsKeys() const { return axis == attn::Axis::Kv; }
   int64_t warpgroups() const { return schedule->warpgroups(tiles); }
@@ -63,7 +74,7 @@ struct BackwardPass {
   const char *name() const {
     return !holdsKeys()  ? "backward_dq"
            : !givesFirst ? "backward_dv"
-           : addsDq      ? "backward"
+           : addsDq      ? (givesSecond ? "backward" : "backward_dk_dq")
            : givesSecond ? "backward_dk_dv"
                          : "backward_dk";
   }
@@ -105,6 +116,8 @@ struct BackwardWork {
   ArrayRef<GradientSums> parts;
   /// With `addsDq`.
   const GradientSums *dq;
+  /// Where the pass over queries comes first.
+  const RowTotals *totals = nullptr;
 };
 
 /// The kernels that `add` appends run only in calls where `condition` is 1.

@@ -120,7 +120,8 @@ Expr ratio(const Expr &x, const Expr &y) { return x * approximateReciprocal(y); 
 
 /// The constants fit measured errors on GPT-2, SmolLM2 and BERT, trained and untrained, and on the
 /// families of test_row_sums.py.
-Expr isRough(KernelBuilder &b, const Program &program, const Sequence &sequence, const Moments &m) {
+Expr isRough(KernelBuilder &b, const Program &program, const Sequence &sequence, const Moments &m,
+             bool learnsPairs) {
   // The shares of |K|^2 and |V|^2 that are not an offset.
   Expr kShare = min(ratio(m.kSpread, m.k), 1), vShare = min(ratio(m.vSpread, m.v), 1);
   // The keys' weighted mean leans towards the query by this share of their spread.
@@ -143,7 +144,13 @@ Expr isRough(KernelBuilder &b, const Program &program, const Sequence &sequence,
   Expr isOneHot = (peak > 0.6) & (logitSpread < 36);
   // A few rows give too noisy a peak, but an output that is nearly as large as V still shows.
   Expr mayBeOneHot = (m.seen < 0.25) & (m.out > m.v * 0.2);
-  return (ours > unfused * 4) | isOneHot | mayBeOneHot;
+  Expr spoilsDq = (ours > unfused * 4) | isOneHot | mayBeOneHot;
+  if (!learnsPairs)
+    return spoilsDq;
+  // The gradient of a pair bias is dS itself. Its error is in proportion to |O|, and unfused
+  // attention's to |V|, but a row's sum of those averages out. Few rows make too poor a sample.
+  return spoilsDq | (m.out > m.v * min(noise * 6, 0.2)) |
+         (min(sequence.q.length, sequence.kv.tokens()) < kMmaRows);
 }
 
 } // namespace
@@ -153,7 +160,8 @@ Value SampleMemory::allocate(KernelBuilder &b, int64_t warpgroups) {
 }
 
 Expr wouldDeltaErrorShow(KernelBuilder &b, const Program &program, const SampleMemory &memory,
-                         const Sequence &sequence, const Expr &head, const Expr &firstRow) {
+                         const Sequence &sequence, const Expr &head, const Expr &firstRow,
+                         bool learnsPairs) {
   // Each thread takes one word, so that the sample waits for memory only once.
   Expr word = b.lanes(kWords), first = memory.warpgroup * (kMoments * kWords);
   Moments moments = momentsOf(b, program, sequence, head, firstRow, word);
@@ -163,8 +171,9 @@ Expr wouldDeltaErrorShow(KernelBuilder &b, const Program &program, const SampleM
             first + word + index * kWords);
   b.syncGroup(memory.warpgroup);
   Expr answer = b.boolean(false);
-  b.when(b.any(word < kWarpThreads), {&answer},
-         [&] { answer = isRough(b, program, sequence, meansOf(b, memory.words, first)); });
+  b.when(b.any(word < kWarpThreads), {&answer}, [&] {
+    answer = isRough(b, program, sequence, meansOf(b, memory.words, first), learnsPairs);
+  });
   return answer;
 }
 

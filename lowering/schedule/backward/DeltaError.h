@@ -21,7 +21,8 @@ struct SampleMemory {
 /// For a warpgroup, of which only the first warp gets the answer. The tile has tile::kMmaRows
 /// queries, of which the first is real.
 Expr wouldDeltaErrorShow(KernelBuilder &b, const Program &program, const SampleMemory &memory,
-                         const Sequence &sequence, const Expr &head, const Expr &firstRow);
+                         const Sequence &sequence, const Expr &head, const Expr &firstRow,
+                         bool learnsPairs = false);
 
 } // namespace attnc
 

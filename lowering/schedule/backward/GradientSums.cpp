@@ -16,7 +16,12 @@ Expr GradientSums::addressOf(KernelBuilder &b, const Sequence &sequence, const E
                              const Expr &row, const Expr &part) const {
   Expr tile = b.i32(part) * b.arg32(tiles.count(b.host)) + tiles.firstOf(b, sequence, head);
   return b.arg64(address) + tile.i64() * tileBytes() + (row / kSumsBlock).i64() * bandBytes() +
-         (row % kSumsBlock / tile::kWarpRows * tile::kSumsRunBytes).i64();
+         (row % kSumsBlock / tile::kWarpRows * (blockBytes() / tile::kWarpgroupWarps)).i64();
+}
+
+void GradientSums::clear(KernelBuilder &b, const Expr &band) const {
+  b.when(b.arg32(isUsed) > 0, {},
+         [&] { store(b, b.splat(b.f32(0), kSumsBlock, panels() * panelColumns()), band); });
 }
 
 Expr factorOf(KernelBuilder &b, const Program &program, Role gradient) {
@@ -38,40 +43,73 @@ void storeGradient(KernelBuilder &b, const Program &program, Role gradient,
                row < sequence.along(axisOf(gradient)).length, staging);
 }
 
-Kernel buildRoundingKernel(ModuleOp module, const Program &program, const GradientSums &sums,
-                           const Host &isNeeded, Formulas &host) {
-  const char *name = sums.gradient == Role::DQ   ? "round_dq"
-                     : sums.gradient == Role::DK ? "round_dk"
-                                                 : "round_dv";
+namespace {
+
+/// A thread block rounds a band of 64 rows. Where there are parts to add, the bands are few, so it
+/// takes only 64 of the columns.
+class Rounding {
+public:
+  Rounding(const GradientSums &sums, Formulas &host)
+      : sums(sums), columns(sums.slices.columns, kSumsBlock),
+        bands(sums.tiles.tiling.block / kSumsBlock),
+        shares(select(1 < sums.parts, columns.count, 1)),
+        units(sums.isUsed * sums.tiles.count(host) * bands * shares) {}
+
+  const Host &count() const { return units; }
+
+  void run(KernelBuilder &b, const Program &program, const Expr &unit, Value staging) const {
+    // Backwards, since the last sums to be written are still in L2.
+    Expr number = b.arg32(units - 1) - unit, band = number / b.arg32(shares);
+    HeadTiles::Tile tile = sums.tiles.locate(b, band / bands);
+    Expr skipped = band % bands * kSumsBlock, firstRow = tile.firstRow + skipped;
+    auto round = [&](const Expr &block) {
+      auto load = [&](const Expr &part) {
+        Type type =
+            b.getType<tile::RegType>(kSumsBlock, columns.width, b.getF32Type(), b.mmaLayout());
+        Expr first = sums.addressOf(b, tile.sequence, tile.head, firstRow, part);
+        return Expr(
+            b, tile::LoadSumsOp::create(b, type, first + (block * tile::kSumsBlockBytes).i64()));
+      };
+      Expr total = load(0);
+      b.forRange(1, b.arg32(sums.parts), {&total},
+                 [&](const Expr &part) { total = total + load(part); });
+      storeGradient(b, program, sums.gradient, tile.sequence, tile.head, firstRow, columns, block,
+                    total, staging);
+    };
+    Expr first = number % b.arg32(shares);
+    b.when(skipped < tile.rows, {},
+           [&] { b.forRange(first, first + b.arg32(columns.count / shares), {}, round); });
+  }
+
+private:
+  const GradientSums &sums;
+  Slices columns;
+  int64_t bands;
+  Host shares, units;
+};
+
+} // namespace
+
+Kernel buildRoundingKernel(ModuleOp module, const Program &program, ArrayRef<GradientSums> all,
+                           Formulas &host) {
+  std::string name = "round";
+  for (const GradientSums &sums : all)
+    name += sums.gradient == Role::DQ ? "_dq" : sums.gradient == Role::DK ? "_dk" : "_dv";
   KernelBuilder b(module, name, host);
-  int64_t warpgroups = sums.tiles.tiling.block / kSumsBlock;
-  Value staging = b.words("output", warpgroups * tile::kWarpgroupWarps * 128);
-  b.role(
-      "band of rows", warpgroups, tile::kWarpgroupWarps, std::nullopt, [&](const Expr &warpgroup) {
-        b.joinChain();
-        // Backwards, since the last sums to be written are still in L2.
-        HeadTiles::Tile tile =
-            sums.tiles.locate(b, b.arg32(sums.tiles.count(host) - 1) - b.blockId());
-        Expr firstRow = tile.firstRow + warpgroup * kSumsBlock;
-        b.when(warpgroup * kSumsBlock < tile.rows, {}, [&] {
-          Slices blocks(sums.slices.columns, kSumsBlock);
-          b.forRange(0, blocks.count, {}, [&](const Expr &block) {
-            auto load = [&](const Expr &part) {
-              Type type =
-                  b.getType<tile::RegType>(kSumsBlock, blocks.width, b.getF32Type(), b.mmaLayout());
-              Expr band = sums.addressOf(b, tile.sequence, tile.head, firstRow, part);
-              return Expr(b, tile::LoadSumsOp::create(
-                                 b, type, band + (block * tile::kSumsBlockBytes).i64()));
-            };
-            Expr total = load(0);
-            b.forRange(1, b.arg32(sums.parts), {&total},
-                       [&](const Expr &part) { total = total + load(part); });
-            storeGradient(b, program, sums.gradient, tile.sequence, tile.head, firstRow, blocks,
-                          block, total, staging);
-          });
-        });
-      });
-  return b.finish(Kernel::Stage::Attention, isNeeded * sums.tiles.count(host), true);
+  b.kernel.setResidents(kStreamingResidents);
+  Value staging = b.words("output", tile::kWarpgroupWarps * 128);
+  Host blocks = 0;
+  b.role("band of rows", 1, tile::kWarpgroupWarps, std::nullopt, [&](const Expr &) {
+    b.joinChain();
+    for (const GradientSums &sums : all) {
+      Rounding rounding(sums, host);
+      Expr unit = b.blockId() - b.arg32(blocks);
+      b.when(within(unit, b.arg32(rounding.count())), {},
+             [&] { rounding.run(b, program, unit, staging); });
+      blocks = blocks + rounding.count();
+    }
+  });
+  return b.finish(Kernel::Stage::Attention, blocks, true);
 }
 
 } // namespace attnc

@@ -20,9 +20,16 @@ Kernel build(ModuleOp module, const BackwardWork &work, Formulas &host) {
 
   BackwardPipeline shared(b, program, pass);
   ScoreGradients gradients(b, program, pass.axis, shared.ofProgram, work.learned, pass.givesFirst);
+  if (!pass.holdsKeys() && work.totals)
+    gradients.passSums = work.totals->sumsOfPass(b, gradients.logits);
+  else if (pass.givesFirst && !work.learned.route.byKeys.empty())
+    gradients.passSums = sumsByKeys(b, program, gradients.logits, work.learned,
+                                    shared.skewed ? &*shared.skewed : nullptr);
   BackwardRole role(b, work, shared, gradients);
   BackwardProducers producers(role);
-  auto *mainLoop = pass.addsDq ? runFusedBackwardLoop : runPlainBackwardLoop;
+  auto *mainLoop = !pass.addsDq  ? runPlainBackwardLoop
+                   : pass.isWide ? runWideBackwardLoop
+                                 : runFusedBackwardLoop;
 
   RegisterBudget registers = pass.registers(program);
   std::optional many = registers.request(registers.computing()),

@@ -1,7 +1,5 @@
 #include "lowering/schedule/backward/LearnedSums.h"
 
-#include <numbers>
-
 namespace attnc {
 
 using tile::Combiner;
@@ -10,12 +8,23 @@ using tile::Combiner;
 constexpr int64_t kPerWarp = 256;
 constexpr int64_t kExponentShift = 23, kExponentBias = 127;
 
-LearnedSums::LearnedSums(const Program &program, const Host &measurements, Formulas &host,
-                         Regions &workspace)
-    : program(program), host(host), headroom(ceilLog2(measurements + 1)),
+void inGradientType(KernelBuilder &b, const Program &program, int64_t parameter,
+                    function_ref<void(Type)> store) {
+  auto tensor = dyn_cast<attn::TensorOp>(program.parameters[parameter]);
+  if (!tensor || tensor.getType().getIntOrFloatBitWidth() != 16)
+    return store(b.getF32Type());
+  b.when(
+      equal(b.arg32(b.host.gradient(parameter).dtype()), int{ATTNC_F32}), {},
+      [&] { store(b.getF32Type()); }, [&] { store(tensor.getType()); });
+}
+
+LearnedSums::LearnedSums(const Program &program, LearnedRoute route, const Host &measurements,
+                         Formulas &host, Regions &workspace)
+    : route(std::move(route)), program(program), host(host), headroom(ceilLog2(measurements + 1)),
       memory{workspace.address + workspace.bytes} {
   for (auto [index, declaration] : llvm::enumerate(program.parameters)) {
-    if (!declaration->hasAttr("learned"))
+    auto readsIt = [&](attn::FetchOp read) { return declarationOf(read) == declaration; };
+    if (!declaration->hasAttr("learned") || llvm::any_of(this->route.pairs, readsIt))
       continue;
     Sums sums{static_cast<int64_t>(index)};
     if (auto tensor = dyn_cast<attn::TensorOp>(declaration))
@@ -30,9 +39,15 @@ LearnedSums::LearnedSums(const Program &program, const Host &measurements, Formu
 }
 
 void LearnedSums::measure(KernelBuilder &b, Attribute parameter, const Expr &magnitudes) const {
+  if (!all.contains(parameter))
+    return;
   // Floats without a sign are ordered as their bits, and NaN comes last.
   Expr bits = magnitudes.bitcast(b.getI32Type()) & INT32_MAX;
   b.atomic(Combiner::Max, bits, b.arg64(of(parameter).largest), bits > largestOf(b, of(parameter)));
+}
+
+Expr LearnedSums::largestIn(KernelBuilder &b, const Expr &terms) {
+  return b.reduce(Combiner::Max, terms.bitcast(b.getI32Type()) & INT32_MAX).bitcast(b.getF32Type());
 }
 
 Expr LearnedSums::unitsOf(KernelBuilder &b, Attribute parameter) const {
@@ -43,16 +58,29 @@ Expr LearnedSums::unitsOf(KernelBuilder &b, Attribute parameter) const {
   return ((clamp(exponent, -100, 100) + kExponentBias) << kExponentShift).bitcast(b.getF32Type());
 }
 
+Expr LearnedSums::placeOf(KernelBuilder &b, Operation *read, ArrayRef<Expr> indices) const {
+  const Sums &sums = of(attn::parameterOf(read));
+  Expr element = b.i64(0);
+  // A dimension of size 1 takes any index.
+  for (auto [size, index] : llvm::zip(sums.sizes, indices))
+    element = element * b.arg64(size) + (index & b.arg64(0 - (1 < size)));
+  return b.arg64(sums.address) + element * 8;
+}
+
 void LearnedSums::add(KernelBuilder &b, Operation *read, ArrayRef<Expr> operands,
                       const Expr &units) const {
-  const Sums &sums = of(attn::parameterOf(read));
-  Expr element = b.i64(0), matters = unequal(units, 0);
+  Expr matters = unequal(units, 0);
   if (!operands.empty())
     matters = matters & operands.consume_front();
-  // A dimension of size 1 takes any index.
-  for (auto [size, index] : llvm::zip(sums.sizes, operands))
-    element = element * b.arg64(size) + (index & b.arg64(0 - (1 < size)));
-  b.atomic(Combiner::Add, units, b.arg64(sums.address) + element * 8, matters);
+  b.atomic(Combiner::Add, units, placeOf(b, read, operands), matters);
+}
+
+Expr LearnedSums::addressOf(KernelBuilder &b, Operation *read, ArrayRef<Expr> operands) const {
+  return select(operands[0], placeOf(b, read, operands.drop_front()), 0);
+}
+
+void LearnedSums::addAt(KernelBuilder &b, const Expr &address, const Expr &units) {
+  b.atomic(Combiner::Add, units, address, unequal(units, 0) & unequal(address, 0));
 }
 
 /// A kernel that visits `count` elements, and passes their numbers as i64.
@@ -91,9 +119,7 @@ void LearnedSums::addSinkKernel(ModuleOp module, const Deltas &deltas, bool meas
       Deltas::Queries queries{sequence, tile.head, tile.firstRow, b.lanes(kPerWarp)};
       Expr lse = Deltas::loadLse(b, queries);
       // A sink has no value, so its dP is 0.
-      Expr probability = approximate<math::Exp2Op>(
-          fma(RowStats::rebase(sink.result(), b.f32(1), lse), std::numbers::log2e,
-              deltas.loadCorrection(b, queries, lse)));
+      Expr probability = deltas.weightOf(b, queries, lse, sink.result());
       Expr gradient = select(equal(lse, -HUGE_VAL), 0, -probability * deltas.loadDelta(b, queries));
       for (Operation *read : reads) {
         Attribute parameter = attn::parameterOf(read);
@@ -101,10 +127,7 @@ void LearnedSums::addSinkKernel(ModuleOp module, const Deltas &deltas, bool meas
           Expr terms = select(equal(gradient, 0), 0,
                               gradient * atStep.result(attn::slopeOf(read).value_or(0)));
           if (measures)
-            measure(b, parameter,
-                    b.reduce(Combiner::Max, abs(terms).bitcast(b.getI32Type()) & INT32_MAX)
-                            .bitcast(b.getF32Type()) *
-                        steps);
+            measure(b, parameter, largestIn(b, terms) * steps);
           else
             add(b, read, atStep.values(read->getOperands()),
                 b.reduce(Combiner::Add, (terms * unitsOf(b, parameter)).i64()));
@@ -131,7 +154,9 @@ void LearnedSums::addStoringKernels(ModuleOp module, std::vector<Kernel> &kernel
       }
       // A term that is not finite must show, as loss scaling relies on that.
       Expr isFinite = largestOf(b, sums).bitcast(b.getF32Type()) < HUGE_VAL;
-      b.store(select(isFinite, total, std::nan("")), address, isReal);
+      inGradientType(b, program, sums.parameter, [&](Type type) {
+        b.store(select(isFinite, total, std::nan("")).to(type), address, isReal);
+      });
     };
     kernels.push_back(forElements(module, "store_learned_" + std::to_string(sums.parameter),
                                   sums.elements, host, store));

@@ -42,7 +42,7 @@ void Bins::pass(const Expr &warpgroup, const Expr &bins, const Expr &units, int6
 LearnedTerms::LearnedTerms(KernelBuilder &b, const Program &program, const Logits &logits,
                            const ScoreTables &tables, const LearnedSums &sums)
     : b(b), program(program), logits(logits), tables(tables), sums(sums) {
-  for (Operation *read : learnedReadsOf(program.score))
+  for (Operation *read : sums.route.inGeneral)
     reads[attn::parameterOf(read)].push_back(read);
 }
 
@@ -50,11 +50,11 @@ double LearnedTerms::outputFactor() const {
   return cast<attn::ScoreOp>(program.score->getParentOp()).getOutputFactor().convertToDouble();
 }
 
-/// Where the pair is hidden, the slope may be anything.
 static Expr termOf(Inliner &score, Operation *read, const Expr &gradient) {
   Expr slope = score.result(attn::slopeOf(read).value_or(0));
   if (std::isfinite(slope.asConstantFloat().value_or(HUGE_VAL)))
     return gradient * slope;
+  // Where the pair is hidden, the slope may be anything.
   return select(equal(gradient, 0), 0, gradient * slope);
 }
 

@@ -167,7 +167,7 @@ Host addListedBackwardKernels(ModuleOp module, const Program &program, const Til
     int64_t columns = columnsOf(program, gradient);
     GradientSums sums(gradient, {attn::Axis::Kv, kSumsBlock, program.storage()},
                       {columns, columns});
-    sums.address = ofKeys.reserve(sums.tiles.count(host) * sums.tileBytes());
+    sums.address = ofKeys.reserve(sums.tiles.count(host) * sums.tileBytes(), tile::kSumsBlockBytes);
     return sums;
   };
   GradientSums dk = sumsOf(Role::DK), dv = sumsOf(Role::DV);
@@ -177,8 +177,7 @@ Host addListedBackwardKernels(ModuleOp module, const Program &program, const Til
   kernels.push_back(buildListedPass(
       module, {program, tiles, around.lists, around.deltas, around.learned, dq, dk, dv}, host));
   kernels.push_back(dq.buildRoundingKernel(module, Role::DQ, host));
-  for (const GradientSums *sums : {&dk, &dv})
-    kernels.push_back(buildRoundingKernel(module, program, *sums, 1, host));
+  kernels.push_back(buildRoundingKernel(module, program, {dk, dv}, host));
   around.addLastKernels(kGatheredTile, tiles.blockN, std::nullopt);
   return workspace.bytes + ofKeys.bytes;
 }

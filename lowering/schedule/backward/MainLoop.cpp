@@ -32,20 +32,36 @@ Value BackwardLoop::multiplyHeld(size_t which) const {
   return b.matmul(shared.held[which].at(opened, warpgroup), shared.streams[which].at(step), true);
 }
 
+void BackwardLoop::readColumns(Logits::Tile &pairs) const {
+  if (shared.headers.columnLoad && pairs.loadedColumns.isNull())
+    pairs.loadedColumns = shared.headers.loaded(step).readPlane(0);
+}
+
 void BackwardLoop::prepare(Tile &tile) const {
+  if (shared.bias)
+    tile.pairs.loadedRows = shared.bias->take(step, gradients.logits, tile.pairs);
+  // Logits must not load the columns, and an unused read of them costs nothing.
+  Expr early = tile.pairs.loadedColumns;
+  readColumns(tile.pairs);
   gradients.logits.prepare(tile.pairs);
-  tile.dropout = {program, tile.pairs};
+  tile.pairs.loadedColumns = early;
+  tile.dropout = {program, tile.pairs, stream};
 }
 
 ScoreGradients::Result BackwardLoop::differentiate(const Tile &tile, const Expr &qk,
-                                                   function_ref<Expr()> awaitDp) const {
+                                                   function_ref<Expr()> awaitDp,
+                                                   function_ref<void()> afterScore) const {
   auto stat = [&](Expr RowStats::*which) {
     return pass.holdsKeys() ? shared.headers.stats(step).read(which) : heldStats.*which;
   };
   Expr isHuge =
       pass.holdsKeys() ? unequal(tile.header & TileHeaders::kHugeFlag, 0) : heldStats.isHuge;
-  return gradients.apply(tile.pairs, tile.dropout,
-                         {qk, isHuge, stat, [&](const Expr &) { return awaitDp(); }});
+  if (shared.bias)
+    shared.bias->release(step);
+  Logits::Tile pairs = tile.pairs;
+  readColumns(pairs);
+  return gradients.apply(pairs, tile.dropout,
+                         {qk, isHuge, stat, [&](const Expr &) { return awaitDp(); }, afterScore});
 }
 
 void BackwardLoop::forEachStep(const Expr &end, KernelBuilder::Carried more,
@@ -66,6 +82,7 @@ void BackwardLoop::forEachStep(const Expr &end, KernelBuilder::Carried more,
 void BackwardLoop::takeItem() {
   WorkItem item = queue[number];
   gradients.open(rows(), b.i32(0));
+  stream = Dropout::streamOf(b, program, plan.siteOf(item.sequence, item.head));
   if (!pass.holdsKeys())
     heldStats =
         work.deltas.loadStats(b, {item.sequence, item.head, firstRowOf(item), b.rows(kMmaRows)});
@@ -73,6 +90,8 @@ void BackwardLoop::takeItem() {
     held.awaitFull(opened);
   takeTiles(item, step + item.tiles);
   gradients.close();
+  if (gradients.passSums)
+    gradients.passSums->close(rows(), queue[number]);
 }
 
 /// Takes all the items that hold the same rows, and stores their gradients.

@@ -43,13 +43,17 @@ protected:
   Value multiplyHeld(size_t which) const;
   /// Does all that needs no scores, so it belongs before the wait for them.
   void prepare(Tile &tile) const;
+  /// Logits::columnLoad, unless the tile has it. `differentiate` does that at the latest.
+  void readColumns(Logits::Tile &pairs) const;
   /// P and dS. `awaitDp` is called as late as it can be.
   ScoreGradients::Result differentiate(const Tile &tile, const Expr &qk,
-                                       function_ref<Expr()> awaitDp) const;
+                                       function_ref<Expr()> awaitDp,
+                                       function_ref<void()> afterScore = nullptr) const;
 
 private:
   /// Of the current item's rows, if those are queries.
   RowStats heldStats;
+  Dropout::Stream stream;
 
   Expr firstRowOf(const WorkItem &item) const { return item.firstRow + warpgroup * tile::kMmaRows; }
   Rows rows() const;
@@ -59,6 +63,8 @@ private:
 
 /// Gives dK and dV, and adds to dQ: five MMAs for each tile.
 void runFusedBackwardLoop(const BackwardRole &role, const Expr &warpgroup);
+/// Gives dK, and adds to dQ: four MMAs for each tile.
+void runWideBackwardLoop(const BackwardRole &role, const Expr &warpgroup);
 /// Gives only gradients of what the block holds.
 void runPlainBackwardLoop(const BackwardRole &role, const Expr &warpgroup);
 

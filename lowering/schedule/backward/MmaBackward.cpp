@@ -1,8 +1,7 @@
-// A block takes one tile of rows. A tile of keys meets all the query heads of its key head in turn,
-// so its gradients are rounded once.
+// The general backward kernel on mma.sync, in which every warp does all the work for its own rows.
 #include "lowering/schedule/backward/Epilogue.h"
+#include "lowering/schedule/backward/MmaBlock.h"
 #include "lowering/schedule/backward/ScoreGradients.h"
-#include "lowering/schedule/operands/MmaOperands.h"
 
 namespace attnc {
 namespace {
@@ -34,44 +33,16 @@ struct SharedMemory {
   Value dScores, stats, staging;
 };
 
-class MmaBackward {
+class MmaBackward : public MmaBlock {
 public:
-  MmaBackward(ModuleOp module, const BackwardWork &work, Formulas &host)
-      : b(module, work.pass.name(), host), program(work.program), pass(work.pass), work(work),
-        plan(work.plan), shared(b, program, pass),
+  MmaBackward(KernelBuilder &b, const BackwardWork &work)
+      : MmaBlock(b, work), shared(b, program, pass),
         gradients(b, program, pass.axis, shared.ofProgram, work.learned, pass.givesFirst) {}
 
-  Kernel build() {
-    b.kernel.setResidents(pass.residents);
-    b.role("compute", 1, pass.tiles.warps, std::nullopt, [&](const Expr &) { compute(); });
-    return b.finish(Kernel::Stage::Attention, work.order.items, false);
-  }
-
 private:
-  KernelBuilder b;
-  const Program &program;
-  const BackwardPass &pass;
-  const BackwardWork &work;
-  const Plan &plan;
   SharedMemory shared;
   ScoreGradients gradients;
-  WorkItem item;
-  Expr slice;
-  /// The gradients of the first and of the second held matrix.
-  Expr first, second;
-
-  Rows rows() {
-    return Rows::of(b, b.i32(0), plan.siteOf(item.sequence, item.head), item.firstRow, pass.rows());
-  }
-
-  ColumnStats statsAt(const Expr &step) {
-    return {b, shared.stats, b.i32(step) % 2 * ColumnStats::wordsFor(pass.columns()),
-            pass.columns()};
-  }
-  RowStats loadStats(const TileQueue::Tile &tile) {
-    return work.deltas.loadStats(
-        b, Deltas::columnsOf(b, item.sequence, item.head, tile.firstColumn, pass.columns()));
-  }
+  Dropout::Stream dropoutStream;
 
   /// Copies land in order, so the last one's token stands for both streams.
   Value copy(const Expr &use, const TileQueue::Tile &tile) {
@@ -95,36 +66,13 @@ private:
     }
   }
 
-  /// dQ = dS x K in blocks of 64 x 64, of which each four warps take one.
-  void addDq(const Expr &firstQuery) {
-    using tile::kSumsBlock;
-    int64_t panels = work.dq->bandBytes() / tile::kSumsBlockBytes,
-            rows = pass.tiles.warps * tile::kWarpRows;
-    Expr address = work.dq->addressOf(b, item.sequence, item.head, firstQuery);
-    auto addBlocks = [&](const Expr &firstRow) {
-      Expr row = firstRow + b.rows(rows), block = row / kSumsBlock;
-      Value sums = tile::MmaOp::create(b, b.splat(b.f32(0), rows, kSumsBlock), shared.dScores,
-                                       b.i32(0), block / panels * kSumsBlock + row % kSumsBlock,
-                                       shared.held[0].buffer(), b.i32(0),
-                                       block % panels * kSumsBlock, false, pass.rows());
-      Expr offset = firstRow / kSumsBlock * tile::kSumsBlockBytes;
-      tile::StoreSumsOp::create(b, sums, address + offset.i64(), tile::kSumsBlockBytes, true);
-    };
-    b.forRange(0, pass.columns() * panels, {}, addBlocks, rows);
-  }
-
   /// `stats` are those of the rows; of columns, it has only whether the current ones are huge.
   void advance(const Expr &step, const TileQueue &queue, RowStats &stats) {
-    RowStats next = pass.holdsKeys() ? loadStats(queue[1]) : stats;
-    auto [firstColumn, columns, isPartial] = queue[0];
-    Expr isCut = (columns < pass.columns()) | (item.rows < pass.rows());
-    Logits::Tile tile{{&b, rows(), firstColumn, pass.columns()},
-                      gradients.rowTerms,
-                      b.i32(0),
-                      gradients.logits.flagsOf(isPartial, isCut),
-                      [&] { return rows(); }};
-    gradients.logits.prepare(tile);
-    Dropout dropout(program, tile);
+    std::optional<Fetched> next;
+    if (pass.holdsKeys())
+      next.emplace(fetchStats(queue[1]));
+    Logits::Tile tile = pairsOf(queue[0], gradients.logits, gradients.rowTerms);
+    Dropout dropout(program, tile, dropoutStream);
 
     auto multiplyHeld = [&](size_t which) {
       return shared.held[which].multiply(item.sequence, headOf(item, pass.axis),
@@ -132,14 +80,11 @@ private:
                                          shared.streams[which], step);
     };
     auto stat = [&](Expr RowStats::*which) {
-      return pass.holdsKeys() ? statsAt(step).read(which) : stats.*which;
+      return pass.holdsKeys() ? statsAt(shared.stats, step).read(which) : stats.*which;
     };
     auto [weights, dScores] = gradients.apply(
         tile, dropout,
         {multiplyHeld(0), stats.isHuge, stat, [&](const Expr &) { return multiplyHeld(1); }});
-    if (pass.holdsKeys())
-      statsAt(step + 1).write(next);
-    stats.isHuge = next.isHuge;
 
     if (pass.givesFirst)
       dScores = dScores.to(program.dtype());
@@ -151,13 +96,18 @@ private:
     if (pass.givesFirst)
       first = shared.streams[0].addWeighted(first, dScores, step,
                                             slice * pass.slices(program, 0).width);
+    if (next)
+      stats.isHuge = writeStats(*next, shared.stats, step + 1);
     if (pass.addsDq) {
       b.syncGroup();
-      addDq(firstColumn);
+      auto addBlocks = [&](const Expr &firstRow) {
+        addDq(shared.dScores, shared.held[0].buffer(), tile.firstColumn, firstRow);
+      };
+      b.forRange(0, dqRows(), {}, addBlocks, pass.tiles.warps * tile::kWarpRows);
     }
   }
 
-  void takeItem() {
+  void takeItem() override {
     TileQueue queue(b, plan, item, std::max(pass.tiles.stages, 2));
     CopiesInFlight copies(b, pass.tiles.stages);
     b.syncGroup(); // the previous head is done with shared memory
@@ -165,12 +115,13 @@ private:
       copies.add(copy(ahead, queue[ahead]));
     shared.ofProgram.tables.fill(b.i32(0), rows().site);
     gradients.open(rows(), slice);
-    RowStats stats = pass.holdsKeys()
-                         ? loadStats(queue[0])
-                         : work.deltas.loadStats(
-                               b, {item.sequence, item.head, item.firstRow, b.rows(pass.rows())});
+    dropoutStream = Dropout::streamOf(b, program, plan.siteOf(item.sequence, item.head));
+    RowStats stats;
     if (pass.holdsKeys())
-      statsAt(0).write(stats);
+      stats.isHuge = writeStats(fetchStats(queue[0]), shared.stats, 0);
+    else
+      stats =
+          work.deltas.loadStats(b, {item.sequence, item.head, item.firstRow, b.rows(pass.rows())});
 
     SmallVector<Expr *> carried = queue.state();
     carried.append(gradients.state());
@@ -185,33 +136,19 @@ private:
     gradients.close();
   }
 
-  void compute() {
-    WorkOrder::Place place = work.order.place(b, b.blockId());
-    int64_t slices = pass.sliceCount(program);
-    Expr splits = b.arg32(work.splits), group = b.arg32(groupSize(b.host)),
-         own = place.column / slices / splits;
-    slice = slices == 1 ? b.i32(0) : place.column % slices;
-    WorkItem held = work.order.item(b, place, pass.holdsKeys() ? own * group : own);
-    held.kvHead = pass.holdsKeys() ? own : own / group;
-    held.part = place.column / slices % splits;
+  void start(const WorkItem &held) override {
+    for (const MmaHeld &matrix : shared.held)
+      if (matrix.staged)
+        matrix.staged->copy(0, held.sequence, headOf(held, pass.axis), held.firstRow, held.rows);
+    gradients.start(b.i32(0));
+    if (pass.givesFirst)
+      first = b.splat(b.f32(0), pass.rows(), pass.slices(program, 0).width);
+    if (pass.givesSecond)
+      second = b.splat(b.f32(0), pass.rows(), pass.slices(program, 1).width);
+  }
 
-    b.when(held.rows > 0, {}, [&] {
-      for (const MmaHeld &matrix : shared.held)
-        if (matrix.staged)
-          matrix.staged->copy(0, held.sequence, own, held.firstRow, held.rows);
-      gradients.start(b.i32(0));
-      if (pass.givesFirst)
-        first = b.splat(b.f32(0), pass.rows(), pass.slices(program, 0).width);
-      if (pass.givesSecond)
-        second = b.splat(b.f32(0), pass.rows(), pass.slices(program, 1).width);
-      b.forRange(held.head, held.head + (pass.holdsKeys() ? group : b.i32(1)), {&first, &second},
-                 [&](const Expr &head) {
-                   item = work.order.forHead(b, place, held, head);
-                   item.takePart(splits);
-                   takeItem();
-                 });
-      storeGradients(b, work, held, held.firstRow, slice, {first, second}, shared.staging);
-    });
+  void finish(const WorkItem &held) override {
+    storeGradients(b, work, held, held.firstRow, slice, {first, second}, shared.staging);
   }
 };
 
@@ -221,7 +158,11 @@ SharedUse measure(const Program &program, const BackwardPass &pass) {
 }
 
 Kernel build(ModuleOp module, const BackwardWork &work, Formulas &host) {
-  return MmaBackward(module, work, host).build();
+  KernelBuilder b(module, work.pass.name(), host);
+  MmaBackward block(b, work);
+  b.kernel.setResidents(work.pass.residents);
+  b.role("compute", 1, work.pass.tiles.warps, std::nullopt, [&](const Expr &) { block.run(); });
+  return b.finish(Kernel::Stage::Attention, work.order.items, false);
 }
 
 } // namespace

@@ -3,7 +3,8 @@
 #define ATTNC_LOWERING_SCHEDULE_BACKWARD_PIPELINE_H
 
 #include "lowering/schedule/backward/Backward.h"
-#include "lowering/schedule/backward/ScoreGradients.h"
+#include "lowering/schedule/backward/BiasTiles.h"
+#include "lowering/schedule/backward/LearnedPasses.h"
 #include "lowering/schedule/operands/TileSource.h"
 #include "lowering/schedule/work/WorkQueue.h"
 
@@ -12,7 +13,7 @@ namespace attnc {
 /// What the consumers need to know of each streamed tile.
 class TileHeaders : public Ring {
 public:
-  TileHeaders(KernelBuilder &b, const BackwardPass &pass);
+  TileHeaders(KernelBuilder &b, const Program &program, const BackwardPass &pass);
 
   /// Above those of Logits. A first column is a multiple of 16, which leaves room for them.
   static constexpr int kHugeFlag = Logits::kFlagsEnd, kFlagsEnd = 16;
@@ -25,6 +26,11 @@ public:
   }
   /// If queries are streamed.
   ColumnStats stats(const Expr &use) const { return {b, words, first(use) + int{kStats}, columns}; }
+  /// Logits::columnLoad, or null. Its values follow the stats, as a single plane.
+  attn::FetchOp columnLoad;
+  ColumnStats loaded(const Expr &use) const {
+    return {b, words, first(use) + size - ColumnStats::planeWords(columns), columns};
+  }
 
 private:
   KernelBuilder &b;
@@ -45,6 +51,9 @@ struct BackwardPipeline {
   /// For dQ, each warpgroup needs every warpgroup's dS.
   std::unique_ptr<Ring> exchanged;
   Value dScores, dqStaging;
+  /// In a pass over keys, where the program needs them.
+  std::optional<BiasTiles> bias;
+  std::optional<SkewedTiles> skewed;
   /// For the epilogue.
   Value staging;
 };

@@ -100,11 +100,30 @@ void BackwardProducers::load(const TileRing &stream) const {
   std::unique_ptr<TileSource> source = TileSource::create({b, program, plan, stream});
   forEachTile([&](const WorkItem &item, const StreamedTile &tile) {
     Expr rows = item.sequence.along(plan.inner.axis).length - tile.firstColumn;
+    if (shared.headers.columnLoad && &stream == &shared.streams[1])
+      loadColumns(item, tile);
     source->open(item, {});
     source->load(tile.use, {tile.firstColumn, rows, tile.isPartial},
                  [&] { stream.awaitFree(tile.use); });
+    if (shared.bias && stream.matrix == Role::Q)
+      shared.bias->copy(tile.use, plan.siteOf(item.sequence, item.head), tile.firstColumn,
+                        item.firstRow);
   });
   source->drain();
+}
+
+void BackwardProducers::loadColumns(const WorkItem &item, const StreamedTile &tile) const {
+  const TileHeaders &headers = shared.headers;
+  Site site = plan.siteOf(item.sequence, item.head);
+  auto [lane, steps] = ColumnStats::sharesOf(b, pass.columns());
+  Expr position = clampPosition(site.columns().offset + tile.firstColumn + lane + steps);
+  Exprs values = map({position}, [&](ArrayRef<Expr> v) {
+    Inliner score(b, program, program.score, site, site.pair(site.head, {}, v[0]));
+    return Exprs{score.value(attn::FetchOp(headers.columnLoad))};
+  });
+  headers.awaitFree(tile.use);
+  headers.loaded(tile.use).writePlane(0, values[0]);
+  headers.publish(tile.use);
 }
 
 void BackwardProducers::describeTiles() const {

@@ -26,6 +26,8 @@ private:
 
   void push(const Expr &number, const WorkItem &item) const;
   void loadHeld(ArrayRef<MatrixMap> matrices, const WorkItem &item, const Expr &use) const;
+  /// For the header. The warp that writes the rest of it has no registers to spare.
+  void loadColumns(const WorkItem &item, const StreamedTile &tile) const;
   void forEachTile(function_ref<void(const WorkItem &, const StreamedTile &)> visit,
                    function_ref<void(const WorkItem &)> finish = nullptr) const;
 };

@@ -13,6 +13,10 @@ Expr RowStats::areHuge(const Expr &lse) {
   return (abs(lse * -log2e) > Softmax::kLargestShift) & unequal(lse, -HUGE_VAL);
 }
 
+Expr RowStats::isWhole(const Expr &mass, const Expr &lse) {
+  return (mass > 0) & (abs(approximate<math::Log2Op>(mass)) <= fma(abs(lse), 0x1p-20, 0x1p-12));
+}
+
 Expr RowStats::rebase(const Expr &logits, const Expr &factor, const Expr &base) {
   return emit<arith::MinimumFOp>(logits * factor - base, 0) * approximateReciprocal(factor);
 }
@@ -35,18 +39,26 @@ ColumnStats::Shares ColumnStats::sharesOf(KernelBuilder &b, int64_t columns) {
               tile::kWarpThreads};
 }
 
-void ColumnStats::write(const RowStats &stats) const {
+void ColumnStats::writePlane(int64_t plane, const Expr &values) const {
   auto [lane, steps] = sharesOf(b, columns);
+  b.write(values.bitcast(b.getI32Type()), words,
+          first + placeOf(lane) + steps + plane * planeWords(columns));
+}
+
+Expr ColumnStats::readPlane(int64_t plane) const {
+  auto place = [&](tile::Index part) { return placeOf(b.iota(part, columns, b.mmaLayout())); };
+  Expr start = first + plane * planeWords(columns);
+  return b.read(words, start + place(tile::Index::ThreadColumn) + place(tile::Index::ColumnStep))
+      .bitcast(b.getF32Type());
+}
+
+void ColumnStats::write(const RowStats &stats) const {
   for (auto [plane, which] : llvm::enumerate(kPlanes))
-    b.write((stats.*which).bitcast(b.getI32Type()), words,
-            first + placeOf(lane) + steps + plane * planeWords(columns));
+    writePlane(static_cast<int64_t>(plane), stats.*which);
 }
 
 Expr ColumnStats::read(Expr RowStats::*which) const {
-  auto place = [&](tile::Index part) { return placeOf(b.iota(part, columns, b.mmaLayout())); };
-  Expr plane = first + (llvm::find(kPlanes, which) - kPlanes.begin()) * planeWords(columns);
-  return b.read(words, plane + place(tile::Index::ThreadColumn) + place(tile::Index::ColumnStep))
-      .bitcast(b.getF32Type());
+  return readPlane(llvm::find(kPlanes, which) - kPlanes.begin());
 }
 
 /// Of one head, in the workspace.
@@ -56,13 +68,23 @@ static Host rowsOf(Formulas &host) {
   return select(host[Role::QStarts].given(), packedRows(host, attn::Axis::Q), host[Quantity::QLen]);
 }
 
-Deltas::Deltas(const Program &program, Formulas &host, Regions &workspace)
+Deltas::Deltas(const Program &program, const LearnedRoute &route, Formulas &host,
+               Regions &workspace)
     : tiles{{attn::Axis::Q, kMmaRows, program.storage().unbounded()}},
-      sumsAllRows(!learnedReadsOf(program.score).empty()) {
+      sumsAllRows(!route.inGeneral.empty()) {
   HostOperand q = host[Role::Q];
   planeBytes = q.size(0) * q.size(1) * rowsOf(host) * 4;
   address = workspace.reserve((host.order ? 3 : 2) * planeBytes);
   marks = workspace.reserve(sumsAllRows ? 0 : tiles.count(host) * 4);
+  // With a single row or column, a pair bias is a gate. With more bits than the inputs, unfused
+  // attention gives it rows of dS that sum to 0, on which a caller's slope * kv depends.
+  for (attn::FetchOp read : route.pairs) {
+    HostOperand tensor = host.parameter(program.parameterIndex(read.getTensor()));
+    int64_t rank = std::ssize(read.getIndices());
+    Host isGate = min(tensor.size(rank - 2), tensor.size(rank - 1)) < 2;
+    marksAll =
+        max(marksAll.value_or(0), declarationOf(read).getType() == program.dtype() ? isGate : 1);
+  }
 }
 
 Expr Deltas::isMarked(KernelBuilder &b, const Expr &tile, const Expr &isReal) const {
@@ -74,9 +96,9 @@ void Deltas::mark(KernelBuilder &b, const Program &program, const SampleMemory &
   Expr lse = loadLse(b, columnsOf(b, sequence, head, firstRow, kMmaRows));
   Expr isRough;
   auto estimate = [&] {
-    isRough = program.elementBytes() == 2
-                  ? wouldDeltaErrorShow(b, program, memory, sequence, head, firstRow)
-                  : b.boolean(false);
+    isRough = program.elementBytes() == 2 ? wouldDeltaErrorShow(b, program, memory, sequence, head,
+                                                                firstRow, marksAll.has_value())
+                                          : b.boolean(false);
   };
   if (b.host.order) {
     // A tile that starts with padding has nothing else.
@@ -85,6 +107,8 @@ void Deltas::mark(KernelBuilder &b, const Program &program, const SampleMemory &
   } else {
     estimate();
   }
+  if (marksAll)
+    isRough = isRough | (b.arg32(*marksAll) > 0);
   Expr tile = tiles.firstOf(b, sequence, head) + firstRow / kMmaRows;
   b.store((isRough | b.any(RowStats::areHuge(lse))).i32(), b.arg64(marks) + tile.i64() * 4, true);
 }
@@ -132,6 +156,12 @@ Expr Deltas::loadCorrection(KernelBuilder &b, const Queries &queries, const Expr
   return b.load(addressesOf(b, queries) + b.arg64(planeBytes), RowStats::areHuge(lse), b.f32(0));
 }
 
+Expr Deltas::weightOf(KernelBuilder &b, const Queries &queries, const Expr &lse,
+                      const Expr &logit) const {
+  return approximate<math::Exp2Op>(
+      fma(RowStats::rebase(logit, b.f32(1), lse), log2e, loadCorrection(b, queries, lse)));
+}
+
 void Deltas::storeDelta(KernelBuilder &b, const Queries &queries, const Expr &delta,
                         const Expr &condition) const {
   b.store(delta, addressesOf(b, queries), queries.areReal() & condition);
@@ -148,20 +178,33 @@ static Expr loadOrderedLse(KernelBuilder &b, const Expr &ofDeltas, const Host &p
   return b.load(ofDeltas + b.arg64(2 * planeBytes), queries.areReal(), b.f32(-HUGE_VAL));
 }
 
-RowStats Deltas::loadUncorrected(KernelBuilder &b, const Queries &queries) const {
-  Expr lse = b.host.order ? loadOrderedLse(b, addressesOf(b, queries), planeBytes, queries)
-                          : loadLse(b, queries);
-  Expr delta = loadDelta(b, queries);
+Expr Deltas::loadLseOfPass(KernelBuilder &b, const Queries &queries) const {
+  return b.host.order ? loadOrderedLse(b, addressesOf(b, queries), planeBytes, queries)
+                      : loadLse(b, queries);
+}
+
+static RowStats uncorrected(KernelBuilder &b, const Expr &lse, const Expr &delta) {
   Expr isEmpty = equal(lse, -HUGE_VAL);
   return {select(isEmpty, -HUGE_VAL, lse * -log2e), select(isEmpty, HUGE_VAL, lse),
           select(isEmpty, 0, delta), b.any(RowStats::areHuge(lse))};
 }
 
-RowStats Deltas::loadStats(KernelBuilder &b, const Queries &queries) const {
-  RowStats stats = loadUncorrected(b, queries);
+RowStats Deltas::loadUncorrected(KernelBuilder &b, const Queries &queries) const {
+  Expr lse = loadLseOfPass(b, queries);
+  return uncorrected(b, lse, loadDelta(b, queries));
+}
+
+RowStats Deltas::statsOf(KernelBuilder &b, const Queries &queries, const Expr &lse,
+                         const Expr &delta) const {
+  RowStats stats = uncorrected(b, lse, delta);
   b.when(stats.isHuge, {&stats.shift},
          [&] { stats.shift = loadCorrection(b, queries, loadLse(b, queries)); });
   return stats;
+}
+
+RowStats Deltas::loadStats(KernelBuilder &b, const Queries &queries) const {
+  Expr lse = loadLseOfPass(b, queries);
+  return statsOf(b, queries, lse, loadDelta(b, queries));
 }
 
 void Deltas::correct(const ColumnStats &stats, const Sequence &sequence, const Expr &head,
@@ -226,6 +269,8 @@ Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Hos
   HeadTiles ofBlocks{{attn::Axis::Q, dq ? dq->tiles.tiling.block : kMmaRows, tiles.tiling.storage}};
   Host count = ofBlocks.count(host), blocks = max(count, 1);
   int64_t bands = ofBlocks.tiling.block / kMmaRows;
+  if (bands == 1 && program.vHeadDim() <= 128)
+    b.kernel.setResidents(kStreamingResidents);
   Value sample = sumsAllRows ? nullptr : SampleMemory::allocate(b, bands);
   b.role("band of rows", bands, tile::kWarpgroupWarps, std::nullopt, [&](const Expr &band) {
     // Only the plan's kernels come before, and these rows need nothing of them. The last block
@@ -240,10 +285,7 @@ Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Hos
       const Sequence &sequence = tile.sequence;
       Expr firstRow = tile.firstRow + band * kMmaRows;
       if (dq)
-        dq->store(
-            b,
-            b.splat(b.f32(0), kMmaRows, dq->bandBytes() / tile::kSumsBlockBytes * tile::kSumsBlock),
-            dq->addressOf(b, sequence, tile.head, firstRow));
+        dq->clear(b, dq->addressOf(b, sequence, tile.head, firstRow));
       Queries queries{sequence, tile.head, firstRow, b.rows(kMmaRows)};
       Expr dot = dotWithGradient(b, program, sequence, tile.head, firstRow + queries.steps);
       storeDelta(b, queries, dot - loadDLse(b, queries), b.boolean(true));

@@ -6,6 +6,7 @@
 
 #include "lowering/schedule/backward/DeltaError.h"
 #include "lowering/schedule/backward/GradientSums.h"
+#include "lowering/schedule/backward/LearnedReads.h"
 
 namespace attnc {
 
@@ -19,6 +20,9 @@ struct RowStats {
 
   /// For each row, from its LSE.
   static Expr areHuge(const Expr &lse);
+  /// Whether a row's weights sum to 1 but for rounding. If more is missing, LSE covers further
+  /// keys, as in ring attention, and the caller's output knows delta better.
+  static Expr isWhole(const Expr &mass, const Expr &lse);
   /// Logits come and go unscaled, as in Softmax.
   static Expr rebase(const Expr &logits, const Expr &factor, const Expr &base);
   static Expr probabilities(const Expr &logits, const Expr &factor, const Expr &shift);
@@ -44,13 +48,18 @@ struct ColumnStats {
   static Shares sharesOf(KernelBuilder &b, int64_t columns);
   void write(const RowStats &stats) const;
   Expr read(Expr RowStats::*which) const;
+  /// For any f32 of each column.
+  void writePlane(int64_t plane, const Expr &values) const;
+  Expr readPlane(int64_t plane) const;
 };
 
 /// The deltas in the workspace, and for each row with a huge LSE its correction: -log2 of the sum
 /// of exp(logit - LSE).
 class Deltas {
 public:
-  Deltas(const Program &program, Formulas &host, Regions &workspace);
+  Deltas(const Program &program, const LearnedRoute &route, Formulas &host, Regions &workspace);
+  Deltas(const Program &program, Formulas &host, Regions &workspace)
+      : Deltas(program, LearnedRoute::general(program), host, workspace) {}
 
   /// RowSums.h visits those of these tiles that are marked. A spare slot's mark is arbitrary.
   HeadTiles tiles;
@@ -70,10 +79,17 @@ public:
                            const Expr &first, int64_t columns);
   /// Those past the sequence's end get a P of 0.
   static Expr loadLse(KernelBuilder &b, const Queries &queries);
+  /// The same once the deltas are known, which is cheaper in an order of tokens.
+  Expr loadLseOfPass(KernelBuilder &b, const Queries &queries) const;
   Expr loadDelta(KernelBuilder &b, const Queries &queries) const;
   /// 0 where `lse` is not huge.
   Expr loadCorrection(KernelBuilder &b, const Queries &queries, const Expr &lse) const;
+  /// P of one logit in each row.
+  Expr weightOf(KernelBuilder &b, const Queries &queries, const Expr &lse, const Expr &logit) const;
   RowStats loadStats(KernelBuilder &b, const Queries &queries) const;
+  /// The same from an LSE and a delta that were asked for early.
+  RowStats statsOf(KernelBuilder &b, const Queries &queries, const Expr &lse,
+                   const Expr &delta) const;
   /// The same in two steps, for a warp with few registers. If the stats are huge, it must
   /// `correct` them once they are written.
   RowStats loadUncorrected(KernelBuilder &b, const Queries &queries) const;
@@ -91,6 +107,8 @@ public:
 
 private:
   Host address, planeBytes, marks;
+  /// Only with a learned pair bias: 1 in calls that mark every tile.
+  std::optional<Host> marksAll;
 
   /// Of the deltas. The corrections are a plane further.
   Expr addressesOf(KernelBuilder &b, const Queries &queries) const;

@@ -2,8 +2,8 @@
 //
 // The sum of P gives back what a huge fp32 LSE has lost. With delta as the sum of P * dP, a row's
 // dS sums to 0; the gradient of a learned `slope * kv` multiplies any remainder by the position.
-// The pass visits every row if the score reads a learned parameter, and otherwise only tiles that
-// have a huge LSE, or that DeltaError.h finds.
+// The pass visits every row if a learned read takes the general route, and otherwise only tiles
+// that have a huge LSE, or that DeltaError.h finds.
 #ifndef ATTNC_LOWERING_SCHEDULE_BACKWARD_ROWSUMS_H
 #define ATTNC_LOWERING_SCHEDULE_BACKWARD_ROWSUMS_H
 

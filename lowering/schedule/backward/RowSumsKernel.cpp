@@ -92,10 +92,7 @@ void RowSumsKernel::store(const Expr &lse, Expr mass, const Expr &weighted) {
   Expr sink = Logits::sink(b, program, rows().site, own.head);
   if (!sink.isNull())
     mass = mass + approximate<math::Exp2Op>(min(sink - lse, 0) * log2e);
-  // If more is missing than rounding explains, LSE covers further keys, as in ring attention, and
-  // the caller's output knows better.
-  Expr excess = approximate<math::Log2Op>(mass);
-  Expr isWhole = (mass > 0) & (abs(excess) <= fma(abs(lse), 0x1p-20, 0x1p-12));
+  Expr excess = approximate<math::Log2Op>(mass), isWhole = RowStats::isWhole(mass, lse);
   deltas.storeCorrection(b, own, select(isWhole, -excess, 0));
   deltas.storeDelta(b, own, weighted / mass - Deltas::loadDLse(b, own), isWhole);
 }

@@ -12,6 +12,7 @@ ScatteredSums::ScatteredSums(const Program &program, Role gradient,
     : memory(gradient, {axisOf(gradient), kSumsBlock, program.storage()},
              {columnsOf(program, gradient), columnsOf(program, gradient)}),
       program(program), isExact(mostTerms) {
+  memory.slices.width = std::max(memory.slices.width, kSumsBlock);
   Host tiles = memory.tiles.count(host);
   memory.address = workspace.reserve(tiles * (memory.tileBytes() / 4 * elementBytes()));
   if (!mostTerms)

@@ -95,7 +95,7 @@ private:
 
 } // namespace
 
-Kernel buildBackwardRepair(ModuleOp module, const SlowBackward &work, Formulas &host) {
+std::array<RepairedResults, 2> backwardResults(const SlowBackward &work) {
   std::array<RepairedResults, 2> sides = {
       {{{Role::DQ}, work.tileQueries, true}, {{Role::DK, Role::DV}, work.tileKeys, true}}};
   if (work.headsPerTile)
@@ -104,16 +104,21 @@ Kernel buildBackwardRepair(ModuleOp module, const SlowBackward &work, Formulas &
     side.recompute = [&](KernelBuilder &b, const RepairedRow &row) {
       RowGradients(b, work, axisOf(side.results.front()), row).recompute(side.results);
     };
-  auto onIncomplete = [&](KernelBuilder &b, const Sequence &sequence) {
-    for (Operation *parameter : work.program.parameters) {
-      if (!parameter->hasAttr("learned"))
-        continue;
-      work.learned.measure(b, FlatSymbolRefAttr::get(parameter), b.f32(std::nan("")));
-      Faults::record(b, b.i32(work.faults.ofBounds()), sequence.index);
-    }
-  };
-  return buildRepairKernel(module, "backward_repair", work.program, work.faults, sides, 1,
-                           onIncomplete, host);
+  return sides;
+}
+
+void spoilLearned(const SlowBackward &work, KernelBuilder &b, const Sequence &sequence) {
+  for (Operation *parameter : work.program.parameters) {
+    if (!parameter->hasAttr("learned"))
+      continue;
+    work.learned.measure(b, FlatSymbolRefAttr::get(parameter), b.f32(std::nan("")));
+    Faults::record(b, b.i32(work.faults.ofBounds()), sequence.index);
+  }
+}
+
+Kernel buildBackwardRepair(ModuleOp module, const SlowBackward &work, Formulas &host) {
+  return buildRepairKernel(module, "backward_repair", work.program, work.faults,
+                           backwardResults(work), 1, std::bind_front(spoilLearned, work), host);
 }
 
 } // namespace attnc

@@ -9,6 +9,7 @@
 #include "lowering/schedule/operands/Latent.h"
 #include "lowering/schedule/operands/QueryTail.h"
 #include "lowering/schedule/program/Logits.h"
+#include "lowering/schedule/work/HeadTiles.h"
 
 namespace attnc {
 
@@ -17,10 +18,7 @@ Tickets ForwardWork::tickets(const Host &blocks, Formulas &host) const {
     return list->tickets(blocks);
   if (tileLists)
     return tileLists->tickets(blocks);
-  Tickets tickets = order.tickets(blocks, host[Quantity::WorkspaceAddress]);
-  // That spares a small call the launch that resets the counter.
-  tickets.takesWaves = order.takesWaves;
-  return tickets;
+  return order.tickets(blocks, host[Quantity::WorkspaceAddress]);
 }
 
 Expr ForwardWork::items(KernelBuilder &b) const {
@@ -119,6 +117,7 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
   Host allShort = configs.forShort ? host[Quantity::QLen] < kMostDecodeQueries + 1 : 0;
   // Either way, the workspace starts with the ticket counter in a cache line of its own.
   std::unique_ptr<WorkList> list;
+  bool takesTickets = config.schedule->isPersistent && !program.decodes() && !tileLists;
   if (program.decodes())
     variant.decodeTiles = forShort.tiles;
   if (program.decodes() && !tileLists) {
@@ -133,6 +132,10 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
       variant.kernels.push_back(list->buildKernel(module, host));
   } else if (plan.isNeeded) {
     workspace.reserve(128);
+  } else if (takesTickets) {
+    // Small calls need no workspace at all. This count is never lower in a larger call.
+    Host mostItems = HeadTiles{plan.outer}.count(host) * config.itemsPerTile(program);
+    workspace.reserve((host[Quantity::Multiprocessors] < mostItems) * 128);
   }
 
   Quantised quantised(program, plan, host, workspace);
@@ -150,8 +153,10 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
     variant.kernels.push_back(with.schedule->build(module, work, host));
     variant.kernels.back().hasDecodeTiles = isForShort;
   };
-  if (plan.isNeeded && config.schedule->isPersistent && !list)
-    variant.kernels.push_back(buildResetKernel(module, order.takesWaves, host));
+  // The plan's kernels zero the counter too, if they run.
+  if (takesTickets)
+    variant.kernels.push_back(buildResetKernel(
+        module, order.takesWaves * (plan.isNeeded ? host[Quantity::PlanIsGiven] : 1), host));
   Host isLatent = configs.forLatent ? valuesAreKeys(program, host) : 0;
   addAttention("forward", config, 1 - allShort - isLatent - route.isDense, false);
   if (configs.forShort)

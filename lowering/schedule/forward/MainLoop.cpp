@@ -14,7 +14,7 @@ SmallVector<Expr *> ForwardLoop::State::ofTile() {
 
 SmallVector<Expr *> ForwardLoop::State::all() {
   SmallVector<Expr *> fields = ofTile();
-  fields.append({&number, &queries});
+  fields.append({&number, &queries, &stream.key, &stream.salt});
   llvm::append_range(fields, llvm::make_pointer_range(rowTerms));
   llvm::append_range(fields, llvm::make_pointer_range(rowScales));
   return fields;
@@ -50,7 +50,7 @@ void ForwardLoop::prepare(const State &state, KeyTile &tile) const {
   if (!loadsMask())
     tile.pairs = pairsOf(state.number, warpgroup, state.step, state.rowTerms);
   logits.prepare(tile.pairs);
-  tile.dropout = {program, tile.pairs};
+  tile.dropout = {program, tile.pairs, state.stream};
 }
 
 Expr ForwardLoop::keyScalesOf(const State &state) const {
@@ -72,6 +72,15 @@ Expr ForwardLoop::logitsOf(const State &state, const KeyTile &tile, const Expr &
   else if (state.isAtFirstTile())
     queryRing.release(queryUse(state.number, warpgroup));
   return logits.apply(tile.pairs, restored);
+}
+
+Expr ForwardLoop::operandOf(const KeyTile &tile, const Expr &weights) const {
+  Type element = program.elementOf(Role::V);
+  Expr operand = tile.dropout.apply(weights).to(element);
+  if (!tile.dropout.isWrong.isNull())
+    b.when(tile.dropout.isWrong, {&operand},
+           [&] { operand = tile.dropout.applyAnywhere(weights).to(element); });
+  return operand;
 }
 
 /// Gives the output of `previous`, which is null only at the block's very first tile.
@@ -97,6 +106,7 @@ ForwardLoop::State ForwardLoop::open(const Expr &number, const Expr &step) const
   state.rowTerms = work.rowTermsOf(b, logits, queue[number], rowsOf(number, warpgroup));
   state.rowScales =
       scales.ofRows(queue[number], rowsOf(number, warpgroup), rowOf(queue[number], warpgroup));
+  state.stream = Dropout::streamOf(b, program, rowsOf(number, warpgroup).site);
   queryRing.awaitFull(queryUse(number, warpgroup));
   // A list's queries are gathered.
   if (work.list && !program.gathers())

@@ -29,6 +29,7 @@ protected:
     /// Q, if it is held in registers.
     Expr queries;
     Exprs rowTerms, rowScales;
+    Dropout::Stream stream;
     Softmax softmax;
     /// The last tile's P, which is yet to be multiplied by V; and the sum of the earlier P x V.
     Expr weights, output;
@@ -45,7 +46,7 @@ protected:
     Expr isLastOfItem;
     /// Both are complete after `prepare`.
     Logits::Tile pairs;
-    Dropout dropout;
+    QuickDropout dropout;
   };
 
   // The numerical scheme.
@@ -76,9 +77,7 @@ protected:
                 const Expr &keyScales) const;
   Expr factorOf(const State &state) const { return scales.factor(state.rowScales); }
   /// P as the tensor cores take it, after dropout.
-  Expr operandOf(const KeyTile &tile, const Expr &weights) const {
-    return tile.dropout.apply(weights).to(program.elementOf(Role::V));
-  }
+  Expr operandOf(const KeyTile &tile, const Expr &weights) const;
 
   Expr warpgroup;
 

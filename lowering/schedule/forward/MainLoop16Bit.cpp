@@ -43,10 +43,11 @@ private:
     Expr logits = awaitLogits(state, tile, scores), factor = factorOf(state);
     if (isSameItem && rescalesLazily()) {
       Expr output = awaitOutput(previous, pending);
-      state.weights =
-          state.softmax.advanceLazily(b, logits, factor, {&output}, [&](const Expr &weights) {
-            return operandOf(tile, weights);
-          });
+      Type element = program.elementOf(Role::V);
+      auto round = [&](const Expr &exact) { return tile.dropout.apply(exact).to(element); };
+      auto again = [&](const Expr &exact) { return tile.dropout.applyAnywhere(exact).to(element); };
+      state.weights = state.softmax.advanceLazily(b, logits, factor, {&output}, round,
+                                                  {again, tile.dropout.isWrong});
       return output;
     }
     auto [weights, correction] = state.softmax.advance(b, logits, factor);

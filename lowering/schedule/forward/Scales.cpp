@@ -1,6 +1,7 @@
 #include "lowering/schedule/forward/Scales.h"
 
 #include "lowering/schedule/program/Logits.h"
+#include "lowering/schedule/program/RowPeaks.h"
 #include "runtime/Dtype.h"
 
 #include <numbers>
@@ -16,6 +17,8 @@ Expr Scales::queryTerm(int64_t index, const WorkItem &item, const Rows &rows,
 }
 
 Exprs Scales::ofRows(const WorkItem &item, const Rows &rows, const Expr &row) const {
+  if (RowPeaks::exist(program))
+    return {select(equal(leftOut(item, rows, row), 0), Logits::factorOf(b, program), 0x1p-125)};
   if (program.isInt8() && program.score)
     return {queryTerm(0, item, rows, row), queryTerm(1, item, rows, row)};
   if (program.isInt8())
@@ -28,16 +31,19 @@ Exprs Scales::ofRows(const WorkItem &item, const Rows &rows, const Expr &row) co
 
 Expr Scales::restore(const Expr &qk, ArrayRef<Expr> ofRows, const Expr &ofKeys) const {
   if (!program.isInt8())
-    return ofRows.empty() ? qk : qk * ofRows[0];
+    return ofRows.empty() || RowPeaks::exist(program) ? qk : qk * ofRows[0];
   Expr centred = qk.f32() * ofKeys;
   return program.score ? fma(centred, ofRows[0], ofRows[1]) : centred;
 }
 
 Expr Scales::factor(ArrayRef<Expr> ofRows) const {
-  return program.isInt8() && !program.score ? ofRows[0] : Logits::factorOf(b, program);
+  bool isByRow = (program.isInt8() && !program.score) || RowPeaks::exist(program);
+  return isByRow ? ofRows[0] : Logits::factorOf(b, program);
 }
 
 Expr Scales::leftOut(const WorkItem &item, const Rows &rows, const Expr &row) const {
+  if (RowPeaks::exist(program))
+    return RowPeaks::load(b, program, item.sequence, row);
   if (!program.isInt8())
     return {};
   Expr lowered = b.f32((program.isFp8() ? -kE4m3WeightBits : 0) * std::numbers::ln2);

@@ -6,9 +6,9 @@
 
 namespace attnc {
 
-/// Without 8-bit operands it changes nothing. Without a score function, a query's scale joins the
-/// softmax's factor, and its product with the keys' mean is left out until LSE and the sink need
-/// it.
+/// Without 8-bit operands it applies only RowPeaks. Without a score function, a query's scale joins
+/// the softmax's factor, and its product with the keys' mean is left out until LSE and the sink
+/// need it.
 class Scales {
 public:
   Scales(KernelBuilder &b, const ForwardWork &work)

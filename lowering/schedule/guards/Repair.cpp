@@ -230,6 +230,18 @@ bool needsRepair(const Program &program) {
          program.isPacked() || program.isPaged();
 }
 
+Host mayNeedRepair(const Program &program, const Faults &faults, ArrayRef<RepairedResults> sides,
+                   Formulas &host) {
+  if (program.isPacked() || program.isPaged() || program.hasBlockLists())
+    return 1;
+  Host isNeeded = sides.front().recompute ? host[Quantity::MayHideRows] : 0;
+  if (faults.dependOnScores())
+    isNeeded = max(isNeeded, 0 < host[Quantity::CheckedSequences]);
+  for (Role role : {Role::QOffset, Role::KvOffset, Role::QWhole, Role::KvWhole})
+    isNeeded = max(isNeeded, 0 < host[role].address());
+  return isNeeded;
+}
+
 Kernel buildRepairKernel(ModuleOp module, StringRef name, const Program &program,
                          const Faults &faults, ArrayRef<RepairedResults> sides,
                          const Host &isWanted,
@@ -252,14 +264,7 @@ Kernel buildRepairKernel(ModuleOp module, StringRef name, const Program &program
     }
   });
 
-  Host isNeeded = 1;
-  if (!program.isPacked() && !program.isPaged() && !program.hasBlockLists()) {
-    isNeeded = sides.front().recompute ? host[Quantity::MayHideRows] : 0;
-    if (faults.dependOnScores())
-      isNeeded = max(isNeeded, 0 < host[Quantity::CheckedSequences]);
-    for (Role role : {Role::QOffset, Role::KvOffset, Role::QWhole, Role::KvWhole})
-      isNeeded = max(isNeeded, 0 < host[role].address());
-  }
+  Host isNeeded = mayNeedRepair(program, faults, sides, host);
   return b.finish(Kernel::Stage::Attention, ceilDiv(units * isNeeded * isWanted, kWarpsPerBlock),
                   true);
 }

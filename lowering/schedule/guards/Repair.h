@@ -45,6 +45,9 @@ struct RepairedResults {
 
 /// Whether a program has anything for that kernel to do, in any call.
 bool needsRepair(const Program &program);
+/// For such a program: 0 in a call for which the host has ruled all that out, else 1.
+Host mayNeedRepair(const Program &program, const Faults &faults, ArrayRef<RepairedResults> sides,
+                   Formulas &host);
 
 /// That kernel's code, for one warp. Another kernel may use parts of it on its own results.
 class Repair {

@@ -4,6 +4,7 @@
 #include "lowering/schedule/operands/Quantised.h"
 #include "lowering/schedule/program/Dropout.h"
 #include "lowering/schedule/program/Logits.h"
+#include "lowering/schedule/program/RowPeaks.h"
 #include "runtime/ScaledRow.h"
 
 namespace attnc {
@@ -192,6 +193,8 @@ Exprs RowWalk::logits(const Run &run, bool withSlope) {
     if (program.hasHeadScale(matrix))
       qk = qk * givenScale(b, program, matrix, site.sequence.index, head, true);
   Exprs results = {qk * scale, scale};
+  if (RowPeaks::exist(program))
+    results[0] = results[0] + RowPeaks::load(b, program, site.sequence, run.query);
   if (faults.dependOnScores()) {
     auto [q, kv] = positionsOf(run);
     fail(faults.ofPairs(b, site, q, kv, results[0]), run.isVisible);

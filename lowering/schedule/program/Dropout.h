@@ -9,9 +9,16 @@ namespace attnc {
 /// Does nothing for a program without dropout.
 class Dropout {
 public:
+  /// What a head of a sequence draws from.
+  struct Stream {
+    Expr key, salt;
+  };
+  /// It is slow to derive, so a main loop does that once for a work item. Null without dropout.
+  static Stream streamOf(KernelBuilder &b, const Program &program, const Site &site);
+
   Dropout() = default;
-  /// Draws a tile's bits, which needs no scores. The tile holds one head.
-  Dropout(const Program &program, const Pairs &pairs);
+  /// Draws a tile's bits, which needs no scores. The tile holds consecutive rows of one head.
+  Dropout(const Program &program, const Pairs &pairs, const Stream &stream = {});
 
   /// With zeros for what is dropped.
   Expr apply(const Expr &tile) const { return kept.empty() ? tile : pairs.keep(kept, tile, 0); }
@@ -23,6 +30,28 @@ public:
 private:
   Pairs pairs;
   Pairs::Bits kept;
+};
+
+/// For a loop that drops from a tile only once. It holds the draws and not their bits, which saves
+/// packing and unpacking those, but works only where threads can share draws.
+class QuickDropout {
+public:
+  QuickDropout() = default;
+  QuickDropout(const Program &program, const Pairs &pairs, const Dropout::Stream &stream);
+
+  Expr apply(const Expr &tile) const;
+  /// Whether that is wrong for this tile. Null if it never is.
+  Expr isWrong;
+  /// This is always right, and belongs in a rare branch.
+  Expr applyAnywhere(const Expr &tile) const;
+
+private:
+  const Program *program = nullptr;
+  Pairs pairs;
+  Dropout::Stream stream;
+  /// Of each pair's draw. Without them, `drawn` serves.
+  Exprs words;
+  Dropout drawn;
 };
 
 } // namespace attnc

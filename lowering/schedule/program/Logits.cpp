@@ -73,7 +73,7 @@ Expr scaleOf(KernelBuilder &b) {
 Logits::Logits(KernelBuilder &b, const Program &program, Direction direction, attn::Axis rowAxis,
                const ScoreTables &tables, const Diagonals &diagonals)
     : b(b), program(program), direction(direction), rowAxis(rowAxis), tables(tables),
-      diagonals(diagonals) {
+      diagonals(diagonals), columnFetch(columnLoad(program, rowAxis)) {
   unsigned ofColumns = dependenceOn(across(rowAxis));
   if (program.listsKeys && rowAxis == attn::Axis::Kv)
     ofColumns |= Dependence::OnHead;
@@ -83,7 +83,28 @@ Logits::Logits(KernelBuilder &b, const Program &program, Direction direction, at
   hoisted.append(findHoisted(program.score, direction, ofColumns));
 }
 
+static bool dependsOn(attn::FetchOp fetch, unsigned sources) {
+  return Dependence(*fetch->getBlock()).any(fetch, sources);
+}
+
+attn::FetchOp Logits::columnLoad(const Program &program, attn::Axis rowAxis) {
+  // In a decode, it matters more that heads share a tile.
+  if (!program.score || program.decodes() || program.listsKeys)
+    return nullptr;
+  for (attn::FetchOp fetch : program.score->getOps<attn::FetchOp>()) {
+    bool isEarly = rowAxis == attn::Axis::Q ? fetch.getAccess() == attn::Access::Rows
+                                            : !fetch.getAccess() && fetch.getType().isF32();
+    if (isEarly && dependsOn(fetch, dependenceOn(across(rowAxis))) &&
+        !dependsOn(fetch, dependenceOn(rowAxis) | Dependence::OnScore | Dependence::OnStep))
+      return fetch;
+  }
+  return nullptr;
+}
+
 bool Logits::allowsSharedTiles(const Program &program) {
+  if (attn::FetchOp fetch = columnLoad(program, attn::Axis::Q);
+      fetch && dependsOn(fetch, Dependence::OnHead))
+    return false;
   return !program.maskReads(attn::kHead) && !program.scoreBounds && !program.diagonalLoad() &&
          program.scoreLoads(attn::Access::Table).empty() && !program.hasDropout();
 }
@@ -137,47 +158,10 @@ Inliner Logits::inliner(Block *function, const Element &element, const Expr &sco
                                       loads ? clampPosition(element.column) : element.column);
   arguments.push_back(score);
   Inliner result(b, program, function, element.site, arguments);
+  // A load for a single row goes without the rows' terms.
   for (auto [value, term] : llvm::zip(hoisted, element.extras.take_back(hoisted.size())))
     result.assume(value, term);
   return result;
-}
-
-/// Whole vectors where every row lies inside the tensor and is aligned, single elements otherwise.
-Expr Logits::loadRows(const Tile &tile, attn::FetchOp fetch) const {
-  auto gather = [&] {
-    return onElements(tile, {}, [&](const Element &element) {
-      Inliner score = inliner(program.score, element);
-      Expr inside = score.value(fetch.getInside());
-      return Exprs{score.loadStored(fetch, inside, score.values(fetch.getIndices()))};
-    });
-  };
-  if (rowAxis != attn::Axis::Q)
-    return gather().front();
-
-  const Rows &rows = tile.rows;
-  Type stored = declarationOf(fetch).getType();
-  int64_t bytes = stored.getIntOrFloatBitWidth() / 8, columns = tile.columns;
-  Exprs ends = map({rows.head, rows.position, rows.isReal}, [&](ArrayRef<Expr> v) {
-    Expr usable = b.boolean(true);
-    Exprs addresses;
-    for (int64_t column : {int64_t{0}, columns - 1}) {
-      Inliner end(b, program, program.score, rows.site,
-                  rows.site.pair(v[0], v[1], tile.positionOf(column)));
-      usable = usable & end.value(fetch.getInside());
-      addresses.push_back(end.address(fetch, end.values(fetch.getIndices())));
-    }
-    auto last = static_cast<int64_t>(fetch.getIndices().size() - 1);
-    Host stride = b.host.parameter(program.parameterIndex(fetch.getTensor())).stride(last);
-    usable = usable & equal(b.arg64(stride), bytes) &
-             equal(addresses[1] - addresses[0], (columns - 1) * bytes) &
-             equal(addresses[0] & (2 * bytes - 1), 0);
-    return Exprs{addresses[0], v[2] & ~usable};
-  });
-  auto loadVectors = [&] {
-    Type type = b.getType<tile::RegType>(rows.count(), columns, stored, b.mmaLayout());
-    return Exprs{{b, tile::LoadRowsOp::create(b, type, ends[0], rows.isReal, nullptr)}};
-  };
-  return b.choose(b.any(ends[1]), gather, loadVectors).front();
 }
 
 Site Logits::withTables(Site site, const Tile &tile) const {
@@ -198,8 +182,22 @@ static int64_t stepOfBits(const Program &program, const Pairs &tile) {
 }
 
 void Logits::prepare(Tile &tile) const {
+  attn::FetchOp ofColumns =
+      rowAxis == attn::Axis::Q && tile.loadedColumns.isNull() ? columnFetch : nullptr;
+  if (ofColumns && tile.rows.head.tileType() && dependsOn(ofColumns, Dependence::OnHead))
+    ofColumns = nullptr;
+  if (ofColumns) {
+    Tile oneRow = tile;
+    oneRow.rows.head = tile.rows.site.head;
+    oneRow.rows.position = b.splat(tile.rows.first, 1, 1);
+    oneRow.rows.isReal = b.splat(b.boolean(true), 1, 1);
+    oneRow.rowTerms.clear();
+    tile.loadedColumns = loadRows(oneRow, ofColumns);
+  }
   for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
-    tile.loadedRows = loadRows(tile, fetch);
+    if (tile.loadedRows.isNull() && (fetch != columnFetch || tile.loadedColumns.isNull()) &&
+        !llvm::is_contained(hoisted, Value(fetch)))
+      tile.loadedRows = loadRows(tile, fetch);
   if (!tile.hideUnlisted && (!unrollsMask(program) || !tile.visibleBits.empty())) {
     Expr needsBits = unequal(tile.flags & int{kPartial}, 0);
     if (tile.visibleBits.empty())
@@ -250,7 +248,8 @@ Exprs Logits::inlineScore(const Tile &tile, const Expr &qk, ArrayRef<Expr> extra
 
   auto function = cast<attn::ScoreOp>(program.score->getParentOp());
   Expr scale = scaleOf(b) * function.getInputFactor().convertToDouble();
-  Exprs inputs = {qk, tile.loadedRows.isNull() ? qk : tile.loadedRows};
+  Exprs inputs = {qk, tile.loadedRows.isNull() ? qk : tile.loadedRows,
+                  tile.loadedColumns.isNull() ? qk : tile.loadedColumns};
   inputs.append(extras.begin(), extras.end());
   return onElements(tile, inputs, [&](Element element) {
     element.site = withTables(element.site, tile);
@@ -260,9 +259,11 @@ Exprs Logits::inlineScore(const Tile &tile, const Expr &qk, ArrayRef<Expr> extra
       score.assume(fetch, diagonals.read(tile, element));
     for (auto [value, known] : llvm::zip(saturated, atCorner))
       score.assume(value, known);
-    for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows))
-      score.assume(fetch, element.extras[1].f32());
-    return body(score, element.extras.slice(2, extras.size()));
+    if (!tile.loadedColumns.isNull())
+      score.assume(attn::FetchOp(columnFetch), element.extras[2].f32());
+    if (!tile.loadedRows.isNull())
+      score.assume(program.scoreLoads(attn::Access::Rows).front(), element.extras[1].f32());
+    return body(score, element.extras.slice(3, extras.size()));
   });
 }
 

@@ -10,6 +10,10 @@ namespace attnc {
 /// The call's scale.
 Expr scaleOf(KernelBuilder &b);
 
+/// Whether a fetch's index is one of its function's arguments itself. A negative `q` counts from
+/// the end.
+bool indexesBy(attn::FetchOp fetch, int64_t dimension, attn::Argument argument);
+
 class Logits {
 public:
   Logits(KernelBuilder &b, const Program &program, Direction direction, attn::Axis rowAxis,
@@ -20,6 +24,9 @@ public:
   /// Whether the mask is unrolled over a tile. A long one would spill, so it is evaluated into
   /// bits, a few columns at a time. Either way it needs few registers, so the planner does not ask.
   static bool unrollsMask(const Program &program);
+  /// A load of the score that all of a tile's rows share, and that `prepare` makes only once for
+  /// them. Null if there is none.
+  static attn::FetchOp columnLoad(const Program &program, attn::Axis rowAxis);
   /// The positive number by which the results of `apply` are yet to be multiplied.
   Expr factor() const { return factorOf(b, program); }
   static Expr factorOf(KernelBuilder &b, const Program &program);
@@ -45,11 +52,13 @@ public:
     /// If not null, it hides a partial tile's pairs in place of all that.
     std::function<Expr(const Tile &, const Expr &logits)> hideUnlisted;
 
-    // From `prepare`.
-    Expr loadedRows, isFlat;
+    // From `prepare`, which keeps `loadedRows` if it is given.
+    Expr loadedRows, loadedColumns, isFlat;
   };
   /// Does what needs no scores, and is best issued before waiting for them.
   void prepare(Tile &tile) const;
+  /// The stored elements of the score's load with attn::Access::Rows.
+  Expr loadRows(const Tile &tile, attn::FetchOp fetch) const;
   Expr apply(const Tile &tile, const Expr &qk) const { return hide(tile, score(tile, qk)); }
 
   // The two steps of `apply`, for callers that want more than the logit.
@@ -74,13 +83,13 @@ private:
   const Diagonals &diagonals;
   /// Those of the mask come first.
   SmallVector<Value> hoisted;
+  attn::FetchOp columnFetch;
 
   using Element = Pairs::Element;
   /// The tile's row terms follow `extras` in each element.
   static Exprs onElements(const Tile &tile, ArrayRef<Expr> extras,
                           function_ref<Exprs(const Element &)> body);
   Inliner inliner(Block *function, const Element &element, const Expr &score = {}) const;
-  Expr loadRows(const Tile &tile, attn::FetchOp fetch) const;
   Exprs inlineScore(const Tile &tile, const Expr &qk, ArrayRef<Expr> extras, OnScore body,
                     bool flat) const;
   Expr hideEdge(const Tile &tile, const Expr &logits) const;

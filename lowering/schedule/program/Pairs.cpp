@@ -8,6 +8,16 @@ namespace attnc {
 
 static Expr bitOf(const Expr &columnStep) { return 1 << (columnStep / 4 + columnStep % 2); }
 
+Expr Pairs::threadColumns() const {
+  Expr columns = builder->iota(tile::Index::ThreadColumn, 8, builder->mmaLayout());
+  return builder->reduceRows(tile::Combiner::Or, columns, 4);
+}
+
+Expr Pairs::spread(const Expr &words, int64_t count) const {
+  tile::RegType type = words.tileType();
+  return {*builder, tile::SpreadOp::create(*builder, type.with(type.getRows(), count), words)};
+}
+
 Exprs Pairs::map(ArrayRef<Expr> extras, function_ref<Exprs(const Element &)> body) const {
   Exprs inputs = {rows.head, rows.position, rows.isReal,
                   builder->iota(tile::Index::ThreadColumn, columns, builder->mmaLayout()),
@@ -43,24 +53,40 @@ Pairs::Bits Pairs::sameBits(bool value) const {
               builder->splat(builder->i32(value ? -1 : 0), rows.count(), 4));
 }
 
-Pairs::Bits Pairs::findBits(ArrayRef<Expr> extras, int64_t mostColumns,
-                            function_ref<Expr(const Element &)> test) const {
-  Bits words = sameBits(false);
-  Pairs part = *this;
+/// `bitsOf` gives each pair of a part its own bit, or 0.
+static Pairs::Bits collect(const Pairs &pairs, int64_t mostColumns,
+                           function_ref<Expr(const Pairs &part)> bitsOf) {
+  KernelBuilder &b = *pairs.builder;
+  Pairs::Bits words = pairs.sameBits(false);
+  Pairs part = pairs;
   for (auto [index, word] : llvm::enumerate(words)) {
-    int64_t first = static_cast<int64_t>(index) * kColumnsPerWord;
-    int64_t count = std::min(columns - first, kColumnsPerWord);
+    int64_t first = static_cast<int64_t>(index) * Pairs::kColumnsPerWord;
+    int64_t count = std::min(pairs.columns - first, Pairs::kColumnsPerWord);
     part.columns = std::gcd<int64_t>(count, mostColumns);
     auto addPart = [&](const Expr &column) {
-      part.firstColumn = firstColumn + first + column;
-      Exprs bits = part.map(extras, [&](const Element &element) {
-        return Exprs{select(test(element), bitOf(element.site.columnStep), 0)};
-      });
-      word = word | (builder->reduceRows(tile::Combiner::Or, bits[0], 4) << (column / 4));
+      part.firstColumn = pairs.firstColumn + first + column;
+      word = word | (b.reduceRows(tile::Combiner::Or, bitsOf(part), 4) << (column / 4));
     };
-    builder->forRange(0, count, {&word}, addPart, part.columns);
+    b.forRange(0, count, {&word}, addPart, part.columns);
   }
   return words;
+}
+
+Pairs::Bits Pairs::findBits(ArrayRef<Expr> extras, int64_t mostColumns,
+                            function_ref<Expr(const Element &)> test) const {
+  return collect(*this, mostColumns, [&](const Pairs &part) {
+    auto bit = [&](const Element &element) {
+      return Exprs{select(test(element), bitOf(element.site.columnStep), 0)};
+    };
+    return part.map(extras, bit).front();
+  });
+}
+
+Pairs::Bits Pairs::packBits(int64_t mostColumns, function_ref<Expr(const Pairs &)> test) const {
+  return collect(*this, mostColumns, [&](const Pairs &part) {
+    Expr steps = builder->iota(tile::Index::ColumnStep, part.columns, builder->mmaLayout());
+    return select(test(part), bitOf(steps), 0);
+  });
 }
 
 Pairs::Bits Pairs::findVisible(ArrayRef<Expr> extras, int64_t mostColumns,
@@ -79,8 +105,7 @@ Pairs::Bits Pairs::findVisible(ArrayRef<Expr> extras, int64_t mostColumns,
 Expr Pairs::keep(const Bits &bits, const Expr &tile, double otherwise) const {
   Exprs inputs = {tile, builder->iota(tile::Index::ColumnStep, columns, builder->mmaLayout())};
   for (const Expr &word : bits)
-    inputs.emplace_back(
-        *builder, tile::SpreadOp::create(*builder, tile.tileType().with(word.element()), word));
+    inputs.push_back(spread(word, columns));
   return attnc::map(inputs,
                     [&](ArrayRef<Expr> v) {
                       Expr word = select(v[1] < kColumnsPerWord, v[2], v.back());

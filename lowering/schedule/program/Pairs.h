@@ -56,11 +56,18 @@ struct Pairs {
   using Bits = Exprs;
   /// A thread has 2 of every 8 columns.
   static constexpr int64_t kColumnsPerWord = 128;
+  /// Each thread's first column, in the shape of a word.
+  Expr threadColumns() const;
+  /// Gives a thread's word to each of its columns among `count`.
+  Expr spread(const Expr &words, int64_t count) const;
   Bits sameBits(bool value) const;
   /// Takes a few columns at a time, which bounds the registers and the code of a long test.
   Bits findBits(ArrayRef<Expr> extras, int64_t mostColumns,
                 function_ref<Expr(const Element &)> test) const;
-  /// The same for a mask. In a ragged order it has a second copy without divisions, for the grids.
+  /// The same with a test of all the pairs in those columns.
+  Bits packBits(int64_t mostColumns, function_ref<Expr(const Pairs &part)> test) const;
+  /// As `findBits`, for a mask. In a ragged order it has a second copy without divisions, for the
+  /// grids.
   Bits findVisible(ArrayRef<Expr> extras, int64_t mostColumns,
                    function_ref<Expr(const Element &)> test) const;
   int64_t usualStep() const { return columns > 64 ? 32 : 16; }

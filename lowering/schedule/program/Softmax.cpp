@@ -70,8 +70,7 @@ Softmax::Step Softmax::advance(KernelBuilder &b, const Expr &logits, const Expr 
 // Only a row's own weights move its running maximum, and both ways compute the same for a row whose
 // running maximum stays. So no result depends on the rows beside it.
 Expr Softmax::advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &factor,
-                            KernelBuilder::Carried outputs,
-                            function_ref<Expr(const Expr &)> round) {
+                            KernelBuilder::Carried outputs, Round round, const Again &again) {
   // Of a thread's weights in one row. That suits fp16, and leaves a key that dominates its row a
   // weight of exactly 1.
   constexpr double kLargestSum = 256;
@@ -88,7 +87,9 @@ Expr Softmax::advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &fa
   Expr isTooLarge = ofTile > kLargestSum;
   SmallVector<Expr *> carried = {&weights, &ofTile, &runningMax, &sum};
   llvm::append_range(carried, outputs);
-  b.when(b.any(isTooLarge), carried, [&] {
+  Expr isAgain = b.any(isTooLarge);
+  round = again.round ? again.round : round;
+  b.when(again.condition.isNull() ? isAgain : isAgain | again.condition, carried, [&] {
     Expr moves = b.reduceRows(Combiner::Max, select(isTooLarge, b.f32(1), 0)) > 0,
          previous = runningMax;
     runningMax = select(moves, max(b.reduceRows(Combiner::Max, logits), runningMax), runningMax);

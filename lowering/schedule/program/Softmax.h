@@ -30,11 +30,18 @@ struct Softmax {
   /// weight is 2^kE4m3WeightBits. The exponentials take one of `pingPong`.
   Step advance(KernelBuilder &b, const Expr &logits, const Expr &factor, bool inE4m3 = false,
                const std::optional<PingPong> &pingPong = {});
+  using Round = function_ref<Expr(const Expr &)>;
+  /// Another way to round, for tiles whose weights are computed again. A `condition` that is not
+  /// null asks for that in any case.
+  struct Again {
+    Round round;
+    Expr condition;
+  };
   /// It needs a running maximum, if only that of nothing. It keeps a row's running maximum until
   /// weights grow too large, so that most tiles need neither a maximum nor a correction of the
   /// `outputs`. Gives the weights after `round`.
   Expr advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &factor,
-                     KernelBuilder::Carried outputs, function_ref<Expr(const Expr &)> round);
+                     KernelBuilder::Carried outputs, Round round, const Again &again = {});
 
   struct Result {
     /// Turns weights into probabilities. 0 for a row with nothing visible.

@@ -11,7 +11,7 @@ Expr WorkList::items(KernelBuilder &b) const {
 }
 
 Tickets WorkList::tickets(const Host &takers) const {
-  return isEven ? Tickets{takers} : Tickets{takers, counter, std::nullopt, /*opensCounter=*/true};
+  return isEven ? Tickets{takers} : Tickets{takers, counter, 1, /*opensCounter=*/true};
 }
 
 Expr WorkList::mergedRows(KernelBuilder &b) const {

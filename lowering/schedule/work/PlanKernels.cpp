@@ -349,7 +349,7 @@ Kernel buildResetKernel(ModuleOp module, const Host &isNeeded, Formulas &host) {
     tile::StartNextKernelOp::create(b);
     b.store(b.i32(0), b.arg64(host[Quantity::WorkspaceAddress]), true);
   });
-  return b.finish(Kernel::Stage::Attention, host[Quantity::PlanIsGiven] * isNeeded, false);
+  return b.finish(Kernel::Stage::Attention, isNeeded, false);
 }
 
 } // namespace attnc

@@ -55,7 +55,7 @@ public:
   /// It comes first, if the route has a survey.
   Kernel buildSurvey(ModuleOp module, Formulas &host) const;
 
-  Tickets tickets(const Host &blocks) const { return {blocks, counter, std::nullopt, true}; }
+  Tickets tickets(const Host &blocks) const { return {blocks, counter, 1, true}; }
   /// It has at least one tile, perhaps without slots.
   WorkItem itemOf(KernelBuilder &b, const Expr &ticket) const;
   static Expr slotsOf(const WorkItem &item) { return item.firstWord; }

@@ -49,6 +49,15 @@ void WorkItem::takeRun(const Expr &run, const Expr &runs) {
   tiles = each + (run < longer).i32();
 }
 
+Expr Tickets::takeOr(KernelBuilder &b, Expr otherwise) const {
+  if (counter && !opensCounter)
+    b.when(b.arg32(takesWaves) > 0, {&otherwise},
+           [&] { otherwise = {b, tile::TakeTicketOp::create(b, b.arg64(*counter))}; });
+  return otherwise;
+}
+
+Expr Tickets::first(KernelBuilder &b) const { return takeOr(b, b.blockId()); }
+
 Expr Tickets::next(KernelBuilder &b, Expr ticket, const Expr &count) const {
   if (opensCounter) {
     auto take = [&] {
@@ -59,16 +68,7 @@ Expr Tickets::next(KernelBuilder &b, Expr ticket, const Expr &count) const {
     b.when(b.arg32(blocks) < count, {&ticket}, take, [&] { ticket = count; });
     return ticket;
   }
-  auto take = [&] {
-    if (counter)
-      ticket = {b, tile::TakeTicketOp::create(b, b.arg64(*counter))};
-    ticket = ticket + b.arg32(blocks);
-  };
-  if (counter && takesWaves)
-    b.when(b.arg32(*takesWaves) > 0, {&ticket}, take, [&] { ticket = b.arg32(blocks); });
-  else
-    take();
-  return ticket;
+  return takeOr(b, ticket + b.arg32(blocks));
 }
 
 Sweep::Sweep(const Host &columns, const Host &rows, bool balances, Formulas &host)

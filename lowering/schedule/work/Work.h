@@ -49,18 +49,23 @@ inline Expr headOf(const WorkItem &item, attn::Axis axis) {
   return axis == attn::Axis::Q ? item.head : item.kvHead;
 }
 
-/// How a persistent block finds its next ticket, which is the number of an item in the call. Its
-/// first is its own index.
+/// How a persistent block finds its tickets, each of which is the number of an item in the call.
 struct Tickets {
   Host blocks;
-  /// The address of an i32 that starts as 0. Items that are all alike need none.
+  /// The address of an i32 that starts as 0. Without one, the blocks take the items in rotation.
   std::optional<Host> counter;
-  /// In calls where this is 0, no block has a second item, and the counter is left alone.
-  std::optional<Host> takesWaves;
-  /// Whether it is a Counter instead, which may start as anything.
+  /// In calls where this is 0, each block has one item, and the counter is left alone.
+  Host takesWaves = 1;
+  /// Whether it is a Counter instead, which may start as anything. That is slow to open, so a
+  /// block's first ticket is then its own index.
   bool opensCounter = false;
 
+  /// A block that starts late, as beside another stream's kernel, must not have work set aside.
+  Expr first(KernelBuilder &b) const;
   Expr next(KernelBuilder &b, Expr ticket, const Expr &count) const;
+
+private:
+  Expr takeOr(KernelBuilder &b, Expr otherwise) const;
 };
 
 /// An order of the cells of a table whose rows go from longest to shortest. Going column by column
@@ -106,7 +111,7 @@ public:
   WorkItem itemInSlot(KernelBuilder &b, const Expr &sequence, const Expr &head,
                       const Expr &slot) const;
   Tickets tickets(const Host &blocks, const Host &counter) const {
-    return {blocks, plan.isNeeded ? std::optional(counter) : std::nullopt};
+    return {blocks, counter, takesWaves};
   }
   void require(Variant &variant, Formulas &host) const;
 

@@ -13,7 +13,7 @@ WorkQueue::WorkQueue(KernelBuilder &b, const Options &options)
 void WorkQueue::schedule(const Tickets &tickets, const Expr &count, Expr &number,
                          KernelBuilder::Carried carried,
                          function_ref<void(const Expr &)> take) const {
-  Expr ticket = b.blockId();
+  Expr ticket = tickets.first(b);
   number = b.i32(0);
   SmallVector<Expr *> state = {&ticket, &number};
   llvm::append_range(state, carried);

@@ -118,7 +118,8 @@ class AttncImpl(AttentionImpl):
         starts, longest = step.query_start_loc, step.max_query_len
         keywords = {**self._keywords, "cu_seqlens_q": starts, "max_q_len": longest}
         if not self._is_paged:
-            keywords.update(cu_seqlens_kv=starts, max_kv_len=longest)
+            # A step of tiny sequences must not stop to compile a kernel of its own.
+            keywords.update(cu_seqlens_kv=starts, max_kv_len=longest, tiny_len=0)
             return k, v, keywords
         k, v, scales = self._cached(layer, kv_cache)
         keywords.update(

@@ -228,7 +228,8 @@ typedef struct attnc_call {
    * query and a head size above 256, `dv` may be the first columns of `dk`, which then get the sum.
    */
   const attnc_tensor *dout, *dlse, *dq, *dk, *dv;
-  /* For each learned parameter: its name, and an f32 tensor of its shape with any strides. */
+  /* For each learned parameter: its name, and a tensor of its shape with any strides. That is f32,
+   * or of the parameter's own 16-bit type. */
   const attnc_value *gradients;
   size_t gradient_count;
   /* Among how many blocks the backward pass divides each tile's work, and a decode bundle the keys

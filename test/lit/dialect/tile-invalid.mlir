@@ -175,6 +175,17 @@ tile.kernel @k {
 // -----
 
 tile.kernel @k {
+  %a = tile.alloc "a" : !tile.buffer<1, 64, 32, f16>
+  tile.role "r" groups 1 warps 4 {
+  ^bb0(%i: i32):
+    // expected-error@+1 {{must transpose a whole stage}}
+    %0 = tile.load_operand %a[%i] {transposed} : !tile.buffer<1, 64, 32, f16> -> !tile.reg<64, 32, f16, #tile.mma<4>>
+  }
+}
+
+// -----
+
+tile.kernel @k {
   tile.role "r" groups 1 warps 4 {
   ^bb0(%i: i32):
     %rows = tile.iota row : !tile.reg<64, 1, i32, #tile.mma<4>>
