@@ -1,5 +1,7 @@
 #include "lowering/routes/SideRoute.h"
 
+#include "lowering/schedule/program/Sequence.h"
+
 namespace attnc {
 
 bool SideRoute::canJoin(const Scheduled &main, const Scheduled &side) {
@@ -47,8 +49,7 @@ Host SideRoute::join(StringRef prefix, Host isWanted, int64_t mostPlanBytes, Kno
   for (const Requirement &requirement : side.variant.requirements)
     isWanted = isWanted * (import(requirement.value, known) < requirement.limit + 1);
   // Positions in device memory may be faults, which only the main route can report.
-  for (Role role : {Role::QOffset, Role::KvOffset, Role::QWhole, Role::KvWhole})
-    isWanted = isWanted * (host[role].address() < 1);
+  isWanted = isWanted * (1 - hasPositionsOnDevice(host));
 
   auto translate = [&](FormulaId &id) { id = import(id, known).in(host); };
   for (auto [op, kernel] :

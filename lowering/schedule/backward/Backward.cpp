@@ -162,7 +162,8 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
   }
 
   // Each pass has rounded its parts before the next needs the memory.
-  Host partsAddress = workspace.address + roundUp(workspace.bytes, kCacheLine), partsBytes = 0;
+  Host beforeParts = roundUp(workspace.bytes, kCacheLine);
+  Host partsAddress = workspace.address + beforeParts, partsBytes = 0;
   for (auto [pass, counter] : llvm::zip(passes, counters)) {
     const Plan &plan = plans.of(pass);
     Splitting splitting(program, pass, plan, dqBytes, host);
@@ -213,7 +214,7 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
                              plans.commonTile(attn::Axis::Q), plans.commonTile(attn::Axis::Kv)},
                             host));
   learned.addStoringKernels(module, kernels);
-  return max(roundUp(workspace.bytes, kCacheLine) + partsBytes, ofStored.bytes);
+  return max(beforeParts + partsBytes, ofStored.bytes);
 }
 
 } // namespace attnc

@@ -13,11 +13,10 @@ using tile::kMmaRows;
 constexpr int64_t kWarpgroups = PairTiles::kRows / kMmaRows,
                   kComputingWarps = kWarpgroups * tile::kWarpgroupWarps, kStatsWarps = 3;
 constexpr std::array kMatrices = {Role::Q, Role::K, Role::DOut, Role::V};
-constexpr std::array kStats = {&RowStats::shift, &RowStats::base, &RowStats::delta};
 
 /// A step's words in shared memory. Flags below 0 end a ticket.
 enum Word : uint8_t { kFlags, kSequence, kHead, kQuery, kKey, kIsHuge, kFirstStat = 8 };
-constexpr int64_t kHeaderWords = kFirstStat + kStats.size() * PairTiles::kRows;
+constexpr int64_t kHeaderWords = kFirstStat + kStatPlanes.size() * PairTiles::kRows;
 
 class PairKernel {
 public:
@@ -168,7 +167,7 @@ private:
     Expr row = b.lanes(PairTiles::kRows);
     RowStats loaded =
         deltas.loadStats(b, {own.sequence, own.head, b.i32(0), max(read(kQuery) + row, 0)});
-    for (auto [plane, which] : llvm::enumerate(kStats))
+    for (auto [plane, which] : llvm::enumerate(kStatPlanes))
       b.write((loaded.*which).bitcast(b.getI32Type()), words,
               wordAt(row + (kFirstStat + plane * PairTiles::kRows)));
     b.write(loaded.isHuge.i32(), words, wordAt(int{kIsHuge}));
@@ -223,7 +222,7 @@ private:
       return product;
     };
     auto stat = [&](Expr RowStats::*which) {
-      int64_t plane = llvm::find(kStats, which) - kStats.begin();
+      int64_t plane = llvm::find(kStatPlanes, which) - kStatPlanes.begin();
       return b
           .read(words, wordAt(warpgroup * kMmaRows + b.rows(kMmaRows)) +
                            (kFirstStat + plane * PairTiles::kRows))

@@ -8,6 +8,7 @@
 #define ATTNC_LOWERING_SCHEDULE_BACKWARD_LEARNEDPASSES_H
 
 #include "lowering/schedule/backward/ScoreGradients.h"
+#include "lowering/schedule/guards/RowWalk.h"
 
 namespace attnc {
 
@@ -16,9 +17,7 @@ Exprs timesSlopeOf(Operation *read, const Logits &logits, const Logits::Tile &ti
                    ArrayRef<Expr> tiles);
 
 /// Whether a warp has a sum that is not finite. Only then must its pairs be tested one by one.
-inline Expr isAnySpoilt(KernelBuilder &b, const Expr &sums) {
-  return b.any(~(abs(sums) < HUGE_VAL));
-}
+inline Expr isAnySpoilt(KernelBuilder &b, const Expr &sums) { return b.any(isNotFinite(sums)); }
 
 /// What the pass over queries leaves for each row and part of its work.
 class RowTotals {

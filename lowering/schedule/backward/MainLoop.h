@@ -63,7 +63,7 @@ private:
 
 /// Gives dK and dV, and adds to dQ: five MMAs for each tile.
 void runFusedBackwardLoop(const BackwardRole &role, const Expr &warpgroup);
-/// Gives dK, and adds to dQ: four MMAs for each tile.
+/// Gives dK, with dV if that fits, and adds to dQ: four or five MMAs for each tile.
 void runWideBackwardLoop(const BackwardRole &role, const Expr &warpgroup);
 /// Gives only gradients of what the block holds.
 void runPlainBackwardLoop(const BackwardRole &role, const Expr &warpgroup);

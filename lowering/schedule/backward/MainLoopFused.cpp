@@ -59,14 +59,14 @@ private:
   }
 
   /// Warpgroups divide dQ = dS x K among them in blocks of 64 x 64.
-  int64_t dqPanels() const { return work.dq->panels(); }
   int64_t dqBlocks() const {
-    return pass.columns() / tile::kMmaRows * dqPanels() / pass.warpgroups();
+    return pass.columns() / tile::kMmaRows * work.dq->panels() / pass.warpgroups();
   }
 
   Value multiplyBlock(int64_t index) const {
     Expr block = warpgroup * dqBlocks() + index;
-    return multiplyDq(block / dqPanels(), dqPanels() > 1 ? block % dqPanels() : Expr());
+    int64_t panels = work.dq->panels();
+    return multiplyDq(block / panels, panels > 1 ? block % panels : Expr());
   }
 
   /// After a fence.
@@ -76,7 +76,8 @@ private:
     Expr isReal = firstQuery >= 0;
     // The sums end with the sequence's last band.
     if (pass.columns() > tile::kMmaRows)
-      isReal = isReal & (firstQuery + block / dqPanels() * tile::kMmaRows < item.sequence.q.length);
+      isReal = isReal &
+               (firstQuery + block / work.dq->panels() * tile::kMmaRows < item.sequence.q.length);
     tile::SendSumsOp::create(
         b, shared.dqStaging,
         work.dq->addressOf(b, item.sequence, item.head, firstQuery) + offset.i64(), isReal);

@@ -25,8 +25,6 @@ Expr RowStats::probabilities(const Expr &logits, const Expr &factor, const Expr 
   return approximate<math::Exp2Op>(fma(logits, factor * log2e, shift));
 }
 
-constexpr std::array kPlanes = {&RowStats::shift, &RowStats::base, &RowStats::delta};
-
 /// Puts four of a thread's columns side by side.
 static Expr placeOf(const Expr &column) {
   return (column & ~14) + (column & 6) * 2 + (column & 8) / 4;
@@ -53,12 +51,12 @@ Expr ColumnStats::readPlane(int64_t plane) const {
 }
 
 void ColumnStats::write(const RowStats &stats) const {
-  for (auto [plane, which] : llvm::enumerate(kPlanes))
+  for (auto [plane, which] : llvm::enumerate(kStatPlanes))
     writePlane(static_cast<int64_t>(plane), stats.*which);
 }
 
 Expr ColumnStats::read(Expr RowStats::*which) const {
-  return readPlane(llvm::find(kPlanes, which) - kPlanes.begin());
+  return readPlane(llvm::find(kStatPlanes, which) - kStatPlanes.begin());
 }
 
 /// Of one head, in the workspace.
@@ -76,8 +74,8 @@ Deltas::Deltas(const Program &program, const LearnedRoute &route, Formulas &host
   planeBytes = q.size(0) * q.size(1) * rowsOf(host) * 4;
   address = workspace.reserve((host.order ? 3 : 2) * planeBytes);
   marks = workspace.reserve(sumsAllRows ? 0 : tiles.count(host) * 4);
-  // With a single row or column, a pair bias is a gate. With more bits than the inputs, unfused
-  // attention gives it rows of dS that sum to 0, on which a caller's slope * kv depends.
+  // With a single row or column, a pair bias is a gate. A bias in a wider type than the inputs gets
+  // rows of dS that sum to 0 from unfused attention, and a caller's slope * kv depends on that.
   for (attn::FetchOp read : route.pairs) {
     HostOperand tensor = host.parameter(program.parameterIndex(read.getTensor()));
     int64_t rank = std::ssize(read.getIndices());

@@ -28,6 +28,9 @@ struct RowStats {
   static Expr probabilities(const Expr &logits, const Expr &factor, const Expr &shift);
 };
 
+/// Those that shared memory holds for each row, in their order there.
+constexpr std::array kStatPlanes = {&RowStats::shift, &RowStats::base, &RowStats::delta};
+
 /// The stats of a tile's columns, in shared memory from word `first` on.
 struct ColumnStats {
   KernelBuilder &b;

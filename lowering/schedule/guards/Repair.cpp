@@ -237,9 +237,7 @@ Host mayNeedRepair(const Program &program, const Faults &faults, ArrayRef<Repair
   Host isNeeded = sides.front().recompute ? host[Quantity::MayHideRows] : 0;
   if (faults.dependOnScores())
     isNeeded = max(isNeeded, 0 < host[Quantity::CheckedSequences]);
-  for (Role role : {Role::QOffset, Role::KvOffset, Role::QWhole, Role::KvWhole})
-    isNeeded = max(isNeeded, 0 < host[role].address());
-  return isNeeded;
+  return max(isNeeded, hasPositionsOnDevice(host));
 }
 
 Kernel buildRepairKernel(ModuleOp module, StringRef name, const Program &program,

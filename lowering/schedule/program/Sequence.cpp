@@ -26,6 +26,13 @@ Expr loadPosition(KernelBuilder &b, Role role, const Expr &sequence) {
                    b.arg32(operand.number()));
 }
 
+Host hasPositionsOnDevice(Formulas &host) {
+  Host address = 0;
+  for (Role role : kPositions)
+    address = max(address, host[role].address());
+  return 0 < address;
+}
+
 Host pagedRoom(Formulas &host) {
   return min(host[Role::PageTable].size(1) * host[Role::K].size(2), kLastPosition);
 }

@@ -75,6 +75,9 @@ Expr loadEntry(KernelBuilder &b, Role vector, const Expr &index, const Expr &isR
                const Expr &otherwise);
 /// An offset or a whole length, from the host or the device, as the caller gave it.
 Expr loadPosition(KernelBuilder &b, Role role, const Expr &sequence);
+constexpr std::array kPositions = {Role::QOffset, Role::KvOffset, Role::QWhole, Role::KvWhole};
+/// 1 if the call has any of those in device memory, else 0.
+Host hasPositionsOnDevice(Formulas &host);
 /// The keys that a row of the page table has room for.
 Host pagedRoom(Formulas &host);
 

@@ -104,7 +104,7 @@ void SharedGradients::addKernel(ModuleOp module, std::vector<Kernel> &kernels) c
     return;
   KernelBuilder b(module, "add_learned", host);
   int64_t perTile = length * length / kWarpThreads;
-  Host run = select(TinyGrid::havePositionsAlike(host), kLongestRun, 1);
+  Host run = select(hasPositionsOnDevice(host), 1, kLongestRun);
   Host units = ceilDiv(blocks, run) * host[Quantity::Heads] * perTile;
   addWarpRole(b, "pairs", units, [&](const Expr &unit, const Expr &) {
     Expr heads = b.arg32(host[Quantity::Heads]), first = unit / perTile / heads * b.arg32(run);

@@ -46,14 +46,7 @@ TinyGrid::TinyGrid(const Program &program, const TinyConfig &config, Direction d
   // even out the end.
   Host wave =
       host[Quantity::Multiprocessors] * (config.residents * (learns(program, direction) ? 1 : 4));
-  stride = select(havePositionsAlike(host), min(max(wave / heads, 1), stride), stride);
-}
-
-Host TinyGrid::havePositionsAlike(Formulas &host) {
-  Host onDevice = 0;
-  for (Role role : {Role::QOffset, Role::KvOffset, Role::QWhole, Role::KvWhole})
-    onDevice = max(onDevice, host[role].address());
-  return onDevice < 1;
+  stride = select(hasPositionsOnDevice(host), stride, min(max(wave / heads, 1), stride));
 }
 
 void TinyGrid::require(const TinyConfig &config, Variant &variant, Formulas &host) const {

@@ -24,8 +24,6 @@ struct TinyGrid {
   bool preparesOnce;
 
   Host blocks() const { return heads * stride; }
-  /// 1 if all sequences of a batch that is not packed have the same positions.
-  static Host havePositionsAlike(Formulas &host);
   /// Leaves calls that are too long, or too large to number, to the next variant.
   void require(const TinyConfig &config, Variant &variant, Formulas &host) const;
 };

@@ -79,24 +79,22 @@ void TinyStats::restore(const Deltas &deltas) {
   shift = shift + deltas.loadCorrection(b, queries, lse);
 }
 
-constexpr std::array kPlanes = {&RowStats::shift, &RowStats::base, &RowStats::delta};
-
 /// Each 16 queries have their planes together, with a thread's four columns side by side.
 static Expr wordOf(const Expr &query) {
-  return (query & ~15) * kPlanes.size() + (query & 6) * 2 + (query & 8) / 4 + (query & 1);
+  return (query & ~15) * kStatPlanes.size() + (query & 6) * 2 + (query & 8) / 4 + (query & 1);
 }
 
 void TinyStats::write(Value words) const {
-  for (auto [plane, which] : llvm::enumerate(kPlanes))
+  for (auto [plane, which] : llvm::enumerate(kStatPlanes))
     b.write((this->*which).bitcast(b.getI32Type()), words,
-            queries.first * kPlanes.size() + wordOf(queries.steps) + plane * tile::kWarpRows);
+            queries.first * kStatPlanes.size() + wordOf(queries.steps) + plane * tile::kWarpRows);
 }
 
 Expr TinyStats::read(Value words, const Pairs &tile, Expr RowStats::*which) {
   KernelBuilder &b = *tile.builder;
   auto word = [&](tile::Index part) { return wordOf(b.iota(part, tile.columns, b.mmaLayout())); };
-  int64_t plane = llvm::find(kPlanes, which) - kPlanes.begin();
-  Expr first = tile.firstColumn / tile::kWarpRows * (kPlanes.size() * tile::kWarpRows);
+  int64_t plane = llvm::find(kStatPlanes, which) - kStatPlanes.begin();
+  Expr first = tile.firstColumn / tile::kWarpRows * (kStatPlanes.size() * tile::kWarpRows);
   return b
       .read(words, first + word(tile::Index::ThreadColumn) +
                        (word(tile::Index::ColumnStep) + plane * tile::kWarpRows))

@@ -2,8 +2,6 @@
 
 namespace attnc {
 
-static constexpr std::array kPositions = {Role::QOffset, Role::KvOffset, Role::QWhole,
-                                          Role::KvWhole};
 static constexpr std::array kLists = {Role::PartialCounts, Role::PartialIndices, Role::FullCounts,
                                       Role::FullIndices};
 

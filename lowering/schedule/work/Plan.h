@@ -103,7 +103,7 @@ void findSeenKeys(KernelBuilder &b, const Program &program, const Plan &plan, co
 Kernel buildSeenKeysKernel(ModuleOp module, const Program &program, const Plan &plan,
                            const Host &isNeeded, Formulas &host);
 
-/// Zeroes the ticket counter, if `isNeeded`, when the caller brings the plan.
+/// Zeroes the ticket counter, in calls where `isNeeded` is 1.
 Kernel buildResetKernel(ModuleOp module, const Host &isNeeded, Formulas &host);
 
 } // namespace attnc
