@@ -123,6 +123,9 @@ add_library(attnc_lowering STATIC
   schedule/operands/GatheredSources.cpp
   schedule/operands/MmaOperands.cpp
   schedule/operands/Pages.cpp
+  schedule/operands/QuantiseColumns.cpp
+  schedule/operands/QuantiseRows.cpp
+  schedule/operands/QuantiseSeenKeys.cpp
   schedule/operands/Quantised.cpp
   schedule/operands/Quantisers.cpp
   schedule/operands/QueryTail.cpp

@@ -62,7 +62,7 @@ bool suitsBricks(const Tiles &tiles) {
 
 /// Whether kernels read the caller's own tensors, and tiles follow from the mask.
 bool admitsOrder(const Problem &problem) {
-  return !problem.listBlockQ && !problem.quantize && problem.qDtype == problem.dtype &&
+  return !problem.listBlockQ && problem.qDtype == problem.dtype &&
          problem.kvDtype == problem.dtype && std::max(problem.headDim, problem.vHeadDim) <= 256;
 }
 
@@ -232,6 +232,14 @@ OwningOpRef<ModuleOp> parseForReference(MLIRContext &context, const Bundle &bund
 
 Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, const Variant &wanted) {
   OwningOpRef<ModuleOp> program = parse(context, bundle);
+  // Quantised copies have neither an order of tokens nor lists for each query, and both gain far
+  // more than 8 bits do.
+  if (wanted.order.exists() ||
+      (bundle.problem.listBlockQ == 1 && bundle.problem.qDtype != ATTNC_E4M3)) {
+    auto problem = findOp<attn::ProblemOp>(*program);
+    problem.setInt8(false);
+    problem.setFp8(false);
+  }
   runPasses(*program, addSimplificationPasses);
   // The backward pass learns of a fault from the NaN in LSE.
   SmallVector<FaultSite> sites;

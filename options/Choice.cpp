@@ -23,13 +23,15 @@ bool hasTiles(const Options &options) {
 bool decodes(const Options &options, Sizes q, Sizes k) {
   if (options.decides(kDecode))
     return options.decode != 0;
-  if (options.split_size || options.omit_sink || isPaged(options))
+  if (options.split_size || options.omit_sink || (isPaged(options) && !options.quantize))
     return true;
   Order order = Order::of(options, false);
   int64_t queries = q[order.rows], keys = k[Order::of(options, true).rows];
+  if (isPaged(options) && options.page_table->rank == 2)
+    keys = options.max_kv_len ? options.max_kv_len : keys * options.page_table->shape[1];
   int64_t longest = isPacked(options) && options.max_q_len ? options.max_q_len : queries;
   // The tile options would not apply to the kernel for short queries.
-  bool isOpen = !options.backward && !hasTiles(options) && !options.quantize;
+  bool isOpen = !options.backward && !hasTiles(options);
   if (longest <= kMostDecodeQueries)
     return (options.splits && !options.backward) || (isOpen && keys > queries);
   // A chunk over a long cache, with no more rows than the largest GPU takes in a wave or two.
@@ -108,10 +110,9 @@ void checkEightBits(const attnc_compile_options &request) {
     fail(ATTNC_UNSUPPORTED, "8-bit attention is forward only, and has no gradients");
   if (request.dtype == ATTNC_F32)
     fail(ATTNC_UNSUPPORTED, "8-bit attention goes with bf16 or fp16, not with fp32");
-  if (request.quantize && (request.paged || request.decode))
-    fail(ATTNC_UNSUPPORTED,
-         "--quantize rewrites all keys at each call, so it excludes --paged and "
-         "--decode\nnote: --kv-dtype e4m3 reads a cache that is in 8 bits already");
+  if (request.quantize && request.decode)
+    fail(ATTNC_UNSUPPORTED, "--quantize rewrites all keys at each call, so it excludes --decode\n"
+                            "note: --kv-dtype e4m3 reads a cache that is in 8 bits already");
   if (request.quantize && (request.kv_dtype == ATTNC_E5M2 || request.token_scales))
     fail(ATTNC_UNSUPPORTED, "--quantize takes neither e5m2 nor scales for each token");
 }
@@ -161,6 +162,9 @@ attnc_compile_options chooseKernel(const Options &options, Sizes q, Sizes k, Siz
   request.packed = isPacked(options);
   request.paged = isPaged(options);
   request.decode = decodes(options, q, k);
+  // Quantising the keys would take longer than attending to them.
+  if (request.decode && !options.decides(kDecode))
+    request.quantize = ATTNC_QUANTIZE_NONE;
   request.token_scales = isForEachToken(options.k_scale) || isForEachToken(options.v_scale);
   request.dropout = options.call().dropout != 0;
   request.deterministic = options.backward && options.deterministic;

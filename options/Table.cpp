@@ -145,7 +145,7 @@ static std::vector<Option> makeTable() {
 
     // 8 bits
     {.name = "quantize", .kind = Choice, .field = &Compiled::quantize, .users = kAll,
-     .help = "Quantises Q and K to INT8. With fp8, it also quantises P and V to E4M3.",
+     .help = "Lets the call quantise Q and K to INT8, and with fp8 also P and V to E4M3.",
      .page = "precision.md",
      .choices = {{"int8", ATTNC_QUANTIZE_INT8}, {"fp8", ATTNC_QUANTIZE_FP8}},
      .excludes = {"split_size", "omit_sink"}, .fixed = &Info::quantize},

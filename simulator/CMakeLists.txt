@@ -8,6 +8,7 @@ add_library(attnc_simulator STATIC
   Operands.cpp
   Outliers.cpp
   Mma.cpp
+  Quantiser.cpp
   Reference.cpp
   RowFunction.cpp
   ScalarOps.cpp

@@ -49,19 +49,15 @@ bool Findings::passes() const {
 static void addOutputNotes(const Findings &found, std::vector<std::string> &notes) {
   constexpr double kLargeError = 0.06, kSmallOutput = 1e-2;
   const auto &[name, dimensions, total, judged, quantising] = found.results.front();
-  if (!std::isfinite(quantising.largest))
-    notes.emplace_back(
-        "quantising spreads a hidden key's or value's NaN or infinity over its head");
-  else if (!std::isfinite(total.ours.largest))
+  if (!std::isfinite(total.ours.largest))
     notes.push_back(concat("the output and fp64 differ in what is finite; fp64 reaches ",
                            rounded(found.largestOutput)));
   else if (found.isQuantised && !found.isForeign && total.ours.relativeL1() > kLargeError)
-    notes.push_back(
-        concat("8 bits do not suit these inputs: the error is ",
-               rounded(100 * total.ours.relativeL1()), "%, mostly from ",
-               quantising.relativeL1() > judged.ours.relativeL1()
-                   ? "quantising the inputs, whose scales and mean also follow hidden keys"
-                   : "rounding the weights; in E4M3 those far below a tile's largest become 0"));
+    notes.push_back(concat("8 bits do not suit these inputs: the error is ",
+                           rounded(100 * total.ours.relativeL1()), "%, mostly from ",
+                           quantising.relativeL1() > judged.ours.relativeL1()
+                               ? "quantising the inputs"
+                               : "rounding the weights"));
   if (found.largestOutput > 0 && found.largestOutput < kSmallOutput)
     notes.push_back(
         concat("the output is at most ", rounded(found.largestOutput),

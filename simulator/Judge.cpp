@@ -84,6 +84,14 @@ std::array<double, 2> errorsOf(const RowResult &row, const RowResult &truth) {
   return {output.largest, lse.largest};
 }
 
+/// For a row's output and its LSE: whether it is less than half as far from `truth` as from
+/// `other`.
+std::array<bool, 2> isFarNearer(const RowResult &row, const RowResult &truth,
+                                const RowResult &other) {
+  std::array near = errorsOf(row, truth), far = errorsOf(row, other);
+  return {2 * near[0] < far[0], 2 * near[1] < far[1]};
+}
+
 std::vector<Operand *> gradientsOf(Call &call) {
   std::vector<Operand *> all = {&call[Role::DQ], &call[Role::DK], &call[Role::DV]};
   for (Operand &gradient : call.gradients)
@@ -177,7 +185,7 @@ Findings::Result &Judge::resultNamed(const std::string &name,
   return findings.results.emplace_back(name, dimensions, rule, rule);
 }
 
-void Judge::record(Findings::Result &result, double value, const Errors::Index &index,
+void Judge::record(Findings::Result &result, double value, const Errors::Index &index, bool isExact,
                    function_ref<double(int32_t)> reference) const {
   double truth = reference(ATTNC_REFERENCE_TRUTH), plain = reference(ATTNC_REFERENCE_PLAIN);
   result.total.add(value, plain, truth, index);
@@ -185,7 +193,10 @@ void Judge::record(Findings::Result &result, double value, const Errors::Index &
     double quantised = reference(ATTNC_REFERENCE_QUANTIZED);
     result.quantising.add(quantised, truth);
     plain = reference(ATTNC_REFERENCE_QUANTIZED_PLAIN);
-    truth = options.foreign ? truth : quantised;
+    if (!options.foreign && isExact)
+      plain += truth - quantised;
+    else if (!options.foreign)
+      truth = quantised;
   }
   result.judged.add(value, plain, truth, index);
 }
@@ -193,11 +204,18 @@ void Judge::record(Findings::Result &result, double value, const Errors::Index &
 void Judge::addRows(const Call &call, const Rows &rows) {
   const char *batch = bundle.problem.packed ? nullptr : "batch";
   Findings::Result &output = resultNamed("output", {batch, "head", "row", "column"}, 2);
+  // A kernel may take any row in 16 bits instead.
+  std::vector<std::array<bool, 2>> isExact(rows.places.size());
   for (auto [i, place] : llvm::enumerate(rows.places)) {
     auto [b, head, row] = place;
+    if (bundle.problem.quantize) {
+      isExact[i] = isFarNearer(resultAt(call, place, options.v_head_dim),
+                               rows.results[ATTNC_REFERENCE_TRUTH][i],
+                               rows.results[ATTNC_REFERENCE_QUANTIZED][i]);
+    }
     for (int64_t j = 0; j < options.v_head_dim; ++j)
       record(output, doubleAt(call[Role::Out].at(b, head, row, j)), {b, head, row, j},
-             [&](int32_t kind) { return rows.results[kind][i].output[j]; });
+             isExact[i][0], [&](int32_t kind) { return rows.results[kind][i].output[j]; });
     const RowResult &truth = rows.results[ATTNC_REFERENCE_TRUTH][i];
     for (double x : truth.output) {
       findings.hasNan |= std::isnan(x);
@@ -215,7 +233,7 @@ void Judge::addRows(const Call &call, const Rows &rows) {
   Findings::Result &lse = resultNamed("lse", {batch, "head", "row"}, 2);
   for (auto [i, place] : llvm::enumerate(rows.places))
     record(lse, doubleAt(call[Role::Lse].at(place.sequence, place.head, place.row)),
-           {place.sequence, place.head, place.row},
+           {place.sequence, place.head, place.row}, isExact[i][1],
            [&](int32_t kind) { return rows.results[kind][i].lse; });
 }
 
@@ -316,7 +334,7 @@ void Judge::addGradients(Call &call) {
     for (int64_t i = 0; i < n0 * n1 * n2; ++i) {
       for (int64_t j = 0; j < width; ++j) {
         Errors::Index at = {i / (n1 * n2), i / n2 % n1, i % n2, j};
-        record(result, doubleAt(tensor->at(at[0], at[1], at[2], j)), at,
+        record(result, doubleAt(tensor->at(at[0], at[1], at[2], j)), at, false,
                [&](int32_t kind) { return gradients[kind][which][i * n3 + j]; });
       }
     }

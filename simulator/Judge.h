@@ -42,7 +42,7 @@ private:
   Rows compute(const Call &call, std::vector<RowPlace> places) const;
   Findings::Result &resultNamed(const std::string &name,
                                 const std::array<const char *, 4> &dimensions, double factor);
-  void record(Findings::Result &result, double value, const Errors::Index &index,
+  void record(Findings::Result &result, double value, const Errors::Index &index, bool isExact,
               llvm::function_ref<double(int32_t kind)> reference) const;
   void addRows(const Call &call, const Rows &rows);
   /// The attnc_reference_kind that the verdict measures against.

@@ -65,9 +65,38 @@ void Matrix::decodeRows(const Operand &cache, int64_t columns, int32_t dtype) {
           elements.push_back(decodeScaled(pointerTo(cache.at(b, h, row)), i, dtype));
 }
 
+void Matrix::gather(const Call &call) {
+  int64_t batch = call[Quantity::Batch], longest = 0;
+  std::vector<int64_t> lengths;
+  for (int64_t b = 0; b < batch; ++b)
+    longest = std::max(longest, lengths.emplace_back(Sequence(call, b).kv.length));
+  std::vector<float> gathered(batch * sizes[1] * longest * sizes[3], NAN);
+  for (int64_t b = 0; b < batch; ++b)
+    for (int64_t h = 0; h < sizes[1]; ++h)
+      for (int64_t key = 0; key < lengths[b]; ++key)
+        if (int64_t page = pageOf(b, key); page >= 0 && page < sizes[0])
+          std::copy_n(row(b, h, key), sizes[3],
+                      &gathered[((b * sizes[1] + h) * longest + key) * sizes[3]]);
+  elements = std::move(gathered);
+  sizes = {batch, sizes[1], longest, sizes[3]};
+  pageTable = nullptr;
+}
+
+int64_t Matrix::pageOf(int64_t b, int64_t row) const {
+  return loadAs<int32_t>(pointerTo(pageTable->at(b, row / sizes[2])));
+}
+
+void Matrix::pad(int64_t columns) {
+  std::vector<float> padded(rows() * columns);
+  for (int64_t row = 0; row < rows(); ++row)
+    std::copy_n(&elements[row * sizes[3]], sizes[3], &padded[row * columns]);
+  elements = std::move(padded);
+  sizes[3] = columns;
+}
+
 const float *Matrix::row(int64_t b, int64_t h, int64_t row) const {
   if (pageTable) {
-    int64_t page = loadAs<int32_t>(pointerTo(pageTable->at(b, row / sizes[2])));
+    int64_t page = pageOf(b, row);
     require(page >= 0 && page < sizes[0], "page_table puts key ", row, " of sequence ", b,
             " in page ", page, ", outside the cache");
     b = page;
@@ -76,7 +105,7 @@ const float *Matrix::row(int64_t b, int64_t h, int64_t row) const {
   return &elements[indexOf(b, h, row) * sizes[3]];
 }
 
-Matrices::Matrices(const Problem &problem, const Call &call, bool quantises, int32_t dtype)
+Matrices::Matrices(const Problem &problem, const Call &call, int32_t dtype)
     : queries(call[Role::Q], nullptr, call[Role::QTail]),
       keys(call[Role::K], problem.paged ? &call[Role::PageTable] : nullptr),
       values(call[Role::V], problem.paged ? &call[Role::PageTable] : nullptr),
@@ -90,16 +119,6 @@ Matrices::Matrices(const Problem &problem, const Call &call, bool quantises, int
     require(values.starts(keys), "with rows that hold their scales, v must be k's first 512 bytes");
     keys.decodeRows(call[Role::K], problem.headDim, problem.dtype);
     values.decodeRows(call[Role::K], problem.vHeadDim, problem.dtype);
-  }
-  if (!quantises || !problem.quantize)
-    return;
-  meanTerms.resize(queries.rows());
-  for (int64_t b = 0; b < call[Quantity::Batch]; ++b) {
-    for (int64_t kvHead = 0; kvHead < call[Quantity::KvHeads]; ++kvHead) {
-      quantiseProducts({call, b}, kvHead);
-      if (problem.quantize == ATTNC_QUANTIZE_FP8 && problem.kvDtype != ATTNC_E4M3)
-        quantiseValues({call, b}, kvHead);
-    }
   }
 }
 
@@ -124,59 +143,6 @@ std::vector<double> Matrices::products(const Row &row) const {
   for (int64_t i = 0; i < std::ssize(all); ++i)
     all[i] = dot(ofQuery(queries, row), ofKey(keys, row, i), keys.columns()) * factor + term;
   return all;
-}
-
-// The arithmetic before each rounding is in f32, as in the kernels, so that ties go the same way.
-static void roundToInt8(MutableArrayRef<float> row) {
-  constexpr float kLargest = kLargestInt8;
-  float range = kLeastRange;
-  for (float x : row)
-    range = std::fmax(range, std::abs(x));
-  for (float &x : row)
-    x = static_cast<float>(std::nearbyint(double{x} * (kLargest / range))) * (range / kLargest);
-}
-
-void Matrices::quantiseProducts(const Sequence &sequence, int64_t kvHead) {
-  auto key = [&](int64_t i) {
-    return keys.changeRow(sequence.index, kvHead, sequence.kv.start + i);
-  };
-  int64_t width = call[Role::K].sizes[3], length = sequence.kv.length;
-  std::vector<double> sums(width);
-  for (int64_t i = 0; i < length; ++i)
-    std::ranges::transform(sums, key(i), sums.begin(), std::plus());
-  std::vector<float> mean(width);
-  llvm::transform(sums, mean.begin(), [&](double sum) {
-    return static_cast<float>(sum / static_cast<double>(std::max<int64_t>(length, 1)));
-  });
-  for (int64_t i = 0; i < length; ++i) {
-    std::ranges::transform(key(i), mean, key(i).begin(), std::minus());
-    roundToInt8(key(i));
-  }
-
-  for (int64_t head = kvHead * group; head < (kvHead + 1) * group; ++head) {
-    float given = scaleOf(Role::QScale, sequence, head) * scaleOf(Role::KScale, sequence, kvHead);
-    for (int64_t i = sequence.q.start; i < sequence.q.start + sequence.q.length; ++i) {
-      MutableArrayRef<float> query = queries.changeRow(sequence.index, head, i);
-      for (float &x : query)
-        x *= given;
-      meanTerms[queries.indexOf(sequence.index, head, i)] = dot(query.data(), mean.data(), width);
-      roundToInt8(query);
-    }
-  }
-}
-
-void Matrices::quantiseValues(const Sequence &sequence, int64_t kvHead) {
-  constexpr float kLargest = kLargestE4m3;
-  std::vector<float> ranges(call[Role::V].sizes[3], kLeastRange);
-  auto forElements = [&](auto visit) {
-    for (int64_t i = sequence.kv.start; i < sequence.kv.start + sequence.kv.length; ++i)
-      for (auto [x, range] : llvm::zip(values.changeRow(sequence.index, kvHead, i), ranges))
-        visit(x, range);
-  };
-  forElements([](float x, float &range) { range = std::fmax(range, std::abs(x)); });
-  forElements([](float &x, float range) {
-    x = static_cast<float>(roundTo(ATTNC_E4M3, x * (kLargest / range)) * range / kLargest);
-  });
 }
 
 } // namespace attnc::sim

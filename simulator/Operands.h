@@ -22,6 +22,10 @@ public:
   void scaleRows(const Operand &scales, int32_t dtype);
   /// Replaces the bytes of each ScaledRow of `cache` by its first `columns`, rounded to `dtype`.
   void decodeRows(const Operand &cache, int64_t columns, int32_t dtype);
+  /// Copies a paged cache's keys into sequences. A page outside the cache gives NaN.
+  void gather(const Call &call);
+  /// Appends zeros to each row.
+  void pad(int64_t columns);
   const float *row(int64_t b, int64_t h, int64_t row) const;
   MutableArrayRef<float> changeRow(int64_t b, int64_t h, int64_t row) {
     return {&elements[indexOf(b, h, row) * sizes[3]], static_cast<size_t>(sizes[3])};
@@ -38,13 +42,14 @@ private:
   std::array<int64_t, 4> sizes;
   const Operand *pageTable;
   std::vector<float> elements;
+
+  int64_t pageOf(int64_t b, int64_t row) const;
 };
 
 class Matrices {
 public:
-  /// With `quantises`, they are rounded as the problem's kernels round them. Rows with scales of
-  /// their own are rounded to `dtype`.
-  Matrices(const Problem &problem, const Call &call, bool quantises, int32_t dtype);
+  /// Rows with scales of their own are rounded to `dtype`.
+  Matrices(const Problem &problem, const Call &call, int32_t dtype);
 
   Matrix queries, keys, values;
 
@@ -61,17 +66,17 @@ public:
     return scaleOf(Role::VScale, row.sequence, row.head / group);
   }
 
+  float scaleOf(Role role, const Sequence &sequence, int64_t head) const;
+
   int64_t group;
+  /// If quantised: each query's product with the mean that its keys have lost, and for E4M3 the
+  /// size of each key's values.
+  std::vector<double> meanTerms;
+  std::vector<float> valueSizes;
 
 private:
   const Call &call;
   bool hasTokenScales;
-  /// If quantised: each query's product with the mean that its keys have lost.
-  std::vector<double> meanTerms;
-
-  float scaleOf(Role role, const Sequence &sequence, int64_t head) const;
-  void quantiseProducts(const Sequence &sequence, int64_t kvHead);
-  void quantiseValues(const Sequence &sequence, int64_t kvHead);
 };
 
 } // namespace attnc::sim

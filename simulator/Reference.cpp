@@ -4,7 +4,7 @@
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
 #include "simulator/Interruption.h"
-#include "simulator/Operands.h"
+#include "simulator/Quantiser.h"
 
 #include <mutex>
 #include <numeric>
@@ -15,19 +15,6 @@ namespace {
 void addScaled(double *sums, double factor, const float *row, int64_t size) {
   for (int64_t i = 0; i < size; ++i)
     sums[i] += factor * row[i];
-}
-
-/// Each run of weights has a power of 2 for its scale.
-void roundToE4m3(MutableArrayRef<double> weights) {
-  constexpr size_t kLongestTile = 256;
-  while (!weights.empty()) {
-    MutableArrayRef<double> run = weights.take_front(kLongestTile);
-    double largest = std::fmax(*llvm::max_element(run), 0x1p-200);
-    double scale = std::exp2(kE4m3WeightBits - std::ceil(std::log2(largest)));
-    for (double &weight : run)
-      weight = roundTo(ATTNC_E4M3, weight * scale) / scale;
-    weights = weights.drop_front(run.size());
-  }
 }
 
 double &doubleAt(int64_t address) { return *reinterpret_cast<double *>(pointerTo(address)); }
@@ -132,7 +119,7 @@ struct Logit {
 class Attention : Matrices {
 public:
   Attention(ModuleOp program, const Bundle &bundle, const Call &call, int32_t kind)
-      : Matrices(bundle.problem, call, (kind & ATTNC_REFERENCE_QUANTIZED) != 0,
+      : Matrices(bundle.problem, call,
                  kind & ATTNC_REFERENCE_PLAIN ? bundle.problem.dtype : ATTNC_F64),
         problem(bundle.problem), call(call),
         dtype(kind & ATTNC_REFERENCE_PLAIN ? problem.dtype : ATTNC_F64),
@@ -140,6 +127,8 @@ public:
                        problem.quantize == ATTNC_QUANTIZE_FP8),
         visibility(program, bundle, call), checkScore(program, attn::kOfScore, bundle, call),
         checkSink(program, attn::kOfSink, bundle, call) {
+    if (kind & ATTNC_REFERENCE_QUANTIZED && problem.quantize)
+      quantise(*this, program, bundle, call);
     bool plain = dtype != ATTNC_F64;
     if (auto op = findOp<attn::ScoreOp>(program))
       score.emplace(*op.getBody(), bundle, call, plain);
@@ -291,7 +280,7 @@ private:
       total += result.probabilities[i] = std::exp(real(logits.at(0, i)) - rowMax);
     result.weights = result.probabilities;
     if (hasE4m3Weights)
-      roundToE4m3(result.weights);
+      roundWeights(*this, row, result.weights);
     for (int64_t i = 0; i < count && total != 0; ++i) {
       result.probabilities[i] /= total;
       double &weight = result.weights[i];

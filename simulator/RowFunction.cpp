@@ -246,14 +246,24 @@ Visibility::Visibility(ModuleOp program, const Bundle &bundle, const Call &call)
 
 Row Visibility::rowOf(const Sequence &sequence, int64_t head, int64_t query, int64_t first,
                       int64_t count) const {
-  require(!sequence.culprit, sequence.culprit, " is out of range for sequence ", sequence.index);
   Row row{sequence, head, query, std::vector<int64_t>(count)};
   std::iota(row.keys.begin(), row.keys.end(), first);
-  Array holds = mask && count > 0 ? (*mask)(row).front() : Array{1, 1, {cellOf(true)}};
+  hide(row);
+  return row;
+}
+
+void Visibility::hide(Row &row) const {
+  const Sequence &sequence = row.sequence;
+  require(!sequence.culprit, sequence.culprit, " is out of range for sequence ", sequence.index);
+  auto applyMask = [&](Row &masked) {
+    checkMask(masked);
+    if (mask && !masked.keys.empty())
+      masked.keepWhere(
+          [holds = (*mask)(masked).front()](int64_t i) { return holds.at(0, i) != 0; });
+  };
   if (problem.listBlockQ == 0) {
-    checkMask(row);
-    std::erase_if(row.keys, [&](int64_t key) { return !holds.at(0, key - first); });
-    return row;
+    applyMask(row);
+    return;
   }
   require(sequence.q.length <= call[Quantity::QLen] && sequence.kv.length <= call[Quantity::KvLen],
           "sequence ", sequence.index, " is longer than max_q_len or max_kv_len");
@@ -264,9 +274,10 @@ Row Visibility::rowOf(const Sequence &sequence, int64_t head, int64_t query, int
                 [&](int64_t key) { return !isFull(key) && !partial[key / problem.listBlockKv]; });
   Row masked = row;
   std::erase_if(masked.keys, isFull);
-  checkMask(masked);
-  std::erase_if(row.keys, [&](int64_t key) { return !isFull(key) && !holds.at(0, key - first); });
-  return row;
+  applyMask(masked);
+  std::erase_if(row.keys, [&](int64_t key) {
+    return !isFull(key) && !std::ranges::binary_search(masked.keys, key);
+  });
 }
 
 std::vector<bool> Visibility::listedBlocks(Role counts, Role indices, const Row &row) const {

@@ -27,6 +27,16 @@ struct Row {
   const Sequence &sequence;
   int64_t head, query;
   std::vector<int64_t> keys;
+
+  /// `holds` takes a place in `keys`.
+  template <typename Test>
+  void keepWhere(const Test &holds) {
+    size_t kept = 0;
+    for (int64_t i = 0; i < std::ssize(keys); ++i)
+      if (holds(i))
+        keys[kept++] = keys[i];
+    keys.resize(kept);
+  }
 };
 
 class RowFunction {
@@ -100,6 +110,8 @@ public:
   /// With those of `count` keys from `first` on that it sees.
   Row rowOf(const Sequence &sequence, int64_t head, int64_t query, int64_t first,
             int64_t count) const;
+  /// Removes the keys that it does not see.
+  void hide(Row &row) const;
 
 private:
   const Problem &problem;

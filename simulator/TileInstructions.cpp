@@ -38,21 +38,31 @@ int64_t laneOf(int64_t column, int64_t columns) {
   return (columns == 4 ? column : column >> 1) & 3;
 }
 
+Cell combineIntegers(tile::Combiner combiner, Cell x, Cell y) {
+  if (combiner == tile::Combiner::Add)
+    return static_cast<Cell>(static_cast<uint64_t>(x) + static_cast<uint64_t>(y));
+  return combiner == tile::Combiner::Or    ? x | y
+         : combiner == tile::Combiner::Max ? std::max(x, y)
+                                           : std::min(x, y);
+}
+
 Action reduceRows(tile::ReduceRowsOp op) {
   return always([type = op.getTile().getType(), outputs = op.getType().getColumns(),
                  combiner = op.getCombiner()](WarpGroup &, Array &result, Operands v) {
     bool compares = combiner == tile::Combiner::Max || combiner == tile::Combiner::Min;
+    bool isFloat = type.getElement().isF32();
     auto combined = [&](Cell x, Cell y) {
+      if (!isFloat)
+        return combineIntegers(combiner, x, y);
       if (!compares)
-        return combiner == tile::Combiner::Or ? x | y
-                                              : cellOf(roundTo(ATTNC_F32, real(x) + real(y)));
+        return cellOf(roundTo(ATTNC_F32, real(x) + real(y)));
       bool better = combiner == tile::Combiner::Max ? real(y) > real(x) : real(y) < real(x);
       return better || std::isnan(real(x)) ? y : x;
     };
     result.reshape(type.getRows(), outputs);
     for (int64_t row = 0; row < type.getRows(); ++row) {
       std::array<Cell, 4> quad{};
-      quad.fill(compares ? cellOf(std::nan("")) : 0);
+      quad.fill(!compares ? 0 : isFloat ? cellOf(std::nan("")) : INT32_MIN);
       for (int64_t column = 0; column < type.getColumns(); ++column) {
         Cell &lane = quad[laneOf(column, type.getColumns())];
         lane = combined(lane, v[0]->at(row, column));
@@ -70,14 +80,6 @@ Action spread(tile::SpreadOp op) {
     result.fill(
         [&](int64_t row, int64_t column) { return v[0]->at(row, laneOf(column, result.columns)); });
   });
-}
-
-Cell combineIntegers(tile::Combiner combiner, Cell x, Cell y) {
-  if (combiner == tile::Combiner::Add)
-    return static_cast<Cell>(static_cast<uint64_t>(x) + static_cast<uint64_t>(y));
-  return combiner == tile::Combiner::Or    ? x | y
-         : combiner == tile::Combiner::Max ? std::max(x, y)
-                                           : std::min(x, y);
 }
 
 Cell sumOfFloats(const Array &tile, tile::RegType type) {
@@ -221,7 +223,7 @@ Action tileInstruction(Operation *op) {
           group.block.hasAwaitedPrevious = group.block.grid.hasAwaitedPrevious = true;
         });
       })
-      .Case<tile::StartNextKernelOp, tile::PrefetchOp>(
+      .Case<tile::StartNextKernelOp, tile::PrefetchOp, tile::PinOp>(
           [](auto) { return always([](auto &&...) {}); })
       .Case(iota)
       .Case(reduceRows)

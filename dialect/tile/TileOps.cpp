@@ -416,11 +416,14 @@ LogicalResult MapOp::verifyRegions() {
 LogicalResult ReduceRowsOp::verify() {
   RegType tile = getTile().getType();
   int64_t columns = getType().getColumns();
-  if (!tile.isMma() || tile.getColumns() == 1 ||
-      !(getCombiner() == Combiner::Or ? tile.getElement().isInteger(32)
-                                      : tile.getElement().isF32()) ||
-      (columns != 1 && columns != 4) || getType() != tile.with(tile.getRows(), columns))
-    return emitOpError("must reduce an mma tile of f32, or of i32 with or, to 1 or 4 columns");
+  bool takesElement = tile.getElement().isF32()
+                          ? getCombiner() != Combiner::Or
+                          : tile.getElement().isInteger(32) &&
+                                llvm::is_contained({Combiner::Or, Combiner::Max}, getCombiner());
+  if (!tile.isMma() || tile.getColumns() == 1 || !takesElement || (columns != 1 && columns != 4) ||
+      getType() != tile.with(tile.getRows(), columns))
+    return emitOpError(
+        "must reduce an mma tile of f32, or of i32 with or or max, to 1 or 4 columns");
   return success();
 }
 

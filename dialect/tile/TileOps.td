@@ -470,7 +470,7 @@ def Tile_YieldOp : Tile_Op<"yield", [Pure, Terminator, HasParent<"MapOp">]> {
 }
 
 def Tile_ReduceRowsOp : Tile_Op<"reduce_rows", [Pure]> {
-  let summary = "Combines each row of an `mma` tile: `or` for i32, the others for f32";
+  let summary = "Combines each row of an `mma` tile: `or` for i32, `max` for both, others for f32";
   let description = [{
     A result of 4 columns stays within each thread. One of 1 column adds two `shfl.sync`.
     `max` and `min` ignore NaN.
@@ -487,6 +487,12 @@ def Tile_SpreadOp : Tile_Op<"spread", [Pure]> {
   let results = (outs Tile_RegType:$result);
   let assemblyFormat = "$tile attr-dict `:` functional-type($tile, $result)";
   let hasVerifier = 1;
+}
+
+def Tile_PinOp : Tile_Op<"pin", [Orders]> {
+  let summary = "Has a tile computed by this point, where LLVM would sink its code past a branch";
+  let arguments = (ins Tile_RegType:$tile);
+  let assemblyFormat = "$tile attr-dict `:` qualified(type($tile))";
 }
 
 def Tile_ReduceOp : Tile_Op<"reduce", [Pure, TypesMatchWith<"the result is an element", "tile",

@@ -1,5 +1,6 @@
 #include "lowering/planner/Search.h"
 #include "runtime/Error.h"
+#include "runtime/Quantising.h"
 
 namespace attnc {
 namespace {
@@ -79,8 +80,11 @@ private:
   /// The output, one tile's scores and the previous tile's weights.
   int64_t tileRegisters(const ForwardConfig &config) const {
     int64_t columns = config.tiles.blockN, perRow = vHeadDim + columns + columns / 2;
+    // An uneven tile reads a scale for each key. E4M3 and a score's reserve have room for those.
     if (program.isFp8())
       perRow += vHeadDim - columns / 4;
+    else if (program.isInt8() && isPlain())
+      perRow += columns / 2;
     if (!program.scoreLoads(attn::Access::Rows).empty())
       perRow += Logits::columnLoad(program, attn::Axis::Q) ? columns / 2 : columns;
     if (config.queriesInRegisters)
@@ -160,7 +164,10 @@ private:
       for (int32_t blockM :
            candidates(wanted.blockM, wanted.warps ? rowUnit : best.blockM, rowUnit)) {
         for (int32_t blockN : candidates(wanted.blockN, best.blockN, keyUnit(program))) {
-          if (!wanted.blockN && (blockN < fewestColumns || keyBlock % blockN != 0))
+          // Whole blocks of INT8 keys have fewer scales.
+          bool cutsBlocks =
+              program.isInt8() && fewestColumns > 0 && blockN % quantising::keysOfBlock(false) != 0;
+          if (!wanted.blockN && (blockN < fewestColumns || cutsBlocks || keyBlock % blockN != 0))
             continue;
           for (int32_t stages : candidates(wanted.stages, best.stages, 1)) {
             if (!wanted.stages && stages < fewestStages)

@@ -278,6 +278,7 @@ Exprs ThreadEmitter::emitOp(Operation *op) {
         for (const Expr &row : lowered.at(op.getTile()))
           result.append(fragmentOf(op.getType()).columns, row);
       })
+      .Case([&](tile::PinOp op) { Ptx(b).holding(lowered.at(op.getTile())).pinned(); })
       .Case([&](tile::ReduceOp op) { result = {emitReduce(op)}; })
       .Case([&](tile::TakeTicketOp op) { result = {emitTicket(scalar(op.getAddress()))}; })
       .Default([&](Operation *op) {

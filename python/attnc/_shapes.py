@@ -108,7 +108,10 @@ def with_each_kernel(
     """The call, and again with the other kernel that a smaller call may get."""
     arguments = without_tiny_default(arguments)
     yield (call := _prepare(program, qkv, arguments, None))
-    is_stated = any(arguments.get(name) is not None for name in ("decode", "page_table"))
-    is_implied = any(arguments.get(name) for name in ("split_size", "omit_sink", "quantize"))
-    if not (program.bundle or is_stated or is_implied):
-        yield _prepare(program, qkv, {**arguments, "decode": not call.kernel.info.decode}, None)
+    is_implied = any(arguments.get(name) for name in ("split_size", "omit_sink")) or (
+        arguments.get("page_table") is not None and not arguments.get("quantize")
+    )
+    if not (program.bundle or arguments.get("decode") is not None or is_implied):
+        decodes = not call.kernel.info.decode
+        quantize = None if decodes else arguments.get("quantize")
+        yield _prepare(program, qkv, {**arguments, "decode": decodes, "quantize": quantize}, None)

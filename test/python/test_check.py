@@ -130,23 +130,26 @@ def test_another_kernels_output_fails_by_one_wrong_row(driver, tmp_path, flags):
 
 
 def test_8_bits_that_do_not_suit_the_inputs_are_explained():
-    q, k, v = qkv(1, 1, 16, 4096, 64)
-    hidden = k.copy()
-    hidden[:, :, 100:] = 1000
-    report = attnc.check(example("causal"), q, hidden, v, quantize="int8")
+    q, k, v = qkv(1, 1, 32, 1024, 64)
+    k[:, :, ::2] += 300
+    report = attnc.check(example("full"), q, k, v, quantize="int8")
     assert "mostly from quantising the inputs" in report["notes"][-1]
 
-    hidden[0, 0, 200, 3] = np.nan
-    report = attnc.check(example("causal"), q, hidden, v, quantize="int8")
-    assert not report
-    assert "spreads a hidden key's" in report["notes"][-1]
-
-    # One key without a value outweighs the rest of its tile.
-    q, k, v = qkv(1, 1, 16, 64, 64)
-    q[..., 0], k[..., 0], k[:, :, 0], v[:, :, 0] = 8, 0, 0, -10
-    k[:, :, 0, 0] = 14
-    report = attnc.check(example("full"), q, k, (v + 10) * 100, quantize="fp8")
+    # Two keys whose values cancel outweigh the rest of their tile.
+    q, k, v = qkv(1, 1, 32, 64, 64)
+    q[..., 0], k[..., 0], k[:, :, :2], v[:, :, 0], v[:, :, 1] = 8, 0, 0, 1, -1
+    k[:, :, :2, 0] = 14
+    report = attnc.check(example("full"), q, k, v * 1024, quantize="fp8")
     assert "mostly from rounding the weights" in report["notes"][-1]
+
+
+@pytest.mark.parametrize("quantize", ["int8", "fp8"])
+def test_a_quantised_call_may_take_rows_in_16_bits(quantize):
+    q, k, v = qkv(1, 2, 200, 300, 64)
+    v[:, :, 200:] = np.nan
+    report = attnc.check(example("causal"), q, k, v, quantize=quantize)
+    assert report
+    assert report["output"]["relative_l1"] > 1e-3
 
 
 def test_an_output_too_small_for_the_rule_is_explained():

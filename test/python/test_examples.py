@@ -74,6 +74,16 @@ PLANNED += [
     ("causal", f"{LATENT} --block-lists 1,1 {ENGINE} --kv-dtype e4m3 --scaled-rows"),
     ("causal", "--head-dim 128 --block-lists 1,16"),
 ]
+PLANNED += [
+    (name, f"{flags} --quantize {kind}")
+    for kind in ("int8", "fp8")
+    for name, flags in (
+        *((name, "--head-dim 128") for name in ("alibi", "dense_bias", "documents", "t5_buckets")),
+        *((name, f"--head-dim {n}") for name in ("full", "causal") for n in (64, 128, 192, 256)),
+        ("full", "--head-dim 128 --block-lists 128"),
+        ("causal", "--head-dim 128 --packed --paged --kv-dtype e4m3"),
+    )
+]
 # One of each schedule is quick enough for every change.
 QUICK = {
     ("causal", "--head-dim 128 --backward"),
@@ -82,6 +92,7 @@ QUICK = {
     ("documents", "--head-dim 192 --packed --backward"),
     ("causal", "--head-dim 128 --block-lists 1,64 --backward"),
     ("sliding_window", f"--head-dim 128 {ENGINE}"),
+    ("causal", "--head-dim 128 --quantize fp8"),
     ("causal", f"{LATENT} --block-lists 1,1 {ENGINE}"),
 }
 assert QUICK.issubset(PLANNED)

@@ -33,8 +33,10 @@ E4M3 = np.array(
 
 
 def to_e4m3(x):
-    """By search, so that it shares nothing with attnc. Ties do not occur in random numbers."""
-    nearest = np.searchsorted((E4M3[1:] + E4M3[:-1]) / 2, np.abs(x))
+    """By search, so that it shares nothing with attnc. Ties go to the even number."""
+    middles = (E4M3[1:] + E4M3[:-1]) / 2
+    below, above = (np.searchsorted(middles, np.abs(x), side) for side in ("left", "right"))
+    nearest = np.where(below % 2, above, below)
     return np.where(np.isnan(x), x, np.copysign(E4M3[nearest], x)).astype(x.dtype)
 
 
@@ -44,6 +46,7 @@ def relative_l1(out, truth):
 
 def check_kernel(device, attend, q, k, v, **keywords):
     """Holds a call to the accuracy rule, on its inputs as quantised. Gives the results."""
+    keywords["decode"] = False
     results = device.run(attend, q, k, v, **keywords)
     keywords |= {"dtype": dtype_of(q), "quantized": True}
     assert_accurate(results, *(attend.reference(q, k, v, plain=p, **keywords) for p in (0, 1)))
@@ -51,26 +54,35 @@ def check_kernel(device, attend, q, k, v, **keywords):
 
 
 def error_of(device, q, k, v, quantize):
-    out, _ = device.run(example("full"), q, k, v, quantize=quantize)
+    out, _ = device.run(example("full"), q, k, v, quantize=quantize, decode=False)
     return relative_l1(out, example("full").reference(q, k, v, dtype=dtype_of(q))[0])
 
 
 @KINDS
 def test_the_reference_quantises_as_documented(quantize):
-    q, k, v = (x.astype(np.float64) for x in qkv(2, 2, 30, 70, 64))
+    q, k, v = (x.astype(np.float64) for x in qkv(2, 2, 30, 256, 64))
     k[..., :8] += 16
     k = k.astype(np.float16).astype(np.float64)
     ours, lse = example("full").reference(q, k, v, dtype="fp16", quantize=quantize, quantized=True)
 
-    def to_int8(x):
-        scale = np.abs(x).max(-1, keepdims=True) / 127
+    # A column mixes with those that have the same bits 2 and 3.
+    column = np.arange(64)
+    place = column % 4 + column // 16 * 4
+    signs = (-1) ** np.bitwise_count(place[:, None] & place).astype(int)
+    signs *= (-1) ** ((place % 4 == 3) ^ (place // 4 == 3))[:, None]
+    rotation = signs * ((column[:, None] ^ column) & 12 == 0) / 4
+
+    def to_int8(x, *axes):
+        scale = np.abs(x).max((*axes, -1), keepdims=True) / 127
         return np.rint(x / scale) * scale
 
-    mean = k.mean(2, keepdims=True)
-    scores = (to_int8(q) @ to_int8(k - mean).swapaxes(2, 3) + q @ mean.swapaxes(2, 3)) / 8
+    mean, block = k.mean(2, keepdims=True), {"int8": 32, "fp8": 128}[quantize]
+    keys = ((k - mean) @ rotation).reshape(2, 2, -1, block // 8, 4, 2, 64)
+    keys = to_int8(keys, 3, 5).reshape(k.shape)
+    scores = (to_int8(q @ rotation) @ keys.swapaxes(2, 3) + q @ mean.swapaxes(2, 3)) / 8
     if quantize == "fp8":
-        scale = np.abs(v).max(2, keepdims=True) / 448
-        v = to_e4m3(v / scale) * scale
+        unit = 2 ** np.floor(np.log2(np.abs(v).max(2, keepdims=True))) / 32
+        v = to_e4m3(v / unit) * unit
     totals = np.exp(scores).sum(-1, keepdims=True)
     # A few ties round the other way in fp32.
     assert relative_l1(ours, np.exp(scores) / totals @ v) < 5e-4
@@ -204,10 +216,7 @@ def test_fp8_keeps_the_keys_behind_a_strong_sink(device, arch, lead, sink):
     q, k, v = with_scores(lead * (np.arange(65_536) == sink))
     v[:, :, sink] = 0
     out, _ = check_kernel(device, example("full"), q, k, v, quantize="fp8", arch=arch)
-    truth, _ = example("full").reference(q, k, v, dtype="bf16", quantize="fp8", quantized=True)
-    # Rounding to E4M3 costs 0.027. Losing all of the sink's own tile adds sqrt(128 / 65,536), in
-    # quadrature: 0.052 in all.
-    assert relative_l1(out, truth) < 0.06
+    assert relative_l1(out, example("full").reference(q, k, v, dtype="bf16")[0]) < MOST_L1["fp8"]
 
 
 @ARCHS
@@ -314,6 +323,76 @@ def test_an_e4m3_cache_serves_a_mixed_batch(device, arch, page_size, dim, dtype)
     )
 
 
+@ARCHS
+@KINDS
+@pytest.mark.parametrize(("page_size", "kv_dtype"), [(1, None), (16, "e4m3"), (48, "e4m3")])
+def test_a_paged_prefill(device, arch, quantize, page_size, kv_dtype):
+    """Pages that have left the window are freed."""
+    (q, k, v), options = ragged([70, 140, 0, 5], [600, 273, 9, 90], page_size, dim=72)
+    options |= {"window": 200, "arch": arch, "kv_dtype": kv_dtype}
+    options["page_table"][0, : 320 // page_size] = -1
+    attend = example("sliding_window")
+    out, _ = check_kernel(device, attend, q, k, v, quantize=quantize, **options)
+    assert 1e-3 < relative_l1(out, attend.reference(q, k, v, **options)[0]) < MOST_L1[quantize]
+
+
+@KINDS
+def test_pages_give_the_bits_of_whole_sequences(device, quantize):
+    q, k, v = qkv(2, 4, 100, 300, 64, kv_heads=2)
+    caches, tables = paged(k, v, [300, 300], 16)
+    options = {"quantize": quantize, "align": "end", "block_m": 128, "block_n": 64}
+    whole = device.run(example("causal"), q, k, v, **options)
+    in_pages = device.run(example("causal"), q, *caches, **tables, **options)
+    for ours, wanted in zip(in_pages, whole, strict=True):
+        np.testing.assert_array_equal(ours, wanted)
+
+
+@KINDS
+@pytest.mark.filterwarnings("ignore::attnc.IndexWarning")
+def test_a_bad_page_gives_nan_to_the_rows_that_see_it(device, quantize):
+    q, k, v = qkv(1, 1, 100, 100, 64)
+    caches, tables = paged(k, v, [100], 16)
+    tables["page_table"][0, 4] = -1
+    attnc.take_faults()
+    out, _ = device.run(example("causal"), q, *caches, quantize=quantize, **tables)
+    assert np.isnan(out[:, :, 64:]).all()
+    truth, _ = example("causal").reference(q, k, v)
+    assert relative_l1(out[:, :, :64], truth[:, :, :64]) < MOST_L1[quantize]
+    assert "in a page outside the cache" in attnc.take_faults()[0]
+
+
+def lists_for_each_query():
+    indices = generator("lists").integers(0, 10, (1, 1, 64, 3))
+    return qkv(1, 16, 64, 640, 64, kv_heads=1), {
+        "block_lists": attnc.BlockLists((1, 64), full_indices=indices)
+    }
+
+
+@KINDS
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("full", lambda: (qkv(1, 2, 4, 300, 64), {})),
+        ("causal", lambda: ragged([1, 3], [200, 90])),
+        ("full", lists_for_each_query),
+        ("dilated_window", lambda: (qkv(1, 1, 2048, 2048, 16), {"reach": 200, "dilation": 8})),
+    ],
+    ids=["decode", "paged_decode", "lists", "order"],
+)
+def test_a_faster_route_in_16_bits_is_kept(device, quantize, name, make):
+    inputs, options = make()
+    wanted, _ = device.run(example(name), *inputs, **options)
+    out, _ = device.run(example(name), *inputs, quantize=quantize, **options)
+    np.testing.assert_array_equal(out, wanted)
+
+
+def test_a_workspace_serves_the_smaller_calls_that_decode():
+    attend, (q, k, v) = example("full"), qkv(1, 1, 20, 1500, 8)
+    size = attend.workspace_size(q, k, v, quantize="int8")
+    assert size >= attend.workspace_size(q[:, :, :4], k, v, decode=True)
+    assert size >= attend.workspace_size(q, k, v, quantize="int8", decode=False)
+
+
 def test_pytorchs_e4m3_is_read_in_place(device):
     torch = pytest.importorskip("torch")
     q, k, v = qkv(2, 4, 1, 300, 64, kv_heads=2)
@@ -342,7 +421,7 @@ def test_pytorchs_e4m3_is_read_in_place(device):
     [
         ({"quantize": "int4"}, "quantize must be one of"),
         ({"quantize": "int8", "dtype": "fp32"}, "goes with bf16 or fp16"),
-        ({"quantize": "int8", "decode": True}, "excludes --paged and --decode"),
+        ({"quantize": "int8", "decode": True}, "excludes --decode"),
         ({"quantize": "fp8", "arch": 86}, "quantize='fp8' needs sm_89 or later, not sm_86"),
         ({"quantize": "fp8", "block_n": 48}, "BLOCK_N=48 .* multiple of 32"),
         ({"quantize": "int8", "omit_sink": True}, "excludes split_size and omit_sink"),
@@ -353,7 +432,7 @@ def test_pytorchs_e4m3_is_read_in_place(device):
 )
 def test_refusals(options, message):
     with pytest.raises(attnc.Error, match=message):
-        example("full")(*qkv(1, 2, 5, 9, 64), **options)
+        example("full")(*qkv(1, 2, 20, 30, 64), **options)
 
 
 def test_raw_bytes_are_not_taken_for_numbers(driver, tmp_path):

@@ -21,15 +21,15 @@ def test_sageattn(device):
     arrays = qkv(2, 4, 100, 100, 64, kv_heads=2)
     q, k, v = tensors(device, arrays)
     truth, true_lse = example("causal").reference(*arrays, scale=0.1)
-    out, lse = attnc.sageattn(q, k, v, "HND", True, 0.1, True, smooth_k=True)
+    out, lse = attnc.sageattn(q, k, v, "HND", True, 0.1, True, smooth_k=True, quantize="int8")
     assert 1e-3 < relative_l1(out.cpu().numpy(), truth) < MOST_L1["int8"]
     np.testing.assert_allclose(lse.cpu(), true_lse, atol=0.03)
 
     of_sdpa = {"attn_mask": None, "dropout_p": 0.0, "scale": 0.1, "enable_gqa": True}
-    assert torch.equal(sageattn(q, k, v, is_causal=True, **of_sdpa), out)
+    assert torch.equal(sageattn(q, k, v, is_causal=True, quantize="int8", **of_sdpa), out)
     swapped = [x.transpose(1, 2) for x in (q, k, v)]
     compiled = torch.compile(sageattn, fullgraph=True, backend="aot_eager")
-    assert torch.equal(compiled(*swapped, "NHD", True, 0.1), out.transpose(1, 2))
+    assert torch.equal(compiled(*swapped, "NHD", True, 0.1, quantize="int8"), out.transpose(1, 2))
     out = sageattn(q, k, v, quantize="fp8").cpu().numpy()
     assert (
         MOST_L1["int8"] < relative_l1(out, example("full").reference(*arrays)[0]) < MOST_L1["fp8"]
@@ -42,8 +42,35 @@ def test_sageattn_varlen(device, name, kv_lens):
     truth, _ = example(name).reference(*arrays, **tables, scale=0.1)
     starts = [x.long() for x in tensors(device, tables.values())]
     longest = 70, torch.tensor(max(kv_lens))
-    out = sageattn_varlen(*tensors(device, arrays), *starts, *longest, name == "causal", 0.1)
+    out = sageattn_varlen(
+        *tensors(device, arrays), *starts, *longest, name == "causal", 0.1, quantize="int8"
+    )
     assert 1e-3 < relative_l1(out.cpu().numpy(), truth) < MOST_L1["int8"]
+
+
+def test_a_short_call_keeps_16_bits(device):
+    arrays = qkv(1, 2, 100, 100, 64)
+    q, k, v = tensors(device, arrays)
+    assert torch.equal(sageattn(q, k, v), example("full")(q, k, v))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "is_causal", "wanted"),
+    [
+        (8192, 8192, False, "int8"),
+        (8192, 8192, True, None),
+        (16384, 16384, True, "int8"),
+        (32760, 512, False, None),
+    ],
+)
+def test_8_bits_are_for_long_rows_and_columns(monkeypatch, queries, keys, is_causal, wanted):
+    monkeypatch.setattr("attnc._sage.forward_only", lambda *_, quantize, **__: quantize)
+    q, k = (torch.empty(2, length, 3, 64, device="meta") for length in (queries, keys))
+    assert sageattn(q, k, k, "NHD", is_causal) == wanted
+    assert sageattn(*(x.transpose(1, 2) for x in (q, k, k)), "HND", is_causal) == wanted
+    packed_qkv = [x.flatten(0, 1) for x in (q, k, k)]
+    starts = [torch.arange(3) * length for length in (queries, keys)]
+    assert sageattn_varlen(*packed_qkv, *starts, queries, keys, is_causal) == wanted
 
 
 def test_only_the_backward_pass_is_refused(device):

@@ -186,6 +186,9 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
   if (tileLists && program.decodes())
     variant.kernels.push_back(buildSplitMerge(module, program, *tileLists, host));
   if (needsRepair(program)) {
+    // The slow path does not quantise.
+    if (program.isInt8())
+      quantised.restoreInputs(host);
     RepairedResults results = forwardResults(program, plan, faults);
     if (tileLists)
       results.sharedTile = {tileLists->queriesPerTile, tileLists->headsPerTile};

@@ -57,21 +57,32 @@ Expr ForwardLoop::keyScalesOf(const State &state) const {
   if (!shared.keyScales)
     return {};
   auto iota = [&](tile::Index index) { return b.iota(index, config.tiles.blockN, b.mmaLayout()); };
+  int64_t runs = config.tiles.blockN / shared.keysPerScale;
   Expr first =
-      keyRing.slot(state.step) * shared.scalesPerSlot + iota(tile::Index::ThreadColumn) * 2;
-  Expr step = iota(tile::Index::ColumnStep);
-  return b.read(shared.keyScales, first + ((step & ~8) | (step & 8) >> 2)).bitcast(b.getF32Type());
+      keyRing.slot(state.step) * shared.scalesPerSlot + iota(tile::Index::ThreadColumn) / 2 * runs;
+  return b.read(shared.keyScales, first + iota(tile::Index::ColumnStep) / shared.keysPerScale)
+      .bitcast(b.getF32Type());
 }
 
-Expr ForwardLoop::logitsOf(const State &state, const KeyTile &tile, const Expr &qk,
-                           const Expr &keyScales) const {
-  Expr restored = scales.restore(qk, state.rowScales, keyScales);
+void ForwardLoop::releaseKeys(const State &state, const KeyTile &tile) const {
   keyRing.release(state.step);
   if (!config.queriesInRegisters)
     queryRing.release(queryUse(state.number, warpgroup), tile.isLastOfItem);
   else if (state.isAtFirstTile())
     queryRing.release(queryUse(state.number, warpgroup));
-  return logits.apply(tile.pairs, restored);
+}
+
+ForwardLoop::ScaledLogits ForwardLoop::logitsOf(const State &state, const KeyTile &tile,
+                                                const Expr &qk, const Expr &keyScales) const {
+  if (keyScales.isNull())
+    return {logits.apply(tile.pairs, scales.restore(qk, state.rowScales))};
+  Expr products = qk.f32(), isUneven = scales.isUneven(keyScales);
+  b.when(isUneven, {&products},
+         [&] { products = products * abs(scales.ofKeys(queue[state.number], tile.pairs)); });
+  Expr left = select(isUneven, 1, keyScales);
+  if (program.score)
+    return {logits.apply(tile.pairs, scales.restore(products, state.rowScales, left))};
+  return {logits.apply(tile.pairs, products), left};
 }
 
 Expr ForwardLoop::operandOf(const KeyTile &tile, const Expr &weights) const {

@@ -70,21 +70,29 @@ protected:
   void releaseValues(const State &state) const { valueRing.release(state.step - 1); }
   /// Does all that needs no scores, so it belongs before the wait for them.
   void prepare(const State &state, KeyTile &tile) const;
-  /// Null unless the keys are INT8.
+  /// Null unless the keys are INT8. They hold unless the tile is uneven, and a thread has few
+  /// different ones.
   Expr keyScalesOf(const State &state) const;
-  /// Releases K, and Q after its last use. Gives the logits, short of `factorOf`.
-  Expr logitsOf(const State &state, const KeyTile &tile, const Expr &qk,
-                const Expr &keyScales) const;
+  /// With Q, after its last use.
+  void releaseKeys(const State &state, const KeyTile &tile) const;
+  struct ScaledLogits {
+    /// Short of `factorOf`, and of the `keyScales` unless those are null.
+    Expr logits, keyScales;
+
+    Expr whole() const { return keyScales.isNull() ? logits : logits * keyScales; }
+  };
+  ScaledLogits logitsOf(const State &state, const KeyTile &tile, const Expr &qk,
+                        const Expr &keyScales) const;
   Expr factorOf(const State &state) const { return scales.factor(state.rowScales); }
   /// P as the tensor cores take it, after dropout.
   Expr operandOf(const KeyTile &tile, const Expr &weights) const;
 
   Expr warpgroup;
+  Scales scales;
 
 private:
   const TileRing &queryRing = shared.queries.front(), &keyRing = shared.keys.front(),
                  &valueRing = shared.values.front();
-  Scales scales;
 
   /// What comes from global memory is asked for before the MMAs.
   bool loadsMask() const { return plan.bits || work.loadsClasses(); }

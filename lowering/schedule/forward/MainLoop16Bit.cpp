@@ -16,10 +16,11 @@ private:
   /// Where tiles ascend under a mask, a bias like ALiBi would move the running maximum in most.
   bool rescalesLazily() const { return !program.score || !program.mask || plan.descends; }
 
-  Expr awaitLogits(const State &state, KeyTile &tile, Value scores) const {
+  ScaledLogits awaitLogits(const State &state, KeyTile &tile, Value scores) const {
     prepare(state, tile);
-    Expr qk = b.wait(scores);
-    return logitsOf(state, tile, qk, keyScalesOf(state));
+    Expr keyScales = keyScalesOf(state), qk = b.wait(scores);
+    releaseKeys(state, tile);
+    return logitsOf(state, tile, qk, keyScales);
   }
 
   Expr awaitOutput(const State &previous, Value pending) const {
@@ -29,7 +30,7 @@ private:
   }
 
   void start(State &state, KeyTile &tile) const override {
-    Expr logits = awaitLogits(state, tile, multiplyKeys(state));
+    Expr logits = awaitLogits(state, tile, multiplyKeys(state)).whole();
     state.weights = operandOf(tile, state.softmax.advance(b, logits, factorOf(state)).weights);
   }
 
@@ -40,17 +41,18 @@ private:
     pingPong().release();
 
     bool isSameItem = !state.isAtFirstTile();
-    Expr logits = awaitLogits(state, tile, scores), factor = factorOf(state);
+    ScaledLogits scaled = awaitLogits(state, tile, scores);
+    Expr factor = factorOf(state);
     if (isSameItem && rescalesLazily()) {
       Expr output = awaitOutput(previous, pending);
       Type element = program.elementOf(Role::V);
       auto round = [&](const Expr &exact) { return tile.dropout.apply(exact).to(element); };
       auto again = [&](const Expr &exact) { return tile.dropout.applyAnywhere(exact).to(element); };
-      state.weights = state.softmax.advanceLazily(b, logits, factor, {&output}, round,
-                                                  {again, tile.dropout.isWrong});
+      state.weights = state.softmax.advanceLazily(b, scaled.logits, factor, {&output}, round,
+                                                  {again, tile.dropout.isWrong}, scaled.keyScales);
       return output;
     }
-    auto [weights, correction] = state.softmax.advance(b, logits, factor);
+    auto [weights, correction] = state.softmax.advance(b, scaled.whole(), factor);
     Expr output = awaitOutput(previous, pending);
     state.weights = operandOf(tile, weights);
     return isSameItem ? output * correction : output;

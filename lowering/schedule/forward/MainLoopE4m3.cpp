@@ -7,6 +7,8 @@ namespace attnc {
 
 namespace {
 
+using tile::Combiner;
+
 class LoopE4m3 : public ForwardLoop {
 public:
   using ForwardLoop::ForwardLoop;
@@ -18,18 +20,88 @@ private:
     return fma(state.output, state.correction, b.wait(pending));
   }
 
-  void takeWeights(State &state, const KeyTile &tile, const Expr &logits) const {
-    auto [weights, correction] =
-        state.softmax.advance(b, logits, factorOf(state), /*inE4m3=*/true, pingPong());
-    state.weights = operandOf(tile, weights);
-    state.correction = correction;
+  /// The delay is always 0, but makes ptxas finish the maximum first.
+  void awaitTurn(const Softmax &softmax) const {
+    if (config.warpgroups() > 1)
+      pingPong().acquire(b.any(softmax.peak < softmax.runningMax).i32());
+  }
+
+  void takeStep(State &state, const KeyTile &tile, const Softmax::Step &step) const {
+    state.weights = operandOf(tile, step.weights);
+    state.correction = step.correction;
+  }
+
+  /// Runs one of two ways to weigh a tile.
+  void either(State &state, const Expr &condition, function_ref<void()> body,
+              function_ref<void()> otherwise) const {
+    State before = state;
+    auto fieldsOf = [&] {
+      SmallVector<Expr *> fields = state.softmax.state();
+      fields.append({&state.weights, &state.correction});
+      llvm::erase_if(fields, [](const Expr *field) { return field->isNull(); });
+      return fields;
+    };
+    auto resultsOf = [&](function_ref<void()> way) {
+      state = before;
+      way();
+      return llvm::map_to_vector<4>(fieldsOf(), [](const Expr *field) { return *field; });
+    };
+    Exprs results =
+        b.choose(condition, [&] { return resultsOf(body); }, [&] { return resultsOf(otherwise); });
+    for (auto [field, result] : llvm::zip_equal(fieldsOf(), results))
+      *field = result;
+  }
+
+  void weighAnyTile(State &state, const KeyTile &tile, const Expr &qk, const Expr &keyScales,
+                    bool awaitsTurn) const {
+    Softmax &softmax = state.softmax;
+    Expr all = logitsOf(state, tile, qk, keyScales).whole();
+    Expr previous = softmax.followTile(b.reduceRows(Combiner::Max, all), factorOf(state));
+    if (awaitsTurn)
+      awaitTurn(softmax);
+    auto weigh = [&] { return softmax.weighInE4m3(b, all, factorOf(state), previous); };
+    auto withSizes = [&] {
+      Softmax::Step step = weigh();
+      softmax.applySizes(b, step, scales.valueSizes(queue[state.number], tile.pairs));
+      takeStep(state, tile, step);
+    };
+    either(state, scales.isUneven(keyScales), withSizes, [&] { takeStep(state, tile, weigh()); });
+  }
+
+  /// In a full and even tile, a thread has one scale. It then takes the maximum of the integers,
+  /// three at a time, and does all else between the exponentials.
+  void weighUsualTile(State &state, const KeyTile &tile, const Expr &qk,
+                      const Expr &keyScales) const {
+    Expr factor = factorOf(state), scale = b.reduceRows(Combiner::Max, keyScales, 4);
+    Softmax usual = state.softmax;
+    Expr previous = usual.followTile(
+        b.reduceRows(Combiner::Max, b.reduceRows(Combiner::Max, qk, 4).f32() * scale), factor);
+    Expr isRare = unequal(tile.pairs.flags, 0) | b.any(usual.isHuge(factor) | ~(scale > 0));
+    awaitTurn(usual);
+    either(
+        state, isRare, [&] { weighAnyTile(state, tile, qk, keyScales, false); },
+        [&] {
+          state.softmax = usual;
+          takeStep(state, tile,
+                   state.softmax.weighInE4m3(b, qk.f32(), factor, previous, keyScales));
+        });
+  }
+
+  void takeWeights(State &state, KeyTile &tile, Value scores) const {
+    Expr keyScales = keyScalesOf(state);
+    prepare(state, tile);
+    Expr qk = b.wait(scores);
+    releaseKeys(state, tile);
+    if (state.isAtFirstTile() || program.score || shared.keysPerScale < config.tiles.blockN)
+      weighAnyTile(state, tile, qk, keyScales, true);
+    else
+      weighUsualTile(state, tile, qk, keyScales);
+    if (config.warpgroups() > 1)
+      pingPong().release(b.any(state.softmax.sum < 0).i32());
   }
 
   void start(State &state, KeyTile &tile) const override {
-    Value scores = multiplyKeys(state);
-    prepare(state, tile);
-    Expr qk = b.wait(scores);
-    takeWeights(state, tile, logitsOf(state, tile, qk, keyScalesOf(state)));
+    takeWeights(state, tile, multiplyKeys(state));
   }
 
   Expr advance(State &state, const State &previous, KeyTile &tile) const override {
@@ -37,9 +109,8 @@ private:
     Value scores = multiplyKeys(state);
     Expr output = awaitOutput(previous, pending);
     releaseValues(previous);
-    Expr keyScales = keyScalesOf(state);
-    prepare(state, tile);
-    takeWeights(state, tile, logitsOf(state, tile, b.wait(scores), keyScales));
+    tile::PinOp::create(b, output);
+    takeWeights(state, tile, scores);
     return output;
   }
 

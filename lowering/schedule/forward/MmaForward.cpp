@@ -99,13 +99,13 @@ private:
     return stream.copy(use, item.sequence, item.kvHead, tile.firstKey, tile.keys, column);
   }
 
-  Expr keyScalesOf(const Expr &firstKey) {
-    if (!program.isInt8())
-      return {};
-    Expr number = work.quantised.tileOf(b, item.sequence, item.kvHead, firstKey);
-    return b.loadInput(work.quantised.keyScalesAt(b, number) +
-                           (b.columns(config.tiles.blockN) * 4).i64(),
-                       true, b.f32(0));
+  Softmax::Step weighInE4m3(Softmax &softmax, const Logits::Tile &tile, const Expr &all,
+                            const Expr &factor, const Expr &keyScales) {
+    Expr previous = softmax.followTile(b.reduceRows(tile::Combiner::Max, all), factor);
+    Softmax::Step step = softmax.weighInE4m3(b, all, factor, previous);
+    b.when(scales.isUneven(keyScales), {&step.weights, &step.correction, &softmax.outputUnit},
+           [&] { softmax.applySizes(b, step, scales.valueSizes(item, tile)); });
+    return step;
   }
 
   /// It also tells that every warp has left the other stream's tile.
@@ -157,12 +157,15 @@ private:
       Dropout dropout(program, tile);
       Expr qk =
           shared.q.multiply(item.sequence, tile.rows.head, row(), tile.rows.isReal, shared.k, step);
-      qk = scales.restore(qk, rowScales, keyScalesOf(firstKey));
+      Expr keyScales = program.isInt8() ? scales.ofKeys(item, tile) : Expr();
+      qk = scales.restore(program.isInt8() ? qk.f32() * abs(keyScales) : qk, rowScales);
 
       awaitTile(ofV);
       ofK.add(copy(Role::K, step + stages, queue[stages]));
-      auto [weights, correction] =
-          softmax.advance(b, logits.apply(tile, qk), scales.factor(rowScales), program.isFp8());
+      Expr all = logits.apply(tile, qk), factor = scales.factor(rowScales);
+      auto [weights, correction] = program.isFp8()
+                                       ? weighInE4m3(softmax, tile, all, factor, keyScales)
+                                       : softmax.advance(b, all, factor);
       output = shared.v.addWeighted(output * correction, dropout.apply(weights), step);
       queue.advance(step);
     });

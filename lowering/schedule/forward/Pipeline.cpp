@@ -1,5 +1,7 @@
 #include "lowering/schedule/forward/Pipeline.h"
 
+#include "runtime/Quantising.h"
+
 namespace attnc {
 
 static bool hasWidener(const Program &program, const ForwardConfig &config, Role matrix,
@@ -66,8 +68,11 @@ ForwardPipeline::ForwardPipeline(KernelBuilder &b, const Program &program,
       headerSlots(config.tiles.stages +
                   (hasWidener(program, config, Role::K) ? config.byteStages : 0)),
       headers(b.words("key tiles", 2 * headerSlots)),
-      scalesPerSlot(llvm::divideCeilSigned(config.tiles.blockN, tile::kWarpThreads) *
-                    tile::kWarpThreads),
+      keysPerScale(std::gcd(config.tiles.blockN, quantising::keysOfBlock(program.isFp8()))),
+      scalesPerSlot(
+          llvm::divideCeilSigned(config.tiles.blockN / keysPerScale * quantising::kQuarters,
+                                 tile::kWarpThreads) *
+          tile::kWarpThreads),
       staging(b.words("output", config.warps() * config.stagingBytes / 4)) {
   for (auto [wide, bytes] : {std::pair(&keys, &keyBytes), {&values, &valueBytes}})
     for (const TileRing &piece : *wide)

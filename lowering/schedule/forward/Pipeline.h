@@ -24,10 +24,10 @@ struct ForwardPipeline {
   /// in the PartialBits.
   int64_t headerSlots;
   Value headers;
-  /// With INT8 keys, `scalesPerSlot` for each slot of K. They are in `tile::permutedColumn` order,
-  /// so that a thread reads four at once.
+  /// With INT8 keys, `scalesPerSlot` for each slot of K. In each run of `keysPerScale` keys, one
+  /// serves a thread's columns. Those of a thread lie together, so that it reads them at once.
   Value keyScales;
-  int64_t scalesPerSlot;
+  int64_t keysPerScale, scalesPerSlot;
   /// For the epilogue.
   Value staging;
   /// For the finishers: that an item's results are stored, and which of its rows are not finite.

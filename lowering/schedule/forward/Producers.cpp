@@ -121,17 +121,17 @@ void ForwardProducers::schedule(const Host &blocks) const {
 void ForwardProducers::acquireKeys(const Expr &use, const WorkItem &item,
                                    const TileSource::Tile &tile, const TileCursor::Tile &visited,
                                    const Expr &wantsWork) const {
-  Expr slot = shared.keys.front().slot(use), key, keyScales;
+  Expr slot = shared.keys.front().slot(use), entry, keyScales;
   if (shared.keyScales) {
-    key = b.lanes(shared.scalesPerSlot);
-    Expr number = work.quantised.tileOf(b, item.sequence, item.kvHead, tile.firstRow);
-    keyScales =
-        b.load(work.quantised.keyScalesAt(b, number) + (tile::permutedColumn(key) * 4).i64(),
-               key < config.tiles.blockN, b.i32(0));
+    int64_t runs = config.tiles.blockN / shared.keysPerScale;
+    entry = b.lanes(shared.scalesPerSlot);
+    Expr key = tile.firstRow + entry % runs * shared.keysPerScale + entry / runs * 2;
+    keyScales = work.quantised.keyScales.load(b, item.sequence, item.kvHead, key);
   }
   shared.loaded(Role::K).awaitFree(use);
   if (shared.keyScales)
-    b.write(keyScales, shared.keyScales, slot * shared.scalesPerSlot + key);
+    b.write(keyScales.bitcast(b.getI32Type()), shared.keyScales,
+            slot * shared.scalesPerSlot + entry);
   // This also brings the warp together before one lane announces the stage.
   queue.requestNext(wantsWork);
   Expr flags = logits.flagsOf(tile.isPartial, tile.rows < config.tiles.blockN);

@@ -32,8 +32,17 @@ Exprs Scales::ofRows(const WorkItem &item, const Rows &rows, const Expr &row) co
 Expr Scales::restore(const Expr &qk, ArrayRef<Expr> ofRows, const Expr &ofKeys) const {
   if (!program.isInt8())
     return ofRows.empty() || RowPeaks::exist(program) ? qk : qk * ofRows[0];
-  Expr centred = qk.f32() * ofKeys;
-  return program.score ? fma(centred, ofRows[0], ofRows[1]) : centred;
+  if (program.score)
+    return fma(qk, ofKeys.isNull() ? ofRows[0] : ofRows[0] * ofKeys, ofRows[1]);
+  return ofKeys.isNull() ? qk : qk * ofKeys;
+}
+
+Expr Scales::ofColumns(const Quantised::KeyNumbers &numbers, const WorkItem &item,
+                       const Pairs &tile) const {
+  auto iota = [&](tile::Index index) { return b.iota(index, tile.columns, b.mmaLayout()); };
+  return numbers.load(b, item.sequence, item.kvHead,
+                      tile.firstColumn + iota(tile::Index::ThreadColumn),
+                      iota(tile::Index::ColumnStep));
 }
 
 Expr Scales::factor(ArrayRef<Expr> ofRows) const {
@@ -52,17 +61,18 @@ Expr Scales::leftOut(const WorkItem &item, const Rows &rows, const Expr &row) co
 
 Expr Scales::restoreOutput(const Expr &sums, const WorkItem &item, const Slices &slices) const {
   const Expr &sequence = item.sequence.index;
-  if (program.hasHeadScale(Role::V))
-    return sums * givenScale(b, program, Role::V, sequence, item.kvHead, true);
-  if (!program.isFp8())
-    return sums;
-  Expr column = b.columns(sums.tileType().getColumns());
-  if (slices.count > 1)
-    column = column + item.part * slices.width;
-  Expr range = b.load(quantised.largest.at(b, sequence, item.kvHead) + (column * 4).i64(),
-                      (column < program.vHeadDim()) & (sequence < b.arg32(b.host[Quantity::Batch])),
-                      b.f32(0));
-  return sums * (range * (1 / kLargestE4m3));
+  Expr output = sums;
+  if (program.isFp8()) {
+    Expr column = b.columns(sums.tileType().getColumns());
+    if (slices.count > 1)
+      column = column + item.part * slices.width;
+    Expr isReal = (column < program.vHeadDim()) & (sequence < b.arg32(b.host[Quantity::Batch]));
+    output = output * b.load(quantised.units.at(b, sequence, item.kvHead) + (column * 4).i64(),
+                             isReal, b.f32(0));
+  }
+  if (!program.hasHeadScale(Role::V))
+    return output;
+  return output * givenScale(b, program, Role::V, sequence, item.kvHead, true);
 }
 
 } // namespace attnc

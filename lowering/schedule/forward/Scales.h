@@ -16,8 +16,18 @@ public:
 
   /// What a warpgroup holds through an item. `row` counts within the sequence, for each of `rows`.
   Exprs ofRows(const WorkItem &item, const Rows &rows, const Expr &row) const;
-  /// What Logits takes. `ofKeys` are the tile's scales, if its products are integers.
-  Expr restore(const Expr &qk, ArrayRef<Expr> ofRows, const Expr &ofKeys) const;
+  /// What Logits takes. Products of integers must have been multiplied by the scales of their keys,
+  /// unless those are given here.
+  Expr restore(const Expr &qk, ArrayRef<Expr> ofRows, const Expr &ofKeys = {}) const;
+  /// For the columns of a tile, from global memory.
+  Expr ofKeys(const WorkItem &item, const Pairs &tile) const {
+    return ofColumns(quantised.keyScales, item, tile);
+  }
+  Expr valueSizes(const WorkItem &item, const Pairs &tile) const {
+    return ofColumns(quantised.valueSizes, item, tile);
+  }
+  /// From a scale out of each block of keys in a tile.
+  Expr isUneven(const Expr &ofKeys) const { return b.any(~(ofKeys > 0)); }
   /// In place of Logits::factor.
   Expr factor(ArrayRef<Expr> ofRows) const;
   /// What the true logits have beyond those that the weights were made of; null for 0.
@@ -30,6 +40,8 @@ private:
   const Quantised &quantised;
 
   Expr queryTerm(int64_t index, const WorkItem &item, const Rows &rows, const Expr &row) const;
+  Expr ofColumns(const Quantised::KeyNumbers &numbers, const WorkItem &item,
+                 const Pairs &tile) const;
 };
 
 } // namespace attnc

@@ -52,13 +52,11 @@ static void attend(KernelBuilder &b, const Program &program, const Plan &plan, c
 }
 
 RepairedResults forwardResults(const Program &program, const Plan &plan, const Faults &faults) {
-  RepairedResults queries{
-      {kResults.begin(), kResults.end()}, plan.outer.block, faults.dependOnScores()};
-  if (!program.isInt8())
-    queries.recompute = [&](KernelBuilder &b, const RepairedRow &query) {
-      attend(b, program, plan, faults, query);
-    };
-  return queries;
+  return {
+      {kResults.begin(), kResults.end()},
+      plan.outer.block,
+      faults.dependOnScores(),
+      [&](KernelBuilder &b, const RepairedRow &query) { attend(b, program, plan, faults, query); }};
 }
 
 } // namespace attnc

@@ -32,7 +32,8 @@ struct Split {
 
   SmallVector<Expr *> state() { return {&runningMax, &total, &sums}; }
   static Split of(KernelBuilder &b, const Softmax &softmax, const Expr &sums) {
-    return {softmax.runningMax, b.reduceRows(tile::Combiner::Add, softmax.sum), sums};
+    return {softmax.runningMax, b.reduceRows(tile::Combiner::Add, softmax.sum),
+            softmax.outputUnit.isNull() ? sums : sums * softmax.outputUnit};
   }
   /// A row that is not real has no keys.
   static Split load(KernelBuilder &b, const Partials &partials, const Expr &row,

@@ -129,8 +129,8 @@ void WideLoop::score(const Expr &number, const Expr &first, const Expr &end) con
 
     Expr correction = b.splat(b.f32(1), kMmaRows, 1);
     Expr weights =
-        softmax.advanceLazily(b, logits.apply(tile, scales.restore(qk, rowScales, {})),
-                              logits.factor(), {&output, &correction}, [&](const Expr &exact) {
+        softmax.advanceLazily(b, logits.apply(tile, scales.restore(qk, rowScales)), logits.factor(),
+                              {&output, &correction}, [&](const Expr &exact) {
                                 return dropout.apply(exact).to(program.dtype());
                               });
     // A latent tile has been awaited as K.

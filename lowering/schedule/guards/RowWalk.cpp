@@ -15,8 +15,9 @@ using tile::Combiner;
 constexpr int64_t kRunColumns = 4;
 
 int64_t elementBytes(const Program &program, Role matrix) {
-  bool is8Bit = (matrix == Role::K || matrix == Role::V) && program.is8Bit(matrix);
-  return is8Bit ? 1 : program.elementBytes();
+  // Unless Q is quantised, every kernel reads its widened copy.
+  bool isGiven = matrix == Role::K || matrix == Role::V || (matrix == Role::Q && program.isInt8());
+  return isGiven && program.is8Bit(matrix) ? 1 : program.elementBytes();
 }
 
 /// A run of elements of so many `bytes`, in f32. Its `scale` may be null.
@@ -155,10 +156,8 @@ Expr RowWalk::addressOf(Role matrix, const Expr &index, const Expr &isRead) cons
     return rowAddress(b, matrix, site.sequence, site.head, index);
   if (!program.isPaged())
     return rowAddress(b, matrix, site.sequence, kvHead(), index);
-  HostOperand cache = b.host[matrix];
   auto [page, inPage] = locateKey(b, site.sequence, index, isRead);
-  return b.arg64(cache.address()) + bytesAlong(b, cache, 0, page) +
-         bytesAlong(b, cache, 1, kvHead()) + bytesAlong(b, cache, 2, inPage);
+  return addressInPage(b, matrix, page, kvHead(), inPage);
 }
 
 Expr RowWalk::tokenScale(Role matrix, const Expr &key, const Expr &isRead) const {
@@ -171,7 +170,8 @@ Expr RowWalk::dot(const Run &run, Role ofQueries, Role ofKeys) const {
   Expr query = addressOf(ofQueries, run.query, run.isVisible),
        key = addressOf(ofKeys, run.key, run.isVisible), sum = (b.lanes() * 0).f32();
   Expr scale = tokenScale(ofKeys, run.key, run.isVisible);
-  b.forRange(0, columnsOf(program, ofKeys) / kRunColumns, {&sum}, [&](const Expr &index) {
+  int64_t columns = ofKeys == Role::K ? program.headDim() : program.vHeadDim();
+  b.forRange(0, columns / kRunColumns, {&sum}, [&](const Expr &index) {
     if (ofQueries == Role::Q && program.readsQueryTail)
       query = select(index < program.vHeadDim() / kRunColumns, query,
                      addressOf(Role::QTail, run.query, run.isVisible) -

@@ -41,7 +41,7 @@ Value MmaStream::gather(const Expr &use, const PagedTile &tile, const Expr &firs
 Value MmaStream::copyTransposed(const Expr &use, const Quantised &quantised, const PagedTile &tile,
                                 const Expr &firstChannel) const {
   Expr number = quantised.tileOf(b, tile.item.sequence, tile.item.kvHead, tile.firstKey);
-  Expr first = b.i32(firstChannel), keys = b.i32(quantised.keyTiling.block);
+  Expr first = b.i32(firstChannel), keys = b.i32(quantised.plan.inner.block);
   return tile::CopyRowsOp::create(b, quantised.valuesAt(b, number, first), keys.i64(),
                                   select(tile.keys > 0, program.vHeadDim() - first, 0), keys,
                                   b.i32(HeadPacking::kAllRows), b.i64(0), b.i32(1), buffer,

@@ -11,6 +11,13 @@ namespace attnc {
 /// for an order's padding. The key is `first` + `step`, which may be null, as for `tokenAt`.
 std::pair<Expr, Expr> locateKey(KernelBuilder &b, const Sequence &sequence, const Expr &first,
                                 const Expr &isRead, const Expr &step = {});
+/// Of a row of K, V or their scales.
+inline Expr addressInPage(KernelBuilder &b, Role tensor, const Expr &page, const Expr &kvHead,
+                          const Expr &row) {
+  HostOperand cache = b.host[tensor];
+  return b.arg64(cache.address()) + bytesAlong(b, cache, 0, page) +
+         bytesAlong(b, cache, 1, kvHead) + bytesAlong(b, cache, 2, row);
+}
 inline Expr isInCache(KernelBuilder &b, const Expr &page) {
   return within(page, b.arg32(b.host[Role::K].size(0)));
 }

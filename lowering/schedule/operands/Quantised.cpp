@@ -3,13 +3,18 @@
 namespace attnc {
 
 Quantised::Quantised(const Program &program, const Plan &plan, Formulas &host, Regions &workspace)
-    : program(program), keyTiling(plan.inner) {
-  auto copyOf = [&](Role matrix, int64_t rowBytes) {
+    : program(program), plan(plan),
+      keySequences(program.isPaged() ? host[Quantity::Batch] : host[Role::K].size(0)),
+      keyRows(program.isPaged() ? host[Quantity::KvLen] : host[Role::K].size(2)) {
+  auto copyOf = [&](Role matrix, int64_t rowBytes, bool isByHead = true) {
     HostOperand given = host[matrix];
-    Host headBytes = given.size(2) * rowBytes, sequenceBytes = given.size(1) * headBytes;
-    return Copy{workspace.reserve(given.size(0) * sequenceBytes),
-                rowBytes,
-                {program.isPacked() ? 0 : sequenceBytes, headBytes, rowBytes}};
+    Host headBytes = (matrix == Role::K ? keyRows : given.size(2)) * rowBytes;
+    Host sequenceBytes = isByHead ? given.size(1) * headBytes : headBytes;
+    bool isPacked = program.storage().packs(axisOf(matrix));
+    return Copy{
+        workspace.reserve((matrix == Role::K ? keySequences : given.size(0)) * sequenceBytes),
+        rowBytes,
+        {isPacked ? 0 : sequenceBytes, isByHead ? headBytes : 0, rowBytes}};
   };
   if (!program.isInt8()) {
     if (program.isE4m3(Role::Q))
@@ -19,25 +24,54 @@ Quantised::Quantised(const Program &program, const Plan &plan, Formulas &host, R
   queries = copyOf(Role::Q, depthOf(program));
   keys = copyOf(Role::K, depthOf(program));
   queryTerms = copyOf(Role::Q, 8);
+  auto keyNumbers = [&] {
+    return KeyNumbers{copyOf(Role::K, 4).address, keyRows, program.storage().packs(attn::Axis::Kv)};
+  };
+  keyScales = keyNumbers();
+  if (program.mask || program.score)
+    seen = copyOf(Role::K, 8, seesByHead());
 
   Host kvHeads = host[Quantity::KvHeads];
   auto columns = [&](int64_t width) {
     return Columns{workspace.reserve(host[Quantity::Batch] * kvHeads * (4 * width)), width};
   };
   means = columns(program.headDim());
-  keyTiles = host[Role::K].size(0) * kvHeads * keyTiling.slots(host);
-  keyScales = workspace.reserve(keyTiles * (4 * keyTiling.block));
   if (!program.isFp8())
     return;
-  values = workspace.reserve(keyTiles * (program.vHeadDim() * keyTiling.block));
-  if (!program.isE4m3(Role::V))
-    largest = columns(program.vHeadDim());
+  units = columns(program.vHeadDim());
+  valueSizes = keyNumbers();
+  keyTiles = host[Role::Q].size(0) * kvHeads * plan.inner.slots(host);
+  values = workspace.reserve(keyTiles * (program.vHeadDim() * plan.inner.block));
 }
 
 Expr Quantised::Copy::rowAt(KernelBuilder &b, const Sequence &sequence, attn::Axis axis,
                             const Expr &head, const Expr &row) const {
   return b.arg64(address) + sequence.index.i64() * b.arg64(strides[0]) +
          head.i64() * b.arg64(strides[1]) + (sequence.along(axis).start + row).i64() * rowBytes;
+}
+
+Expr Quantised::KeyNumbers::at(KernelBuilder &b, const Sequence &sequence, const Expr &kvHead,
+                               const Expr &key) const {
+  Expr head = isPacked ? kvHead : sequence.index * b.arg32(b.host[Quantity::KvHeads]) + kvHead;
+  return b.arg64(address) + (head * b.arg32(rows) + sequence.kv.start + key).i64() * 4;
+}
+
+Expr Quantised::KeyNumbers::load(KernelBuilder &b, const Sequence &sequence, const Expr &kvHead,
+                                 const Expr &key, const Expr &step) const {
+  return b.load(at(b, sequence, kvHead, key) + (b.i32(step) * 4).i64(),
+                step < sequence.kv.length - key, b.f32(1));
+}
+
+bool Quantised::seesByHead() const {
+  return program.maskReads(attn::kHead) ||
+         (program.score && !program.score->getArgument(attn::kHead).use_empty());
+}
+
+Expr Quantised::isSeen(KernelBuilder &b, const Sequence &sequence, const Expr &kvHead,
+                       const Expr &key, const Expr &isReal) const {
+  if (seen.rowBytes == 0)
+    return isReal;
+  return unequal(b.load(seen.rowAt(b, sequence, attn::Axis::Kv, kvHead, key), isReal, b.i64(0)), 0);
 }
 
 Expr Quantised::Columns::at(KernelBuilder &b, const Expr &sequence, const Expr &kvHead) const {
@@ -50,29 +84,38 @@ Expr Quantised::tileOf(KernelBuilder &b, const Sequence &sequence, const Expr &k
   Expr head =
       program.isPacked() ? kvHead : sequence.index * b.arg32(b.host[Quantity::KvHeads]) + kvHead;
   // A stale plan may name a tile past the end.
-  return head * b.arg32(keyTiling.slots(b.host)) + keyTiling.firstSlot(b, sequence) +
-         max(min(firstKey, sequence.kv.length - 1), 0) / keyTiling.block;
+  return head * b.arg32(plan.inner.slots(b.host)) + plan.inner.firstSlot(b, sequence) +
+         max(min(firstKey, sequence.kv.length - 1), 0) / plan.inner.block;
 }
 
 Value Quantised::valueMap(KernelBuilder &b, Value buffer) const {
   Host address = select(0 < keyTiles, values, b.host[Quantity::WorkspaceAddress]);
   auto stage = cast<tile::BufferType>(buffer.getType());
   return b.tensorMap({address,
-                      {keyTiling.block, program.vHeadDim(), max(keyTiles, 1), 1},
+                      {plan.inner.block, program.vHeadDim(), max(keyTiles, 1), 1},
                       {stage.getPanelColumns(), stage.getRows(), 1, 1, 1},
-                      {keyTiling.block, program.vHeadDim() * keyTiling.block, 0},
+                      {plan.inner.block, program.vHeadDim() * plan.inner.block, 0},
                       /*elementBytes=*/1});
 }
 
-void Quantised::replaceInputs(Formulas &host) const {
+void Quantised::replaceInputs(Formulas &host) {
   for (auto [matrix, copy] : {std::pair(Role::Q, &queries), {Role::K, &keys}}) {
     if (copy->rowBytes == 0)
       continue;
-    host.replace(matrix, Field::Address, 0, copy->address);
-    host.replace(matrix, Field::Size, 3, columnsOf(program, matrix));
+    auto replace = [&](Field field, int64_t dimension, const Host &value) {
+      replaced.emplace_back(matrix, field, dimension, host[matrix].field(field, dimension));
+      host.replace(matrix, field, dimension, value);
+    };
+    replace(Field::Address, 0, copy->address);
+    replace(Field::Size, 3, columnsOf(program, matrix));
     for (int64_t dimension = 0; dimension < 3; ++dimension)
-      host.replace(matrix, Field::Stride, dimension, copy->strides[dimension]);
+      replace(Field::Stride, dimension, copy->strides[dimension]);
   }
+}
+
+void Quantised::restoreInputs(Formulas &host) const {
+  for (const auto &[matrix, field, dimension, value] : replaced)
+    host.replace(matrix, field, dimension, value);
 }
 
 Expr fromFloat8(const Expr &bits, Type format) {

@@ -94,7 +94,7 @@ std::unique_ptr<TileSource> TileSource::create(const Setting &setting) {
   Role matrix = setting.ring.matrix;
   if (program.gathersKeys || (program.widens(matrix) && setting.ring.type().getElementBytes() > 1))
     return std::make_unique<GatheredSource>(setting);
-  if (program.isPaged())
+  if (program.isPaged() && !program.isCopied(matrix))
     return std::make_unique<PagedSource>(setting);
   if (program.widens(matrix))
     return std::make_unique<ByteSource>(setting);

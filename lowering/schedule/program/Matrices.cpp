@@ -119,6 +119,12 @@ MatrixMap::MatrixMap(KernelBuilder &b, const Program &program, Role matrix, Valu
   if (b.host.order)
     return;
   TensorMapOf<Host> layout = describeMatrix(b.host, matrix, buffer);
+  // The quantised copy of a paged cache has equal room for each sequence.
+  if (program.isPaged() && matrix == Role::K) {
+    isPacked = false;
+    layout.sizes[1] = max(b.host[Quantity::KvLen], 1);
+    layout.sizes[3] = max(b.host[Quantity::Batch], 1);
+  }
   map = b.tensorMap(isPacked ? windowed(layout) : layout);
 }
 

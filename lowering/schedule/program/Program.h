@@ -86,7 +86,11 @@ struct Program {
   TypeAttr widenedFormat(Role matrix) const {
     return widens(matrix) ? TypeAttr::get(storedType(matrix)) : nullptr;
   }
-  bool gathers(Role matrix) const { return isPaged() || widens(matrix) || gathersKeys; }
+  /// Whether attention reads a quantised copy of K or V.
+  bool isCopied(Role matrix) const { return matrix == Role::V ? isFp8() : isInt8(); }
+  bool gathers(Role matrix) const {
+    return (isPaged() && !isCopied(matrix)) || widens(matrix) || gathersKeys;
+  }
   /// If K is gathered, V is too.
   bool gathers() const { return gathers(Role::V); }
   int64_t headDim() const { return static_cast<int64_t>(attn::ProblemOp(problem).getHeadDim()); }

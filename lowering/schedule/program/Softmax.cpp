@@ -1,6 +1,7 @@
 #include "lowering/schedule/program/Softmax.h"
 
 #include "runtime/Dtype.h"
+#include "runtime/Quantising.h"
 
 #include <numbers>
 
@@ -18,11 +19,14 @@ static Expr baseOf(const Expr &runningMax) {
 
 /// A tile this many bits below the peak adds nothing, and as the running maximum it could overflow
 /// the sums.
-constexpr double kNegligibleBits = 32;
+constexpr double kNegligibleBits = 48;
+/// By how much the weights of small values can be raised, again short of an overflow.
+constexpr double kLargestLift = 0x1p32;
 
 Softmax Softmax::ofNothing(KernelBuilder &b, int64_t rows, bool inE4m3) {
   Expr lowest = b.splat(b.f32(-HUGE_VAL), rows, 1);
-  return {lowest, b.splat(b.f32(0), rows, 4), inE4m3 ? lowest : Expr()};
+  Expr sum = b.splat(b.f32(0), rows, 4);
+  return inE4m3 ? Softmax{lowest, sum, lowest, b.splat(b.f32(1), rows, 1)} : Softmax{lowest, sum};
 }
 
 static Expr weightsOf(const Expr &logits, const Expr &toExponent, const Expr &added) {
@@ -41,36 +45,65 @@ static Expr weightsBelow(KernelBuilder &b, const Expr &base, Expr logits, const 
   return weightsOf(logits, toExponent, moreBits ? added + moreBits : added);
 }
 
-Softmax::Step Softmax::advance(KernelBuilder &b, const Expr &logits, const Expr &factor,
-                               bool inE4m3, const std::optional<PingPong> &pingPong) {
-  Expr previous = runningMax, largestBefore = inE4m3 ? peak : runningMax,
-       toExponent = factor * log2e;
-  Expr largestHere = b.reduceRows(Combiner::Max, logits);
-  Expr largest = runningMax = previous.isNull() ? largestHere : max(largestHere, largestBefore);
-  if (inE4m3) {
-    peak = largest;
-    if (!previous.isNull())
-      runningMax =
-          select((peak - largestHere) * toExponent > kNegligibleBits, previous, largestHere);
-  }
-  Expr base = baseOf(runningMax);
-  bool takesTurn = pingPong && pingPong->warpgroups > 1;
-  if (takesTurn)
-    pingPong->acquire(previous.isNull() ? 0 : b.any(largest < largestBefore).i32());
-  Expr weights = weightsBelow(b, base, logits, toExponent, inE4m3 ? kE4m3WeightBits : 0);
-
+Softmax::Step Softmax::add(KernelBuilder &b, const Expr &weights, const Expr &previous,
+                           const Expr &base, const Expr &toExponent) {
   Expr ofTile = b.reduceRows(Combiner::Add, weights, 4);
   Expr correction = previous.isNull() ? Expr() : exp2((previous - base) * toExponent);
   sum = previous.isNull() ? ofTile : fma(sum, correction, ofTile);
-  if (takesTurn)
-    pingPong->release(b.any(sum < 0).i32());
   return {weights, correction};
+}
+
+Softmax::Step Softmax::advance(KernelBuilder &b, const Expr &logits, const Expr &factor) {
+  Expr previous = runningMax, toExponent = factor * log2e;
+  Expr largestHere = b.reduceRows(Combiner::Max, logits);
+  runningMax = previous.isNull() ? largestHere : max(largestHere, previous);
+  Expr base = baseOf(runningMax);
+  return add(b, weightsBelow(b, base, logits, toExponent), previous, base, toExponent);
+}
+
+Expr Softmax::followTile(const Expr &largestHere, const Expr &factor) {
+  Expr previous = std::exchange(runningMax, largestHere);
+  peak = previous.isNull() ? largestHere : max(largestHere, peak);
+  if (!previous.isNull())
+    runningMax =
+        select((peak - largestHere) * (factor * log2e) > kNegligibleBits, previous, largestHere);
+  return previous;
+}
+
+Expr Softmax::isHuge(const Expr &factor) const {
+  return abs(runningMax * (factor * log2e)) > kLargestShift;
+}
+
+Softmax::Step Softmax::weighInE4m3(KernelBuilder &b, const Expr &logits, const Expr &factor,
+                                   const Expr &previous, const Expr &keyScales) {
+  Expr toExponent = factor * log2e, base = keyScales.isNull() ? baseOf(runningMax) : runningMax;
+  Expr weights = keyScales.isNull() ? weightsBelow(b, base, logits, toExponent, kE4m3WeightBits)
+                                    : weightsOf(logits, toExponent * keyScales,
+                                                kE4m3WeightBits - base * toExponent);
+  Step step = add(b, weights, previous, base, toExponent);
+  if (!previous.isNull())
+    step.correction = step.correction * outputUnit;
+  outputUnit = b.splat(b.f32(1), weights.tileType().getRows(), 1);
+  return step;
+}
+
+// The sum keeps the true weights. A key that leads its tile but has tiny values, as an attention
+// sink does, then no longer pushes the others out of E4M3's range.
+void Softmax::applySizes(KernelBuilder &b, Step &step, const Expr &valueSizes) {
+  Expr sized = step.weights * valueSizes;
+  outputUnit = clamp(b.reduceRows(Combiner::Max, sized) * std::exp2(-kE4m3WeightBits),
+                     1 / kLargestLift, quantising::kLargestSize);
+  Expr lift = approximateReciprocal(outputUnit);
+  step.weights = sized * lift;
+  if (!step.correction.isNull())
+    step.correction = step.correction * lift;
 }
 
 // Only a row's own weights move its running maximum, and both ways compute the same for a row whose
 // running maximum stays. So no result depends on the rows beside it.
 Expr Softmax::advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &factor,
-                            KernelBuilder::Carried outputs, Round round, const Again &again) {
+                            KernelBuilder::Carried outputs, Round round, const Again &again,
+                            const Expr &keyScales) {
   // Of a thread's weights in one row. That suits fp16, and leaves a key that dominates its row a
   // weight of exactly 1.
   constexpr double kLargestSum = 256;
@@ -83,7 +116,9 @@ Expr Softmax::advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &fa
   // Under a running maximum that is huge or -inf, every finite logit gets a weight of at least
   // 2^12.
   Expr isAwkward = abs(shift) > kLargestShift;
-  take(weightsOf(logits, select(isAwkward, 0x1p-126, toExponent), select(isAwkward, 16, -shift)));
+  Expr ofLogits = keyScales.isNull() ? select(isAwkward, 0x1p-126, toExponent)
+                                     : fma(select(isAwkward, 0, toExponent), keyScales, 0x1p-126);
+  take(weightsOf(logits, ofLogits, select(isAwkward, 16, -shift)));
   Expr isTooLarge = ofTile > kLargestSum;
   SmallVector<Expr *> carried = {&weights, &ofTile, &runningMax, &sum};
   llvm::append_range(carried, outputs);
@@ -92,9 +127,10 @@ Expr Softmax::advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &fa
   b.when(again.condition.isNull() ? isAgain : isAgain | again.condition, carried, [&] {
     Expr moves = b.reduceRows(Combiner::Max, select(isTooLarge, b.f32(1), 0)) > 0,
          previous = runningMax;
-    runningMax = select(moves, max(b.reduceRows(Combiner::Max, logits), runningMax), runningMax);
+    Expr scaled = keyScales.isNull() ? logits : logits * keyScales;
+    runningMax = select(moves, max(b.reduceRows(Combiner::Max, scaled), runningMax), runningMax);
     Expr base = baseOf(runningMax), correction = exp2((previous - base) * toExponent);
-    take(weightsBelow(b, base, logits, toExponent));
+    take(weightsBelow(b, base, scaled, toExponent));
     sum = sum * correction;
     for (Expr *output : outputs)
       *output = *output * correction;

@@ -2,7 +2,7 @@
 #ifndef ATTNC_LOWERING_SCHEDULE_PROGRAM_SOFTMAX_H
 #define ATTNC_LOWERING_SCHEDULE_PROGRAM_SOFTMAX_H
 
-#include "lowering/schedule/builder/Ring.h"
+#include "lowering/schedule/builder/KernelBuilder.h"
 
 namespace attnc {
 
@@ -13,12 +13,12 @@ struct Softmax {
   /// Each row's logit that weights are relative to, and each thread's share of their sum. Null
   /// before any tile.
   Expr runningMax, sum;
-  /// For E4M3 only: the largest logit so far.
-  Expr peak;
+  /// For E4M3 only: the largest logit so far, and what the output is yet to be multiplied by.
+  Expr peak, outputUnit;
 
   /// For a loop that carries it from before the first tile.
   static Softmax ofNothing(KernelBuilder &b, int64_t rows, bool inE4m3);
-  SmallVector<Expr *> state() { return {&runningMax, &sum, &peak}; }
+  SmallVector<Expr *> state() { return {&runningMax, &sum, &peak, &outputUnit}; }
 
   struct Step {
     /// Relative to the new running maximum.
@@ -26,10 +26,7 @@ struct Softmax {
     /// What earlier tiles' weights must be multiplied by. Null for the first tile.
     Expr correction;
   };
-  /// Weights for E4M3 use all of its short range: the running maximum is each tile's own, and its
-  /// weight is 2^kE4m3WeightBits. The exponentials take one of `pingPong`.
-  Step advance(KernelBuilder &b, const Expr &logits, const Expr &factor, bool inE4m3 = false,
-               const std::optional<PingPong> &pingPong = {});
+  Step advance(KernelBuilder &b, const Expr &logits, const Expr &factor);
   using Round = function_ref<Expr(const Expr &)>;
   /// Another way to round, for tiles whose weights are computed again. A `condition` that is not
   /// null asks for that in any case.
@@ -39,9 +36,23 @@ struct Softmax {
   };
   /// It needs a running maximum, if only that of nothing. It keeps a row's running maximum until
   /// weights grow too large, so that most tiles need neither a maximum nor a correction of the
-  /// `outputs`. Gives the weights after `round`.
+  /// `outputs`. Gives the weights after `round`. The logits are yet to be multiplied by any
+  /// positive `keyScales`, of which a thread should have few different ones.
   Expr advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &factor,
-                     KernelBuilder::Carried outputs, Round round, const Again &again = {});
+                     KernelBuilder::Carried outputs, Round round, const Again &again = {},
+                     const Expr &keyScales = {});
+
+  // Weights for E4M3 use all of its short range: the running maximum is each tile's own, and its
+  // weight is 2^kE4m3WeightBits. A tile takes two steps, so that a loop can pause between them.
+  /// Moves the running maximum, and gives the one before.
+  Expr followTile(const Expr &largestHere, const Expr &factor);
+  /// With `keyScales`, as above, no logit may be -inf and no row huge.
+  Step weighInE4m3(KernelBuilder &b, const Expr &logits, const Expr &factor, const Expr &previous,
+                   const Expr &keyScales = {});
+  /// Multiplies the weights by the sizes of their keys' values, and fits them to the range again.
+  void applySizes(KernelBuilder &b, Step &step, const Expr &valueSizes);
+  /// For each row: whether rounding the running maximum's exponent would matter.
+  Expr isHuge(const Expr &factor) const;
 
   struct Result {
     /// Turns weights into probabilities. 0 for a row with nothing visible.
@@ -50,6 +61,10 @@ struct Softmax {
   };
   /// From whole rows' totals, and their true running maxima. `sink` may be null.
   static Result ofRowSums(KernelBuilder &b, Expr total, Expr largest, const Expr &sink);
+
+private:
+  Step add(KernelBuilder &b, const Expr &weights, const Expr &previous, const Expr &base,
+           const Expr &toExponent);
 };
 
 } // namespace attnc

@@ -7,9 +7,9 @@
 namespace attnc {
 
 bool TileLists::serve(const Program &program) {
-  // Quantised copies are laid out by tiles of queries and keys.
+  // A widened copy of Q is laid out by tiles of queries.
   return program.hasBlockLists() && attn::ProblemOp(program.problem).getListBlockAttr()[0] == 1 &&
-         !program.isInt8() && !program.is8Bit(Role::Q);
+         !program.is8Bit(Role::Q);
 }
 
 /// The checks of indices must still find a block that the mask has been asked about.
