@@ -28,7 +28,7 @@ from serving_table import Times, table
 import attnc
 
 ROUNDS, HOST_CALLS = 9, 50
-TOLERANCE, FA3_8_BIT_TOLERANCE = 1e-2, 5e-2
+TOLERANCE, TOLERANCE_OF_8_BITS = 1e-2, 5e-2
 
 
 class Step:
@@ -58,8 +58,10 @@ class Step:
 
     @property
     def is_right(self) -> bool:
-        in_8_bits = self.line.name.startswith("fa3") and self.line.inputs.case.cache != BF16
-        return self.difference < (FA3_8_BIT_TOLERANCE if in_8_bits else TOLERANCE)
+        in_8_bits = (
+            self.line.name.startswith(("fa3", "attnc_fp8")) and self.line.inputs.case.cache != BF16
+        )
+        return self.difference < (TOLERANCE_OF_8_BITS if in_8_bits else TOLERANCE)
 
     def milliseconds(self) -> float:
         if self.graph is None:

@@ -21,6 +21,7 @@ LINES = {
     "attnc_plan": "the same with one plan, which each step fills for all of its layers",
     "attnc_invariant": "attnc_plan with split_size, which is batch-invariant",
     "attnc_bf16": "attnc on a bf16 cache, beside a cache of 8 bits",
+    "attnc_fp8": "attnc with quantize='fp8', for a prefill from a cache in E4M3",
     "attnc_nomask": "the empty program, which is right for one query",
     "attnc_sinks": "the window program with sinks, which FA3 lacks",
     "attnc_two_calls": "the decodes and the prefill of a mixed batch, apart",
@@ -143,6 +144,8 @@ def ours(x: Inputs, memory: Memory, split_size: int) -> Iterator[Line]:
     if case.cache != BF16:
         wide = Inputs(replace(case, cache=BF16, token_scales=False), memory)
         yield plain("attnc_bf16", wide, program)
+    if case.cache == E4M3 and not (case.is_decode or case.token_scales or case.latent):
+        yield plain("attnc_fp8", x, program, quantize="fp8")
     if case.is_decode and not case.window:
         yield plain("attnc_scatter" if case.append else "attnc_nomask", x, "full")
     if case.sinks:

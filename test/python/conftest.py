@@ -1,5 +1,6 @@
 """One numerical suite serves the simulator and, where there is one, the GPU."""
 
+import importlib
 import os
 import shutil
 import subprocess
@@ -47,6 +48,19 @@ def driver(tmp_path):
             done.stdout + done.stderr
         )
         return done
+
+    return run
+
+
+@pytest.fixture
+def bench(monkeypatch, capsys):
+    """Runs a script of bench/ at tiny shapes. Gives the exit status, the rows and the notes."""
+    monkeypatch.syspath_prepend(ROOT / "bench")
+
+    def run(script, *arguments):
+        status = importlib.import_module(script).main(["--tiny", *arguments])
+        out, notes = capsys.readouterr()
+        return status, [line.split(",") for line in out.splitlines()[1:]], notes
 
     return run
 

@@ -1,9 +1,6 @@
 """bench/model_calls.py at tiny shapes."""
 
-import importlib
-
 import pytest
-from support import ROOT
 
 import attnc
 
@@ -11,14 +8,11 @@ torch = pytest.importorskip("torch")
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
+def run(bench):
     """Gives the exit status, the rows by pass and line, and the notes."""
-    monkeypatch.syspath_prepend(ROOT / "bench")
 
     def run(*arguments):
-        status = importlib.import_module("model_calls").main(["--tiny", *arguments])
-        out, notes = capsys.readouterr()
-        rows = [line.split(",") for line in out.splitlines()[1:]]
+        status, rows, notes = bench("model_calls", *arguments)
         return status, {(row[2], row[3]): row[4:] for row in rows}, notes
 
     return run

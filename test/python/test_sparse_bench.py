@@ -1,10 +1,8 @@
 """bench/sparse.py at tiny shapes."""
 
-import importlib
 import sys
 
 import pytest
-from support import ROOT
 
 import attnc
 
@@ -12,15 +10,12 @@ torch = pytest.importorskip("torch")
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
+def run(bench):
     """Gives the exit status, the passes and lines that got a row, and the notes."""
-    monkeypatch.syspath_prepend(ROOT / "bench")
 
     def run(*arguments):
-        status = importlib.import_module("sparse").main(["--tiny", *arguments])
-        out, notes = capsys.readouterr()
-        results = importlib.import_module("tables").read(out)
-        return status, {key for result in results for key in result.times}, notes
+        status, rows, notes = bench("sparse", *arguments)
+        return status, {(row[2], row[3]) for row in rows}, notes
 
     return run
 
