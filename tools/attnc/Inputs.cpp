@@ -85,8 +85,29 @@ Inputs::Inputs(const Settings &settings, const Options &ofProgram, bool needsDat
   readOperands();
   options.max_q_len = std::max<int64_t>(longest(0), 1);
   options.max_kv_len = std::max<int64_t>(longest(1), 1);
-  kernel = chooseKernel(options, unpadded[0], unpadded[1], unpadded[2]);
-  kernel.token_scales = isForEachToken("k_scale") || isForEachToken("v_scale");
+  // The choice reads the shapes of operands too.
+  std::deque<attnc_tensor> views;
+  std::deque<attnc_value> values;
+  auto view = [&](HostTensor &tensor, bool) {
+    return tensor.dtype ? &views.emplace_back(tensor.viewAt(tensor.bytes.data())) : nullptr;
+  };
+  kernel = chooseKernel(withOperands(view, values), unpadded[0], unpadded[1], unpadded[2]);
+}
+
+Options Inputs::withOperands(const Describe &describe, std::deque<attnc_value> &values) {
+  Options whole = options;
+  for (auto &[name, operand] : operands) {
+    const Option &option = optionNamed(name);
+    const attnc_tensor *tensor =
+        describe(operand.tensor, isForEachToken(name) && order(1).isSwapped);
+    if (option.kind == Option::Kind::Value)
+      option.setValue(whole,
+                      &values.emplace_back(attnc_value{sizeof(attnc_value), operand.name.c_str(),
+                                                       operand.number, tensor}));
+    else
+      option.setTensor(whole, tensor);
+  }
+  return whole;
 }
 
 bool Inputs::isForEachToken(std::string_view operand) const {

@@ -5,6 +5,9 @@
 #include "tools/attnc/HostTensor.h"
 #include "tools/attnc/Program.h"
 
+#include <deque>
+#include <functional>
+
 namespace attnc::command {
 
 struct Inputs {
@@ -49,10 +52,13 @@ struct Inputs {
   int64_t length(size_t side, int64_t sequence) const;
   int64_t longest(size_t side) const;
   Shape outputShape() const;
-  /// Whether it is a scale for each token, and so has its dimensions in the order of K's.
-  bool isForEachToken(std::string_view operand) const;
+  using Describe = std::function<const attnc_tensor *(HostTensor &, bool swapsRowsAndHeads)>;
+  /// `options` only know which operands were given. This points to them, and to `values`.
+  Options withOperands(const Describe &describe, std::deque<attnc_value> &values);
 
 private:
+  /// Whether it is a scale for each token, and so has its dimensions in the order of K's.
+  bool isForEachToken(std::string_view operand) const;
   const HostTensor &starts(size_t side) const;
   void shapeRandomMatrices();
   void readOperands();

@@ -20,15 +20,7 @@ Results::Results(const Inputs &inputs, bool exact) {
 
 PlacedCall::PlacedCall(Inputs &inputs, Place placeTensor)
     : inputs(inputs), place(std::move(placeTensor)) {
-  Options options = inputs.options;
-  for (auto &[name, operand] : inputs.operands) {
-    const Option &option = optionNamed(name);
-    if (option.kind == Option::Kind::Value)
-      option.setValue(options, &values.emplace_back(value(operand, inputs.isForEachToken(name) &&
-                                                                       inputs.order(1).isSwapped)));
-    else
-      option.setTensor(options, tensor(operand.tensor));
-  }
+  Options options = inputs.withOperands(std::bind_front(&PlacedCall::tensor, this), values);
   call = options.call();
   call.q = tensor(inputs.qkv[0], inputs.order(0).isSwapped);
   call.k = tensor(inputs.qkv[1], inputs.order(1).isSwapped);
@@ -72,9 +64,8 @@ const attnc_tensor *PlacedCall::tensor(HostTensor &host, bool swapsRowsAndHeads)
   return &view;
 }
 
-attnc_value PlacedCall::value(Inputs::Value &from, bool swapsRowsAndHeads) {
-  return {sizeof(attnc_value), from.name.c_str(), from.number,
-          tensor(from.tensor, swapsRowsAndHeads)};
+attnc_value PlacedCall::value(Inputs::Value &from) {
+  return {sizeof(attnc_value), from.name.c_str(), from.number, tensor(from.tensor)};
 }
 
 } // namespace attnc::command

@@ -51,7 +51,7 @@ private:
   std::vector<attnc_value> bindings, gradients;
 
   const attnc_tensor *tensor(HostTensor &host, bool swapsRowsAndHeads = false);
-  attnc_value value(Inputs::Value &from, bool swapsRowsAndHeads = false);
+  attnc_value value(Inputs::Value &from);
 };
 
 } // namespace attnc::command
