@@ -162,10 +162,14 @@ attnc_compile_options chooseKernel(const Options &options, Sizes q, Sizes k, Siz
   request.packed = isPacked(options);
   request.paged = isPaged(options);
   request.decode = decodes(options, q, k);
-  // Quantising the keys would take longer than attending to them.
-  if (request.decode && !options.decides(kDecode))
-    request.quantize = ATTNC_QUANTIZE_NONE;
   request.token_scales = isForEachToken(options.k_scale) || isForEachToken(options.v_scale);
+  // Quantising the keys would take longer than attending to them. Types that it refuses are refused
+  // at any shape.
+  if (request.decode && request.quantize && !options.decides(kDecode)) {
+    bool isRefused =
+        request.dtype == ATTNC_F32 || request.kv_dtype == ATTNC_E5M2 || request.token_scales;
+    (isRefused ? request.decode : request.quantize) = 0;
+  }
   request.dropout = options.call().dropout != 0;
   request.deterministic = options.backward && options.deterministic;
   if (!options.has(kTinyLen) && admitsTiny(request))

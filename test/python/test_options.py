@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 import references
-from support import example_path, qkv
+from support import example_path, packed, qkv, ragged
 
 import attnc
 from attnc import _native
@@ -48,7 +48,8 @@ def test_a_command_has_the_flags_that_the_table_gives_it(driver, command):
         ((40, 40), {"omit_sink": True}, True),
         ((40, 40), {"decode": True}, True),
         ((4, 40), {"block_n": 64}, False),
-        ((4, 40), {"quantize": "int8"}, False),
+        ((4, 40), {"quantize": "int8"}, True),
+        ((40, 40), {"quantize": "int8"}, False),
     ],
 )
 def test_python_and_the_command_choose_the_same_kernel(driver, tmp_path, lengths, options, decodes):
@@ -63,6 +64,31 @@ def test_python_and_the_command_choose_the_same_kernel(driver, tmp_path, lengths
         flags.append(f"--{name}={name}.npy")
     done = driver("run", example_path("full"), *flags, "--out=o.npy", "--device=sim", "--json")
     assert ("decode" in json.loads(done.stdout)) == decodes
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (lambda: packed([20, 70], [33, 70]), {}),
+        (lambda: packed([9] * 70, [9] * 70, dim=16), {}),
+        (lambda: ragged([40, 3], [90, 50]), {}),
+        (lambda: ragged([40, 3], [90, 50]), {"quantize": "fp8"}),
+    ],
+    ids=["packed", "tiny", "paged", "paged_fp8"],
+)
+def test_they_also_agree_where_a_table_chooses_the_kernel(driver, tmp_path, make, options):
+    inputs, keywords = make()
+    flags = ["--dtype=fp16", "--device=sim"]
+    for name, value in (dict(zip("qkv", inputs, strict=True)) | keywords | options).items():
+        if isinstance(value, np.ndarray):
+            np.save(tmp_path / f"{name}.npy", value)
+        flags.append(
+            f"--{name.replace('_', '-')}={value if isinstance(value, str) else f'{name}.npy'}"
+        )
+    driver("run", example_path("causal"), *flags, "--out=o.npy")
+    wanted = attnc.load(example_path("causal"))(*inputs, **keywords, **options)
+    np.testing.assert_array_equal(np.load(tmp_path / "o.npy"), wanted)
+    assert json.loads(driver("check", example_path("causal"), *flags, "--json").stdout)["passed"]
 
 
 def test_an_option_that_no_bundle_records_is_in_the_key_of_the_kernel_cache(

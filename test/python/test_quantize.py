@@ -422,7 +422,10 @@ def test_pytorchs_e4m3_is_read_in_place(device):
         ({"quantize": "int4"}, "quantize must be one of"),
         ({"quantize": "int8", "dtype": "fp32"}, "goes with bf16 or fp16"),
         ({"quantize": "int8", "decode": True}, "excludes --decode"),
-        ({"quantize": "fp8", "arch": 86}, "quantize='fp8' needs sm_89 or later, not sm_86"),
+        (
+            {"quantize": "fp8", "arch": 86, "decode": False},
+            "quantize='fp8' needs sm_89 or later, not sm_86",
+        ),
         ({"quantize": "fp8", "block_n": 48}, "BLOCK_N=48 .* multiple of 32"),
         ({"quantize": "int8", "omit_sink": True}, "excludes split_size and omit_sink"),
         ({"k_scale": 2}, "k_scale is only for a matrix in e4m3"),
@@ -432,7 +435,7 @@ def test_pytorchs_e4m3_is_read_in_place(device):
 )
 def test_refusals(options, message):
     with pytest.raises(attnc.Error, match=message):
-        example("full")(*qkv(1, 2, 20, 30, 64), **options)
+        example("full")(*qkv(1, 2, 5, 9, 64), **options)
 
 
 def test_raw_bytes_are_not_taken_for_numbers(driver, tmp_path):
