@@ -216,7 +216,9 @@ def test_fp8_keeps_the_keys_behind_a_strong_sink(device, arch, lead, sink):
     q, k, v = with_scores(lead * (np.arange(65_536) == sink))
     v[:, :, sink] = 0
     out, _ = check_kernel(device, example("full"), q, k, v, quantize="fp8", arch=arch)
-    assert relative_l1(out, example("full").reference(q, k, v, dtype="bf16")[0]) < MOST_L1["fp8"]
+    options = {"dtype": "bf16", "quantize": "fp8", "decode": False, "quantized": True}
+    # Rounding the weights to E4M3 costs 0.027, and the sink's own tile must add nothing to that.
+    assert relative_l1(out, example("full").reference(q, k, v, **options)[0]) < 0.03
 
 
 @ARCHS
