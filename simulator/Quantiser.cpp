@@ -106,12 +106,22 @@ void roundToInt8(MutableArrayRef<float> row, float range, float factor = 1) {
         (range / kLargest * factor);
 }
 
+std::vector<int64_t> sampleOf(const std::vector<bool> &seen) {
+  std::vector<int64_t> keys;
+  int64_t run = std::clamp<int64_t>(std::ssize(seen) / kSampledKeys, 1, kLongestRun);
+  for (int64_t key = std::ssize(seen) - 1; key >= 0; --key)
+    if (seen[key] && (keys.empty() || keys.back() / run != key / run))
+      keys.push_back(key);
+  return keys;
+}
+
 /// One key head of one sequence.
 struct KeyHead {
   Matrices &matrices;
   const Sequence &sequence;
   int64_t kvHead;
   const std::vector<bool> &seen;
+  std::vector<int64_t> sample = sampleOf(seen);
 
   MutableArrayRef<float> rowOf(Matrix &matrix, int64_t key) const {
     return matrix.changeRow(sequence.index, kvHead, sequence.kv.start + key);
@@ -121,19 +131,10 @@ struct KeyHead {
         .valueSizes[matrices.values.indexOf(sequence.index, kvHead, sequence.kv.start + key)];
   }
 
-  std::vector<int64_t> sample() const {
-    std::vector<int64_t> keys;
-    int64_t run = std::clamp<int64_t>(sequence.kv.length / kSampledKeys, 1, kLongestRun);
-    for (int64_t key = sequence.kv.length - 1; key >= 0; --key)
-      if (seen[key] && (keys.empty() || keys.back() / run != key / run))
-        keys.push_back(key);
-    return keys;
-  }
-
   /// Of each column, over the finite elements of the sample.
   std::vector<double> totalsOf(Matrix &matrix, function_ref<double(double, double)> combine) const {
     std::vector<double> totals(matrix.columns());
-    for (int64_t key : sample())
+    for (int64_t key : sample)
       for (auto [total, x] : llvm::zip(totals, rowOf(matrix, key)))
         total = combine(total, finiteOrZero(x));
     return totals;
@@ -161,7 +162,7 @@ struct KeyHead {
 
   /// Gives the mean that they have lost.
   std::vector<float> quantiseKeys(bool isFp8) const {
-    auto count = static_cast<double>(std::max<int64_t>(std::ssize(sample()), 1));
+    auto count = static_cast<double>(std::max<int64_t>(std::ssize(sample), 1));
     std::vector<float> mean;
     for (double sum : totalsOf(matrices.keys, std::plus()))
       mean.push_back(static_cast<float>(sum / count));

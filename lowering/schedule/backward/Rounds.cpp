@@ -91,8 +91,7 @@ void RoundKernel::forEachTile(const Plan &plan, const WorkItem &item,
     const Plan &stored = work.byQueries;
     Expr isStored = b.boolean(true);
     b.when(plan.runs->used(b) & next.isPartial, {&isStored}, [&] {
-      Expr row = stored.tableOf(b, item.sequence.index, item.head) * b.arg32(stored.rows) +
-                 stored.outer.firstSlot(b, item.sequence) + firstColumn / Rounds::kTile;
+      Expr row = stored.firstRowOf(b, item.sequence, item.head) + firstColumn / Rounds::kTile;
       isStored = unequal(stored.classOf(b, row, item.firstRow / Rounds::kTile, true), 0);
     });
     b.when(isStored, {&use}, [&] { visit(index, firstColumn, next); });

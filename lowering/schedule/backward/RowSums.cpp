@@ -63,8 +63,7 @@ private:
   /// Whether the item's queries may see any of a tile's keys, and whether any may be hidden.
   Exprs classesIn(const Plan &plan, const Expr &firstKey, const Expr &isReal) {
     const Sequence &sequence = item.sequence;
-    Expr row = plan.tableOf(b, sequence.index, item.head) * b.arg32(plan.rows) +
-               plan.outer.firstSlot(b, sequence) + firstKey / plan.outer.block;
+    Expr row = plan.firstRowOf(b, sequence, item.head) + firstKey / plan.outer.block;
     Expr isVisited = isReal & ~isReal, isPartial = isVisited;
     b.forRange(item.firstRow / plan.inner.block,
                ceilDiv(item.firstRow + item.rows, plan.inner.block), {&isVisited, &isPartial},

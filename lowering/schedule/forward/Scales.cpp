@@ -32,9 +32,9 @@ Exprs Scales::ofRows(const WorkItem &item, const Rows &rows, const Expr &row) co
 Expr Scales::restore(const Expr &qk, ArrayRef<Expr> ofRows, const Expr &ofKeys) const {
   if (!program.isInt8())
     return ofRows.empty() || RowPeaks::exist(program) ? qk : qk * ofRows[0];
-  if (program.score)
-    return fma(qk, ofKeys.isNull() ? ofRows[0] : ofRows[0] * ofKeys, ofRows[1]);
-  return ofKeys.isNull() ? qk : qk * ofKeys;
+  if (!program.score)
+    return qk;
+  return fma(qk, ofKeys.isNull() ? ofRows[0] : ofRows[0] * ofKeys, ofRows[1]);
 }
 
 Expr Scales::ofColumns(const Quantised::KeyNumbers &numbers, const WorkItem &item,

@@ -17,7 +17,7 @@ public:
   /// What a warpgroup holds through an item. `row` counts within the sequence, for each of `rows`.
   Exprs ofRows(const WorkItem &item, const Rows &rows, const Expr &row) const;
   /// What Logits takes. Products of integers must have been multiplied by the scales of their keys,
-  /// unless those are given here.
+  /// unless a program with a score gives those here.
   Expr restore(const Expr &qk, ArrayRef<Expr> ofRows, const Expr &ofKeys = {}) const;
   /// For the columns of a tile, from global memory.
   Expr ofKeys(const WorkItem &item, const Pairs &tile) const {

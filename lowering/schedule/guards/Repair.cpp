@@ -109,9 +109,8 @@ void Repair::repairRow(const RepairedResults &side, const RepairedRow &row, Expr
       unequal(cause, 0), {},
       [&] { faults.poison(b, side.results, row.sequence, row.head, row.row); },
       [&] {
-        if (side.recompute)
-          b.when(isSequence & (row.isIncomplete | isSpoilt(side, row.sequence, row.head, row.row)),
-                 {}, [&] { side.recompute(b, row); });
+        b.when(isSequence & (row.isIncomplete | isSpoilt(side, row.sequence, row.head, row.row)),
+               {}, [&] { side.recompute(b, row); });
       });
 }
 
@@ -208,8 +207,7 @@ void Repair::repair(const RepairedResults &side, const Expr &unit,
     Expr rows = row + b.lanesFor(side.tileRows / kWarpsPerTile) * warps;
     if (checksLists(side))
       isSuspect = isSuspect | b.any(faults.ofLists(b, sequence, tile.head, rows, rows < end) > 0);
-    if (side.recompute)
-      isSuspect = isSuspect | looksSpoilt(side, tile, row, rows);
+    isSuspect = isSuspect | looksSpoilt(side, tile, row, rows);
     b.when(isSuspect, {}, [&] {
       cause = orFallingStarts(cause);
       if (onIncomplete)
@@ -230,11 +228,10 @@ bool needsRepair(const Program &program) {
          program.isPacked() || program.isPaged();
 }
 
-Host mayNeedRepair(const Program &program, const Faults &faults, ArrayRef<RepairedResults> sides,
-                   Formulas &host) {
+Host mayNeedRepair(const Program &program, const Faults &faults, Formulas &host) {
   if (program.isPacked() || program.isPaged() || program.hasBlockLists())
     return 1;
-  Host isNeeded = sides.front().recompute ? host[Quantity::MayHideRows] : 0;
+  Host isNeeded = host[Quantity::MayHideRows];
   if (faults.dependOnScores())
     isNeeded = max(isNeeded, 0 < host[Quantity::CheckedSequences]);
   return max(isNeeded, hasPositionsOnDevice(host));
@@ -262,7 +259,7 @@ Kernel buildRepairKernel(ModuleOp module, StringRef name, const Program &program
     }
   });
 
-  Host isNeeded = mayNeedRepair(program, faults, sides, host);
+  Host isNeeded = mayNeedRepair(program, faults, host);
   return b.finish(Kernel::Stage::Attention, ceilDiv(units * isNeeded * isWanted, kWarpsPerBlock),
                   true);
 }

@@ -30,7 +30,7 @@ struct RepairedResults {
   int64_t tileRows;
   /// Whether one can also fill a single row.
   bool spoilsSingleRows;
-  /// Null where there is no slow path.
+  /// The slow path.
   std::function<void(KernelBuilder &, const RepairedRow &)> recompute;
   /// Where a tile holds several heads of a group, and perhaps only one query of each.
   struct SharedTile {
@@ -46,8 +46,7 @@ struct RepairedResults {
 /// Whether a program has anything for that kernel to do, in any call.
 bool needsRepair(const Program &program);
 /// For such a program: 0 in a call for which the host has ruled all that out, else 1.
-Host mayNeedRepair(const Program &program, const Faults &faults, ArrayRef<RepairedResults> sides,
-                   Formulas &host);
+Host mayNeedRepair(const Program &program, const Faults &faults, Formulas &host);
 
 /// That kernel's code, for one warp. Another kernel may use parts of it on its own results.
 class Repair {

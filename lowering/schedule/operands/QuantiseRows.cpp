@@ -1,6 +1,7 @@
 // The kernels that copy Q, K and V. A block has 128 rows of one head, and as a rule the four
 // threads of a row take its words in turn.
 #include "lowering/schedule/operands/Quantisers.h"
+#include "lowering/schedule/program/Pairs.h"
 #include "lowering/schedule/work/Work.h"
 #include "runtime/Dtype.h"
 
@@ -21,9 +22,7 @@ public:
         matrix(matrix), sequence(tile.sequence), head(head),
         kvHead(matrix == Role::K ? head : head / b.arg32(groupSize(b.host))),
         firstRow(tile.firstRow), row(firstRow + b.rows(kRows)), isReal(b.rows(kRows) < tile.rows),
-        quarter(b.reduceRows(Combiner::Or, b.iota(tile::Index::ThreadColumn, 8, b.mmaLayout()), 4) /
-                2),
-        span(spanOf(depthOf(program))) {}
+        quarter(Pairs::threadColumns(b) / 2), span(spanOf(depthOf(program))) {}
 
   void widen() const {
     forWords(Role::Q, {}, [&](const Expr &word, const Exprs &floats) {

@@ -55,8 +55,7 @@ struct Search {
     auto addVisited = [&] {
       Expr row = first + b.lanes() * kWarpsPerBlock, isVisited = row < rows;
       if (plan.isNeeded) {
-        Expr firstRow = plan.tableOf(b, site.sequence.index, site.head) * b.arg32(plan.rows) +
-                        plan.outer.firstSlot(b, site.sequence);
+        Expr firstRow = plan.firstRowOf(b, site.sequence, site.head);
         isVisited = unequal(plan.classOf(b, firstRow + row, tile, isVisited), 0);
       }
       forLanes(b, isVisited, {&bits},

@@ -101,7 +101,8 @@ Exprs drawSquares(const Pairs &pairs, const Dropout::Stream &stream) {
   const Site &site = pairs.rows.site;
   // This is the same for both of a thread's rows in a square, so LLVM draws for them only once.
   Expr sharedRow = pairs.rows.first + (b.rows(pairs.rows.count()) & ~kSharedBits);
-  Expr sharedColumn = site.columns().offset + pairs.firstColumn + pairs.threadColumns();
+  Expr sharedColumn =
+      site.columns().offset + pairs.firstColumn + Pairs::threadColumns(*pairs.builder);
   Expr steps = b.iota(tile::Index::ColumnStep, pairs.columns, b.mmaLayout());
   Exprs words(2);
   for (int64_t column = 0; column < pairs.columns; column += kSquare) {

@@ -8,9 +8,8 @@ namespace attnc {
 
 static Expr bitOf(const Expr &columnStep) { return 1 << (columnStep / 4 + columnStep % 2); }
 
-Expr Pairs::threadColumns() const {
-  Expr columns = builder->iota(tile::Index::ThreadColumn, 8, builder->mmaLayout());
-  return builder->reduceRows(tile::Combiner::Or, columns, 4);
+Expr Pairs::threadColumns(KernelBuilder &b) {
+  return b.reduceRows(tile::Combiner::Or, b.iota(tile::Index::ThreadColumn, 8, b.mmaLayout()), 4);
 }
 
 Expr Pairs::spread(const Expr &words, int64_t count) const {

@@ -57,7 +57,7 @@ struct Pairs {
   /// A thread has 2 of every 8 columns.
   static constexpr int64_t kColumnsPerWord = 128;
   /// Each thread's first column, in the shape of a word.
-  Expr threadColumns() const;
+  static Expr threadColumns(KernelBuilder &b);
   /// Gives a thread's word to each of its columns among `count`.
   Expr spread(const Expr &words, int64_t count) const;
   Bits sameBits(bool value) const;

@@ -100,7 +100,8 @@ void Softmax::applySizes(KernelBuilder &b, Step &step, const Expr &valueSizes) {
 }
 
 // Only a row's own weights move its running maximum, and both ways compute the same for a row whose
-// running maximum stays. So no result depends on the rows beside it.
+// running maximum stays. So no result depends on the rows beside it, but for last bits under
+// `keyScales`.
 Expr Softmax::advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &factor,
                             KernelBuilder::Carried outputs, Round round, const Again &again,
                             const Expr &keyScales) {

@@ -128,8 +128,7 @@ Kernel TinyRepair::build(ModuleOp module, StringRef name, ArrayRef<RepairedResul
       for (const RepairedResults &side : sides)
         clearSpareRows(b, repair, side, warp);
   });
-  return b.finish(Kernel::Stage::Attention, blocks * mayNeedRepair(program, faults, sides, host),
-                  true);
+  return b.finish(Kernel::Stage::Attention, blocks * mayNeedRepair(program, faults, host), true);
 }
 
 } // namespace attnc

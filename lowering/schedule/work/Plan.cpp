@@ -101,6 +101,10 @@ Expr Plan::tableOf(KernelBuilder &b, const Expr &sequence, const Expr &head) con
          min(sequence, b.arg32(batchTables - 1));
 }
 
+Expr Plan::firstRowOf(KernelBuilder &b, const Sequence &sequence, const Expr &head) const {
+  return tableOf(b, sequence.index, head) * b.arg32(rows) + outer.firstSlot(b, sequence);
+}
+
 // A plan has at most 1 GiB, so offsets fit 32 bits.
 Expr Plan::classWord(KernelBuilder &b, const Expr &row, const Expr &word) const {
   return b.arg64(classes) + ((row * b.arg32(rowWords) + word) * 4).i64();

@@ -70,6 +70,8 @@ struct Plan {
     return min(tile, (sequence.along(inner.axis).length - 1) / inner.block) * inner.block;
   }
   Expr tableOf(KernelBuilder &b, const Expr &sequence, const Expr &head) const;
+  /// Of a sequence and a head, counted through all tables.
+  Expr firstRowOf(KernelBuilder &b, const Sequence &sequence, const Expr &head) const;
   /// `row` counts through all tables.
   Expr classWord(KernelBuilder &b, const Expr &row, const Expr &word) const;
   Expr orderField(KernelBuilder &b, const Expr &row, OrderField field) const;

@@ -16,9 +16,7 @@ struct KeyTile {
   Expr tile;
 
   Expr classOf(const Expr &row, const Expr &isReal = true) const {
-    Expr first = plan.tableOf(b, site.sequence.index, site.head) * b.arg32(plan.rows) +
-                 plan.outer.firstSlot(b, site.sequence);
-    return plan.classOf(b, first + row, tile, isReal);
+    return plan.classOf(b, plan.firstRowOf(b, site.sequence, site.head) + row, tile, isReal);
   }
 
   /// Which of 32 keys the queries of a row of tiles see, beside those in `bits`.
