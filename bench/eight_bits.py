@@ -28,6 +28,8 @@ LINES = {
     "attnc": "bf16",
     "attnc_int8": "quantize='int8'",
     "attnc_fp8": "quantize='fp8'",
+    "attnc_int8_always": "quantize='int8', even where 16 bits are faster",
+    "attnc_fp8_always": "likewise with quantize='fp8'",
     "attnc_e4m3": "quantize='fp8' on inputs that are in E4M3 already",
     "attnc_sageattn": "attnc.sageattn, which chooses its bits",
     "fa3": "FlashAttention-3 in bf16",
@@ -36,8 +38,10 @@ LINES = {
 }
 MOST_DIFFERENCE = {
     "attnc_int8": 0.015,
+    "attnc_int8_always": 0.015,
     "attnc_sageattn": 0.015,
     "attnc_fp8": 0.045,
+    "attnc_fp8_always": 0.045,
     "attnc_e4m3": 0.07,
 }
 
@@ -78,15 +82,17 @@ def lines_of(case: Case, shape: Shape) -> dict[str, Run]:
         indices = order[..., : max(int(case.listed * blocks), 1)]
         keywords["block_lists"] = attnc.BlockLists(128, full_indices=indices)
 
-    def ours(inputs: list[torch.Tensor], quantize: str | None) -> Run:
+    def ours(inputs: list[torch.Tensor], **options: Any) -> Run:
         attend = attnc.load(EXAMPLES / f"{case.program}.attn")
-        return partial(attend, inputs[0], inputs[1], inputs[2], quantize=quantize, **keywords)
+        return partial(attend, inputs[0], inputs[1], inputs[2], **options, **keywords)
 
     lines = {
-        "attnc": ours(qkv, None),
-        "attnc_int8": ours(qkv, "int8"),
-        "attnc_fp8": ours(qkv, "fp8"),
-        "attnc_e4m3": ours(narrow, "fp8"),
+        "attnc": ours(qkv),
+        "attnc_int8": ours(qkv, quantize="int8"),
+        "attnc_fp8": ours(qkv, quantize="fp8"),
+        "attnc_int8_always": ours(qkv, quantize="int8", always_quantize=True),
+        "attnc_fp8_always": ours(qkv, quantize="fp8", always_quantize=True),
+        "attnc_e4m3": ours(narrow, quantize="fp8"),
     }
     if case.listed or case.program not in ("full", "causal"):
         return lines

@@ -10,7 +10,6 @@ run attnc,cudnn,fa3,attnc_deterministic dense
 run attnc,cudnn,fa3 other
 run attnc,flex,fa3 flex wide
 run attnc_mma,fa2 d{64,128}_{1,4,16}k_{full,causal}
-run attnc,attnc_int8,attnc_fp8,cudnn d128_16k_full d128_16k_causal --forward
 "${PYTHON:-python3}" bench/eight_bits.py
 "${PYTHON:-python3}" bench/serving.py serving related
 run attnc,cudnn offsets

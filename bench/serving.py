@@ -59,7 +59,8 @@ class Step:
     @property
     def is_right(self) -> bool:
         in_8_bits = (
-            self.line.name.startswith(("fa3", "attnc_fp8")) and self.line.inputs.case.cache != BF16
+            self.line.name.startswith(("fa3", "attnc_fp8", "attnc_e4m3"))
+            and self.line.inputs.case.cache != BF16
         )
         return self.difference < (TOLERANCE_OF_8_BITS if in_8_bits else TOLERANCE)
 

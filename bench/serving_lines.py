@@ -22,6 +22,7 @@ LINES = {
     "attnc_invariant": "attnc_plan with split_size, which is batch-invariant",
     "attnc_bf16": "attnc on a bf16 cache, beside a cache of 8 bits",
     "attnc_fp8": "attnc with quantize='fp8', for a prefill from a cache in E4M3",
+    "attnc_e4m3": "the same with Q in E4M3 too, as FA3 takes it",
     "attnc_nomask": "the empty program, which is right for one query",
     "attnc_sinks": "the window program with sinks, which FA3 lacks",
     "attnc_two_calls": "the decodes and the prefill of a mixed batch, apart",
@@ -68,15 +69,16 @@ def bind(x: Inputs, program: str, **more: Any) -> tuple[attnc.Attention, dict[st
     return load(program, *variant), keywords
 
 
-def plain(name: str, x: Inputs, program: str, **more: Any) -> Line:
+def plain(name: str, x: Inputs, program: str, queries: Tensor | None = None, **more: Any) -> Line:
     attend, keywords = bind(x, program, **more)
+    q = x.q if queries is None else queries
 
     def layer(i: int) -> Any:
         if x.case.append:
             x.scatter(i)
-        return attend(x.q, x.k, x.v, page_table=x.tables[i], **keywords)
+        return attend(q, x.k, x.v, page_table=x.tables[i], **keywords)
 
-    fill = partial(attend.plan, x.q, x.k, x.v, page_table=x.tables[0], **keywords)
+    fill = partial(attend.plan, q, x.k, x.v, page_table=x.tables[0], **keywords)
     return Line(name, x, lambda: layer, fill, "sinks" in more)
 
 
@@ -146,6 +148,7 @@ def ours(x: Inputs, memory: Memory, split_size: int) -> Iterator[Line]:
         yield plain("attnc_bf16", wide, program)
     if case.cache == E4M3 and not (case.is_decode or case.token_scales or case.latent):
         yield plain("attnc_fp8", x, program, quantize="fp8")
+        yield plain("attnc_e4m3", x, program, x.q.to(E4M3), quantize="fp8")
     if case.is_decode and not case.window:
         yield plain("attnc_scatter" if case.append else "attnc_nomask", x, "full")
     if case.sinks:

@@ -165,7 +165,11 @@ FLEX = Column("Against FlexAttention", "attnc", "flex")
 DENSE = Column("Against dense attnc", "attnc", "attnc_dense")
 BEST = Column("Against the best peer", "attnc", BEST_PEER)
 PLAIN = Column("Against plain attnc", "attnc", "attnc_plain")
-EIGHT_BITS = tuple(Column(f"{x} against bf16", f"attnc_{x}", "attnc") for x in ("int8", "fp8"))
+EIGHT_BITS = (
+    *(Column(f"{x} against bf16", f"attnc_{x}", "attnc") for x in ("int8", "fp8")),
+    *(Column(f"Always {x}", f"attnc_{x}_always", "attnc") for x in ("int8", "fp8")),
+    Column("E4M3 inputs, against FA3", "attnc_e4m3", "fa3_e4m3"),
+)
 
 BY_CASE = {
     "models": Comparison("The calls of models", ("models",), (BEST, PLAIN), 3, shows_memory=True),
@@ -176,7 +180,7 @@ BY_CASE = {
     "wide": Comparison("Head size 512", ("wide",), (FLEX,)),
     "offsets": Comparison("Keys and values with offsets", ("offsets",), (CUDNN,)),
     "sparse": Comparison("Fine-grained sparsity", ("sparse", "sparse_related"), (DENSE, FA3)),
-    "8-bit": Comparison("8 bits", ("d128_16k_full", "d128_16k_causal"), EIGHT_BITS),
+    "8-bit": Comparison("8 bits", ("bits", "bits_related"), EIGHT_BITS),
 }
 BUSY = {
     "busy": Comparison(

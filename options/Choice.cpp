@@ -19,6 +19,35 @@ bool hasTiles(const Options &options) {
   return options.block_m || options.block_n || options.stages || options.warps;
 }
 
+/// Of a sequence at most, or of a whole packed K.
+int64_t keysOf(const Options &options, Sizes k) {
+  int64_t rows = k[Order::of(options, true).rows];
+  if (!isPaged(options) || options.page_table->rank != 2)
+    return rows;
+  return options.max_kv_len ? options.max_kv_len : rows * options.page_table->shape[1];
+}
+
+/// The share of the attention kernel's time that 8 bits save. For sm_90 it is measured.
+double savingOf(const attnc_compile_options &request) {
+  // Blackwell's mma.sync is no slower than Hopper's, on which 8 bits lose.
+  if (request.arch > 90 && request.arch < 120)
+    return 0;
+  // These have at most half of Hopper's tensor cores beside the same softmax.
+  if (request.arch != 90)
+    return 0.15;
+  // A plan is made without V, and must be for the same kernel.
+  int32_t size = request.head_dim;
+  // Such heads have a schedule of their own only in 16 bits.
+  if (size > 256)
+    return 0;
+  // Without quantising, keys in 8 bits are widened in the kernel.
+  if (isFloat8(request.kv_dtype) || size == 256)
+    return 0.22;
+  if (size < 128)
+    return 0;
+  return request.quantize == ATTNC_QUANTIZE_FP8 ? 0.07 : 0.05;
+}
+
 /// Whether to add the split-KV kernels. It reads no table of lengths, which could be on a GPU.
 bool decodes(const Options &options, Sizes q, Sizes k) {
   if (options.decides(kDecode))
@@ -26,9 +55,7 @@ bool decodes(const Options &options, Sizes q, Sizes k) {
   if (options.split_size || options.omit_sink || (isPaged(options) && !options.quantize))
     return true;
   Order order = Order::of(options, false);
-  int64_t queries = q[order.rows], keys = k[Order::of(options, true).rows];
-  if (isPaged(options) && options.page_table->rank == 2)
-    keys = options.max_kv_len ? options.max_kv_len : keys * options.page_table->shape[1];
+  int64_t queries = q[order.rows], keys = keysOf(options, k);
   int64_t longest = isPacked(options) && options.max_q_len ? options.max_q_len : queries;
   // The tile options would not apply to the kernel for short queries.
   bool isOpen = !options.backward && !hasTiles(options);
@@ -175,6 +202,26 @@ attnc_compile_options chooseKernel(const Options &options, Sizes q, Sizes k, Siz
   if (!options.has(kTinyLen) && admitsTiny(request))
     request.tiny_len = tinyLenOf(options, q, k);
   return request;
+}
+
+bool quantisingPays(const Options &options, const attnc_compile_options &request, Sizes q, Sizes k,
+                    bool mayBeSparse) {
+  // Each takes as long as attention to so many pairs.
+  constexpr double kPerQuery = 250, kPerKey = 280, kPerValue = 270, kPerCall = 25e6;
+  Order order = Order::of(options, false);
+  auto sequences = static_cast<double>(
+      std::max<int64_t>(isPacked(options) ? options.cu_seqlens_q->shape[0] - 1 : q[0], 1));
+  auto mean = [&](int64_t rows, bool isTotal) {
+    return static_cast<double>(rows) / (isTotal ? sequences : 1);
+  };
+  double queries = mean(q[order.rows], isPacked(options));
+  double keys = mean(keysOf(options, k), isPacked(options) && !isPaged(options));
+  double seen =
+      mayBeSparse || request.list_block_kv ? keys / 8 : keys - std::min(queries, keys) / 2;
+  double ofKey = kPerKey + (request.quantize == ATTNC_QUANTIZE_FP8 ? kPerValue : 0);
+  return static_cast<double>(q[order.heads]) * queries * (seen * savingOf(request) - kPerQuery) >
+         static_cast<double>(k[Order::of(options, true).heads]) * keys * ofKey +
+             kPerCall / sequences;
 }
 
 void setHeadSizes(attnc_compile_options &request, int64_t headDim, int64_t vHeadDim) {

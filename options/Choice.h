@@ -39,6 +39,11 @@ std::vector<int64_t> lseShapeOf(const Options &options, Sizes q);
 /// settled the dtypes, `backward` and the bounds on lengths.
 attnc_compile_options chooseKernel(const Options &options, Sizes q, Sizes k, Sizes v);
 
+/// Whether the request's `quantize` is expected to save time, on a GPU of its `arch`. A mask that
+/// `mayBeSparse` is taken to hide most keys, and any other half of them.
+bool quantisingPays(const Options &options, const attnc_compile_options &request, Sizes q, Sizes k,
+                    bool mayBeSparse);
+
 /// Checks the head sizes, and pads them.
 void setHeadSizes(attnc_compile_options &request, int64_t headDim, int64_t vHeadDim);
 

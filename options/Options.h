@@ -23,7 +23,7 @@ struct Options : attnc_compile_options, attnc_call {
   Options()
       : attnc_compile_options{sizeof(attnc_compile_options)}, attnc_call{sizeof(attnc_call)} {}
 
-  int32_t isBshd = 0, pagesAreHnd = 0, keepsPlan = 1;
+  int32_t isBshd = 0, pagesAreHnd = 0, keepsPlan = 1, alwaysQuantises = 0;
   double givenScale = 0;
   /// By the options' places in the table. A flag that was given as false is only `declined`.
   std::bitset<128> given, declined;

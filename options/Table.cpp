@@ -149,6 +149,10 @@ static std::vector<Option> makeTable() {
      .page = "precision.md",
      .choices = {{"int8", ATTNC_QUANTIZE_INT8}, {"fp8", ATTNC_QUANTIZE_FP8}},
      .excludes = {"split_size", "omit_sink"}, .fixed = &Info::quantize},
+    {.name = "always_quantize", .kind = Flag, .field = &Options::alwaysQuantises, .users = Python,
+     .help = "Quantises even where 16 bits would be faster. The default is true only in the "
+             "simulator.",
+     .page = "precision.md#calls-that-stay-in-16-bits", .needs = {"quantize"}},
     {.name = "q_dtype", .kind = Choice, .field = &Compiled::q_dtype, .users = kAll,
      .help = "With e4m3, Q is read in that type. Python also sees this from the tensor.",
      .page = "precision.md#inputs-in-fp8", .choices = inputs},
@@ -182,8 +186,8 @@ static std::vector<Option> makeTable() {
      .page = "training.md#determinism", .fixed = &Info::deterministic},
     {.name = "stored_tile_cap", .kind = Bytes, .field = &Call::stored_tile_cap,
      .users = Python | Run,
-     .help = "The most bytes of P and dS that the backward pass stores at wide heads. The "
-             "default is 1GiB.",
+     .help = "The most bytes of P and dS that the backward pass stores at wide heads. By "
+             "default, the workspace's bound limits them, and they take at most 1GiB.",
      .page = "architectures.md#wide-heads"},
     {.name = "dropout", .kind = Real, .field = &Call::dropout, .users = Python | Run,
      .help = "The probability of dropping an attention weight.",

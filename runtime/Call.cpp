@@ -418,6 +418,7 @@ private:
       budget = combine(Formula::Kind::Multiply, budget, size);
     call[Quantity::WorkspaceBudget] = std::max(budget, int64_t{128} << 20);
     call[Quantity::StoredTileCap] = raw.stored_tile_cap ? raw.stored_tile_cap : int64_t{1} << 30;
+    call[Quantity::StoredTileCapIsGiven] = raw.stored_tile_cap ? 1 : 0;
   }
 
   void readGradients() {

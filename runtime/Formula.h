@@ -59,6 +59,7 @@ enum class Quantity : uint8_t {
   OfQueries, // a place for each Placement
   OfKeys = OfQueries + static_cast<uint8_t>(Placement::Count),
   WorkspaceBudget = OfKeys + static_cast<uint8_t>(Placement::Count), // of the backward pass
+  StoredTileCapIsGiven,
   Count
 };
 

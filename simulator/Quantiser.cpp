@@ -215,7 +215,9 @@ void quantise(Matrices &matrices, ModuleOp program, const Bundle &bundle, const 
       matrix->gather(call);
   for (Matrix *matrix : {&matrices.queries, &matrices.keys})
     matrix->pad(llvm::divideCeilSigned(matrix->columns(), 32) * 32);
-  matrices.meanTerms.resize(matrices.queries.rows());
+  bool roundsScores =
+      !(isFp8 && bundle.problem.qDtype == ATTNC_E4M3 && bundle.problem.kvDtype == ATTNC_E4M3);
+  matrices.meanTerms.resize(roundsScores ? matrices.queries.rows() : 0);
   matrices.valueSizes.resize(isFp8 ? matrices.values.rows() : 0);
   SeenKeys seenKeys(program, bundle, call);
   for (int64_t b = 0; b < call[Quantity::Batch]; ++b) {
@@ -225,7 +227,8 @@ void quantise(Matrices &matrices, ModuleOp program, const Bundle &bundle, const 
                    seenKeys.of(sequence, kvHead * matrices.group, matrices.group)};
       if (isFp8)
         head.quantiseValues();
-      head.quantiseQueries(head.quantiseKeys(isFp8));
+      if (roundsScores)
+        head.quantiseQueries(head.quantiseKeys(isFp8));
     }
   }
 }

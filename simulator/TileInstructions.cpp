@@ -82,6 +82,27 @@ Action spread(tile::SpreadOp op) {
   });
 }
 
+Action slice(tile::SliceOp op) {
+  return always([type = op.getType(), first = static_cast<int64_t>(op.getFirst())](
+                    WarpGroup &, Array &result, Operands v) {
+    result.reshape(type.getRows(), type.getColumns());
+    result.fill([&](int64_t row, int64_t column) { return v[0]->at(row, first + column); });
+  });
+}
+
+Action join(tile::JoinOp op) {
+  SmallVector<std::pair<size_t, int64_t>> sources;
+  for (auto [index, type] : llvm::enumerate(op.getTiles().getTypes()))
+    for (int64_t column = 0; column < cast<tile::RegType>(type).getColumns(); ++column)
+      sources.emplace_back(index, column);
+  return always([type = op.getType(), sources](WarpGroup &, Array &result, Operands v) {
+    result.reshape(type.getRows(), type.getColumns());
+    result.fill([&](int64_t row, int64_t column) {
+      return v[sources[column].first]->at(row, sources[column].second);
+    });
+  });
+}
+
 Cell sumOfFloats(const Array &tile, tile::RegType type) {
   double total = 0;
   for (int64_t row = 0; row < type.getRows(); ++row)
@@ -228,6 +249,8 @@ Action tileInstruction(Operation *op) {
       .Case(iota)
       .Case(reduceRows)
       .Case(spread)
+      .Case(slice)
+      .Case(join)
       .Case(reduce)
       .Case([](tile::PrefixSumOp) { return always(prefixSum); })
       .Case([](tile::FenceProxyOp) {

@@ -439,6 +439,32 @@ LogicalResult ReduceOp::verify() {
   return success();
 }
 
+/// Whether each thread has the same registers of `part` wherever in `whole` that is.
+static bool isColumnsOf(RegType part, RegType whole) {
+  return whole.isMma() && whole.getElement().getIntOrFloatBitWidth() == 32 &&
+         part.getColumns() % 8 == 0 && part == whole.with(whole.getRows(), part.getColumns());
+}
+
+LogicalResult SliceOp::verify() {
+  RegType whole = getTile().getType();
+  if (!isColumnsOf(getType(), whole) || getFirst() % 8 != 0 ||
+      std::cmp_greater(getFirst(), whole.getColumns() - getType().getColumns()))
+    return emitOpError("must take whole groups of 8 columns from an mma tile of 32-bit elements");
+  return success();
+}
+
+LogicalResult JoinOp::verify() {
+  int64_t columns = 0;
+  for (Type type : getTiles().getTypes()) {
+    if (!isColumnsOf(cast<RegType>(type), getType()))
+      return emitOpError("must take whole groups of 8 columns of its mma tile of 32-bit elements");
+    columns += cast<RegType>(type).getColumns();
+  }
+  if (columns != getType().getColumns())
+    return emitOpError("must have as many columns as its operands");
+  return success();
+}
+
 LogicalResult SpreadOp::verify() {
   RegType result = getType();
   if (!result.isMma() || result.getColumns() % 8 != 0 ||

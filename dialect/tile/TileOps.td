@@ -489,6 +489,22 @@ def Tile_SpreadOp : Tile_Op<"spread", [Pure]> {
   let hasVerifier = 1;
 }
 
+def Tile_SliceOp : Tile_Op<"slice", [Pure]> {
+  let summary = "Some of a tile's columns, which stay in their registers";
+  let arguments = (ins Tile_RegType:$tile, I64Attr:$first);
+  let results = (outs Tile_RegType:$result);
+  let assemblyFormat = "$tile `from` $first attr-dict `:` functional-type($tile, $result)";
+  let hasVerifier = 1;
+}
+
+def Tile_JoinOp : Tile_Op<"join", [Pure]> {
+  let summary = "Puts tiles side by side";
+  let arguments = (ins Variadic<Tile_RegType>:$tiles);
+  let results = (outs Tile_RegType:$result);
+  let assemblyFormat = "$tiles attr-dict `:` functional-type($tiles, $result)";
+  let hasVerifier = 1;
+}
+
 def Tile_PinOp : Tile_Op<"pin", [Orders]> {
   let summary = "Has a tile computed by this point, where LLVM would sink its code past a branch";
   let arguments = (ins Tile_RegType:$tile);

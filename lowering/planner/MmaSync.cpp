@@ -43,7 +43,7 @@ public:
   ForwardConfig forward(const Tiles &wanted) const {
     if (Choice<ForwardConfig> best = searchForward(wanted); best.exists())
       return best.config;
-    ForwardConfig least = forwardWith(leastOf(wanted), program.isInt8(), kNarrowest);
+    ForwardConfig least = forwardWith(leastOf(wanted), program.isQuantised(), kNarrowest);
     least.tiles.blockN = std::max(least.tiles.blockN, keyUnit(program));
     std::string message =
         needsOf(least.tiles, workOf(least), least.measure(program)).explain(target);
@@ -108,7 +108,7 @@ private:
   int64_t comfortableReserve() const {
     bool isPlain = !program.score && !program.hasDropout();
     return (isPlain ? 56 : 62) + (isF32 ? 40 : 0) +
-           (program.isInt8() || program.widens(Role::V) ? 40 : 0) +
+           (program.isQuantised() || program.widens(Role::V) ? 40 : 0) +
            (learnedReadsOf(program.score).empty() ? 0 : 16);
   }
 
@@ -210,7 +210,7 @@ private:
     Choice<ForwardConfig> best;
     forEachTiles(Axis::Q, wanted, false, [&](const Tiles &tiles) {
       for (bool holdsInShared : {true, false}) {
-        if ((program.isInt8() && !holdsInShared) || tiles.blockN % keyUnit(program) != 0)
+        if ((program.isQuantised() && !holdsInShared) || tiles.blockN % keyUnit(program) != 0)
           continue;
         for (int32_t widest : {256, 128, kNarrowest}) {
           ForwardConfig config = forwardWith(tiles, holdsInShared, widest);

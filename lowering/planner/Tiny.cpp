@@ -116,15 +116,6 @@ private:
   }
 };
 
-/// Whether a function reads an element of global memory for each pair.
-bool readsPairs(Block *function) {
-  using attn::Dependence;
-  return function && llvm::any_of(function->getOps<attn::FetchOp>(), [&](attn::FetchOp fetch) {
-           return Dependence(*function).all(fetch, Dependence::OnQuery | Dependence::OnKey) &&
-                  !fetch.getDiagonal() && fetch.getAccess() != attn::Access::Table;
-         });
-}
-
 /// Longer sequences fill the general kernels' tiles, whose pipeline and plan then win. That comes
 /// sooner in the forward pass, where those have no other kernels around them, and for programs that
 /// are costly to evaluate three times. Measured on an H200.

@@ -1,4 +1,5 @@
 #include "lowering/planner/Search.h"
+#include "lowering/schedule/program/Logits.h"
 #include "runtime/Error.h"
 #include "runtime/Quantising.h"
 
@@ -11,8 +12,10 @@ class Planner {
 public:
   explicit Planner(const Program &program)
       : program(program), target(program.target), headDim(program.headDim()),
-        vHeadDim(
-            std::min(ForwardConfig{&kWgmmaForward}.slices(program).width, program.vHeadDim())) {}
+        valueParts(program.isFp8() && program.vHeadDim() > 128 && program.vHeadDim() % 16 == 0 ? 2
+                                                                                               : 1),
+        vHeadDim(ForwardConfig{.schedule = &kWgmmaForward, .valueParts = valueParts}.valueColumns(
+            program)) {}
 
   ForwardConfig plan(const Tiles &wanted) {
     // Wideners take registers and shared memory, which the user's tiles may need.
@@ -68,23 +71,35 @@ public:
 private:
   const Program &program;
   const Target &target;
-  /// The second is that of a slice.
-  int64_t headDim, vHeadDim;
+  int64_t headDim;
+  int32_t valueParts;
+  /// Of a slice.
+  int64_t vHeadDim;
   int32_t mostByteStages = 0;
 
   RegisterBudget budgetOf(const ForwardConfig &config) const { return config.registers(program); }
 
   bool isPlain() const { return !program.score && !program.hasDropout(); }
-  int64_t comfortableReserve() const { return isPlain() ? 32 : 44; }
+  int64_t comfortableReserve() const { return isPlain() || program.isFp8() ? 32 : 44; }
+
+  /// Whether no tile's work depends on a tensor, or on how the keys are stored.
+  bool isRegular() const {
+    return isPlain() && !program.maskReadsTensors() && !program.gathers() && !program.decodes() &&
+           !program.isFp8() && maskBlock(program, attn::Axis::Q) == 0;
+  }
+  bool suitsTallTiles() const { return isRegular() && hasOneEdge(program) && !program.isPacked(); }
+  /// Three blocks of one warpgroup are as fast as one of two, and waste less at each edge.
+  bool suitsSmallBlocks() const {
+    return isRegular() && !suitsTallTiles() && std::max(headDim, vHeadDim) <= 64 &&
+           Logits::unrollsMask(program) && !program.isQuantised() && !program.widens(Role::V);
+  }
 
   /// The output, one tile's scores and the previous tile's weights.
   int64_t tileRegisters(const ForwardConfig &config) const {
     int64_t columns = config.tiles.blockN, perRow = vHeadDim + columns + columns / 2;
-    // An uneven tile reads a scale for each key. E4M3 and a score's reserve have room for those.
+    // In E4M3 the weights gradually replace the scores, whose registers then take P x V.
     if (program.isFp8())
-      perRow += vHeadDim - columns / 4;
-    else if (program.isInt8() && isPlain())
-      perRow += columns / 2;
+      perRow = vHeadDim + std::max(columns + columns / 8, vHeadDim / valueParts + columns / 4);
     if (!program.scoreLoads(attn::Access::Rows).empty())
       perRow += Logits::columnLoad(program, attn::Axis::Q) ? columns / 2 : columns;
     if (config.queriesInRegisters)
@@ -106,14 +121,17 @@ private:
   /// The best way to run exactly these tiles.
   std::optional<ForwardConfig> fit(const Tiles &tiles, int64_t reserve) const {
     // A lone warpgroup needs a second block to fill the tensor cores during its softmax.
-    for (int32_t residents = tiles.warps == kWarpgroupWarps ? 2 : 1; residents > 0; --residents) {
+    int32_t most = tiles.warps > kWarpgroupWarps ? 1 : suitsSmallBlocks() ? 3 : 2;
+    for (int32_t residents = most; residents > 0; --residents) {
       for (auto [queryStages, inRegisters, stagingBytes] :
            {std::tuple(1, true, 512), {2, false, 512}, {1, false, 512}, {1, false, 256}}) {
         ForwardConfig config{&kWgmmaForward, tiles,       residents,
                              queryStages,    inRegisters, stagingBytes};
         // Beyond small tiles, that is slower than reading them from shared memory.
-        if (config.queriesInRegisters && (headDim > 64 || tiles.blockN > 128 || program.isInt8()))
+        if (config.queriesInRegisters &&
+            (headDim > 64 || tiles.blockN > 128 || program.isQuantised()))
           continue;
+        config.valueParts = valueParts;
         config.byteStages = mostByteStages;
         while (config.byteStages > 1 && !fitsShared(config))
           --config.byteStages;
@@ -135,20 +153,22 @@ private:
     // Each further query in a tile brings its own keys, which all rows must then visit.
     if (program.listsKeys)
       return {64, 64, size <= 64 ? 4 : 2};
-    Tiles tiles{128, vHeadDim > 192 ? 64 : 128, program.isInt8() || size <= 64 ? 4 : 2};
+    Tiles tiles{128, vHeadDim > 192 ? 64 : 128, program.isQuantised() || size <= 64 ? 4 : 2};
+    // A tile in E4M3 has much work that does not grow with its keys.
+    if (program.isFp8())
+      tiles = {128, size <= 128 ? 256 : 128, 2};
     // More warpgroups hide more of the softmax and load fewer keys for each query. They have few
     // registers, though, and waste more along a mask's edges and at a sequence's end.
-    bool isSimple = isPlain() && !program.maskReadsTensors() && hasOneEdge(program) &&
-                    !program.isPacked() && !program.gathers() && !program.decodes() &&
-                    !program.isFp8() && maskBlock(program, attn::Axis::Q) == 0;
-    auto prefer = [&](const Tiles &taller) {
-      if (isSimple && allows({wanted.blockM, wanted.blockN, 0, wanted.warps}, taller))
-        tiles = taller;
+    auto prefer = [&](const Tiles &other) {
+      if (allows({wanted.blockM, wanted.blockN, 0, wanted.warps}, other))
+        tiles = other;
     };
-    if (!program.isInt8() && size <= 96)
+    if (suitsSmallBlocks())
+      prefer({64, 64, 3, 4});
+    else if (suitsTallTiles() && !program.isQuantised() && size <= 96)
       prefer(size <= 64 ? Tiles{256, 64, 4, 16} : Tiles{192, 96, 2, 12});
-    else if (!program.mask && size <= 128)
-      prefer({192, 64, 4, 12});
+    else if (suitsTallTiles() && (!program.mask || program.isQuantised()) && size <= 128)
+      prefer({192, program.isQuantised() ? 80 : 64, 4, 12});
     if (int64_t block = maskBlock(program, attn::Axis::Q); block % tiles.blockM != 0)
       tiles.blockM = block % 128 == 0 ? 128 : 64;
     return tiles;
@@ -165,8 +185,8 @@ private:
            candidates(wanted.blockM, wanted.warps ? rowUnit : best.blockM, rowUnit)) {
         for (int32_t blockN : candidates(wanted.blockN, best.blockN, keyUnit(program))) {
           // Whole blocks of INT8 keys have fewer scales.
-          bool cutsBlocks =
-              program.isInt8() && fewestColumns > 0 && blockN % quantising::keysOfBlock(false) != 0;
+          bool cutsBlocks = program.isQuantised() && fewestColumns > 0 && blockN != best.blockN &&
+                            blockN % quantising::keysOfBlock(false) != 0;
           if (!wanted.blockN && (blockN < fewestColumns || cutsBlocks || keyBlock % blockN != 0))
             continue;
           for (int32_t stages : candidates(wanted.stages, best.stages, 1)) {

@@ -278,6 +278,21 @@ Exprs ThreadEmitter::emitOp(Operation *op) {
         for (const Expr &row : lowered.at(op.getTile()))
           result.append(fragmentOf(op.getType()).columns, row);
       })
+      .Case([&](tile::SliceOp op) {
+        Fragment part = fragmentOf(op.getType()), whole = fragmentOf(op.getTile().getType());
+        for (int64_t row = 0; row < part.rows; ++row)
+          llvm::append_range(result,
+                             ArrayRef(lowered.at(op.getTile()))
+                                 .slice(row * whole.columns + op.getFirst() / 4, part.columns));
+      })
+      .Case([&](tile::JoinOp op) {
+        for (int64_t row = 0; row < fragmentOf(op.getType()).rows; ++row) {
+          for (Value part : op.getTiles()) {
+            int64_t columns = fragmentOf(part.getType()).columns;
+            llvm::append_range(result, ArrayRef(lowered.at(part)).slice(row * columns, columns));
+          }
+        }
+      })
       .Case([&](tile::PinOp op) { Ptx(b).holding(lowered.at(op.getTile())).pinned(); })
       .Case([&](tile::ReduceOp op) { result = {emitReduce(op)}; })
       .Case([&](tile::TakeTicketOp op) { result = {emitTicket(scalar(op.getAddress()))}; })

@@ -35,7 +35,7 @@ bool admitsRoute(const Program &program) {
       learns |= SymbolTable::lookupSymbolIn(program.module, name)->hasAttr("learned");
   });
   return !learns && !program.maskReads(attn::kHead) && !program.isPacked() && !program.isPaged() &&
-         !program.decodes() && !program.hasBlockLists() && !program.isInt8() &&
+         !program.decodes() && !program.hasBlockLists() && !program.isQuantised() &&
          !program.is8Bit(Role::Q) && !program.is8Bit(Role::K) &&
          std::max(program.headDim(), program.vHeadDim()) <= 256;
 }

@@ -1,6 +1,7 @@
 #include "lowering/routes/MaskSurvey.h"
 
 #include "lowering/schedule/program/Matrices.h"
+#include "lowering/schedule/program/RowLoads.h"
 
 namespace attnc {
 namespace {
@@ -38,6 +39,70 @@ Expr allowedByGap(const Expr &peak, const Expr &next) {
 Expr allowedByPeak(const Expr &peak) {
   return select(equal(peak, 0), HUGE_VAL, select(peak < -0x1p29, peak * -0x1p-26, 0));
 }
+
+constexpr int64_t kKeysAtOnce = 32 * kWarpThreads;
+
+/// What the score adds in one query's row, as ordered integers.
+struct RowEntries {
+  KernelBuilder &b;
+  const Program &program;
+  const Site &site;
+  Expr query, hidden;
+
+  /// Of kKeysAtOnce keys, in a few tiles. Where it can, a lane loads 8 bytes of them at once.
+  Exprs from(const Expr &first) const {
+    SmallVector<attn::FetchOp> fetches = program.scoreLoads(attn::Access::Rows);
+    if (fetches.empty())
+      return oneByOne(first, 1);
+    attn::FetchOp fetch = fetches.front();
+    Type stored = declarationOf(fetch).getType();
+    int64_t bits = stored.getIntOrFloatBitWidth(), perWord = 64 / bits;
+    Expr firstKey = site.sequence.kv.offset + first;
+    auto [address, isWhole] = locateRun(
+        b, program, fetch, site, site.head, query,
+        {firstKey, clampPosition(firstKey + (kKeysAtOnce - 1)), kKeysAtOnce, /*alignment=*/8});
+    auto byWords = [&] {
+      Expr lane = b.lanes(kKeysAtOnce / perWord);
+      Expr words = b.loadInput(address + (lane * 8).i64(), true, b.i64(0));
+      return map({firstKey + lane * perWord, words}, [&](ArrayRef<Expr> v) {
+        Exprs entries;
+        for (int64_t i = 0; i < perWord; ++i) {
+          Expr element = (v[1] >> i * bits).to(b.getIntegerType(bits)).bitcast(stored);
+          entries.push_back(entryOf(v[0] + i, fetch, element.to(fetch.getType())));
+        }
+        return entries;
+      });
+    };
+    return b.choose(isWhole & (first + kKeysAtOnce <= site.sequence.kv.length), byWords,
+                    [&] { return oneByOne(first, perWord); });
+  }
+
+private:
+  /// Spare lanes repeat the last key.
+  Exprs oneByOne(const Expr &first, int64_t tiles) const {
+    const Extent &keys = site.sequence.kv;
+    int64_t count = kKeysAtOnce / tiles;
+    return map({first + b.lanes(count)}, [&](ArrayRef<Expr> v) {
+      Exprs entries;
+      for (int64_t i = 0; i < tiles; ++i)
+        entries.push_back(entryOf(keys.offset + min(v[0] + i * count, keys.length - 1)));
+      return entries;
+    });
+  }
+
+  Expr entryOf(const Expr &key, Value fetch = {}, const Expr &fetched = {}) const {
+    Exprs arguments = site.pair(site.head, query, key);
+    Expr isVisible = program.mask ? Inliner(b, program, program.mask, site, arguments).result()
+                                  : b.boolean(true);
+    // Adding this also turns -0 into 0.
+    arguments.push_back(b.f32(0));
+    Inliner score(b, program, program.score, site, arguments);
+    if (fetch)
+      score.assume(fetch, fetched);
+    Expr entry = score.result();
+    return select(isVisible, flipNegative(bitsOf(select(isNan(entry), HUGE_VAL, entry))), hidden);
+  }
+};
 
 } // namespace
 
@@ -84,7 +149,6 @@ Expr MaskSurvey::isLseAtPeak(KernelBuilder &b, const Expr &unit, const Expr &pea
 }
 
 void MaskSurvey::surveyRow(KernelBuilder &b, const Expr &unit) const {
-  constexpr int64_t kKeysAtOnce = 16 * kWarpThreads;
   Site site{Sequence::load(b, unit / b.arg32(queries), {}), b.i32(0)};
   const Extent &keys = site.sequence.kv;
   Expr query = site.sequence.q.offset + unit % b.arg32(queries), found = b.arg64(findings);
@@ -98,22 +162,16 @@ void MaskSurvey::surveyRow(KernelBuilder &b, const Expr &unit) const {
     return (first < keys.length) & (min(allowed, allowedByGap(valueOf(top), valueOf(next))) > 0);
   };
   b.whileLoop({&first, &top, &next}, goesOn, [&] {
-    // Spare lanes repeat the last key.
-    Expr key = keys.offset + min(first + b.lanes(kKeysAtOnce), keys.length - 1);
-    Expr entries = map({key}, [&](ArrayRef<Expr> v) {
-                     Exprs arguments = site.pair(site.head, query, v[0]);
-                     Expr isVisible =
-                         program.mask ? Inliner(b, program, program.mask, site, arguments).result()
-                                      : b.boolean(true);
-                     // Adding this also turns -0 into 0.
-                     arguments.push_back(b.f32(0));
-                     Expr entry = Inliner(b, program, program.score, site, arguments).result();
-                     entry = select(isNan(entry), HUGE_VAL, entry);
-                     return Exprs{select(isVisible, flipNegative(bitsOf(entry)), lowest)};
-                   }).front();
-    Expr previous = std::exchange(top, max(top, b.reduce(Combiner::Max, entries)));
+    Exprs entries = RowEntries{b, program, site, query, lowest}.from(first);
+    auto largest = [&](function_ref<Expr(const Expr &)> of) {
+      Expr all = of(entries[0]);
+      for (const Expr &entry : llvm::drop_begin(entries))
+        all = max(all, of(entry));
+      return b.reduce(Combiner::Max, all);
+    };
+    Expr previous = std::exchange(top, max(top, largest(std::identity())));
     auto belowTop = [&](const Expr &x) { return select(x < top, x, lowest); };
-    next = max(max(next, belowTop(previous)), b.reduce(Combiner::Max, belowTop(entries)));
+    next = max(max(next, belowTop(previous)), largest(belowTop));
     first = first + kKeysAtOnce;
   });
 

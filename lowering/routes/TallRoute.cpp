@@ -79,7 +79,7 @@ void addTallRoute(Scheduled &main, ModuleOp module, const Tiles &wanted) {
   Variant &variant = main.variant;
   Program program(module, Target(variant.arch));
   if (variant.direction != Direction::Forward || variant.isPortable || !program.mask ||
-      program.isInt8() || program.hasBlockLists() ||
+      program.isQuantised() || program.hasBlockLists() ||
       std::max(program.headDim(), program.vHeadDim()) > 96 || !mayBeWide(variant.program))
     return;
   // Other tiles than the planner's own are used in every call.

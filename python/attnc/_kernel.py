@@ -177,6 +177,7 @@ class Program:
             for keyword in {name, BOUND + name} - OPTION_NAMES
         }
         """By each keyword that binds a parameter."""
+        self.mask_has_parameters = any(x.in_mask for x in self.parameters.values())
         sizes = {size for parameter in self.parameters.values() for size in parameter.sizes}
         self.is_sized_by_q_len, self.is_sized_by_kv_len = "q_len" in sizes, "kv_len" in sizes
 
@@ -194,6 +195,11 @@ class Program:
         known = f"; it has {', '.join(self.parameters)}" if self.parameters else ""
         return f"the program has no parameter '{keyword.removeprefix(BOUND)}'{known}"
 
+    @staticmethod
+    def arch_of(gpu: int | None) -> int:
+        """0 for the simulator's default."""
+        return 0 if gpu is None else cuda_device(gpu)[1]
+
     def choose(
         self, options: dict[str, int], learned: tuple[str, ...] | None, gpu: int | None
     ) -> Kernel:
@@ -201,7 +207,7 @@ class Program:
         if self.bundle:
             return self.bundle
         if gpu is not None:
-            options = {"arch": cuda_device(gpu)[1], **options, "emit": _capi.EMIT_BUNDLE}
+            options = {"arch": self.arch_of(gpu), **options, "emit": _capi.EMIT_BUNDLE}
         return self.kernel(Variant(**options, learned=tuple(sorted(set(learned or ())))))
 
     def kernel(self, variant: Variant) -> Kernel:

@@ -14,9 +14,6 @@ _HARMLESS = (
     "smooth_k",
     "smooth_v",
 )
-# Quantising moves about 1 KB for each token and head, which takes as long as attention to a few
-# hundred keys. 8 bits save a part of that time, so they pay only for thousands of pairs a row.
-_FEWEST_PAIRS_OF_ROW = 8192
 _NAMES = {
     "cu_seqlens_kv": "cu_seqlens_k",
     "max_q_len": "max_seqlen_q",
@@ -41,9 +38,6 @@ def sageattn(
     if tensor_layout not in ("HND", "NHD"):
         raise Error(f"tensor_layout must be 'HND' or 'NHD', not {tensor_layout!r}")
     layout = "bhsd" if tensor_layout == "HND" else "bshd"
-    if quantize is None and getattr(q, "ndim", 0) == getattr(k, "ndim", 0) == 4:
-        axis = layout.index("s")
-        quantize = _fastest(q.shape[axis], k.shape[axis], is_causal)
     return _attend(
         "sageattn", q, k, v, is_causal, sm_scale, others,
         quantize=quantize, return_lse=return_lse, layout=layout,
@@ -68,19 +62,11 @@ def sageattn_varlen(
     """Takes the place of sageattention.sageattn_varlen. Q, K and V are [total, heads, dim]."""
     if cu_seqlens_q is None or cu_seqlens_k is None:
         raise Error("sageattn_varlen needs both cu_seqlens_q and cu_seqlens_k")
-    if quantize is None and getattr(q, "ndim", 0) == getattr(k, "ndim", 0) == 3:
-        sequences = max(len(cu_seqlens_q) - 1, 1)
-        quantize = _fastest(len(q) // sequences, len(k) // sequences, is_causal)
     return _attend(
         "sageattn_varlen", q, k, v, is_causal, sm_scale, others,
         quantize=quantize, cu_seqlens_q=cu_seqlens_q, cu_seqlens_kv=cu_seqlens_k,
         max_q_len=bound(max_seqlen_q), max_kv_len=bound(max_seqlen_k),
     )  # fmt: skip
-
-
-def _fastest(queries: int, keys: int, is_causal: bool) -> str | None:
-    pairs = min(queries, keys) // (2 if is_causal else 1)
-    return "int8" if pairs >= _FEWEST_PAIRS_OF_ROW else None
 
 
 def _attend(
@@ -91,6 +77,7 @@ def _attend(
     is_causal: bool,
     sm_scale: float | None,
     others: dict[str, Any],
+    quantize: str | None,
     **options: Any,
 ) -> Any:
     """`others` may hold what callers of PyTorch's attention pass, since these stand in for it."""
@@ -104,6 +91,7 @@ def _attend(
         elif name not in ("dropout_p", "return_lse") or value != 0:
             raise Error(f"{title} takes no {name}, and will not ignore it")
     source = "def mask(b, h, q, kv):\n    return kv <= q\n" if is_causal else ""
+    options |= {"quantize": quantize or "int8", "always_quantize": quantize is not None}
     reason = f"{title} is forward only, and has no gradients"
     try:
         return forward_only(reason, source, q, k, v, scale=sm_scale, **options)

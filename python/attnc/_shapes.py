@@ -20,6 +20,9 @@ class _Shape(NamedTuple):
     dtype: str
 
 
+_UNQUANTISED = {"quantize": None, "always_quantize": None}
+
+
 class _Shapes(Arrays):
     """Puts a shape in each array's place, so that nothing is read, copied or allocated."""
 
@@ -105,7 +108,10 @@ def precompile(program: Program, qkv: tuple[Any, ...], arguments: Arguments) -> 
 def with_each_kernel(
     program: Program, qkv: tuple[Any, ...], arguments: Arguments
 ) -> Iterator[Call]:
-    """The call, and again with the other kernel that a smaller call may get."""
+    """The call with each kernel that it or a smaller call may get."""
+    if arguments.get("quantize") and not (program.bundle or arguments.get("always_quantize")):
+        yield from with_each_kernel(program, qkv, {**arguments, "always_quantize": True})
+        arguments = {**arguments, **_UNQUANTISED, "decode": arguments.get("decode") or False}
     arguments = without_tiny_default(arguments)
     yield (call := _prepare(program, qkv, arguments, None))
     is_implied = any(arguments.get(name) for name in ("split_size", "omit_sink")) or (
@@ -113,5 +119,5 @@ def with_each_kernel(
     )
     if not (program.bundle or arguments.get("decode") is not None or is_implied):
         decodes = not call.kernel.info.decode
-        quantize = None if decodes else arguments.get("quantize")
-        yield _prepare(program, qkv, {**arguments, "decode": decodes, "quantize": quantize}, None)
+        changed = {"decode": decodes, **(_UNQUANTISED if decodes else {})}
+        yield _prepare(program, qkv, {**arguments, **changed}, None)

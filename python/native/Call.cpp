@@ -8,7 +8,8 @@ namespace {
 
 // NOLINTBEGIN(bugprone-throwing-static-initialization): the table has these names.
 const Option &kSeed = optionNamed("dropout_seed"), &kOffset = optionNamed("dropout_offset"),
-             &kDeterministic = optionNamed("deterministic"), &kMaxQ = optionNamed("max_q_len"),
+             &kDeterministic = optionNamed("deterministic"),
+             &kAlwaysQuantize = optionNamed("always_quantize"), &kMaxQ = optionNamed("max_q_len"),
              &kMaxKv = optionNamed("max_kv_len"), &kTail = optionNamed("q_tail");
 // NOLINTEND(bugprone-throwing-static-initialization)
 
@@ -303,6 +304,10 @@ void Call::boundLengths() {
   });
 }
 
+bool Call::insistsOnQuantising() const {
+  return options.decides(kAlwaysQuantize) ? options.alwaysQuantises != 0 : arrays.gpu == Py_None;
+}
+
 void Call::chooseKernel(PyObject *learned) {
   options.backward = learned != Py_None;
   if (options.backward && !options.decides(kDeterministic))
@@ -316,6 +321,17 @@ void Call::chooseKernel(PyObject *learned) {
     // Inputs may require gradients that nobody takes, so only the backward pass asks for those.
     options.backward = 0;
     checkBundle(options, *bundle, "the bundle", Spelling::Keyword);
+  }
+  if (!bundle && request.quantize && !insistsOnQuantising()) {
+    attnc_compile_options onDevice = request;
+    onDevice.arch =
+        request.arch
+            ? request.arch
+            : static_cast<int32_t>(toInteger(callMethod(program, "arch_of"_py, arrays.gpu)));
+    // What `quantize` refuses is refused at any shape.
+    if (!quantisingPays(options, completed(onDevice), shapeOf(queryShape), shapeOf(givenViews[1]),
+                        isTrue(attribute(program, "mask_has_parameters"_py))))
+      request.quantize = 0;
   }
   Object chosen = attribute(program, "chosen"_py);
   Object key = tuple(bytes(kernelKey(request)), learned, arrays.gpu);

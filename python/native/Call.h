@@ -76,6 +76,7 @@ private:
   std::array<bool, 3> readMatrices(std::array<PyObject *, 3> matrices);
   void readQueryTail();
   void boundLengths();
+  bool insistsOnQuantising() const;
   void chooseKernel(PyObject *learned);
   Object describeGeometry() const;
   std::pair<Object, attnc_tensor> activation(PyObject *value, int32_t dtype, const char *name);

@@ -144,7 +144,7 @@ TEST_P(LaunchTest, AKernelsClustersMustDivideItsBlocks) {
   EXPECT_EQ(cudaCalls().clusterSize, 4);
   loadInClusters(kWindow, 3);
   EXPECT_THAT(attnc_forward(module, &call),
-              FailsWith(ATTNC_INVALID_BUNDLE, "16 blocks, which do not form clusters of 3"));
+              FailsWith(ATTNC_INVALID_BUNDLE, "32 blocks, which do not form clusters of 3"));
 }
 
 TEST_P(LaunchTest, TensorMapsHaveTheirOwnElements) {

@@ -233,6 +233,9 @@ class Simulator:
 
     def place(self, keywords):
         placed = {name: self.put(value) for name, value in keywords.items()}
+        # A GPU would keep 16 bits in such small calls.
+        if keywords.get("quantize"):
+            placed.setdefault("always_quantize", True)
         if lists := keywords.get("block_lists"):
             placed["block_lists"] = attnc.BlockLists(*map(self.put, dataclasses.astuple(lists)))
         return placed

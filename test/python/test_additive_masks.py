@@ -198,3 +198,22 @@ def test_other_schedules(device, dim, dtype, keywords):
     call = Call(device, dim=dim, dtype=dtype)
     call.check_against_small_call(bias=with_low_rows(LOWEST), **keywords)
     call.check(bias=padding(-1e4), **keywords)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+@pytest.mark.parametrize("odd_key", [None, 1027, 2099])
+def test_the_survey_of_long_rows_misses_no_entry(device, dtype, odd_key):
+    """It loads most of such a row in words, and the rest one by one."""
+    attend = program(f"bias: {dtype}[q_len, kv_len]\n" + SCORE.format("q, kv"))
+    q, k, v = qkv(1, 1, 70, 2100, 16, dtype="bf16")
+    bias = np.full((70, 2100), -(2.0**120), np.float32)
+    bias[:, 1024:1026] = 0
+    if odd_key:
+        bias[69, odd_key] = -0.5
+    truth, _ = attend.reference(q, k, v, bias=bias, dtype="bf16")
+    # Only the boolean route leaves this key out.
+    v[:, :, 5] = 0 if odd_key else np.nan
+    heads = 16 if device.name == "sim" else 512
+    repeated = [np.broadcast_to(x, (1, heads, *x.shape[2:])) for x in (q, k, v)]
+    out, _ = device.run(attend, *repeated, bias=bias, decode=False)
+    np.testing.assert_allclose(out[:, :1], truth, atol=2**-5)

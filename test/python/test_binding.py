@@ -122,8 +122,8 @@ def test_a_bundle_gives_what_its_source_gives(device, driver, tmp_path):
     np.testing.assert_array_equal(device.run(loaded, Q, K, V, **SINKS)[0], expected)
     with pytest.raises(attnc.Error, match="q's head size is 128, but must be 64"):
         device.run(loaded, *qkv(1, 4, 5, 5, 128), **SINKS)
-    with pytest.raises(attnc.Error, match="compiled with block_n=128, not 64"):
-        device.run(loaded, Q, K, V, block_n=64, **SINKS)
+    with pytest.raises(attnc.Error, match="compiled with block_n=64, not 128"):
+        device.run(loaded, Q, K, V, block_n=128, **SINKS)
 
 
 def test_threads_share_one_program(device):

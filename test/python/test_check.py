@@ -147,7 +147,7 @@ def test_8_bits_that_do_not_suit_the_inputs_are_explained():
 def test_a_quantised_call_may_take_rows_in_16_bits(quantize):
     q, k, v = qkv(1, 2, 200, 300, 64)
     v[:, :, 200:] = np.nan
-    report = attnc.check(example("causal"), q, k, v, quantize=quantize)
+    report = attnc.check(example("causal"), q, k, v, quantize=quantize, block_m=128, block_n=128)
     assert report
     assert report["output"]["relative_l1"] > 1e-3
 

@@ -55,7 +55,7 @@ def test_run(driver, device, inputs, save, tmp_path):
     report = json.loads(done.stdout)
     assert report.keys() >= KERNEL_KEYS
     assert report["device"] == device.name
-    assert report["tiles"] == {"full": 0, "partial": 8 * 4, "empty": 8 * 2}
+    assert report["tiles"] == {"full": 0, "partial": 8 * 11, "empty": 8 * 9}
 
 
 def test_run_on_a_packed_batch_with_block_lists(driver, device, save, tmp_path):

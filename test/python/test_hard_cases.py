@@ -81,7 +81,7 @@ def test_a_window_of_2_to_the_31_does_not_overflow(device):
     attend = program("window: i32\ndef mask(b, h, q, kv): return kv <= q < kv + window")
     inputs = qkv(1, 2, 300, 300, 64)
     out, _ = device.run(attend, *inputs, window=2**31 - 1)
-    np.testing.assert_array_equal(out, device.run(example("causal"), *inputs, block_m=128)[0])
+    np.testing.assert_array_equal(out, device.run(example("causal"), *inputs, block_n=64)[0])
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])

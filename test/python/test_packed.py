@@ -84,7 +84,8 @@ def test_block_lists_count_within_each_sequence(device):
 def test_tiles_are_counted_for_each_sequence(device):
     inputs, tables = packed([256, 0, 100], [256, 9, 300])
     tiles = example("causal").tiles(*map(device.put, inputs), **device.place(tables))
-    assert (tiles.full, tiles.partial, tiles.empty) == (4 * 1, 4 * 3, 4 * 3)
+    assert (tiles.block_m, tiles.block_n) == (64, 64)
+    assert (tiles.full, tiles.partial, tiles.empty) == (4 * (6 + 1), 4 * (4 + 2), 4 * (6 + 7))
 
 
 @pytest.mark.parametrize("table", [[0, 9, 5], [1, 5, 10], [0, 5, 11]])

@@ -252,10 +252,11 @@ def test_a_long_sum_of_e4m3_does_not_drift(gpu, arch):
 def test_many_waves_repeat_exactly(gpu, quantize, name):
     torch = gpu.torch
     inputs = torch.randn(3, 6, 16, 1500, 128, device="cuda", dtype=torch.bfloat16)
-    first, exact = example(name)(*inputs, quantize=quantize), example(name)(*inputs).float()
-    assert (first - exact).abs().sum() / exact.abs().sum() < MOST_L1[quantize]
+    options = {"quantize": quantize, "always_quantize": True}
+    first, exact = example(name)(*inputs, **options), example(name)(*inputs).float()
+    assert 4e-3 < (first - exact).abs().sum() / exact.abs().sum() < MOST_L1[quantize]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = example(name)(*inputs, quantize=quantize)
+        out = example(name)(*inputs, **options)
     for _ in range(20):
         graph.replay()
         assert torch.equal(out, first)
@@ -311,6 +312,18 @@ def test_e4m3_inputs_on_8_bit_tensor_cores(device, arch, quantize):
     options |= {"q_dtype": "e4m3", "kv_dtype": "e4m3", "arch": arch}
     out, _ = check_kernel(device, example("causal"), *inputs, quantize=quantize, **options)
     assert relative_l1(out, example("causal").reference(*inputs, **options)[0]) < MOST_L1[quantize]
+
+
+@ARCHS
+@pytest.mark.parametrize(("name", "dim"), [("causal", 128), ("soft_cap", 72), ("full", 256)])
+def test_fp8_leaves_the_scores_of_e4m3_inputs_exact(device, arch, name, dim):
+    q, k, v = (to_e4m3(40 * x) for x in qkv(1, 4, 70, 600, dim, kv_heads=4))
+    caches, options = paged(k, v, [600], 16)
+    options |= {"q_dtype": "e4m3", "kv_dtype": "e4m3", "arch": arch, "align": "end"}
+    options |= {"q_scale": 0.02, "k_scale": np.float32([0.03, -0.03, 0, 1e-30])}
+    _, lse = check_kernel(device, example(name), q, *caches, quantize="fp8", **options)
+    # INT8 would be off by 0.01.
+    np.testing.assert_allclose(lse, example(name).reference(q, *caches, **options)[1], atol=1e-3)
 
 
 @pytest.mark.parametrize("arch", [90, 86])

@@ -54,25 +54,6 @@ def test_a_short_call_keeps_16_bits(device):
     assert torch.equal(sageattn(q, k, v), example("full")(q, k, v))
 
 
-@pytest.mark.parametrize(
-    ("queries", "keys", "is_causal", "wanted"),
-    [
-        (8192, 8192, False, "int8"),
-        (8192, 8192, True, None),
-        (16384, 16384, True, "int8"),
-        (32760, 512, False, None),
-    ],
-)
-def test_8_bits_are_for_long_rows_and_columns(monkeypatch, queries, keys, is_causal, wanted):
-    monkeypatch.setattr("attnc._sage.forward_only", lambda *_, quantize, **__: quantize)
-    q, k = (torch.empty(2, length, 3, 64, device="meta") for length in (queries, keys))
-    assert sageattn(q, k, k, "NHD", is_causal) == wanted
-    assert sageattn(*(x.transpose(1, 2) for x in (q, k, k)), "HND", is_causal) == wanted
-    packed_qkv = [x.flatten(0, 1) for x in (q, k, k)]
-    starts = [torch.arange(3) * length for length in (queries, keys)]
-    assert sageattn_varlen(*packed_qkv, *starts, queries, keys, is_causal) == wanted
-
-
 def test_only_the_backward_pass_is_refused(device):
     q, k, v = normal(device, *[(1, 2, 20, 64)] * 3)
     wanted = sageattn(q, k, v, is_causal=True)

@@ -36,7 +36,7 @@ EVERYWHERE = "attnc_plan attnc_invariant fa3"
         ("llama_b8_2k_wide", "attnc attnc_nomask fa3_meta"),
         ("mixed*", "attnc attnc_two_calls"),
         ("fp8_b1_32k", "attnc attnc_nomask attnc_bf16"),
-        ("fp8_prefill*", "attnc attnc_bf16 attnc_fp8"),
+        ("fp8_prefill*", "attnc attnc_bf16 attnc_fp8 attnc_e4m3"),
         ("gptoss_window*", "attnc attnc_sinks"),
         ("shared_prefix_8k*", "attnc attnc_nomask attnc_cascade fa3_cascade"),
         ("shared_prefix_3*", "attnc attnc_nomask fa3_cascade"),

@@ -122,6 +122,16 @@ def test_masks_that_intervals_cannot_decide(device, source, bindings):
     device.check(program(source), *qkv(1, 2, 600, 600, 64), **bindings)
 
 
+@pytest.mark.parametrize("batch", [1, 300])
+def test_a_dense_mask_is_classified_whether_or_not_its_tiles_fill_the_gpu(device, batch):
+    pairs = np.zeros((batch, 130, 140), bool)
+    pairs[::2, :, :128] = True
+    for place in generator(batch).integers(pairs.shape, size=(3 * batch, 3)):
+        pairs[tuple(place)] ^= True
+    source = "pairs: bool[batch, q_len, kv_len]\ndef mask(b, h, q, kv): return pairs[b, q, kv]"
+    device.check(program(source), *qkv(batch, 1, 130, 140, 8), pairs=pairs)
+
+
 @pytest.mark.parametrize(
     ("kv_len", "tiles"), [(9000, {"block_n": 16}), (500, {"block_n": 160})], ids=["many", "wide"]
 )
@@ -172,8 +182,8 @@ def test_tiles_suit_the_masks_blocks(device, block, tiles):
     [
         ("kv <= q", (256, 64)),
         ("kv <= q + 5 or kv < 100", (256, 64)),
-        ("0 <= q - kv < 100", (128, 128)),
-        ("abs(q - kv) < 100", (128, 128)),
+        ("0 <= q - kv < 100", (64, 64)),
+        ("abs(q - kv) < 100", (64, 64)),
     ],
 )
 def test_a_mask_that_may_be_narrow_gets_no_tall_tiles(mask, tiles):

@@ -7,15 +7,16 @@ from support import program, qkv
 import attnc
 
 WINDOW = "w: i32\ndef mask(b, h, q, kv):\n    return 0 <= q - kv < w\n"
-TALL = {"block_m": 256, "block_n": 64, "stages": 4, "warps": 16}
+# For head size 72. Up to 64, both routes have the same BLOCK_N, and so give the same bits.
+TALL = {"block_m": 192, "block_n": 96, "stages": 2, "warps": 12}
 # Another number of stages changes no bit, but is not the planner's own choice.
-USUAL = {"block_m": 128, "block_n": 128, "stages": 3, "warps": 8}
+USUAL = {"block_m": 128, "block_n": 128, "stages": 1, "warps": 8}
 
 
 @pytest.mark.parametrize(("window", "is_wide"), [(2048, True), (100, False)])
 def test_the_window_decides_the_tiles(device, window, is_wide):
     heads = 1 if device.name == "sim" else 40
-    inputs = [np.broadcast_to(x, (1, heads, 2100, 8)) for x in qkv(1, 1, 2100, 2100, 8)]
+    inputs = [np.broadcast_to(x, (1, heads, 2100, 72)) for x in qkv(1, 1, 2100, 2100, 72)]
     attend = program(WINDOW)
 
     def run(**keywords):
@@ -42,6 +43,6 @@ def test_only_masks_that_can_be_wide_bands_have_them(driver, tmp_path, condition
 
 
 def test_a_very_long_call_reserves_little_for_a_second_plan():
-    x = np.broadcast_to(np.zeros(64, np.float16), (1, 1, 10_000_000, 64))
+    x = np.broadcast_to(np.zeros(72, np.float16), (1, 1, 10_000_000, 72))
     sizes = [program(WINDOW).workspace_size(x, x, x, w=512, **tiles) for tiles in ({}, USUAL)]
     assert sizes[1] < sizes[0] < sizes[1] + 17 * 2**20 < 160 * 2**20

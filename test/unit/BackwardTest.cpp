@@ -73,6 +73,9 @@ TEST_P(BackwardTest, TheWorkspaceOfWideHeadsFollowsItsCap) {
   size_t byDefault = backwardBytes();
   call.stored_tile_cap = 256 * kMiB;
   EXPECT_LE(backwardBytes(), byDefault - 700 * kMiB);
+  q.shape[2] = k.shape[2] = v.shape[2] = 1024;
+  call.stored_tile_cap = 1024 * kMiB;
+  EXPECT_GT(backwardBytes(), 128 * kMiB) << "a cap that is given may pass the default's bound";
   call.stored_tile_cap = -1;
   EXPECT_THAT(attnc_backward_workspace_size(module, &call, &byDefault),
               FailsWith(ATTNC_INVALID_ARGUMENT, "stored_tile_cap"));
@@ -172,9 +175,8 @@ TEST_P(BackwardTest, TheWorkspaceGrowsLinearlyWithLength) {
   }
 }
 
-TEST_P(BackwardTest, WithoutStoredTilesTheWorkspaceIsAtMostFourTimesQOr128MiB) {
-  call.stored_tile_cap = 1;
-  for (int32_t size : {32, 128, 256}) {
+TEST_P(BackwardTest, TheWorkspaceIsAtMostFourTimesQOr128MiB) {
+  for (int32_t size : {32, 128, 192, 256, 512}) {
     load(kWindow, {.head_dim = headDim = size, .backward = 1});
     for (auto [batch, heads, kvHeads, length] : {std::array<int64_t, 4>{1, 8, 8, 8192},
                                                  {1, 32, 8, 4096},

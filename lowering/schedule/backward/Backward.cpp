@@ -122,9 +122,9 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
   Regions ofStored = workspace;
   Host storesTiles = 0;
   if (config.stored) {
-    rounds.emplace(plans.all[1], ofStored, host);
-    // A round with only part of a head may hold too little work, as under a narrow window.
-    storesTiles = passes.empty() ? 1 : (rounds->slots.rounds < 2) * (host[Quantity::Splits] < 1);
+    rounds.emplace(plans.all[1], measureUnfinishedSums(program, plans.all[0]), !passes.empty(),
+                   ofStored, host);
+    storesTiles = passes.empty() ? 1 : rounds->arePreferred * (host[Quantity::Splits] < 1);
     variant.rounds = select(storesTiles, rounds->count(), 1).in(host);
   }
   plans.addKernels(module, program, storesTiles, host, kernels);
@@ -157,7 +157,7 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
     StoredWork work{program, plans.all[0], plans.all[1], *rounds, deltas, learned, counters};
     addIf(storesTiles, kernels, host, [&] {
       kernels.push_back(buildStoredTiles(module, work, *config.stored, host));
-      kernels.push_back(buildStoredGemm(module, work, ofStored, host));
+      kernels.push_back(buildStoredGemm(module, work, host));
     });
   }
 

@@ -124,6 +124,9 @@ struct BackwardWork {
 void addIf(const Host &condition, std::vector<Kernel> &kernels, Formulas &host,
            function_ref<void()> add);
 
+/// What sums and stored tiles may take. A sixteenth of the budget is for all else.
+inline Host budgetForSums(Formulas &host) { return host[Quantity::WorkspaceBudget] / 16 * 15; }
+
 /// A workspace in which only the first ticket counter has its place, where the plan expects it.
 Regions startWorkspace(Formulas &host);
 

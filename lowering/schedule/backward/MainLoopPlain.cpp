@@ -21,6 +21,10 @@ private:
       SmallVector<Expr *> carried = gradients.state();
       carried.append({&step, &first, &second});
       b.when(step < end, carried, [&] { takeTilesWithLag(end); });
+    } else if (!pass.givesFirst && pass.secondStages > 1) {
+      SmallVector<Expr *> carried = gradients.state();
+      carried.append({&step, &second});
+      b.when(step < end, carried, [&] { takeDvWithLag(end); });
     } else {
       forEachStep(end, {}, [&] { pass.givesFirst ? advance() : advanceForDv(); });
     }
@@ -125,6 +129,38 @@ private:
     Pending pending = multiplyGradients(operands, step - 1);
     finish();
     awaitGradients(pending, step - 1);
+  }
+
+  /// As in the forward pass, one turn has a tile's scores and the dV of the tile before.
+  void takeDvWithLag(const Expr &end) {
+    const TileRing &queries = shared.streams[0], &dOut = shared.streams[1];
+    Expr start = step;
+    Expr weights = b.splat(b.f32(0), tile::kMmaRows, pass.columns()).to(program.dtype());
+    auto multiplyWeights = [&](const Expr &use) {
+      return b.matmul({weights}, dOut.at(use), false, second);
+    };
+    dOut.awaitFull(start);
+    forEachStep(end, {&weights}, [&] {
+      Tile tile = acquireHeader();
+      Expr previous = max(step - 1, start);
+      pingPong().acquire();
+      Value scores = multiplyHeld(0), dV = multiplyWeights(previous);
+      pingPong().release();
+
+      prepare(tile);
+      Expr qk = b.wait(scores);
+      queries.release(step);
+      Expr exact = differentiate(tile, qk, nullptr).weights;
+      tile::PinOp::create(b, exact);
+      // This wait is a loop, which keeps ptxas from moving the next one above the exponentials.
+      dOut.awaitFull(step);
+      second = b.wait(dV);
+      dOut.release(previous, step > start);
+      weights = exact.to(program.dtype());
+      shared.headers.release(step);
+    });
+    second = b.wait(multiplyWeights(step - 1));
+    dOut.release(step - 1);
   }
 
   /// dV = P' x dO needs no dP.

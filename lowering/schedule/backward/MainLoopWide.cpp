@@ -59,22 +59,29 @@ private:
   /// turns. Adding a panel takes as long as an MMA, so each is added under another.
   void multiplyDs(const Tile &tile, const Expr &dScores) {
     storeDs(dScores);
-    // dK covers the fence and the wait for the other's dS.
-    Value dK = b.matmul({dScores}, queries.at(step), false, first);
+    auto multiplyDk = [&] { return b.matmul({dScores}, queries.at(step), false, first); };
+    auto awaitDk = [&](Value dK) {
+      first = b.wait(dK);
+      queries.release(step);
+    };
+    // dK covers the wait for the other's dS, unless a panel needs that cover more.
+    bool hasTwoPanels = work.dq->panels() == 4;
+    Value dK = hasTwoPanels ? nullptr : multiplyDk();
     tile::FenceProxyOp::create(b);
     exchanged.publish(step);
     shared.headers.release(step);
     exchanged.awaitFull(step);
     Value one = multiplyPanel(warpgroup);
-    first = b.wait(dK);
-    queries.release(step);
 
     unsent = tile.pairs.firstColumn;
-    if (work.dq->panels() == 4) {
-      Value other = multiplyPanel(warpgroup + 2);
+    if (hasTwoPanels) {
+      dK = multiplyDk();
       send(warpgroup, b.wait(one));
+      Value other = multiplyPanel(warpgroup + 2);
+      awaitDk(dK);
       keepLate(warpgroup + 2, b.wait(other));
     } else {
+      awaitDk(dK);
       keepLate(warpgroup, b.wait(one));
       b.when(equal(step % 2, warpgroup), {&lateSums, &latePanel}, [&] {
         Value other = multiplyPanel(b.i32(2));

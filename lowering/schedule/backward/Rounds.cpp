@@ -12,17 +12,42 @@ Rounds::Share::Share(const Host &all, const Host &most, Host &round)
   isLast = rounds - 2 < index;
 }
 
-Rounds::Rounds(const Plan &byQueries, Regions &workspace, Formulas &host)
+static Host roomOf(const Host &unfinishedBytes, Formulas &host) {
+  Host cap = host[Quantity::StoredTileCap] + unfinishedBytes;
+  return select(host[Quantity::StoredTileCapIsGiven], cap, min(cap, budgetForSums(host)));
+}
+
+static Host fittingRows(const Host &room, const Host &unfinishedBytes, const Host &rowBytes,
+                        const Host &groupRows, Formulas &host) {
+  Host inGroups = min(room, host[Quantity::StoredTileCap]) / rowBytes;
+  return max(select(inGroups < groupRows, max(room - unfinishedBytes, 0) / rowBytes, inGroups), 1);
+}
+
+Rounds::Rounds(const Plan &byQueries, const Host &unfinishedBytes, bool mayDecline,
+               Regions &workspace, Formulas &host)
     : keyTiles(max(ceilDiv(host[Quantity::KvLen], kTile), 1)), allSlots(byQueries.rows),
       allGroups((byQueries.outer.storage.packed ? 1 : host[Quantity::Batch]) *
                 host[Quantity::KvHeads]),
-      rowBytes(keyTiles * (kMatrices * kMatrixBytes)),
-      fitting(max(host[Quantity::StoredTileCap] / rowBytes, 1)), round(host[Quantity::Round]),
-      slots(allSlots, fitting, round), heads(groupSize(host), fitting / allSlots, round),
-      groups(allGroups, fitting / (allSlots * groupSize(host)), round),
-      address(workspace.reserve(min(max(host[Quantity::StoredTileCap], rowBytes),
-                                    allGroups * groupSize(host) * allSlots * rowBytes),
-                                128)) {}
+      rowBytes(keyTiles * (kMatrices * kMatrixBytes)), room(roomOf(unfinishedBytes, host)),
+      fitting(fittingRows(room, unfinishedBytes, rowBytes, allSlots * groupSize(host), host)),
+      round(host[Quantity::Round]), slots(allSlots, fitting, round),
+      heads(groupSize(host), fitting / allSlots, round),
+      groups(allGroups, fitting / (allSlots * groupSize(host)), round) {
+  Host least = rowBytes + unfinishedBytes;
+  Host bytes = min(mayDecline ? room : max(room, least),
+                   allGroups * groupSize(host) * allSlots * rowBytes + unfinishedBytes);
+  address = workspace.reserve(bytes, 128);
+  unfinished = address + fitting * rowBytes;
+  if (!mayDecline) {
+    arePreferred = 1;
+    return;
+  }
+  // Part of a head may hold too little work, as under a narrow window. And each row gives about
+  // three long MMAs, of which a round needs two waves.
+  Host isFull = 2 * host[Quantity::Multiprocessors] < 3 * groups.each * heads.each * allSlots + 1;
+  arePreferred = (slots.rounds < 2) * (least < room + 1) *
+                 max(max(isFull, count() < 2), host[Quantity::StoredTileCapIsGiven]);
+}
 
 Rounds::Head Rounds::headAt(KernelBuilder &b, const Expr &group, const Expr &head) const {
   Expr column = b.arg32(groups.first) + group, kvHeads = b.arg32(b.host[Quantity::KvHeads]);

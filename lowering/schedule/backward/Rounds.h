@@ -7,11 +7,14 @@
 
 namespace attnc {
 
-/// A round takes as many rows of tiles as the cap allows: whole groups, which are the query heads
+/// A round takes as many rows of tiles as it has room for: whole groups, which are the query heads
 /// of one sequence's key head; or some heads of one group; or some rows of one head. So at most one
 /// key head's gradients are unfinished between rounds.
 struct Rounds {
-  Rounds(const Plan &byQueries, Regions &workspace, Formulas &host);
+  /// `unfinishedBytes` are for one key head's sums. `mayDecline` says that a call can do without
+  /// stored tiles.
+  Rounds(const Plan &byQueries, const Host &unfinishedBytes, bool mayDecline, Regions &workspace,
+         Formulas &host);
 
   static constexpr int64_t kTile = BackwardConfig::kStoredTiles.blockM;
   static constexpr int64_t kRowBytes = 2 * kTile, kMatrixBytes = kTile * kRowBytes;
@@ -26,9 +29,14 @@ struct Rounds {
     Host rounds, each, first, count, isFirst, isLast;
   };
 
-  Host keyTiles, allSlots, allGroups, rowBytes, fitting, round;
+  Host keyTiles, allSlots, allGroups, rowBytes;
+  /// The bytes that tiles and sums may take together, and the rows of tiles that fit those.
+  Host room, fitting, round;
   Share slots, heads, groups;
-  Host address;
+  /// Of the tiles, and of the sums. Rounds of whole groups have tiles in both places.
+  Host address, unfinished;
+  /// 1 if the call should store tiles, and 0 if its rounds would be too small.
+  Host arePreferred;
 
   Host count() const { return groups.rounds * heads.rounds * slots.rounds; }
   Host rows() const { return groups.count * heads.count * slots.count; }

@@ -15,9 +15,7 @@ Splitting::Splitting(const Program &program, const BackwardPass &pass, const Pla
   // Below two waves of work, aim at four; but a part must be long enough to pay for its sums.
   constexpr int64_t kFewestTiles = 16;
   Host multiprocessors = host[Quantity::Multiprocessors], given = host[Quantity::Splits];
-  // A sixteenth of the budget is for all else.
-  Host room = min(4 * multiprocessors * tileBytes,
-                  max(host[Quantity::WorkspaceBudget] / 16 * 15 - taken, 0));
+  Host room = min(4 * multiprocessors * tileBytes, max(budgetForSums(host) - taken, 0));
   Host items = HeadTiles{plan.outer}.count(host), most = room / tileBytes;
   Host tiles = (plan.outer.axis == attn::Axis::Q ? 1 : groupSize(host)) *
                ceilDiv(host[lengthAlong(plan.inner.axis)], plan.inner.block);

@@ -12,8 +12,10 @@ SharedUse measureStoredTiles(const Program &program, const StoredConfig &config)
 /// Stores P and dS.
 Kernel buildStoredTiles(ModuleOp module, const StoredWork &work, const StoredConfig &config,
                         Formulas &host);
+/// The bytes of one key head's sums of dK and dV.
+Host measureUnfinishedSums(const Program &program, const Plan &byKeys);
 /// Gives dQ = dS x K, dK = dS' x Q and dV = P' x dO.
-Kernel buildStoredGemm(ModuleOp module, const StoredWork &work, Regions &workspace, Formulas &host);
+Kernel buildStoredGemm(ModuleOp module, const StoredWork &work, Formulas &host);
 
 } // namespace attnc
 

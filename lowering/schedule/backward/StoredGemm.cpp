@@ -19,19 +19,20 @@ int64_t widthFor(const Program &program) {
   return std::ranges::min({256, 192, 128}, {}, cost);
 }
 
-GradientSums sumsOf(const StoredWork &work, Role gradient) {
-  Slices slices(columnsOf(work.program, gradient), widthFor(work.program));
-  slices.width = widthFor(work.program);
-  return {gradient, work.byKeys.outer, slices};
+GradientSums sumsOf(const Program &program, const Plan &byKeys, Role gradient) {
+  Slices slices(columnsOf(program, gradient), widthFor(program));
+  slices.width = widthFor(program);
+  return {gradient, byKeys.outer, slices};
 }
 
 class GemmKernel : RoundKernel {
 public:
-  GemmKernel(ModuleOp module, const StoredWork &work, Regions &workspace, Formulas &host)
-      : RoundKernel(module, "backward_gemm", work, host), dk(sumsOf(work, Role::DK)),
-        dv(sumsOf(work, Role::DV)), width(dk.slices.width),
-        keySlices(dk.slices.count + dv.slices.count), byKeys(work.byKeys, host, 1),
-        byQueries(work.byQueries, host, 1), keyUnits(work.byKeys.rows * keySlices),
+  GemmKernel(ModuleOp module, const StoredWork &work, Formulas &host)
+      : RoundKernel(module, "backward_gemm", work, host),
+        dk(sumsOf(program, work.byKeys, Role::DK)), dv(sumsOf(program, work.byKeys, Role::DV)),
+        width(dk.slices.width), keySlices(dk.slices.count + dv.slices.count),
+        byKeys(work.byKeys, host, 1), byQueries(work.byQueries, host, 1),
+        keyUnits(work.byKeys.rows * keySlices),
         units(keyUnits + rounds.heads.count * rounds.slots.count * dk.slices.count),
         sweep(rounds.groups.count, units, true, host), queue(allocateQueue(b)),
         ring(b, "operands", kStages, kWarps, kProducers),
@@ -45,8 +46,8 @@ public:
          {kTile, kTile, int{Rounds::kMatrices}, max(rounds.rows() * rounds.keyTiles, 1)},
          {kMmaRows, kMmaRows, 1, 1, 1},
          {Rounds::kRowBytes, Rounds::kMatrixBytes, Rounds::kMatrices * Rounds::kMatrixBytes}});
-    for (GradientSums *sums : {&dk, &dv})
-      sums->address = workspace.reserve(work.byKeys.rows * sums->tileBytes());
+    dk.address = rounds.unfinished;
+    dv.address = dk.address + work.byKeys.rows * dk.tileBytes();
   }
 
   Kernel build() {
@@ -231,9 +232,13 @@ private:
 
 } // namespace
 
-Kernel buildStoredGemm(ModuleOp module, const StoredWork &work, Regions &workspace,
-                       Formulas &host) {
-  return GemmKernel(module, work, workspace, host).build();
+Host measureUnfinishedSums(const Program &program, const Plan &byKeys) {
+  return byKeys.rows * (sumsOf(program, byKeys, Role::DK).tileBytes() +
+                        sumsOf(program, byKeys, Role::DV).tileBytes());
+}
+
+Kernel buildStoredGemm(ModuleOp module, const StoredWork &work, Formulas &host) {
+  return GemmKernel(module, work, host).build();
 }
 
 } // namespace attnc

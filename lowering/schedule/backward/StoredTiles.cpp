@@ -62,7 +62,7 @@ public:
 
 private:
   /// Rows are divided until there are this many waves of items.
-  static constexpr int64_t kWaves = 6;
+  static constexpr int64_t kWaves = 3;
   const StoredConfig &config;
   const Plan &plan;
   WorkOrder order;

@@ -245,6 +245,24 @@ void KernelBuilder::sync(const Expr &id, int64_t warps, bool passing) {
   tile::SyncOp::create(*this, i32(id), warps, passing);
 }
 
+Expr KernelBuilder::slice(const Expr &tile, int64_t firstColumn, int64_t columns) {
+  tile::RegType type = tile.tileType();
+  if (columns == type.getColumns())
+    return tile;
+  return {*this,
+          tile::SliceOp::create(*this, type.with(type.getRows(), columns), tile, firstColumn)};
+}
+
+Expr KernelBuilder::join(ArrayRef<Expr> tiles) {
+  if (tiles.size() == 1)
+    return tiles.front();
+  int64_t columns = 0;
+  for (const Expr &tile : tiles)
+    columns += tile.tileType().getColumns();
+  tile::RegType type = tiles.front().tileType();
+  return {*this, tile::JoinOp::create(*this, type.with(type.getRows(), columns), unwrap(tiles))};
+}
+
 void KernelBuilder::joinChain() {
   tile::StartNextKernelOp::create(*this);
   tile::AwaitPreviousKernelOp::create(*this);

@@ -87,6 +87,8 @@ public:
   Expr any(const Expr &tile) { return reduce(tile::Combiner::Or, tile); }
   Expr reduceRows(tile::Combiner combiner, const Expr &tile, int64_t columns = 1);
   Expr prefixSum(const Expr &tile) { return {*this, tile::PrefixSumOp::create(*this, tile)}; }
+  Expr slice(const Expr &tile, int64_t firstColumn, int64_t columns);
+  Expr join(ArrayRef<Expr> tiles);
   /// The row of a stage that each address of a `tile.gather_rows` is for, or the number of rows.
   Expr gatheredRows(Value buffer);
 

@@ -37,6 +37,7 @@ public:
   Ring(KernelBuilder &b, StringRef title, int64_t slots, int64_t consumerWarps,
        int64_t producers = 1, int64_t producerWarps = 1);
 
+  int64_t parts() const { return producers; }
   Expr slot(const Expr &use) const { return use % slots; }
   void awaitFree(const Expr &use) const { await(free, use, 1); }
   void publish(const Expr &use) const;
@@ -81,8 +82,11 @@ struct PingPong {
       b.sync(warpgroup + 1 + delay, 2 * tile::kWarpgroupWarps);
   }
   void release(const Expr &delay = 0) const {
-    if (warpgroups > 1)
-      b.sync((warpgroup + 1) % warpgroups + 1 + delay, 2 * tile::kWarpgroupWarps, /*passing=*/true);
+    if (warpgroups == 1)
+      return;
+    Expr next =
+        warpgroups == 3 ? select(warpgroup < 2, warpgroup + 1, 0) : (warpgroup + 1) % warpgroups;
+    b.sync(next + 1 + delay, 2 * tile::kWarpgroupWarps, /*passing=*/true);
   }
 };
 

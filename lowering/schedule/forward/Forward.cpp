@@ -187,7 +187,7 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
     variant.kernels.push_back(buildSplitMerge(module, program, *tileLists, host));
   if (needsRepair(program)) {
     // The slow path does not quantise.
-    if (program.isInt8())
+    if (program.isQuantised())
       quantised.restoreInputs(host);
     RepairedResults results = forwardResults(program, plan, faults);
     if (tileLists)

@@ -35,6 +35,8 @@ struct ForwardConfig {
   int32_t byteStages = 0;
   /// For wide heads: whether V is the first columns of K, so that one tile serves both.
   bool isLatent = false;
+  /// In E4M3 a tile's MMA with V takes as many registers as its output. It may go in two parts.
+  int32_t valueParts = 1;
 
   /// Whether two warpgroups share the rows, and each has a slice of the output. See WideLoop.h.
   bool isWide() const { return schedule == &kWgmmaWideForward; }
@@ -49,9 +51,9 @@ struct ForwardConfig {
     return {warpgroups(), warps() / warpgroups(), warpgroupRows(), tiles.blockN};
   }
   SharedUse measure(const Program &program) const { return schedule->measure(program, *this); }
-  /// In E4M3 a tile's MMA with V takes as many registers again.
   Slices slices(const Program &program) const {
-    return {program.vHeadDim(), program.isFp8() ? std::min(widestSlice, 128) : widestSlice};
+    return {program.vHeadDim(),
+            program.isFp8() ? std::min(widestSlice, 128 * valueParts) : widestSlice};
   }
   /// The work items for one tile of rows.
   int64_t itemsPerTile(const Program &program) const {

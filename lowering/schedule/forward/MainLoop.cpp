@@ -8,7 +8,7 @@ namespace attnc {
 SmallVector<Expr *> ForwardLoop::State::ofTile() {
   SmallVector<Expr *> fields{&step};
   fields.append(softmax.state());
-  fields.append({&weights, &output, &correction});
+  fields.append({&weights, &output});
   return fields;
 }
 
@@ -22,7 +22,6 @@ SmallVector<Expr *> ForwardLoop::State::all() {
 
 //===-- One tile ------------------------------------------------------------------------------===//
 
-/// One fence serves Q, K and V, while no MMA is in flight.
 void ForwardLoop::fenceGathered(const State *previous) const {
   if (!program.gathers())
     return;
@@ -31,26 +30,30 @@ void ForwardLoop::fenceGathered(const State *previous) const {
   tile::FenceProxyOp::create(b);
 }
 
+ForwardLoop::KeyTile ForwardLoop::awaitKeys(const State &state, const State *previous,
+                                            const Expr &isLastOfItem) const {
+  keyRing.awaitFull(state.step);
+  fenceGathered(previous);
+  KeyTile tile{isLastOfItem};
+  if (loadsMask())
+    tile.pairs = pairsOf(state.number, warpgroup, state.step, state.rowTerms);
+  return tile;
+}
+
 Value ForwardLoop::multiplyKeys(const State &state) const {
   KernelBuilder::Stage keys = keyRing.at(state.step);
   if (config.queriesInRegisters)
     return b.matmul({state.queries}, keys, true);
-  return b.matmul(queryRing.at(queryUse(state.number, warpgroup)), keys, true);
+  return b.matmul({queryRing.buffer, state.queries}, keys, true);
 }
 
-Value ForwardLoop::multiplyValues(const State &state, Value accumulator) const {
-  if (!program.gathers())
-    valueRing.awaitFull(state.step - 1);
+Value ForwardLoop::multiplyValues(const Expr &weights, const Expr &step, Value accumulator,
+                                  int64_t part) const {
+  if (!program.gathers() && part == 0)
+    valueRing.awaitFull(step);
   // 8-bit MMAs sum only along rows, so such a V is stored transposed.
   bool isTransposed = valueRing.type().getElementBytes() == 1;
-  return b.matmul({state.weights}, valueRing.at(state.step - 1), isTransposed, accumulator);
-}
-
-void ForwardLoop::prepare(const State &state, KeyTile &tile) const {
-  if (!loadsMask())
-    tile.pairs = pairsOf(state.number, warpgroup, state.step, state.rowTerms);
-  logits.prepare(tile.pairs);
-  tile.dropout = {program, tile.pairs, state.stream};
+  return b.matmul({weights}, valueRing.at(step, part), isTransposed, accumulator);
 }
 
 Expr ForwardLoop::keyScalesOf(const State &state) const {
@@ -64,25 +67,23 @@ Expr ForwardLoop::keyScalesOf(const State &state) const {
       .bitcast(b.getF32Type());
 }
 
-void ForwardLoop::releaseKeys(const State &state, const KeyTile &tile) const {
-  keyRing.release(state.step);
-  if (!config.queriesInRegisters)
-    queryRing.release(queryUse(state.number, warpgroup), tile.isLastOfItem);
-  else if (state.isAtFirstTile())
-    queryRing.release(queryUse(state.number, warpgroup));
-}
+Scales::Products ForwardLoop::awaitProducts(const State &state, KeyTile &tile, Value scores) const {
+  // All that needs no scores comes before the wait for them.
+  if (!loadsMask())
+    tile.pairs = pairsOf(state.number, warpgroup, state.step, state.rowTerms);
+  logits.prepare(tile.pairs);
+  tile.dropout = {program, tile.pairs, state.stream};
+  Expr keyScales = keyScalesOf(state), qk = b.wait(scores);
 
-ForwardLoop::ScaledLogits ForwardLoop::logitsOf(const State &state, const KeyTile &tile,
-                                                const Expr &qk, const Expr &keyScales) const {
-  if (keyScales.isNull())
-    return {logits.apply(tile.pairs, scales.restore(qk, state.rowScales))};
-  Expr products = qk.f32(), isUneven = scales.isUneven(keyScales);
-  b.when(isUneven, {&products},
-         [&] { products = products * abs(scales.ofKeys(queue[state.number], tile.pairs)); });
-  Expr left = select(isUneven, 1, keyScales);
-  if (program.score)
-    return {logits.apply(tile.pairs, scales.restore(products, state.rowScales, left))};
-  return {logits.apply(tile.pairs, products), left};
+  keyRing.release(state.step);
+  if (config.queriesInRegisters) {
+    if (state.isAtFirstTile())
+      queryRing.release(queryUse(state.number, warpgroup));
+  } else if (!releasesQueriesLate()) {
+    queryRing.release(queryUse(state.number, warpgroup), tile.isLastOfItem);
+  }
+  auto item = [this, number = state.number] { return queue[number]; };
+  return {logits, tile.pairs, qk, state.rowScales, keyScales, item};
 }
 
 Expr ForwardLoop::operandOf(const KeyTile &tile, const Expr &weights) const {
@@ -92,22 +93,6 @@ Expr ForwardLoop::operandOf(const KeyTile &tile, const Expr &weights) const {
     b.when(tile.dropout.isWrong, {&operand},
            [&] { operand = tile.dropout.applyAnywhere(weights).to(element); });
   return operand;
-}
-
-/// Gives the output of `previous`, which is null only at the block's very first tile.
-Expr ForwardLoop::takeTile(State &state, const State *previous, const Expr &isLastOfItem) const {
-  keyRing.awaitFull(state.step);
-  fenceGathered(previous);
-  KeyTile tile{isLastOfItem};
-  if (loadsMask())
-    tile.pairs = pairsOf(state.number, warpgroup, state.step, state.rowTerms);
-  Expr output;
-  if (previous)
-    output = advance(state, *previous, tile);
-  else
-    start(state, tile);
-  state.step = state.step + 1;
-  return output;
 }
 
 //===-- Items ---------------------------------------------------------------------------------===//
@@ -122,28 +107,23 @@ ForwardLoop::State ForwardLoop::open(const Expr &number, const Expr &step) const
   // A list's queries are gathered.
   if (work.list && !program.gathers())
     tile::FenceProxyOp::create(b);
+  state.queries = queryRing.stage(queryUse(number, warpgroup));
   if (config.queriesInRegisters) {
     tile::BufferType stage = queryRing.type();
     Type type = b.getType<tile::RegType>(stage.getRows(), stage.getColumns(), stage.getElement(),
                                          b.mmaLayout());
-    state.queries = {b, tile::LoadOperandOp::create(b, type, queryRing.buffer,
-                                                    queryRing.slot(queryUse(number, warpgroup)))};
+    state.queries = {b, tile::LoadOperandOp::create(b, type, queryRing.buffer, state.queries)};
   }
   return state;
 }
 
-void ForwardLoop::clearOutput(State &state) const {
-  state.output = b.splat(b.f32(0), config.warpgroupRows(), config.valueColumns(program));
+Expr ForwardLoop::noOutput() const {
+  return b.splat(b.f32(0), config.warpgroupRows(), config.valueColumns(program));
 }
 
-/// Starts an item with its first tile, and meanwhile finishes the previous one.
-ForwardLoop::State ForwardLoop::begin(const Expr &number, const State *previous) const {
-  State state = open(number, previous ? previous->step : b.i32(0));
-  Expr output = takeTile(state, previous, equal(queue[number].tiles, 1));
-  if (previous)
-    finish(*previous, output);
-  clearOutput(state);
-  return state;
+void ForwardLoop::closeQueries(const State &state) const {
+  if (releasesQueriesLate())
+    queryRing.release(queryUse(state.number, warpgroup));
 }
 
 void ForwardLoop::finish(const State &state, const Expr &output) const {
@@ -166,31 +146,6 @@ void ForwardLoop::finish(const State &state, const Expr &output) const {
     shared.stored->publish(state.number);
   }
   queue.release(state.number);
-}
-
-void ForwardLoop::run() {
-  b.when(queue.awaitItem(b.i32(0)), {}, [&] {
-    pingPong().start();
-    State state = begin(b.i32(0), nullptr);
-    auto finishTiles = [&] {
-      Expr end = state.step + queue[state.number].tiles - 1;
-      b.whileLoop(
-          state.ofTile(), [&] { return state.step < end; },
-          [&] {
-            State previous = state;
-            state.output = takeTile(state, &previous, equal(state.step + 1, end));
-          });
-      return queue.awaitItem(state.number + 1);
-    };
-    b.whileLoop(state.all(), finishTiles, [&] {
-      State previous = state;
-      State next = begin(state.number + 1, &previous);
-      for (auto [to, from] : llvm::zip(state.all(), next.all()))
-        *to = *from;
-    });
-    fenceGathered(&state);
-    finish(state, drain(state));
-  });
 }
 
 } // namespace attnc

@@ -1,8 +1,5 @@
-// The code of a consumer warpgroup in the forward kernel on wgmma. This class walks the items and
-// their tiles, and a subclass for each numerical scheme says what happens to one tile.
-//
-// P x V of one tile is issued together with Q x K' of the next. The stream of tiles runs on from
-// one item into the next, so the tensor cores never drain between items.
+// The code of a consumer warpgroup in the forward kernel on wgmma. This class has the steps, which
+// a subclass for each numerical scheme arranges into its loops over items and tiles.
 #ifndef ATTNC_LOWERING_SCHEDULE_FORWARD_MAINLOOP_H
 #define ATTNC_LOWERING_SCHEDULE_FORWARD_MAINLOOP_H
 
@@ -16,25 +13,21 @@ namespace attnc {
 class ForwardLoop : protected ForwardRole {
 public:
   ForwardLoop(const ForwardRole &role, const Expr &warpgroup)
-      : ForwardRole(role), warpgroup(warpgroup), scales(b, work) {}
-  virtual ~ForwardLoop() = default;
-
-  void run();
+      : ForwardRole(role), warpgroup(warpgroup), scales(b, work),
+        pingPong{b, warpgroup, config.warpgroups()} {}
 
 protected:
   /// What a warpgroup holds between tiles.
   struct State {
     /// The current item, and the tiles of keys taken so far.
     Expr number, step;
-    /// Q, if it is held in registers.
+    /// Q if it is held in registers, and otherwise its stage.
     Expr queries;
     Exprs rowTerms, rowScales;
     Dropout::Stream stream;
     Softmax softmax;
-    /// The last tile's P, which is yet to be multiplied by V; and the sum of the earlier P x V.
+    /// The last tile's P if it is yet to be multiplied by V; and the sum of the earlier P x V.
     Expr weights, output;
-    /// What `output` is yet to be multiplied by, for a scheme that puts that off.
-    Expr correction;
 
     bool isAtFirstTile() const { return softmax.runningMax.isNull(); }
     SmallVector<Expr *> ofTile();
@@ -44,51 +37,35 @@ protected:
   /// A tile of keys that has arrived.
   struct KeyTile {
     Expr isLastOfItem;
-    /// Both are complete after `prepare`.
+    /// Both are complete after `awaitProducts`.
     Logits::Tile pairs;
     QuickDropout dropout;
   };
 
-  // The numerical scheme.
-  /// How the warpgroups share whichever unit is scarcest.
-  virtual PingPong pingPong() const = 0;
-  /// Takes the block's very first tile.
-  virtual void start(State &state, KeyTile &tile) const = 0;
-  /// Takes any other, while `previous` multiplies its weights by V. Gives the output that results.
-  /// `previous` is the same item a tile earlier, or the item before.
-  virtual Expr advance(State &state, const State &previous, KeyTile &tile) const = 0;
-  /// Multiplies the block's very last weights by V, and gives the output.
-  virtual Expr drain(const State &state) const = 0;
-  /// After an item's first tile.
-  virtual void clearOutput(State &state) const;
-
-  // The steps that schemes are made of.
+  State open(const Expr &number, const Expr &step) const;
+  Expr noOutput() const;
+  /// `previous` has weights that are to be multiplied together with this tile, and may be null.
+  KeyTile awaitKeys(const State &state, const State *previous, const Expr &isLastOfItem) const;
   /// Issues Q x K'.
   Value multiplyKeys(const State &state) const;
-  /// Issues P x V, which is added to `accumulator` if there is one.
-  Value multiplyValues(const State &state, Value accumulator) const;
-  void releaseValues(const State &state) const { valueRing.release(state.step - 1); }
-  /// Does all that needs no scores, so it belongs before the wait for them.
-  void prepare(const State &state, KeyTile &tile) const;
-  /// Null unless the keys are INT8. They hold unless the tile is uneven, and a thread has few
-  /// different ones.
-  Expr keyScalesOf(const State &state) const;
-  /// With Q, after its last use.
-  void releaseKeys(const State &state, const KeyTile &tile) const;
-  struct ScaledLogits {
-    /// Short of `factorOf`, and of the `keyScales` unless those are null.
-    Expr logits, keyScales;
-
-    Expr whole() const { return keyScales.isNull() ? logits : logits * keyScales; }
-  };
-  ScaledLogits logitsOf(const State &state, const KeyTile &tile, const Expr &qk,
-                        const Expr &keyScales) const;
+  /// Waits for that, and releases its operands.
+  Scales::Products awaitProducts(const State &state, KeyTile &tile, Value scores) const;
   Expr factorOf(const State &state) const { return scales.factor(state.rowScales); }
   /// P as the tensor cores take it, after dropout.
   Expr operandOf(const KeyTile &tile, const Expr &weights) const;
+  /// Issues P x V, which is added to `accumulator` if there is one.
+  Value multiplyValues(const Expr &weights, const Expr &step, Value accumulator,
+                       int64_t part = 0) const;
+  void releaseValues(const Expr &step) const { valueRing.release(step); }
+  /// One fence serves gathered Q, K and V, while no MMA is in flight.
+  void fenceGathered(const State *previous) const;
+  /// After an item's last tile.
+  void closeQueries(const State &state) const;
+  void finish(const State &state, const Expr &output) const;
 
   Expr warpgroup;
   Scales scales;
+  PingPong pingPong;
 
 private:
   const TileRing &queryRing = shared.queries.front(), &keyRing = shared.keys.front(),
@@ -96,11 +73,10 @@ private:
 
   /// What comes from global memory is asked for before the MMAs.
   bool loadsMask() const { return plan.bits || work.loadsClasses(); }
-  void fenceGathered(const State *previous) const;
-  State open(const Expr &number, const Expr &step) const;
-  Expr takeTile(State &state, const State *previous, const Expr &isLastOfItem) const;
-  State begin(const Expr &number, const State *previous) const;
-  void finish(const State &state, const Expr &output) const;
+  /// A single stage of Q is wanted back at once. Otherwise tiles are spared the test for the last.
+  bool releasesQueriesLate() const { return config.queryStages > 1; }
+  /// Null unless the keys are INT8.
+  Expr keyScalesOf(const State &state) const;
 };
 
 /// With P and V in 16 bits, and Q and K in those or in INT8.

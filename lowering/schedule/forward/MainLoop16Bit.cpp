@@ -1,5 +1,6 @@
-// FlashAttention-3's loop. Warpgroups ping-pong at the tensor cores, and each runs its softmax
-// while its own P x V is in flight.
+// FlashAttention-3's loop. Warpgroups ping-pong at the tensor cores, and P x V of one tile is
+// issued together with Q x K' of the next. The stream of tiles runs on from one item into the next,
+// so the tensor cores never drain between items.
 #include "lowering/schedule/forward/MainLoop.h"
 
 namespace attnc {
@@ -10,56 +11,104 @@ class Loop16Bit : public ForwardLoop {
 public:
   using ForwardLoop::ForwardLoop;
 
-private:
-  PingPong pingPong() const override { return {b, warpgroup, config.warpgroups()}; }
+  void run() const {
+    b.when(queue.awaitItem(b.i32(0)), {}, [&] {
+      pingPong.start();
+      State state = begin(b.i32(0), nullptr);
+      auto finishTiles = [&] {
+        Expr end = state.step + queue[state.number].tiles - 1;
+        b.whileLoop(
+            state.ofTile(), [&] { return state.step < end; },
+            [&] {
+              State previous = state;
+              state.output = takeTile(state, &previous, equal(state.step + 1, end));
+            });
+        closeQueries(state);
+        return queue.awaitItem(state.number + 1);
+      };
+      b.whileLoop(state.all(), finishTiles, [&] {
+        State previous = state;
+        State next = begin(state.number + 1, &previous);
+        for (auto [to, from] : llvm::zip(state.all(), next.all()))
+          *to = *from;
+      });
+      fenceGathered(&state);
+      finish(state, b.wait(multiplyWeights(state)));
+    });
+  }
 
+private:
   /// Where tiles ascend under a mask, a bias like ALiBi would move the running maximum in most.
   bool rescalesLazily() const { return !program.score || !program.mask || plan.descends; }
 
-  ScaledLogits awaitLogits(const State &state, KeyTile &tile, Value scores) const {
-    prepare(state, tile);
-    Expr keyScales = keyScalesOf(state), qk = b.wait(scores);
-    releaseKeys(state, tile);
-    return logitsOf(state, tile, qk, keyScales);
+  Value multiplyWeights(const State &state) const {
+    return multiplyValues(state.weights, state.step - 1, state.output);
   }
 
-  Expr awaitOutput(const State &previous, Value pending) const {
-    Expr output = b.wait(pending);
-    releaseValues(previous);
+  /// Starts an item with its first tile, and meanwhile finishes the previous one.
+  State begin(const Expr &number, const State *previous) const {
+    State state = open(number, previous ? previous->step : b.i32(0));
+    Expr output = takeTile(state, previous, equal(queue[number].tiles, 1));
+    if (previous)
+      finish(*previous, output);
+    state.output = noOutput();
+    return state;
+  }
+
+  /// Gives the output of `previous`, which is the same item a tile earlier, or the item before. It
+  /// is null only at the block's very first tile.
+  Expr takeTile(State &state, const State *previous, const Expr &isLastOfItem) const {
+    KeyTile tile = awaitKeys(state, previous, isLastOfItem);
+    Expr output;
+    if (previous) {
+      output = advance(state, *previous, tile);
+    } else {
+      Expr all = scales.logitsOf(awaitProducts(state, tile, multiplyKeys(state)));
+      state.weights = operandOf(tile, state.softmax.advance(b, all, factorOf(state)).weights);
+    }
+    state.step = state.step + 1;
     return output;
   }
 
-  void start(State &state, KeyTile &tile) const override {
-    Expr logits = awaitLogits(state, tile, multiplyKeys(state)).whole();
-    state.weights = operandOf(tile, state.softmax.advance(b, logits, factorOf(state)).weights);
-  }
-
-  Expr advance(State &state, const State &previous, KeyTile &tile) const override {
-    pingPong().acquire();
-    Value scores = multiplyKeys(state);
-    Value pending = multiplyValues(previous, previous.output);
-    pingPong().release();
+  Expr advance(State &state, const State &previous, KeyTile &tile) const {
+    pingPong.acquire();
+    Value scores = multiplyKeys(state), pending = multiplyWeights(previous);
+    pingPong.release();
+    auto awaitOutput = [&] {
+      Expr output = b.wait(pending);
+      releaseValues(previous.step - 1);
+      return output;
+    };
 
     bool isSameItem = !state.isAtFirstTile();
-    ScaledLogits scaled = awaitLogits(state, tile, scores);
-    Expr factor = factorOf(state);
-    if (isSameItem && rescalesLazily()) {
-      Expr output = awaitOutput(previous, pending);
-      Type element = program.elementOf(Role::V);
-      auto round = [&](const Expr &exact) { return tile.dropout.apply(exact).to(element); };
-      auto again = [&](const Expr &exact) { return tile.dropout.applyAnywhere(exact).to(element); };
-      state.weights = state.softmax.advanceLazily(b, scaled.logits, factor, {&output}, round,
-                                                  {again, tile.dropout.isWrong}, scaled.keyScales);
-      return output;
-    }
-    auto [weights, correction] = state.softmax.advance(b, scaled.whole(), factor);
-    Expr output = awaitOutput(previous, pending);
+    Scales::Products products = awaitProducts(state, tile, scores);
+    if (isSameItem && rescalesLazily())
+      return advanceLazily(state, tile, products, awaitOutput);
+    Expr all = scales.logitsOf(products);
+    auto [weights, correction] = state.softmax.advance(b, all, factorOf(state));
+    Expr output = awaitOutput();
     state.weights = operandOf(tile, weights);
     return isSameItem ? output * correction : output;
   }
 
-  Expr drain(const State &state) const override {
-    return b.wait(multiplyValues(state, state.output));
+  Expr advanceLazily(State &state, const KeyTile &tile, const Scales::Products &products,
+                     function_ref<Expr()> awaitOutput) const {
+    Type element = program.elementOf(Role::V);
+    auto round = [&](const Expr &exact) { return tile.dropout.apply(exact).to(element); };
+    auto anywhere = [&](const Expr &exact) {
+      return tile.dropout.applyAnywhere(exact).to(element);
+    };
+    auto exactly = [&] { return scales.logitsOf(products); };
+    Softmax::Again again{anywhere, tile.dropout.isWrong};
+    Softmax::Guess guess;
+    // Integers are then converted between the exponentials, with no branch before those.
+    bool guesses = program.isQuantised() && !program.score;
+    if (guesses)
+      guess = {products.keyScales, unequal(tile.pairs.flags, 0), exactly};
+    Expr all = guesses ? products.qk.f32() : exactly();
+    Expr factor = factorOf(state), output = awaitOutput();
+    state.weights = state.softmax.advanceLazily(b, all, factor, {&output}, round, again, guess);
+    return output;
   }
 };
 

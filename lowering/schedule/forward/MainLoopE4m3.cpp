@@ -1,6 +1,6 @@
 // Tensor cores sum E4M3 in fewer bits than f32 has, so each tile's P x V starts from zero and is
-// added to the output in f32. Its registers are freed before the softmax, so it is issued first.
-// Exponentials are then scarcer than the tensor cores, and warpgroups ping-pong at those.
+// added to the output in f32. A warpgroup takes one MMA at a time, so that this sum and the scores
+// share their registers, and warpgroups ping-pong at the exponentials.
 #include "lowering/schedule/forward/MainLoop.h"
 
 namespace attnc {
@@ -13,114 +13,125 @@ class LoopE4m3 : public ForwardLoop {
 public:
   using ForwardLoop::ForwardLoop;
 
-private:
-  PingPong pingPong() const override { return {b, warpgroup, config.warpgroups()}; }
+  void run() const {
+    pingPong.start();
+    Expr number = b.i32(0), step = b.i32(0);
+    auto takeItem = [&] {
+      State state = open(number, step);
+      state.softmax = Softmax::ofNothing(b, config.warpgroupRows(), true);
+      state.output = noOutput();
+      Expr end = step + queue[number].tiles;
+      b.whileLoop(
+          state.ofTile(), [&] { return state.step < end; },
+          [&] { takeTile(state, equal(state.step + 1, end)); });
+      closeQueries(state);
+      finish(state, state.output);
+      step = state.step;
+      number = number + 1;
+    };
+    b.whileLoop({&number, &step}, [&] { return queue.awaitItem(number); }, takeItem);
+  }
 
-  Expr awaitOutput(const State &state, Value pending) const {
-    return fma(state.output, state.correction, b.wait(pending));
+private:
+  /// A tile's weights as the tensor cores take them, and the softmax after them.
+  struct Weighed {
+    Softmax softmax;
+    Softmax::Step step;
+
+    SmallVector<Expr *> fields() {
+      SmallVector<Expr *> all = softmax.state();
+      all.append({&step.weights, &step.correction});
+      return all;
+    }
+  };
+
+  Weighed either(const Expr &condition, function_ref<Weighed()> body,
+                 function_ref<Weighed()> otherwise) const {
+    auto valuesOf = [](Weighed weighed) {
+      return Exprs(llvm::make_pointee_range(weighed.fields()));
+    };
+    Exprs values = b.choose(
+        condition, [&] { return valuesOf(body()); }, [&] { return valuesOf(otherwise()); });
+    Weighed chosen;
+    for (auto [field, value] : llvm::zip_equal(chosen.fields(), values))
+      *field = value;
+    return chosen;
   }
 
   /// The delay is always 0, but makes ptxas finish the maximum first.
   void awaitTurn(const Softmax &softmax) const {
     if (config.warpgroups() > 1)
-      pingPong().acquire(b.any(softmax.peak < softmax.runningMax).i32());
+      pingPong.acquire(b.any(softmax.peak < softmax.runningMax).i32());
   }
 
-  void takeStep(State &state, const KeyTile &tile, const Softmax::Step &step) const {
-    state.weights = operandOf(tile, step.weights);
-    state.correction = step.correction;
+  Weighed rounded(const KeyTile &tile, const Softmax &softmax, const Softmax::Step &step) const {
+    return {softmax, {operandOf(tile, step.weights), step.correction}};
   }
 
-  /// Runs one of two ways to weigh a tile.
-  void either(State &state, const Expr &condition, function_ref<void()> body,
-              function_ref<void()> otherwise) const {
-    State before = state;
-    auto fieldsOf = [&] {
-      SmallVector<Expr *> fields = state.softmax.state();
-      fields.append({&state.weights, &state.correction});
-      llvm::erase_if(fields, [](const Expr *field) { return field->isNull(); });
-      return fields;
-    };
-    auto resultsOf = [&](function_ref<void()> way) {
-      state = before;
-      way();
-      return llvm::map_to_vector<4>(fieldsOf(), [](const Expr *field) { return *field; });
-    };
-    Exprs results =
-        b.choose(condition, [&] { return resultsOf(body); }, [&] { return resultsOf(otherwise); });
-    for (auto [field, result] : llvm::zip_equal(fieldsOf(), results))
-      *field = result;
-  }
-
-  void weighAnyTile(State &state, const KeyTile &tile, const Expr &qk, const Expr &keyScales,
-                    bool awaitsTurn) const {
-    Softmax &softmax = state.softmax;
-    Expr all = logitsOf(state, tile, qk, keyScales).whole();
-    Expr previous = softmax.followTile(b.reduceRows(Combiner::Max, all), factorOf(state));
+  Weighed weighAnyTile(const State &state, const KeyTile &tile, const Scales::Products &products,
+                       bool awaitsTurn) const {
+    Expr all = scales.logitsOf(products), factor = factorOf(state);
+    Softmax followed = state.softmax;
+    Expr previous = followed.followTile(b.reduceRows(Combiner::Max, all), factor);
     if (awaitsTurn)
-      awaitTurn(softmax);
-    auto weigh = [&] { return softmax.weighInE4m3(b, all, factorOf(state), previous); };
-    auto withSizes = [&] {
-      Softmax::Step step = weigh();
-      softmax.applySizes(b, step, scales.valueSizes(queue[state.number], tile.pairs));
-      takeStep(state, tile, step);
+      awaitTurn(followed);
+    auto weigh = [&](bool hasSizes) {
+      Softmax softmax = followed;
+      Softmax::Step step = softmax.weighInE4m3(b, all, factor, previous);
+      if (hasSizes)
+        softmax.applySizes(b, step,
+                           scales.timesValueSizes(step.weights, products.item(), tile.pairs));
+      return rounded(tile, softmax, step);
     };
-    either(state, scales.isUneven(keyScales), withSizes, [&] { takeStep(state, tile, weigh()); });
+    return either(
+        scales.isUneven(products.keyScales), [&] { return weigh(true); },
+        [&] { return weigh(false); });
   }
 
-  /// In a full and even tile, a thread has one scale. It then takes the maximum of the integers,
-  /// three at a time, and does all else between the exponentials.
-  void weighUsualTile(State &state, const KeyTile &tile, const Expr &qk,
-                      const Expr &keyScales) const {
-    Expr factor = factorOf(state), scale = b.reduceRows(Combiner::Max, keyScales, 4);
-    Softmax usual = state.softmax;
-    Expr previous = usual.followTile(
-        b.reduceRows(Combiner::Max, b.reduceRows(Combiner::Max, qk, 4).f32() * scale), factor);
-    Expr isRare = unequal(tile.pairs.flags, 0) | b.any(usual.isHuge(factor) | ~(scale > 0));
-    awaitTurn(usual);
-    either(
-        state, isRare, [&] { weighAnyTile(state, tile, qk, keyScales, false); },
+  /// In a full and even tile, a thread has one scale for each run of keys. It then takes the
+  /// maximum of the products as they are, and does all else between the exponentials.
+  Weighed weighUsualTile(const State &state, const KeyTile &tile,
+                         const Scales::Products &products) const {
+    Expr factor = factorOf(state), largest;
+    for (int64_t first = 0; first < config.tiles.blockN; first += shared.keysPerScale) {
+      auto ofThreads = [&](const Expr &all) {
+        return b.reduceRows(Combiner::Max, b.slice(all, first, shared.keysPerScale), 4);
+      };
+      Expr ofRun = ofThreads(products.qk).f32() * ofThreads(products.keyScales);
+      largest = largest.isNull() ? ofRun : max(largest, ofRun);
+    }
+    Softmax softmax = state.softmax;
+    Expr previous = softmax.followTile(b.reduceRows(Combiner::Max, largest), factor);
+    Expr isRare = unequal(tile.pairs.flags, 0) | b.any(softmax.isHuge(factor));
+    awaitTurn(softmax);
+    return either(
+        isRare, [&] { return weighAnyTile(state, tile, products, false); },
         [&] {
-          state.softmax = usual;
-          takeStep(state, tile,
-                   state.softmax.weighInE4m3(b, qk.f32(), factor, previous, keyScales));
+          Softmax::Step step =
+              softmax.weighInE4m3(b, products.qk.f32(), factor, previous, products.keyScales);
+          return rounded(tile, softmax, step);
         });
   }
 
-  void takeWeights(State &state, KeyTile &tile, Value scores) const {
-    Expr keyScales = keyScalesOf(state);
-    prepare(state, tile);
-    Expr qk = b.wait(scores);
-    releaseKeys(state, tile);
-    if (state.isAtFirstTile() || program.score || shared.keysPerScale < config.tiles.blockN)
-      weighAnyTile(state, tile, qk, keyScales, true);
-    else
-      weighUsualTile(state, tile, qk, keyScales);
+  void takeTile(State &state, const Expr &isLastOfItem) const {
+    KeyTile tile = awaitKeys(state, nullptr, isLastOfItem);
+    Scales::Products products = awaitProducts(state, tile, multiplyKeys(state));
+    auto [softmax, step] = program.score ? weighAnyTile(state, tile, products, true)
+                                         : weighUsualTile(state, tile, products);
     if (config.warpgroups() > 1)
-      pingPong().release(b.any(state.softmax.sum < 0).i32());
-  }
+      pingPong.release(b.any(softmax.sum < 0).i32());
 
-  void start(State &state, KeyTile &tile) const override {
-    takeWeights(state, tile, multiplyKeys(state));
-  }
-
-  Expr advance(State &state, const State &previous, KeyTile &tile) const override {
-    Value pending = multiplyValues(previous, nullptr);
-    Value scores = multiplyKeys(state);
-    Expr output = awaitOutput(previous, pending);
-    releaseValues(previous);
-    tile::PinOp::create(b, output);
-    takeWeights(state, tile, scores);
-    return output;
-  }
-
-  Expr drain(const State &state) const override {
-    return awaitOutput(state, multiplyValues(state, nullptr));
-  }
-
-  void clearOutput(State &state) const override {
-    ForwardLoop::clearOutput(state);
-    state.correction = b.splat(b.f32(0), config.warpgroupRows(), 1);
+    int64_t columns = config.valueColumns(program) / config.valueParts;
+    Exprs parts;
+    for (int64_t part = 0; part < config.valueParts; ++part) {
+      Expr ofTile = b.wait(multiplyValues(step.weights, state.step, nullptr, part));
+      parts.push_back(fma(b.slice(state.output, part * columns, columns), step.correction, ofTile));
+      tile::PinOp::create(b, parts.back());
+    }
+    releaseValues(state.step);
+    state.softmax = softmax;
+    state.output = b.join(parts);
+    state.step = state.step + 1;
   }
 };
 

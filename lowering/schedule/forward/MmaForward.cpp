@@ -104,7 +104,7 @@ private:
     Expr previous = softmax.followTile(b.reduceRows(tile::Combiner::Max, all), factor);
     Softmax::Step step = softmax.weighInE4m3(b, all, factor, previous);
     b.when(scales.isUneven(keyScales), {&step.weights, &step.correction, &softmax.outputUnit},
-           [&] { softmax.applySizes(b, step, scales.valueSizes(item, tile)); });
+           [&] { softmax.applySizes(b, step, scales.timesValueSizes(step.weights, item, tile)); });
     return step;
   }
 
@@ -146,10 +146,10 @@ private:
       auto [firstKey, keys, isPartial] = queue[0];
       if (work.tileLists)
         isPartial = work.tileLists->isPartial(b);
-      Logits::Tile tile{{&b, rows(), firstKey, config.tiles.blockN},
-                        rowTerms,
-                        b.i32(0),
-                        logits.flagsOf(isPartial, keys < config.tiles.blockN),
+      Pairs pairs{&b, rows(), firstKey, config.tiles.blockN};
+      Expr isEdge = keys < config.tiles.blockN;
+      Expr keyScales = program.isQuantised() ? scales.loadShared(item, pairs) : Expr();
+      Logits::Tile tile{pairs, rowTerms, b.i32(0), logits.flagsOf(isPartial, isEdge),
                         [&] { return rows(); }};
       if (work.loadsClasses())
         work.tileLists->loadClasses(b, rowTerms.front(), tile);
@@ -157,12 +157,15 @@ private:
       Dropout dropout(program, tile);
       Expr qk =
           shared.q.multiply(item.sequence, tile.rows.head, row(), tile.rows.isReal, shared.k, step);
-      Expr keyScales = program.isInt8() ? scales.ofKeys(item, tile) : Expr();
-      qk = scales.restore(program.isInt8() ? qk.f32() * abs(keyScales) : qk, rowScales);
+      if (program.isQuantised()) {
+        scales.markUneven(keyScales, isEdge);
+        tile.flags = logits.flagsOf(isPartial, isEdge);
+      }
 
       awaitTile(ofV);
       ofK.add(copy(Role::K, step + stages, queue[stages]));
-      Expr all = logits.apply(tile, qk), factor = scales.factor(rowScales);
+      Expr all = scales.logitsOf({logits, tile, qk, rowScales, keyScales, [&] { return item; }});
+      Expr factor = scales.factor(rowScales);
       auto [weights, correction] = program.isFp8()
                                        ? weighInE4m3(softmax, tile, all, factor, keyScales)
                                        : softmax.advance(b, all, factor);

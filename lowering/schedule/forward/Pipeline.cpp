@@ -1,5 +1,6 @@
 #include "lowering/schedule/forward/Pipeline.h"
 
+#include "lowering/schedule/forward/Scales.h"
 #include "runtime/Quantising.h"
 
 namespace attnc {
@@ -39,8 +40,9 @@ static Pieces streamOf(KernelBuilder &b, const Program &program, const ForwardCo
     return {};
   // A lone warpgroup is done with K early in a step, so a second stage is better spent on bytes.
   bool isSingle = matrix == Role::K && config.finishes && hasWidener(program, config, matrix);
+  int64_t parts = matrix == Role::V ? config.valueParts : 1;
   return piecesOf(b, program, config, matrix,
-                  {isSingle ? 1 : config.tiles.stages, 1, config.tiles.blockN, columns},
+                  {isSingle ? 1 : config.tiles.stages, parts, config.tiles.blockN, columns / parts},
                   config.warps());
 }
 
@@ -68,7 +70,7 @@ ForwardPipeline::ForwardPipeline(KernelBuilder &b, const Program &program,
       headerSlots(config.tiles.stages +
                   (hasWidener(program, config, Role::K) ? config.byteStages : 0)),
       headers(b.words("key tiles", 2 * headerSlots)),
-      keysPerScale(std::gcd(config.tiles.blockN, quantising::keysOfBlock(program.isFp8()))),
+      keysPerScale(Scales::keysPerScale(program, config.tiles.blockN)),
       scalesPerSlot(
           llvm::divideCeilSigned(config.tiles.blockN / keysPerScale * quantising::kQuarters,
                                  tile::kWarpThreads) *
@@ -78,7 +80,7 @@ ForwardPipeline::ForwardPipeline(KernelBuilder &b, const Program &program,
     for (const TileRing &piece : *wide)
       if (hasWidener(program, config, piece.matrix, piece.firstColumn))
         bytes->emplace_back(b, program, piece, config.byteStages);
-  if (program.isInt8())
+  if (program.isQuantised())
     keyScales = b.words("key scales", config.tiles.stages * scalesPerSlot);
   if (config.finishes) {
     stored.emplace(b, "results", queue.slots, 1, 1, config.tiles.warps);

@@ -1,6 +1,7 @@
 #include "lowering/schedule/forward/Producers.h"
 
 #include "lowering/schedule/forward/Epilogue.h"
+#include "lowering/schedule/forward/Scales.h"
 
 namespace attnc {
 
@@ -122,11 +123,13 @@ void ForwardProducers::acquireKeys(const Expr &use, const WorkItem &item,
                                    const TileSource::Tile &tile, const TileCursor::Tile &visited,
                                    const Expr &wantsWork) const {
   Expr slot = shared.keys.front().slot(use), entry, keyScales;
+  Expr isEdge = tile.rows < config.tiles.blockN;
   if (shared.keyScales) {
     int64_t runs = config.tiles.blockN / shared.keysPerScale;
     entry = b.lanes(shared.scalesPerSlot);
     Expr key = tile.firstRow + entry % runs * shared.keysPerScale + entry / runs * 2;
     keyScales = work.quantised.keyScales.load(b, item.sequence, item.kvHead, key);
+    Scales(b, work).markUneven(keyScales, isEdge);
   }
   shared.loaded(Role::K).awaitFree(use);
   if (shared.keyScales)
@@ -134,7 +137,7 @@ void ForwardProducers::acquireKeys(const Expr &use, const WorkItem &item,
             slot * shared.scalesPerSlot + entry);
   // This also brings the warp together before one lane announces the stage.
   queue.requestNext(wantsWork);
-  Expr flags = logits.flagsOf(tile.isPartial, tile.rows < config.tiles.blockN);
+  Expr flags = logits.flagsOf(tile.isPartial, isEdge);
   Expr firstColumn = work.tileLists ? visited.index * config.tiles.blockN : tile.firstRow;
   b.write(firstColumn * int{Logits::kFlagsEnd} + flags, shared.headers, shared.headerOf(use));
   if (plan.bits)

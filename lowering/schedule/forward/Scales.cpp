@@ -1,10 +1,11 @@
 #include "lowering/schedule/forward/Scales.h"
 
-#include "lowering/schedule/program/Logits.h"
 #include "lowering/schedule/program/RowPeaks.h"
 #include "runtime/Dtype.h"
+#include "runtime/Quantising.h"
 
 #include <numbers>
+#include <numeric>
 
 namespace attnc {
 
@@ -19,9 +20,9 @@ Expr Scales::queryTerm(int64_t index, const WorkItem &item, const Rows &rows,
 Exprs Scales::ofRows(const WorkItem &item, const Rows &rows, const Expr &row) const {
   if (RowPeaks::exist(program))
     return {select(equal(leftOut(item, rows, row), 0), Logits::factorOf(b, program), 0x1p-125)};
-  if (program.isInt8() && program.score)
+  if (program.isQuantised() && program.score)
     return {queryTerm(0, item, rows, row), queryTerm(1, item, rows, row)};
-  if (program.isInt8())
+  if (program.isQuantised())
     return {queryTerm(0, item, rows, row) * Logits::factorOf(b, program)};
   if (!program.hasHeadScale(Role::Q) && !program.hasHeadScale(Role::K))
     return {};
@@ -29,31 +30,66 @@ Exprs Scales::ofRows(const WorkItem &item, const Rows &rows, const Expr &row) co
           givenScale(b, program, Role::K, item.sequence.index, item.kvHead, true)};
 }
 
-Expr Scales::restore(const Expr &qk, ArrayRef<Expr> ofRows, const Expr &ofKeys) const {
-  if (!program.isInt8())
-    return ofRows.empty() || RowPeaks::exist(program) ? qk : qk * ofRows[0];
-  if (!program.score)
-    return qk;
-  return fma(qk, ofKeys.isNull() ? ofRows[0] : ofRows[0] * ofKeys, ofRows[1]);
+Expr Scales::logitsOf(const Products &products) const {
+  const auto &[logits, tile, qk, rowScales, keyScales, item] = products;
+  if (!program.isQuantised())
+    return logits.apply(tile,
+                        rowScales.empty() || RowPeaks::exist(program) ? qk : qk * rowScales[0]);
+  Expr floats = qk.f32();
+  b.when(tile.flags >= int{Logits::kEdge}, {&floats}, [&] {
+    b.when(isUneven(products.keyScales), {&floats}, [&] {
+      floats = timesColumns(floats, quantised.keyScales, products.item(), products.tile);
+    });
+  });
+  return logits.apply(tile, program.score ? fma(floats, rowScales[0] * abs(keyScales), rowScales[1])
+                                          : floats * abs(keyScales));
 }
 
-Expr Scales::ofColumns(const Quantised::KeyNumbers &numbers, const WorkItem &item,
-                       const Pairs &tile) const {
-  auto iota = [&](tile::Index index) { return b.iota(index, tile.columns, b.mmaLayout()); };
-  return numbers.load(b, item.sequence, item.kvHead,
-                      tile.firstColumn + iota(tile::Index::ThreadColumn),
-                      iota(tile::Index::ColumnStep));
+int64_t Scales::keysPerScale(const Program &program, int64_t tileKeys) {
+  return std::gcd(tileKeys, quantising::keysOfBlock(program.isFp8()));
+}
+
+Expr Scales::loadShared(const WorkItem &item, const Pairs &tile) const {
+  int64_t keys = keysPerScale(program, tile.columns);
+  Exprs runs;
+  for (int64_t first = 0; first < tile.columns; first += keys)
+    runs.push_back(
+        tile.spread(quantised.keyScales.load(b, item.sequence, item.kvHead,
+                                             tile.firstColumn + Pairs::threadColumns(b), first),
+                    keys));
+  return b.join(runs);
+}
+
+void Scales::markUneven(Expr &ofKeys, Expr &isEdge) const {
+  Expr uneven = isUneven(ofKeys);
+  ofKeys = select(uneven, -1, ofKeys);
+  isEdge = isEdge | uneven;
+}
+
+// A few columns at a time, since a whole tile's numbers would not fit the registers.
+Expr Scales::timesColumns(const Expr &values, const Quantised::KeyNumbers &numbers,
+                          const WorkItem &item, const Pairs &tile) const {
+  constexpr int64_t kColumns = 16;
+  auto iota = [&](tile::Index index) { return b.iota(index, kColumns, b.mmaLayout()); };
+  Exprs parts;
+  for (int64_t first = 0; first < tile.columns; first += kColumns) {
+    Expr ofKeys = numbers.load(b, item.sequence, item.kvHead,
+                               tile.firstColumn + iota(tile::Index::ThreadColumn),
+                               iota(tile::Index::ColumnStep) + first);
+    tile::PinOp::create(b, parts.emplace_back(b.slice(values, first, kColumns) * abs(ofKeys)));
+  }
+  return b.join(parts);
 }
 
 Expr Scales::factor(ArrayRef<Expr> ofRows) const {
-  bool isByRow = (program.isInt8() && !program.score) || RowPeaks::exist(program);
+  bool isByRow = (program.isQuantised() && !program.score) || RowPeaks::exist(program);
   return isByRow ? ofRows[0] : Logits::factorOf(b, program);
 }
 
 Expr Scales::leftOut(const WorkItem &item, const Rows &rows, const Expr &row) const {
   if (RowPeaks::exist(program))
     return RowPeaks::load(b, program, item.sequence, row);
-  if (!program.isInt8())
+  if (!program.isQuantised())
     return {};
   Expr lowered = b.f32((program.isFp8() ? -kE4m3WeightBits : 0) * std::numbers::ln2);
   return program.score ? lowered : fma(queryTerm(1, item, rows, row), scaleOf(b), lowered);

@@ -128,11 +128,9 @@ void WideLoop::score(const Expr &number, const Expr &first, const Expr &end) con
       queries.release(number, equal(step + 1, end));
 
     Expr correction = b.splat(b.f32(1), kMmaRows, 1);
-    Expr weights =
-        softmax.advanceLazily(b, logits.apply(tile, scales.restore(qk, rowScales)), logits.factor(),
-                              {&output, &correction}, [&](const Expr &exact) {
-                                return dropout.apply(exact).to(program.dtype());
-                              });
+    Expr weights = softmax.advanceLazily(
+        b, scales.logitsOf({logits, tile, qk, rowScales}), logits.factor(), {&output, &correction},
+        [&](const Expr &exact) { return dropout.apply(exact).to(program.dtype()); });
     // A latent tile has been awaited as K.
     if (!config.isLatent)
       awaitValues(0, step);

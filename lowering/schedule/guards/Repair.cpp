@@ -20,7 +20,7 @@ SmallVector<attn::Axis, 2> Repair::searchedAxes() const {
   bool hasSummary =
       program.summary(attn::Axis::Kv) || (faults.audit && faults.audit->summary(attn::Axis::Kv));
   if (program.storage().packs(attn::Axis::Kv) &&
-      (sides.size() > 1 || hasSummary || program.isInt8()))
+      (sides.size() > 1 || hasSummary || program.isQuantised()))
     axes.push_back(attn::Axis::Kv);
   return axes;
 }
@@ -84,7 +84,7 @@ Repair::Findings Repair::findingsOf(const Sequence &sequence) const {
   if (program.isPacked() || program.isPaged())
     isIncomplete = sequence.exceedsBounds(b);
   // The bounds size the table of block lists, and the copies of quantised matrices.
-  if (program.hasBlockLists() || program.isInt8() || program.isE4m3(Role::Q))
+  if (program.hasBlockLists() || program.isQuantised() || program.isE4m3(Role::Q))
     cause = Faults::either(cause, select(isIncomplete, b.i32(faults.ofBounds()), 0));
   return {cause, isIncomplete};
 }

@@ -16,7 +16,8 @@ constexpr int64_t kRunColumns = 4;
 
 int64_t elementBytes(const Program &program, Role matrix) {
   // Unless Q is quantised, every kernel reads its widened copy.
-  bool isGiven = matrix == Role::K || matrix == Role::V || (matrix == Role::Q && program.isInt8());
+  bool isGiven =
+      matrix == Role::K || matrix == Role::V || (matrix == Role::Q && program.isQuantised());
   return isGiven && program.is8Bit(matrix) ? 1 : program.elementBytes();
 }
 

@@ -72,7 +72,7 @@ MmaHeld::MmaHeld(KernelBuilder &b, const Program &program, Role matrix, int64_t 
 Expr MmaHeld::multiply(const Sequence &sequence, const Expr &head, const Expr &row,
                        const Expr &isReal, const MmaStream &stream, const Expr &use) const {
   int64_t rows = row.tileType().getRows();
-  Expr sums = b.splat(program.isInt8() ? b.i32(0) : b.f32(0), rows,
+  Expr sums = b.splat(program.multipliesIntegers() ? b.i32(0) : b.f32(0), rows,
                       cast<tile::BufferType>(stream.buffer.getType()).getRows());
   auto addStep = [&](const Expr &column) {
     Value lhs = buffer();

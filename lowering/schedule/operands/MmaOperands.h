@@ -14,7 +14,7 @@ struct Depth {
   Depth(const Program &program, int64_t headDim, bool isInShared)
       : step(depthOf(headDim)), all(step) {
     if (headDim > (isInShared && !program.dtype().isF32() ? 256 : 64)) {
-      step = program.isInt8() ? 128 : 64;
+      step = program.isQuantised() ? 128 : 64;
       all = llvm::divideCeilSigned(headDim, step) * step;
     }
   }

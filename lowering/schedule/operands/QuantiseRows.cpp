@@ -36,6 +36,8 @@ public:
   }
 
   void quantiseQueries() {
+    if (!program.multipliesIntegers())
+      return keepQueries();
     auto [range, meanTerm] = measure();
     store(quantised.queries, range);
     // Rotating has multiplied each product by the size of the Hadamard matrix.
@@ -54,20 +56,17 @@ public:
       transposeValues(share(select(shares, size, -size)));
       shares = shares & equal(size, 1);
     }
+    if (!program.multipliesIntegers())
+      return keepKeys(shares);
     auto [range, meanTerm] = measure();
     range = fma(meanTerm, 0, range);
     shares = shares & (range < HUGE_VAL);
 
-    Value ranges = share(select(isReal, select(shares, range, -1), 0));
-    int64_t block = keysOfBlock(program.isFp8());
-    Expr first = block == kRows ? 0 : b.rows(kRows) / block * block;
-    Expr ofBlock = b.read(ranges, first + b.columns(block)).bitcast(b.getF32Type());
+    Expr ofBlock = rangesOfBlock(range, shares);
     Expr ofQuarter = select(equal(quarter, quarterOf(b.rows(kRows))),
                             b.reduceRows(Combiner::Max, ofBlock, kQuarters), 0);
     range = select(shares, b.reduceRows(Combiner::Max, ofQuarter), range);
-    Expr scale = range / kLargestInt8, isUneven = b.reduceRows(Combiner::Min, ofBlock) < 0;
-    b.store(select(isUneven, -scale, scale), quantised.keyScales.at(b, sequence, head, row),
-            isReal);
+    storeKeyScale(range / kLargestInt8, ofBlock);
     store(quantised.keys, range);
   }
 
@@ -100,6 +99,55 @@ private:
     return words;
   }
 
+  /// For each row, those of all keys in its block: -1 for one that shares no scale.
+  Expr rangesOfBlock(const Expr &range, const Expr &shares) const {
+    Value ranges = share(select(isReal, select(shares, range, -1), 0));
+    int64_t block = keysOfBlock(program.isFp8());
+    Expr first = block == kRows ? 0 : b.rows(kRows) / block * block;
+    return b.read(ranges, first + b.columns(block)).bitcast(b.getF32Type());
+  }
+
+  void storeKeyScale(const Expr &scale, const Expr &ofBlock) const {
+    b.store(select(b.reduceRows(Combiner::Min, ofBlock) < 0, -scale, scale),
+            quantised.keyScales.at(b, sequence, head, row), isReal);
+  }
+
+  /// The caller's scales of both Q and K go into Q.
+  Expr givenScales() const {
+    bool ofQueries = matrix == Role::Q;
+    return b.f32(givenScale(b, program, Role::Q, sequence.index, head, ofQueries)) *
+           givenScale(b, program, Role::K, sequence.index, kvHead, ofQueries);
+  }
+
+  /// Copies a row in E4M3, and flips these of its bits.
+  void copyBytes(const Quantised::Copy &copy, const Expr &flipped) const {
+    constexpr int64_t kBytes = 8;
+    Expr source = kernels.addressOf(b, matrix, sequence, head, row, isReal);
+    Exprs columns, words;
+    for (int64_t first = 0; first < depthOf(program); first += kBytes * kQuarters) {
+      const Expr &column = columns.emplace_back(quarter * kBytes + first);
+      words.push_back(
+          b.loadInput(source + column.i64(), isReal & (column < program.headDim()), b.i64(0)));
+    }
+    for (auto [column, word] : llvm::zip(columns, words))
+      b.store(word ^ flipped, placeIn(copy) + column.i64(), isReal);
+  }
+
+  /// The softmax needs a positive scale, so the elements take its sign.
+  void keepQueries() const {
+    constexpr auto kSigns = static_cast<int64_t>(0x8080808080808080);
+    Expr given = givenScales();
+    copyBytes(quantised.queries, select(given < 0, b.i64(kSigns), 0));
+    b.store(select(abs(given) < kLeastRange, kLeastRange, abs(given)),
+            placeIn(quantised.queryTerms), isReal);
+    b.store(b.f32(0), placeIn(quantised.queryTerms) + 4, isReal);
+  }
+
+  void keepKeys(const Expr &shares) const {
+    copyBytes(quantised.keys, b.i64(0));
+    storeKeyScale(b.f32(1), rangesOfBlock(b.f32(1), shares));
+  }
+
   /// Visits the first word of each run of so many.
   void forRuns(int64_t words, int64_t run, KernelBuilder::Carried carried,
                function_ref<void(Expr first)> visit) const {
@@ -124,13 +172,10 @@ private:
             [&](const Expr &first) { forWordsOfRun(of, first, run, visit); });
   }
 
-  /// Sets `part`, and gives each thread's share of the span's product with the keys' mean. The
-  /// caller's scales of both Q and K go into Q.
+  /// Sets `part`, and gives each thread's share of the span's product with the keys' mean.
   Expr rotate(const Expr &first) {
     bool ofKeys = matrix == Role::K;
-    Expr given = b.f32(givenScale(b, program, Role::Q, sequence.index, head, !ofKeys)) *
-                 givenScale(b, program, Role::K, sequence.index, kvHead, !ofKeys);
-    Expr terms = b.f32(0);
+    Expr given = givenScales(), terms = b.f32(0);
     part.clear();
     forWordsOfRun(matrix, first, span / kWord, [&](const Expr &word, const Exprs &floats) {
       for (auto [stored, mean] :
@@ -166,13 +211,15 @@ private:
     forRuns(depthOf(program) / kWord, span / kWord, {}, [&](const Expr &first) {
       if (span < depthOf(program))
         rotate(first);
-      for (int64_t i = 0; i < std::ssize(part); i += kWord) {
+      // Q and K may have their columns in any one order. In this, a row's threads fill a sector.
+      constexpr int64_t kBytes = 8;
+      for (int64_t i = 0; i < std::ssize(part); i += kBytes) {
         // The sum's last bits are the rounded integer.
-        auto bytes = llvm::map_to_vector(ArrayRef(part).slice(i, kWord), [&](const Expr &x) {
+        auto bytes = llvm::map_to_vector(ArrayRef(part).slice(i, kBytes), [&](const Expr &x) {
           return fma(x, inverse, 0x1.8p23).bitcast(b.getI32Type()).to(b.getI8Type());
         });
-        Expr word = quarter + first + i / kWord * kQuarters;
-        b.store(Quantisers::joined(bytes, b.getI32Type()), target + (word * kWord).i64(), isReal);
+        Expr column = (quarter * (kBytes / kWord) + first) * kWord + i * kQuarters;
+        b.store(Quantisers::joined(bytes, b.getI64Type()), target + column.i64(), isReal);
       }
     });
   }

@@ -16,7 +16,7 @@ Quantised::Quantised(const Program &program, const Plan &plan, Formulas &host, R
         rowBytes,
         {isPacked ? 0 : sequenceBytes, isByHead ? headBytes : 0, rowBytes}};
   };
-  if (!program.isInt8()) {
+  if (!program.isQuantised()) {
     if (program.isE4m3(Role::Q))
       queries = copyOf(Role::Q, program.headDim() * program.elementBytes());
     return;

@@ -8,7 +8,8 @@
 namespace attnc {
 
 /// Where they lie. A query is `scale` x its INT8 row, and a key its sequence's mean + `scale` x
-/// its row, both rotated. Without quantising, only a Q in E4M3 is copied, to the dtype.
+/// its row, both rotated. Rows that stay in E4M3 have neither a mean nor a rotation. Without
+/// quantising, only a Q in E4M3 is copied, to the dtype.
 struct Quantised {
   /// Takes its place in the workspace.
   Quantised(const Program &program, const Plan &plan, Formulas &host, Regions &workspace);

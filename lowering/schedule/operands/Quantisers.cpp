@@ -83,7 +83,7 @@ void addQuantisers(ModuleOp module, const Quantised &quantised, Formulas &host, 
                    Variant &variant) {
   const Program &program = quantised.program;
   Quantisers kernels{module, quantised, program, host, workspace, variant};
-  if (!program.isInt8()) {
+  if (!program.isQuantised()) {
     if (program.isE4m3(Role::Q))
       kernels.addWidenedQueries();
     return;

@@ -8,7 +8,8 @@ namespace attnc {
 
 /// Whether a call may give Role::QTail.
 inline bool takesQueryTail(const Program &program) {
-  return program.headDim() > program.vHeadDim() && !program.isInt8() && !program.is8Bit(Role::Q);
+  return program.headDim() > program.vHeadDim() && !program.isQuantised() &&
+         !program.is8Bit(Role::Q);
 }
 
 /// The kernel that joins the parts in the workspace, in calls that have two. Kernels that are built

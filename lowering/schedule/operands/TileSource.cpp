@@ -47,7 +47,10 @@ public:
     KernelBuilder &b = setting.b;
     Expr number = setting.quantised->tileOf(b, item->sequence, item->kvHead, tile.firstRow);
     acquire();
-    setting.ring.copy(use, map, {b.i32(channel), number, b.i32(0)}, setting.ring.buffer);
+    const TileRing &ring = setting.ring;
+    for (int64_t part = 0; part < ring.parts(); ++part)
+      ring.copy(use, map, {b.i32(channel) + part * ring.type().getRows(), number, b.i32(0)},
+                ring.buffer, part);
   }
 
 private:

@@ -10,7 +10,7 @@ attn::Axis axisOf(Role matrix) {
 }
 
 int64_t columnsOf(const Program &program, Role matrix) {
-  if (program.isInt8() && (matrix == Role::Q || matrix == Role::K))
+  if (program.isQuantised() && (matrix == Role::Q || matrix == Role::K))
     return depthOf(program);
   return llvm::is_contained({Role::Q, Role::K, Role::DQ, Role::DK}, matrix) ? program.headDim()
                                                                             : program.vHeadDim();

@@ -29,8 +29,8 @@ inline int64_t depthOf(int64_t headDim) { return llvm::divideCeilSigned(headDim,
 
 /// Of Q and K. MMAs of 8-bit numbers take multiples of 32.
 inline int64_t depthOf(const Program &program) {
-  return program.isInt8() ? llvm::divideCeilSigned(program.headDim(), 32) * 32
-                          : depthOf(program.headDim());
+  return program.isQuantised() ? llvm::divideCeilSigned(program.headDim(), 32) * 32
+                               : depthOf(program.headDim());
 }
 
 /// A result's columns, where they are too many for one warpgroup's registers. Each slice is then a

@@ -67,6 +67,15 @@ SmallVector<Operation *> learnedReadsOf(Block *function) {
   return reads;
 }
 
+bool readsPairs(Block *function) {
+  using attn::Dependence;
+  return function && llvm::any_of(function->getOps<attn::FetchOp>(), [&](attn::FetchOp fetch) {
+           return Dependence(*function).all(fetch, Dependence::OnQuery | Dependence::OnKey) &&
+                  !fetch.getDiagonal() && fetch.getAccess() != attn::Access::Table &&
+                  !declarationOf(fetch).getInternal();
+         });
+}
+
 Inliner::Inliner(KernelBuilder &b, const Program &program, Block *function, Site site,
                  ArrayRef<Expr> arguments)
     : b(b), program(program), function(function), site(std::move(site)) {

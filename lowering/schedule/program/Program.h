@@ -46,8 +46,12 @@ struct Program {
   Type dtype() const { return attn::ProblemOp(problem).getDtype(); }
   int64_t elementBytes() const { return dtype().getIntOrFloatBitWidth() / 8; }
   /// Whether Q and K are multiplied in INT8, and whether P and V are in E4M3 too.
-  bool isInt8() const { return attn::ProblemOp(problem).getInt8(); }
+  bool isQuantised() const { return attn::ProblemOp(problem).getInt8(); }
   bool isFp8() const { return attn::ProblemOp(problem).getFp8(); }
+  /// Whether Q x K is in INT8. With fp8, a Q and K that are given in E4M3 stay so.
+  bool multipliesIntegers() const {
+    return isQuantised() && !(isFp8() && isE4m3(Role::Q) && isE4m3(Role::K));
+  }
   /// What every schedule needs for it.
   Instructions needs() const { return isFp8() ? Instructions::E4m3 : Instructions::None; }
   /// Whether the caller gives it in E4M3.
@@ -74,9 +78,9 @@ struct Program {
   }
   /// As the tensor cores take it.
   Type elementOf(Role matrix) const {
-    if (matrix == Role::V)
-      return isFp8() ? Float8E4M3FNType::get(dtype().getContext()) : dtype();
-    return isInt8() ? IntegerType::get(dtype().getContext(), 8) : dtype();
+    if (matrix != Role::V && multipliesIntegers())
+      return IntegerType::get(dtype().getContext(), 8);
+    return isFp8() ? Float8E4M3FNType::get(dtype().getContext()) : dtype();
   }
   /// Whether K or V goes from 8 bits to the dtype on its way to shared memory.
   bool widens(Role matrix) const {
@@ -87,7 +91,7 @@ struct Program {
     return widens(matrix) ? TypeAttr::get(storedType(matrix)) : nullptr;
   }
   /// Whether attention reads a quantised copy of K or V.
-  bool isCopied(Role matrix) const { return matrix == Role::V ? isFp8() : isInt8(); }
+  bool isCopied(Role matrix) const { return matrix == Role::V ? isFp8() : isQuantised(); }
   bool gathers(Role matrix) const {
     return (isPaged() && !isCopied(matrix)) || widens(matrix) || gathersKeys;
   }
@@ -104,6 +108,8 @@ inline ValueRange resultsOf(Block *function) { return function->getTerminator()-
 
 /// A differentiated function's reads of learned parameters. `function` may be null.
 SmallVector<Operation *> learnedReadsOf(Block *function);
+/// Whether a function reads an element of the caller's memory for each pair. It may be null.
+bool readsPairs(Block *function);
 
 struct Site;
 

@@ -1,4 +1,5 @@
-// A score's load whose index steps with a tile's columns, made for the whole tile at once.
+#include "lowering/schedule/program/RowLoads.h"
+
 #include "lowering/schedule/program/Logits.h"
 
 namespace attnc {
@@ -43,6 +44,31 @@ static std::optional<int64_t> steppingDimension(attn::FetchOp fetch, attn::Axis 
   return found;
 }
 
+static Expr strideOf(KernelBuilder &b, const Program &program, attn::FetchOp fetch,
+                     int64_t dimension) {
+  return b.arg64(b.host.parameter(program.parameterIndex(fetch.getTensor())).stride(dimension));
+}
+
+std::pair<Expr, Expr> locateRun(KernelBuilder &b, const Program &program, attn::FetchOp fetch,
+                                const Site &site, const Expr &head, const Expr &row,
+                                const ColumnRun &run) {
+  int64_t dimension = steppingDimension(fetch, site.rowAxis).value_or(0);
+  int64_t bytes = declarationOf(fetch).getType().getIntOrFloatBitWidth() / 8;
+  Expr stride = strideOf(b, program, fetch, dimension), usable = b.boolean(true);
+  Exprs ends;
+  for (const Expr &column : {run.first, run.last}) {
+    Inliner end(b, program, program.score, site, site.pair(head, row, column));
+    usable = usable & end.value(fetch.getInside());
+    ends.push_back(end.address(fetch, end.values(fetch.getIndices())));
+  }
+  if (dimension + 1 < std::ssize(fetch.getIndices()))
+    return {ends[0], usable & within(stride, b.i64(INT32_MAX / run.count)) &
+                         equal(ends[1] - ends[0], stride * (run.count - 1))};
+  return {ends[0], usable & equal(stride, bytes) &
+                       equal(ends[1] - ends[0], (run.count - 1) * bytes) &
+                       equal(ends[0] & (run.alignment - 1), 0)};
+}
+
 /// Where every row lies inside the tensor, its elements need no checks, and along the last
 /// dimension they come as whole vectors.
 Expr Logits::loadRows(const Tile &tile, attn::FetchOp fetch) const {
@@ -61,25 +87,12 @@ Expr Logits::loadRows(const Tile &tile, attn::FetchOp fetch) const {
   Type stored = declarationOf(fetch).getType();
   int64_t bytes = stored.getIntOrFloatBitWidth() / 8, columns = tile.columns;
   bool isLast = *dimension + 1 == std::ssize(fetch.getIndices());
-  Expr stride =
-      b.arg64(b.host.parameter(program.parameterIndex(fetch.getTensor())).stride(*dimension));
+  Expr stride = strideOf(b, program, fetch, *dimension);
   Exprs ends = map({rows.head, rows.position, rows.isReal}, [&](ArrayRef<Expr> v) {
-    Expr usable = b.boolean(true);
-    Exprs addresses;
-    for (int64_t column : {int64_t{0}, columns - 1}) {
-      Inliner end(b, program, program.score, rows.site,
-                  rows.site.pair(v[0], v[1], tile.positionOf(column)));
-      usable = usable & end.value(fetch.getInside());
-      addresses.push_back(end.address(fetch, end.values(fetch.getIndices())));
-    }
-    if (isLast)
-      usable = usable & equal(stride, bytes) &
-               equal(addresses[1] - addresses[0], (columns - 1) * bytes) &
-               equal(addresses[0] & (2 * bytes - 1), 0);
-    else
-      usable = usable & within(stride, b.i64(INT32_MAX / columns)) &
-               equal(addresses[1] - addresses[0], stride * (columns - 1));
-    return Exprs{addresses[0], v[2] & ~usable};
+    auto [address, usable] =
+        locateRun(b, program, fetch, rows.site, v[0], v[1],
+                  {tile.positionOf(0), tile.positionOf(columns - 1), columns, 2 * bytes});
+    return Exprs{address, v[2] & ~usable};
   });
   auto loadUnchecked = [&] {
     Type type = b.getType<tile::RegType>(rows.count(), columns, stored, b.mmaLayout());

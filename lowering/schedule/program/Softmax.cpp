@@ -62,12 +62,9 @@ Softmax::Step Softmax::advance(KernelBuilder &b, const Expr &logits, const Expr 
 }
 
 Expr Softmax::followTile(const Expr &largestHere, const Expr &factor) {
-  Expr previous = std::exchange(runningMax, largestHere);
-  peak = previous.isNull() ? largestHere : max(largestHere, peak);
-  if (!previous.isNull())
-    runningMax =
-        select((peak - largestHere) * (factor * log2e) > kNegligibleBits, previous, largestHere);
-  return previous;
+  peak = max(largestHere, peak);
+  Expr isNegligible = (peak - largestHere) * (factor * log2e) > kNegligibleBits;
+  return std::exchange(runningMax, select(isNegligible, runningMax, largestHere));
 }
 
 Expr Softmax::isHuge(const Expr &factor) const {
@@ -81,30 +78,27 @@ Softmax::Step Softmax::weighInE4m3(KernelBuilder &b, const Expr &logits, const E
                                     : weightsOf(logits, toExponent * keyScales,
                                                 kE4m3WeightBits - base * toExponent);
   Step step = add(b, weights, previous, base, toExponent);
-  if (!previous.isNull())
-    step.correction = step.correction * outputUnit;
+  step.correction = step.correction * outputUnit;
   outputUnit = b.splat(b.f32(1), weights.tileType().getRows(), 1);
   return step;
 }
 
 // The sum keeps the true weights. A key that leads its tile but has tiny values, as an attention
 // sink does, then no longer pushes the others out of E4M3's range.
-void Softmax::applySizes(KernelBuilder &b, Step &step, const Expr &valueSizes) {
-  Expr sized = step.weights * valueSizes;
+void Softmax::applySizes(KernelBuilder &b, Step &step, const Expr &sized) {
   outputUnit = clamp(b.reduceRows(Combiner::Max, sized) * std::exp2(-kE4m3WeightBits),
                      1 / kLargestLift, quantising::kLargestSize);
   Expr lift = approximateReciprocal(outputUnit);
   step.weights = sized * lift;
-  if (!step.correction.isNull())
-    step.correction = step.correction * lift;
+  step.correction = step.correction * lift;
 }
 
 // Only a row's own weights move its running maximum, and both ways compute the same for a row whose
-// running maximum stays. So no result depends on the rows beside it, but for last bits under
-// `keyScales`.
+// running maximum stays. So no result depends on the rows beside it, but for last bits after a
+// Guess.
 Expr Softmax::advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &factor,
                             KernelBuilder::Carried outputs, Round round, const Again &again,
-                            const Expr &keyScales) {
+                            const Guess &guess) {
   // Of a thread's weights in one row. That suits fp16, and leaves a key that dominates its row a
   // weight of exactly 1.
   constexpr double kLargestSum = 256;
@@ -117,18 +111,22 @@ Expr Softmax::advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &fa
   // Under a running maximum that is huge or -inf, every finite logit gets a weight of at least
   // 2^12.
   Expr isAwkward = abs(shift) > kLargestShift;
-  Expr ofLogits = keyScales.isNull() ? select(isAwkward, 0x1p-126, toExponent)
-                                     : fma(select(isAwkward, 0, toExponent), keyScales, 0x1p-126);
+  Expr ofLogits = guess.trueLogits
+                      ? fma(select(isAwkward, 0, toExponent), guess.keyScales, 0x1p-126)
+                      : select(isAwkward, 0x1p-126, toExponent);
   take(weightsOf(logits, ofLogits, select(isAwkward, 16, -shift)));
   Expr isTooLarge = ofTile > kLargestSum;
   SmallVector<Expr *> carried = {&weights, &ofTile, &runningMax, &sum};
   llvm::append_range(carried, outputs);
   Expr isAgain = b.any(isTooLarge);
+  for (const Expr &condition : {again.condition, guess.fails})
+    isAgain = condition.isNull() ? isAgain : isAgain | condition;
   round = again.round ? again.round : round;
-  b.when(again.condition.isNull() ? isAgain : isAgain | again.condition, carried, [&] {
-    Expr moves = b.reduceRows(Combiner::Max, select(isTooLarge, b.f32(1), 0)) > 0,
+  b.when(isAgain, carried, [&] {
+    Expr mustMove = guess.trueLogits ? isTooLarge | guess.fails : isTooLarge;
+    Expr moves = b.reduceRows(Combiner::Max, select(mustMove, b.f32(1), 0)) > 0,
          previous = runningMax;
-    Expr scaled = keyScales.isNull() ? logits : logits * keyScales;
+    Expr scaled = guess.trueLogits ? guess.trueLogits() : logits;
     runningMax = select(moves, max(b.reduceRows(Combiner::Max, scaled), runningMax), runningMax);
     Expr base = baseOf(runningMax), correction = exp2((previous - base) * toExponent);
     take(weightsBelow(b, base, scaled, toExponent));

@@ -34,23 +34,31 @@ struct Softmax {
     Round round;
     Expr condition;
   };
+  /// For logits that are only a guess at the true ones.
+  struct Guess {
+    /// What they are yet to be multiplied by. These are positive, and a thread has few different
+    /// ones.
+    Expr keyScales;
+    /// Whether the guess fails for this tile, whose logits and scales may then be anything.
+    Expr fails;
+    function_ref<Expr()> trueLogits;
+  };
   /// It needs a running maximum, if only that of nothing. It keeps a row's running maximum until
   /// weights grow too large, so that most tiles need neither a maximum nor a correction of the
-  /// `outputs`. Gives the weights after `round`. The logits are yet to be multiplied by any
-  /// positive `keyScales`, of which a thread should have few different ones.
+  /// `outputs`. Gives the weights after `round`.
   Expr advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &factor,
                      KernelBuilder::Carried outputs, Round round, const Again &again = {},
-                     const Expr &keyScales = {});
+                     const Guess &guess = {});
 
   // Weights for E4M3 use all of its short range: the running maximum is each tile's own, and its
   // weight is 2^kE4m3WeightBits. A tile takes two steps, so that a loop can pause between them.
   /// Moves the running maximum, and gives the one before.
   Expr followTile(const Expr &largestHere, const Expr &factor);
-  /// With `keyScales`, as above, no logit may be -inf and no row huge.
+  /// With `keyScales`, as in a Guess, no logit may be -inf and no row huge.
   Step weighInE4m3(KernelBuilder &b, const Expr &logits, const Expr &factor, const Expr &previous,
                    const Expr &keyScales = {});
-  /// Multiplies the weights by the sizes of their keys' values, and fits them to the range again.
-  void applySizes(KernelBuilder &b, Step &step, const Expr &valueSizes);
+  /// Takes the weights times the sizes of their keys' values, and fits those to the range again.
+  void applySizes(KernelBuilder &b, Step &step, const Expr &sized);
   /// For each row: whether rounding the running maximum's exponent would matter.
   Expr isHuge(const Expr &factor) const;
 

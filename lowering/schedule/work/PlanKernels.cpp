@@ -26,7 +26,12 @@ public:
       isGeneral = max(plan.outer.block < host[Quantity::QLen], plan.usesRuns());
       addWholeRows(1 - isGeneral);
     }
-    addClasses(isGeneral - plan.usesRuns());
+    Host inWords = isGeneral - plan.usesRuns(), isShared = 0;
+    if (readsPairs(program.mask) && !host.order) {
+      isShared = classWords() * (4 * kTilesPerByte) < residentWarps(host);
+      addSharedClasses(inWords * isShared);
+    }
+    addClasses(inWords * (1 - isShared));
     if (plan.runs)
       addRuns(*plan.runs);
     if (plan.spans)
@@ -109,41 +114,58 @@ private:
     return select(place.tile.rows > 0, ceilDiv(place.site.columns().length, plan.inner.block), 0);
   }
 
-  Expr exactSteps(const TilePlace &place) const {
-    return min(place.tile.rows, plan.outer.block / kRowsPerStep);
+  /// A tile's positions along one axis.
+  struct Side {
+    Expr first, count;
+    int64_t block;
+
+    Expr steps() const { return min(count, block / kRowsPerStep); }
+  };
+  /// A dense mask lies in memory query by query, so lanes take its keys in any plan.
+  bool stepsThroughColumns() const {
+    return plan.outer.axis == attn::Axis::Kv && readsPairs(program.mask);
   }
 
-  Exprs onPairs(KernelBuilder &b, const TilePlace &place, const Expr &column, const Expr &step,
-                function_ref<Exprs(Inliner &)> body) const {
+  static constexpr int kVisible = 1, kHidden = 2, kTilesPerByte = 4;
+  static_assert(kVisible == ATTNC_TILE_FULL && (kVisible | kHidden) == ATTNC_TILE_PARTIAL);
+  /// From the kinds of pair that each tile of a word has shown.
+  static Expr classesOf(const Expr &kinds) { return kinds & (kinds & Plan::kVisitedBits) * 3; }
+
+  Host classWords() const { return plan.tables() * plan.rows * plan.rowWords; }
+
+  /// Evaluates the mask until these steps have shown a visible and a hidden pair.
+  Expr kindsOfPairs(KernelBuilder &b, const TilePlace &place, const Expr &column, Expr step,
+                    int64_t stride) const {
     const Site &site = place.site;
-    Expr steps = b.iota(tile::Index::Row, kRowsPerStep, b.lanesLayout());
-    Expr inRun = select(equal(step % 2, 0), step / 2, exactSteps(place) - 1 - step / 2);
-    Expr rows = positionsAcross(site.rows().offset + place.tile.firstRow,
-                                steps * (plan.outer.block / kRowsPerStep) + inRun, place.tile.rows);
-    Expr first = column * plan.inner.block;
-    Expr columns = positionsAcross(site.columns().offset + first, b.lanesFor(plan.inner.block),
-                                   min(site.columns().length - first, plan.inner.block));
-    return map({rows, columns}, [&](ArrayRef<Expr> v) {
-      Inliner mask(b, program, program.mask, site, site.pair(site.head, v[0], v[1]));
-      return body(mask);
-    });
-  }
-
-  /// Evaluates the mask until the tile has shown a visible and a hidden pair.
-  Expr exactClass(KernelBuilder &b, const TilePlace &place, const Expr &column) const {
-    constexpr int kVisible = 1, kHidden = 2;
-    static_assert(kVisible == ATTNC_TILE_FULL && (kVisible | kHidden) == ATTNC_TILE_PARTIAL);
-    Expr seen = b.i32(0), step = b.i32(0);
+    Expr first = column * plan.inner.block, seen = b.i32(0);
+    Side stepped{site.rows().offset + place.tile.firstRow, place.tile.rows, plan.outer.block};
+    Side ofLanes{site.columns().offset + first,
+                 min(site.columns().length - first, plan.inner.block), plan.inner.block};
+    if (stepsThroughColumns())
+      std::swap(stepped, ofLanes);
     b.whileLoop(
-        {&seen, &step}, [&] { return (step < exactSteps(place)) & (seen < (kVisible | kHidden)); },
+        {&seen, &step}, [&] { return (step < stepped.steps()) & (seen < (kVisible | kHidden)); },
         [&] {
-          Exprs kinds = onPairs(b, place, column, step, [&](Inliner &mask) {
+          Expr runs = b.iota(tile::Index::Row, kRowsPerStep, b.lanesLayout());
+          Expr inRun = select(equal(step % 2, 0), step / 2, stepped.steps() - 1 - step / 2);
+          Exprs positions = {
+              positionsAcross(stepped.first, runs * (stepped.block / kRowsPerStep) + inRun,
+                              stepped.count),
+              positionsAcross(ofLanes.first, b.lanesFor(ofLanes.block), ofLanes.count)};
+          if (stepsThroughColumns())
+            std::swap(positions[0], positions[1]);
+          Exprs kinds = map(positions, [&](ArrayRef<Expr> v) {
+            Inliner mask(b, program, program.mask, site, site.pair(site.head, v[0], v[1]));
             return Exprs{select(mask.result(), b.i32(kVisible), kHidden)};
           });
           seen = seen | b.reduce(Combiner::Or, kinds[0]);
-          step = step + 1;
+          step = step + stride;
         });
-    return select(equal(seen, kHidden), 0, seen);
+    return seen;
+  }
+
+  Expr exactClass(KernelBuilder &b, const TilePlace &place, const Expr &column) const {
+    return classesOf(kindsOfPairs(b, place, column, b.i32(0), 1));
   }
 
   /// The classes of `count` tiles from `firstTile` on, as bits of one word.
@@ -170,7 +192,7 @@ private:
   void addClasses(const Host &isNeeded) {
     KernelBuilder b(module, prefix + "_classes", host);
     // A warp takes a word of tiles, or only a byte if that is needed to fill the GPU.
-    Host words = plan.tables() * plan.rows * plan.rowWords;
+    Host words = classWords();
     Host unitBytes = select(words < residentWarps(host), 1, 4);
     Host units = words * 4 / unitBytes;
     auto fillUnit = [&](const Expr &unit, const Expr &) {
@@ -197,6 +219,33 @@ private:
     b.kernel.setResidents(kRoomyResidents);
     addWarpRole(b, "tiles of a row", units, fillUnit);
     finish(b, ceilDiv(units * isNeeded, kWarpsPerBlock));
+  }
+
+  /// Each step through a dense mask waits for memory. So where tiles are few, a block takes one
+  /// byte of classes, and several of its warps share each tile.
+  void addSharedClasses(const Host &isNeeded) {
+    constexpr int64_t kShares = kWarpThreads / kTilesPerByte;
+    KernelBuilder b(module, prefix + "_shared_classes", host);
+    Value found = b.words("kinds", kWarpThreads);
+    b.role("share of a tile", kWarpThreads, 1, std::nullopt, [&](const Expr &warp) {
+      b.joinChain();
+      Expr rowBytes = b.arg32(plan.rowWords * 4), row = b.blockId() / rowBytes;
+      Expr inByte = warp / kShares, tile = b.blockId() % rowBytes * kTilesPerByte + inByte;
+      TilePlace place = bounds.locate(b, plan.outer, row);
+      Expr kinds = b.i32(0);
+      b.when(tile < tilesOf(place), {&kinds}, [&] {
+        Expr isOwn = equal(b.lanes(), 0);
+        Exprs holds = bounds.of(b, place, row, tile + b.lanes(), isOwn);
+        kinds = b.any(isOwn & holds[0]).i32();
+        b.when(b.any(isOwn & holds[1] & ~holds[0]), {&kinds},
+               [&] { kinds = kindsOfPairs(b, place, tile, warp % kShares, kShares); });
+      });
+      b.write(kinds << 2 * inByte, found, warp);
+      b.sync(0, kWarpThreads);
+      b.store(classesOf(b.reduce(Combiner::Or, b.read(found, b.lanes()))).to(b.getI8Type()),
+              b.arg64(plan.classes) + b.blockId().i64(), equal(warp, 0));
+    });
+    finish(b, classWords() * 4 * isNeeded);
   }
 
   /// Where each sequence has one row of tiles, a block does all for it, in a single launch. The

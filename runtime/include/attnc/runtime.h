@@ -236,8 +236,8 @@ typedef struct attnc_call {
    * of each sequence of at most 16 queries; 0 lets them choose. */
   int32_t splits;
   /* At wide heads, from about 192, the backward pass on sm_90 keeps tiles of P and dS in the
-   * workspace: this many bytes of them at most, or one row of tiles if that is more. 0 means 1 GiB.
-   */
+   * workspace: this many bytes of them at most, or one row of tiles if that is more. 0 keeps the
+   * workspace within 4 times Q's bytes or 128 MiB, and the tiles within 1 GiB. */
   int64_t stored_tile_cap;
 
   /* For a paged bundle: i32 [batch, any] and i32 [batch]. Key j of sequence b is row j % page size

@@ -614,3 +614,25 @@ tile.kernel @k {
     tile.widen %from[%i] to %to[%i] from !bytes, !halves
   }
 }
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" groups 1 warps 4 {
+  ^bb0(%i: i32):
+    %steps = tile.iota column_step : !tile.reg<1, 32, i32, #tile.mma<4>>
+    // expected-error@+1 {{must take whole groups of 8 columns from}}
+    %0 = tile.slice %steps from 24 : (!tile.reg<1, 32, i32, #tile.mma<4>>) -> !tile.reg<1, 16, i32, #tile.mma<4>>
+  }
+}
+
+// -----
+
+tile.kernel @k {
+  tile.role "r" groups 1 warps 4 {
+  ^bb0(%i: i32):
+    %steps = tile.iota column_step : !tile.reg<1, 8, i32, #tile.mma<4>>
+    // expected-error@+1 {{must have as many columns as its operands}}
+    %0 = tile.join %steps, %steps : (!tile.reg<1, 8, i32, #tile.mma<4>>, !tile.reg<1, 8, i32, #tile.mma<4>>) -> !tile.reg<1, 24, i32, #tile.mma<4>>
+  }
+}
