@@ -18,7 +18,7 @@ add_library(attnc_dialect STATIC
   Map.cpp
   attn/AttnOps.cpp
   attn/Dependence.cpp
-  parser/EmitExpressions.cpp
+  parser/EmitCalls.cpp parser/EmitExpressions.cpp
   parser/EmitLoops.cpp
   parser/EmitStatements.cpp
   parser/Floats.cpp

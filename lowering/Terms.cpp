@@ -117,8 +117,10 @@ private:
     for (Operation &op : block.without_terminator()) {
       if (auto loop = dyn_cast<scf::ForOp>(op)) {
         int64_t sources = sourcesOfInputs(loop);
-        terms[loop.getInductionVar()] =
-            unknown(list[of(loop.getLowerBound())].a, list[of(loop.getUpperBound())].b - 1, 0);
+        Term first = list[of(loop.getLowerBound())], end = list[of(loop.getUpperBound())];
+        terms[loop.getInductionVar()] = first.kind == Range && end.kind == Range
+                                            ? unknown(first.a, end.b - 1, 0)
+                                            : anyOf(loop.getInductionVar().getType(), 0);
         for (Value value : llvm::concat<Value>(ValueRange(loop.getRegionIterArgs()),
                                                ValueRange(loop.getResults())))
           terms[value] = anyOf(value.getType(), sources);

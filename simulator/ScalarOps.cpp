@@ -166,7 +166,7 @@ ArrayFunction floatOp(Operation *op, const Rules &r) {
       .Case([&](arith::MaxNumFOp) { return r.reals(extreme(true, false)); })
       .Case([&](arith::MinimumFOp) { return r.reals(extreme(false, true)); })
       .Case([&](arith::MaximumFOp) { return r.reals(extreme(true, true)); })
-      .Case<arith::ExtFOp, arith::TruncFOp, attn::AtStepOp>(
+      .Case<arith::ExtFOp, arith::TruncFOp, attn::AtStepOp, attn::StopGradientOp>(
           [&](auto) { return r.reals([](double x, double) { return x; }); })
       .Case([&](arith::SIToFPOp) {
         return r.rounded([=](Cell x, Cell, Cell) {
@@ -191,6 +191,7 @@ ArrayFunction floatOp(Operation *op, const Rules &r) {
           [&](math::PowFOp) { return r.reals([](double x, double y) { return std::pow(x, y); }); })
       .Case([&](math::AbsFOp) { return r.function(::fabs); })
       .Case([&](math::FloorOp) { return r.function(::floor); })
+      .Case([&](math::RoundEvenOp) { return r.function(::nearbyint); })
       .Case([&](math::SqrtOp) { return r.function(::sqrt); })
       .Case([&](math::ExpOp) { return r.function(::exp); })
       .Case([&](math::Exp2Op) { return r.function(::exp2); })
@@ -203,6 +204,12 @@ ArrayFunction floatOp(Operation *op, const Rules &r) {
       .Case([&](math::Log1pOp) { return r.function(::log1p); })
       .Case([&](math::SinOp) { return r.function(::sin); })
       .Case([&](math::CosOp) { return r.function(::cos); })
+      .Case([&](math::AsinOp) { return r.function(::asin); })
+      .Case([&](math::AcosOp) { return r.function(::acos); })
+      .Case([&](math::AtanOp) { return r.function(::atan); })
+      .Case([&](math::Atan2Op) {
+        return r.reals([](double y, double x) { return std::atan2(y, x); });
+      })
       .Case([&](attn::SigmoidOp) { return r.function(attn::sigmoid); })
       .Case([&](attn::FloorDivOp) {
         return r.reals([](double x, double y) { return attn::floorDiv(x, y); });

@@ -306,6 +306,13 @@ def Attn_SigmoidOp : Attn_Op<"sigmoid", [Pure, SameOperandsAndResultType]> {
   let assemblyFormat = "(`approximate` $approximate^)? $operand attr-dict `:` type($result)";
 }
 
+def Attn_StopGradientOp : Attn_Op<"stop_gradient", [Pure, SameOperandsAndResultType]> {
+  let summary = "`operand` itself, with a slope of 0";
+  let arguments = (ins AnyTypeOf<[F32, F64]>:$operand);
+  let results = (outs AnyTypeOf<[F32, F64]>:$result);
+  let assemblyFormat = "$operand attr-dict `:` type($result)";
+}
+
 def Attn_DistanceOp : Attn_Op<"distance", [Pure]> {
   let summary = "float(kv - from), to within one rounding";
   let description = [{

@@ -2,7 +2,6 @@
 #include "dialect/parser/Emitter.h"
 #include "dialect/parser/Floats.h"
 #include "dialect/parser/Operators.h"
-#include "llvm/ADT/StringExtras.h"
 
 namespace attnc::syntax {
 
@@ -113,10 +112,37 @@ Object Emitter::lookUp(const Token &name) {
     return Expr(b, attn::BuiltinOp::create(b, *builtin)).i64();
   if (name.text == "inf")
     return floatConstant(b, HUGE_VAL);
-  if (isNumericFunction(name.text) ||
-      llvm::is_contained({"where", "range", "any", "all", "sum"}, name.text))
+  if (isNumericFunction(name.text) || llvm::is_contained(kSpecialFunctions, name.text))
     return BuiltinFunction{name.text};
-  throw SourceError(name.at, "name " + quoted(name.text) + " is not defined");
+  std::string_view nearest = nearestName(name.text);
+  throw SourceError(name.at,
+                    "name " + quoted(name.text) + " is not defined" +
+                        (nearest.empty() ? "" : "; did you mean " + quoted(nearest) + "?"));
+}
+
+std::string_view Emitter::nearestName(StringRef unknown) {
+  constexpr size_t kLongest = 40;
+  if (unknown.size() > kLongest)
+    return {};
+  SmallVector<std::string_view> known;
+  for (const Scope *names : {&scope(), &globals})
+    llvm::append_range(known, llvm::make_first_range(*names));
+  for (unsigned builtin = 0; builtin < static_cast<unsigned>(attn::Builtin::QOffset); ++builtin)
+    known.push_back(attn::stringifyBuiltin(static_cast<attn::Builtin>(builtin)));
+  llvm::append_range(known, numericFunctions());
+  llvm::append_range(known, kSpecialFunctions);
+
+  std::string_view nearest;
+  unsigned least = kLongest;
+  for (StringRef name : known) {
+    unsigned distance = unknown.edit_distance_insensitive(name, true, least);
+    // Such as `k` for `kv`, and `q_idx` or `maximum`.
+    bool sharesStart = name.starts_with(unknown) || unknown.starts_with(name.str() + "_") ||
+                       (name.size() > 2 && unknown.starts_with(name));
+    if (distance < least && (sharesStart || 3 * size_t{distance} <= unknown.size() + 1))
+      std::tie(nearest, least) = std::pair(name, distance);
+  }
+  return nearest;
 }
 
 Object Emitter::conditional(const Expression &condition, const Expression &x, const Expression &y) {
@@ -194,56 +220,6 @@ Object Emitter::tupleItem(const Tuple &tuple, const Expr &index, const Token &at
     result = choose(equal(wrapped, position), asNumber(item, at), result);
   }
   return Expr(b, attn::TupleItemOp::create(b, result, index, size));
-}
-
-//===-- Calls ---------------------------------------------------------------------------------===//
-
-Object Emitter::callExpression(const Expression &expression) {
-  Object callee = evaluate(expression.operands[0]);
-  ArrayRef<Expression> arguments = ArrayRef(expression.operands).drop_front();
-  if (const auto *builtin = callee.as<BuiltinFunction>())
-    return callBuiltin({Token::Name, expression.token.at, builtin->name}, arguments);
-  if (!callee.as<Helper>())
-    throw SourceError(expression.token.at, "cannot call " + callee.kind());
-  std::vector<Object> values;
-  for (const Expression &argument : arguments)
-    values.push_back(evaluate(argument));
-  return call(*callee.as<Helper>()->definition, values, expression.token);
-}
-
-Object Emitter::callBuiltin(Token name, ArrayRef<Expression> arguments) {
-  if (name.text == "range")
-    return range(name, arguments);
-  if (!isNumericFunction(name.text)) {
-    size_t count = name.text == "where" ? 3 : 1;
-    if (arguments.size() != count)
-      throw SourceError(name.at, quoted(name.text) + " takes " + std::to_string(count) +
-                                     " argument(s), but got " + std::to_string(arguments.size()));
-    return count == 3 ? conditional(arguments[0], arguments[1], arguments[2])
-                      : aggregate(name, arguments[0]);
-  }
-  if (name.text == "float" && arguments.size() == 1 && arguments[0].kind == Expression::Atom &&
-      arguments[0].token.kind == Token::String) {
-    double value = 0;
-    if (!llvm::to_float(StringRef(arguments[0].token.text), value))
-      throw SourceError(arguments[0].token.at, "this string is not a float");
-    return floatConstant(b, value);
-  }
-
-  Exprs values;
-  if (arguments.size() == 1 && (name.text == "min" || name.text == "max")) {
-    if (arguments[0].kind == Expression::Generator)
-      return aggregate(name, arguments[0]);
-    Object items = evaluate(arguments[0]);
-    if (!items.as<Tuple>())
-      throw SourceError(name.at, quoted(name.text) + " takes at least 2 numbers, or a tuple");
-    for (const Object &item : *items.as<Tuple>()->items)
-      values.push_back(asNumber(item, name));
-  } else {
-    for (const Expression &argument : arguments)
-      values.push_back(number(argument));
-  }
-  return applyFunction(name, values);
 }
 
 } // namespace attnc::syntax

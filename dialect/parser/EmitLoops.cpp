@@ -53,6 +53,35 @@ Range Emitter::range(const Token &name, ArrayRef<Expression> arguments) {
   return {bounds[0], bounds[1], bounds.size() == 3 ? bounds[2] : 1};
 }
 
+Tuple Emitter::zip(const Token &name, ArrayRef<Expression> arguments) {
+  std::vector<Object> sequences, rows;
+  uint64_t length = arguments.empty() ? 0 : UINT64_MAX;
+  for (const Expression &argument : arguments) {
+    const Object &sequence = sequences.emplace_back(evaluate(argument));
+    if (const auto *tuple = sequence.as<Tuple>())
+      length = std::min<uint64_t>(length, tuple->items->size());
+    else if (const auto *range = sequence.as<Range>())
+      length = std::min(length, lengthOf(*range));
+    else
+      throw SourceError(argument.token.at, "expected a range or a tuple, found " + sequence.kind());
+  }
+  // One that is too long is refused at once.
+  steps += static_cast<int64_t>(std::min<uint64_t>(length, INT32_MAX));
+  for (uint64_t place = 0; place < length; ++place) {
+    std::vector<Object> items;
+    for (const Object &sequence : sequences) {
+      locate(name);
+      if (const auto *range = sequence.as<Range>())
+        items.emplace_back(Expr(static_cast<int64_t>(range->start + place * range->step))
+                               .materialized(b, b.getI64Type()));
+      else
+        items.push_back((*sequence.as<Tuple>()->items)[place]);
+    }
+    rows.emplace_back(makeTuple(std::move(items), name));
+  }
+  return makeTuple(std::move(rows), name);
+}
+
 bool Emitter::runFor(const Statement &statement) {
   const Expression &items = statement.expressions[1];
   auto visit = [&](const Object &item, const Expr &included) {

@@ -64,6 +64,8 @@ private:
 
   // Expressions.
   Object lookUp(const Token &name);
+  /// Empty if none is near.
+  std::string_view nearestName(StringRef unknown);
   Object atom(const Token &token);
   Object conditional(const Expression &condition, const Expression &x, const Expression &y);
   Expr comparison(const Expression &chain);
@@ -75,6 +77,7 @@ private:
   // Calls.
   Object callExpression(const Expression &call);
   Object callBuiltin(Token name, ArrayRef<Expression> arguments);
+  Expr searchSorted(const Token &name, ArrayRef<Expression> arguments);
 
   // Loops.
   struct Visitor {
@@ -85,6 +88,7 @@ private:
     function_ref<void(const Object &)> setState;
   };
   Range range(const Token &name, ArrayRef<Expression> arguments);
+  Tuple zip(const Token &name, ArrayRef<Expression> arguments);
   Expr aggregate(const Token &name, const Expression &items);
   bool iterate(const Expression &items, const Expr &included, const Visitor &visitor);
   bool generate(const Expression &generator, size_t clause, const Expr &included,
@@ -97,6 +101,10 @@ private:
   Object mapNumbers(const Object &object, function_ref<Expr(const Expr &)> change,
                     std::vector<int64_t> &form, const Token &at);
 };
+
+/// The built-in functions that are not numeric, as they take more than numbers.
+constexpr std::array<std::string_view, 8> kSpecialFunctions = {
+    "where", "pow", "range", "zip", "any", "all", "sum", "searchsorted"};
 
 /// Adds the names that `statement` may assign.
 void declareLocals(const Statement &statement, Scope &locals);

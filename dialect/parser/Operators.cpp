@@ -96,6 +96,42 @@ Function extremeFunction(bool largest) {
           }};
 }
 
+/// Gives an integer. `whole` rounds a float.
+Function rounding(Expr (*whole)(const Expr &)) {
+  return {1, 1, [whole](ArrayRef<Expr> v) {
+            return v[0].isFloat() ? emit<attn::ToIntOp>(whole(v[0])) : v[0].i64();
+          }};
+}
+
+Expr stopGradient(const Expr &x) {
+  return x.isFloat() && !x.asConstantFloat() ? emit<attn::StopGradientOp>(x) : x;
+}
+
+Expr angleOf(const Expr &first, const Expr &second) {
+  auto [y, x] = promoted(promotedToFloat(first), promotedToFloat(second));
+  std::optional<double> knownY = y.asConstantFloat(), knownX = x.asConstantFloat();
+  return knownY && knownX ? y.like(std::atan2(*knownY, *knownX)) : emit<math::Atan2Op>(y, x);
+}
+
+// The activations make no comparison, which would keep the hardware's functions from their operand.
+
+/// At a tie, a maximum's slope is its first operand's. A bare constant would not stay the first.
+Expr relu(const Expr &x) {
+  if (!x.isFloat() || x.asConstantFloat())
+    return extreme(true, asNumber(x), asNumber(x).like(0));
+  return extreme(true, emit<attn::StopGradientOp>(x.like(0)), x);
+}
+
+Expr softplus(const Expr &x) {
+  if (std::optional<double> known = x.asConstantFloat())
+    return x.like(std::max(*known, 0.0) + std::log1p(std::exp(-std::abs(*known))));
+  // These two differ only in their slopes at 0, whose mean is the right one.
+  Expr ramp = 0.5 * relu(x) + 0.5 * extreme(true, x, x.like(0));
+  return ramp + emit<math::Log1pOp>(emit<math::ExpOp>(-abs(x)));
+}
+
+Expr silu(const Expr &x) { return x * mathFunction<attn::SigmoidOp>(attn::sigmoid).emit(x); }
+
 const std::map<std::string_view, Function> &functions() {
   using Args = ArrayRef<Expr>;
   static const std::map<std::string_view, Function> table = {
@@ -112,11 +148,10 @@ const std::map<std::string_view, Function> &functions() {
       {"f64", {1, 1, [](Args v) { return widened(v[0]); }}},
       {"int",
        {1, 1, [](Args v) { return v[0].isFloat() ? emit<attn::ToIntOp>(v[0]) : v[0].i64(); }}},
-      {"floor",
-       {1, 1,
-        [](Args v) {
-          return v[0].isFloat() ? emit<attn::ToIntOp>(emit<math::FloorOp>(v[0])) : v[0].i64();
-        }}},
+      {"floor", rounding([](const Expr &x) { return emit<math::FloorOp>(x); })},
+      {"ceil", rounding([](const Expr &x) { return -emit<math::FloorOp>(-x); })},
+      {"round", rounding([](const Expr &x) { return emit<math::RoundEvenOp>(x); })},
+      {"rsqrt", {1, 1, [](Args v) { return 1 / mathFunction<math::SqrtOp>(::sqrt).emit(v); }}},
       {"sqrt", mathFunction<math::SqrtOp>(::sqrt)},
       {"exp", mathFunction<math::ExpOp>(::exp)},
       {"exp2", mathFunction<math::Exp2Op>(::exp2)},
@@ -130,6 +165,15 @@ const std::map<std::string_view, Function> &functions() {
       {"erfc", mathFunction<math::ErfcOp>(::erfc)},
       {"sin", mathFunction<math::SinOp>(::sin)},
       {"cos", mathFunction<math::CosOp>(::cos)},
+      {"asin", mathFunction<math::AsinOp>(::asin)},
+      {"acos", mathFunction<math::AcosOp>(::acos)},
+      {"atan", mathFunction<math::AtanOp>(::atan)},
+      {"atan2", {2, 2, [](Args v) { return angleOf(v[0], v[1]); }}},
+      {"relu", {1, 1, [](Args v) { return relu(v[0]); }}},
+      {"silu", {1, 1, [](Args v) { return silu(asFloat(v[0])); }}},
+      {"softplus", {1, 1, [](Args v) { return softplus(asFloat(v[0])); }}},
+      {"logsigmoid", {1, 1, [](Args v) { return -softplus(-asFloat(v[0])); }}},
+      {"stop_gradient", {1, 1, [](Args v) { return stopGradient(v[0]); }}},
   };
   return table;
 }
@@ -189,6 +233,10 @@ Expr applyBinary(const Token &op, const Expr &lhs, const Expr &rhs) {
 }
 
 bool isNumericFunction(std::string_view name) { return functions().contains(name); }
+
+SmallVector<std::string_view> numericFunctions() {
+  return llvm::to_vector(llvm::make_first_range(functions()));
+}
 
 Expr applyFunction(const Token &name, ArrayRef<Expr> arguments) {
   const Function &function = functions().at(name.text);

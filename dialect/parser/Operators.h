@@ -16,6 +16,7 @@ Expr applyUnary(const Token &op, const Expr &x);
 Expr applyBinary(const Token &op, const Expr &x, const Expr &y);
 
 bool isNumericFunction(std::string_view name);
+SmallVector<std::string_view> numericFunctions();
 Expr applyFunction(const Token &name, ArrayRef<Expr> arguments);
 
 } // namespace attnc::syntax

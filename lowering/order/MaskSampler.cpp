@@ -61,9 +61,11 @@ Numbers apply(Operation *op, const Numbers &x, const Numbers &y) {
       .Case<math::SqrtOp>(by([](double a, double) { return std::sqrt(a); }))
       .Case<math::PowFOp>(by([](double a, double b) { return std::pow(a, b); }))
       .Case<math::FloorOp>(by([](double a, double) { return std::floor(a); }))
+      .Case<math::RoundEvenOp>(by([](double a, double) { return std::nearbyint(a); }))
       .Case<attn::ToIntOp>(by([](double a, double) { return std::trunc(a); }))
       .Case<arith::ExtSIOp, arith::ExtUIOp, arith::TruncIOp, arith::SIToFPOp, arith::UIToFPOp,
-            arith::ExtFOp, arith::TruncFOp, attn::TupleItemOp>([&](auto) { return x; })
+            arith::ExtFOp, arith::TruncFOp, attn::TupleItemOp, attn::StopGradientOp>(
+          [&](auto) { return x; })
       .Case<arith::CmpIOp, arith::CmpFOp>(
           [&](auto test) { return compare(stringifyEnum(test.getPredicate()), x, y); })
       .Default(Numbers());

@@ -144,6 +144,19 @@ Expr signedPower(const Expr &x, const Expr &y, Expr size) {
   return select((x < 0) & (x > -HUGE_VAL) & ~isWhole(y), std::nan(""), result);
 }
 
+Expr angleOf(const Expr &y, const Expr &x, int terms,
+             function_ref<Expr(const Expr &, const Expr &)> divide) {
+  Expr least = min(abs(x), abs(y)), most = max(abs(x), abs(y));
+  Expr slope = select(equal(most, 0), 0, select(equal(least, most), 1, divide(least, most)));
+  Expr isSteep = slope > numbers::sqrt2 - 1;
+  Expr z = select(isSteep, divide(slope - 1, slope + 1), slope);
+  Expr angle = fma(z, series(z * z, terms, [](double n) { return (1 - 2 * n) / (2 * n + 1); }),
+                   select(isSteep, x.like(numbers::pi / 4), 0));
+  angle = select(abs(y) > abs(x), numbers::pi / 2 - angle, angle);
+  angle = select(withSignOf(x.like(1), x) < 0, numbers::pi - angle, angle);
+  return select(isNan(x) | isNan(y), std::nan(""), withSignOf(angle, y));
+}
+
 void HalfTurns::add(Expr part) {
   part = fma(emit<math::FloorOp>(fma(part, 0.5, 0.5)), -2, part);
   Expr carry = nearestInteger(rest + part);
@@ -208,5 +221,12 @@ Expr DoubleMath::erfc(const Expr &x) {
 
 Expr DoubleMath::sin(const Expr &x) { return sine(x, 0); }
 Expr DoubleMath::cos(const Expr &x) { return sine(x, 1); }
+
+Expr DoubleMath::asin(const Expr &x) { return atan2(x, emit<math::SqrtOp>((1 - x) * (1 + x))); }
+Expr DoubleMath::acos(const Expr &x) { return atan2(emit<math::SqrtOp>((1 - x) * (1 + x)), x); }
+
+Expr DoubleMath::atan2(const Expr &y, const Expr &x) {
+  return angleOf(y, x, 21, [](const Expr &above, const Expr &below) { return above / below; });
+}
 
 } // namespace attnc

@@ -21,12 +21,18 @@ struct DoubleMath {
   static Expr erfc(const Expr &x);
   static Expr sin(const Expr &x);
   static Expr cos(const Expr &x);
+  static Expr asin(const Expr &x);
+  static Expr acos(const Expr &x);
+  static Expr atan2(const Expr &y, const Expr &x);
 };
 
 /// The sum of `terms` terms c[n] x^n, where c[0] = 1 and c[n] = c[n - 1] * ratio(n).
 Expr series(const Expr &x, int terms, function_ref<double(double n)> ratio);
 /// x ** y, given abs(x) ** y where that is regular.
 Expr signedPower(const Expr &x, const Expr &y, Expr size);
+/// atan2(y, x), from `terms` terms of a series in which each is under a sixth of the one before.
+Expr angleOf(const Expr &y, const Expr &x, int terms,
+             function_ref<Expr(const Expr &, const Expr &)> divide);
 
 inline Expr nearestInteger(const Expr &x) { return emit<math::FloorOp>(x + 0.5); }
 inline Expr withSignOf(const Expr &size, const Expr &x) { return emit<math::CopySignOp>(size, x); }

@@ -78,6 +78,7 @@ Expr expandArithmetic(Operation *op, ArrayRef<Expr> v, ImplicitLocOpBuilder &b) 
       .Case([&](attn::ShlOp) { return select(within(v[1], 64), v[0] << shiftCount(v[1]), 0); })
       .Case([&](attn::ShrOp) { return v[0] >> shiftCount(v[1]); })
       .Case([&](attn::ToIntOp) { return toInteger(v[0]); })
+      .Case([&](attn::StopGradientOp) { return v[0]; })
       .Case([&](math::AbsIOp) { return abs(v[0]); })
       .Case([&](attn::LoadOp load) {
         auto [indices, inside] = checkIndex(load, b);
@@ -104,6 +105,10 @@ Expr expandWith(const Library &library, Operation *op, ArrayRef<Expr> v) {
       .Case([&](math::Log1pOp) { return library.log1p(v[0]); })
       .Case([&](math::SinOp) { return library.sin(v[0]); })
       .Case([&](math::CosOp) { return library.cos(v[0]); })
+      .Case([&](math::AsinOp) { return library.asin(v[0]); })
+      .Case([&](math::AcosOp) { return library.acos(v[0]); })
+      .Case([&](math::AtanOp) { return library.atan2(v[0], v[0].like(1)); })
+      .Case([&](math::Atan2Op) { return library.atan2(v[0], v[1]); })
       .Default(Expr());
 }
 

@@ -151,7 +151,7 @@ std::optional<Rule> floatRule(Operation *op, Operands v) {
   auto bothFinite = [&] { return finite(v[0]) & finite(v[1]); };
   Type type = op->getResult(0).getType();
   // In f64 these are not correctly rounded, so they may step back by a unit in the last place.
-  if (type.isF64() && isa<math::ExpOp, math::Exp2Op, math::LogOp, math::Log2Op>(op))
+  if (type.isF64() && isa<math::ExpOp, math::Exp2Op, math::LogOp, math::Log2Op, math::AtanOp>(op))
     return std::nullopt;
   return llvm::TypeSwitch<Operation *, Result>(op)
       .Case([&](arith::AddFOp) { return Rule{sum(v[0], v[1]), bothFinite()}; })
@@ -169,8 +169,8 @@ std::optional<Rule> floatRule(Operation *op, Operands v) {
       })
       .Case<arith::ExtFOp, arith::TruncFOp>(
           [&](auto) { return Rule{{v[0].low.to(type), v[0].high.to(type)}}; })
-      .Case<math::FloorOp, math::ExpOp, math::Exp2Op>(
-          [&](auto function) { return Rule{increasing<decltype(function)>(v[0])}; })
+      .Case<math::FloorOp, math::RoundEvenOp, attn::StopGradientOp, math::ExpOp, math::Exp2Op,
+            math::AtanOp>([&](auto function) { return Rule{increasing<decltype(function)>(v[0])}; })
       .Case<math::SqrtOp, math::LogOp, math::Log2Op>(
           [&](auto function) { return Rule{increasing<decltype(function)>(v[0]), v[0].low >= 0}; })
       .Default(std::nullopt);

@@ -92,6 +92,26 @@ Expr MathLibrary::erfc(const Expr &x) const {
   return select(isNan(x), x, select(x < 0, 2 - tail, tail));
 }
 
+Expr MathLibrary::asin(const Expr &x) const {
+  return precise ? DoubleMath::asin(x.f64()).f32()
+                 : atan2(x, approximate<math::SqrtOp>((1 - x) * (1 + x)));
+}
+
+Expr MathLibrary::acos(const Expr &x) const {
+  return precise ? DoubleMath::acos(x.f64()).f32()
+                 : atan2(approximate<math::SqrtOp>((1 - x) * (1 + x)), x);
+}
+
+Expr MathLibrary::atan2(const Expr &y, const Expr &x) const {
+  if (precise)
+    return DoubleMath::atan2(y.f64(), x.f64()).f32();
+  return angleOf(y, x, 8, [&](const Expr &above, const Expr &below) {
+    // The hardware's reciprocal has no subnormal numbers on either side.
+    Expr scale = select(below < 1, below.like(0x1p32), 0x1p-32);
+    return above * scale * reciprocal(below * scale);
+  });
+}
+
 Expr MathLibrary::sine(const Expr &x, int quarters) const {
   // A float times 28 bits of 1 / pi is exact in fp64, and eight such pieces reach past the largest
   // float. Two pieces are enough for an argument that is itself approximate.

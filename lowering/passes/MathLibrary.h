@@ -28,6 +28,9 @@ public:
   Expr erfc(const Expr &x) const;
   Expr sin(const Expr &x) const { return sine(x, 0); }
   Expr cos(const Expr &x) const { return sine(x, 1); }
+  Expr asin(const Expr &x) const;
+  Expr acos(const Expr &x) const;
+  Expr atan2(const Expr &y, const Expr &x) const;
 
 private:
   bool precise;

@@ -49,6 +49,17 @@ public:
         })
         .Case([&](math::SinOp) { return outer.times(function<math::CosOp>(x)); })
         .Case([&](math::CosOp) { return outer.times(function<math::SinOp>(x)).times(-1); })
+        .Case<math::AsinOp, math::AcosOp>([&](auto) {
+          return over(outer, function<math::SqrtOp>((1 - x) * (1 + x)))
+              .times(isa<math::AsinOp>(op) ? 1 : -1);
+        })
+        .Case([&](math::AtanOp) { return over(outer, fma(x, x, 1)); })
+        .Case([&](math::Atan2Op) {
+          Expr square = fma(x, x, v[1] * v[1]);
+          return over(outer.times(v[1 - index]), square)
+              .times(isFirst ? 1 : -1)
+              .onlyIf(unequal(square, 0));
+        })
         .Case([&](math::PowFOp) {
           if (isFirst)
             return outer.times(v[1])
@@ -59,7 +70,8 @@ public:
         .Case([&](attn::ModOp) {
           return isFirst ? outer : outer.times(emit<attn::FloorDivOp>(x, v[1])).times(-1);
         })
-        .Case<attn::FloorDivOp, math::FloorOp>([](auto) { return std::nullopt; })
+        .Case<attn::FloorDivOp, math::FloorOp, math::RoundEvenOp, attn::StopGradientOp>(
+            [](auto) { return std::nullopt; })
         .DefaultUnreachable("every op from floats to a float has a rule");
   }
 

@@ -80,7 +80,14 @@ private:
   RegisterBudget budgetOf(const ForwardConfig &config) const { return config.registers(program); }
 
   bool isPlain() const { return !program.score && !program.hasDropout(); }
-  int64_t comfortableReserve() const { return isPlain() || program.isFp8() ? 32 : 44; }
+  int64_t comfortableReserve() const {
+    if (program.isFp8())
+      return 32;
+    // A tile of INT8 that is weighed again keeps its products meanwhile.
+    if (program.isQuantised() && (vHeadDim > 128 || program.widens(Role::V)))
+      return 56;
+    return isPlain() ? 32 : 44;
+  }
 
   /// Whether no tile's work depends on a tensor, or on how the keys are stored.
   bool isRegular() const {
@@ -155,8 +162,10 @@ private:
       return {64, 64, size <= 64 ? 4 : 2};
     Tiles tiles{128, vHeadDim > 192 ? 64 : 128, program.isQuantised() || size <= 64 ? 4 : 2};
     // A tile in E4M3 has much work that does not grow with its keys.
-    if (program.isFp8())
-      tiles = {128, size <= 128 ? 256 : 128, 2};
+    if (program.isFp8()) {
+      bool loads = program.maskReadsTensors() || !program.scoreLoads(attn::Access::Table).empty();
+      tiles = {128, size <= 128 && !loads ? 256 : 128, 2};
+    }
     // More warpgroups hide more of the softmax and load fewer keys for each query. They have few
     // registers, though, and waste more along a mask's edges and at a sequence's end.
     auto prefer = [&](const Tiles &other) {

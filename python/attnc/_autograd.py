@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from attnc import _contexts, _folding, _torch_private
+from attnc._mapped import SECOND_DERIVATIVE, Step
 from attnc._native import Error
 from attnc._options import Arguments, parameter_of
 from attnc._results import LEARNED
@@ -23,7 +24,7 @@ class _Refusal(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:
-        raise RuntimeError("attnc cannot differentiate twice")
+        raise RuntimeError(SECOND_DERIVATIVE)
 
 
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,8 +34,13 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def checked(ctx: Any, *douts: Any) -> Any:
-        _contexts.refuse_transformed(douts)
+        _contexts.refuse_tangents(douts)
         saved = ctx.saved_tensors
+        if _contexts.is_transformed(douts) or any(
+            x is not None and _torch_private.is_batched_gradient(x) for x in douts
+        ):
+            count = len(saved)
+            return Step(lambda *x: backward(ctx, x[:count], *x[count:]))(*saved, *douts)
         if not torch.is_grad_enabled():
             return backward(ctx, saved, *douts)
         with torch.no_grad():
@@ -94,7 +100,7 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
         return tuple(gradients)
 
 
-# Function.apply only adds the means to refuse functorch's transforms, and takes microseconds.
+# Function.apply only adds the means to refuse torch.func's transforms, and takes microseconds.
 _apply = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc, unused-ignore]
 
 

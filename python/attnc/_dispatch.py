@@ -14,6 +14,7 @@ from attnc import (
     _operators,
     _parallel,
     _stacked,
+    _transforms,  # noqa: F401 - it registers a kernel
 )
 from attnc._buffers import Buffers
 from attnc._kernel import Program, by_key
@@ -21,7 +22,12 @@ from attnc._native import Error, greatest_demand
 from attnc._options import Arguments, flatten, lacks_seed
 from attnc._plan import Plan
 from attnc._torch import arrays_on, autocast, random_state
-from attnc._torch_private import count_dispatch_modes, is_any_autocast_enabled, is_jit_tracing
+from attnc._torch_private import (
+    count_dispatch_modes,
+    in_transform,
+    is_any_autocast_enabled,
+    is_jit_tracing,
+)
 
 _GRADIENT, _OPERATOR = 1, 2
 """What a call needs of PyTorch, as `greatest_demand` numbers it."""
@@ -57,10 +63,11 @@ def call(
     program: Program | None,
 ) -> Any:
     """`program` is the one with that key, if the caller has it."""
-    needs_other_ranks = _contexts.check(q, k, v, arguments)
+    needs_other_ranks = _contexts.needs_other_ranks(arguments)
     # A tracer, a mode or a subclass must see an operator. Going through one takes twice as long.
     if (
-        torch.compiler.is_dynamo_compiling()
+        (in_transform() and _is_transformed((q, k, v, *arguments.values()), needs_other_ranks))
+        or torch.compiler.is_dynamo_compiling()
         or count_dispatch_modes()
         or is_jit_tracing()
         or q.is_meta
@@ -100,6 +107,11 @@ def call(
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
+def _is_transformed(values: tuple[Any, ...], needs_other_ranks: bool) -> bool:
+    (_contexts.refuse_transformed if needs_other_ranks else _contexts.refuse_tangents)(values)
+    return _contexts.is_transformed(values)
+
+
 def as_computed(qkv: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
     q, k, v = qkv
     return (autocast(q), autocast(k), autocast(v)) if is_any_autocast_enabled() else qkv
@@ -128,7 +140,9 @@ def call_in(
             "a call with out or workspace has no gradients, but a tensor requires one;"
             " leave them out, or call under torch.no_grad()"
         )
-    if _contexts.check(q, k, v, arguments) or demand == _OPERATOR:
+    if in_transform():
+        _contexts.refuse_transformed((q, k, v, out, *arguments.values()))
+    if _contexts.needs_other_ranks(arguments) or demand == _OPERATOR:
         # PyTorch must see the write, and it is PyTorch that places an operator's memory.
         results = call(key, q, k, v, arguments, return_lse, plan, program)
         if out is None:

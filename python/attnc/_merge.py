@@ -31,18 +31,17 @@ def merge(
         raise Error("merge takes one or more pairs of an output and its LSE")
     dtype = common_dtype({f"output {i}": x for i, (x, _) in enumerate(parts)}, dtype)
     first = parts[0][0]
-    if is_torch(first):
-        from attnc import _autograd, _contexts  # noqa: PLC0415 - PyTorch is optional
-
-        tensors = [out, *(x for part in parts for x in part)]
-        _contexts.refuse_transformed(tensors)
-        if _autograd.is_needed(tensors):
-            raise Error("merge has no gradient; call it under torch.no_grad()")
     if first.ndim not in (3, 4):
         raise Error(f"an output must have 3 or 4 dimensions, but its shape is {list(first.shape)}")
     if out is not None and tuple(getattr(out, "shape", ())) != tuple(first.shape):
         raise Error(f"out must be an array of the shape {list(first.shape)}")
-    return _launch(parts, dtype, out, 0 if first.ndim == 3 else 1 if layout == "bshd" else None)
+    rows = 0 if first.ndim == 3 else 1 if layout == "bshd" else None
+    if is_torch(first):
+        from attnc import _merge_gradient  # noqa: PLC0415 - PyTorch is optional
+
+        if _merge_gradient.is_needed(parts, out):
+            return _merge_gradient.merge(lambda x: _launch(x, dtype, None, rows), parts, rows)
+    return _launch(parts, dtype, out, rows)
 
 
 def _readable(arrays: Arrays, x: Any, dtype: str, name: str) -> Any:

@@ -48,7 +48,7 @@ def escaped(text: str) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _unescaped(text: str) -> str:
+def unescaped(text: str) -> str:
     return text.encode().decode("unicode_escape")
 
 
@@ -78,7 +78,7 @@ _parse = functools.lru_cache(maxsize=1024)(ast.literal_eval)
 
 
 def decode(tensors: Any, integers: Any, floats: Any, settings: str) -> tuple[Arguments, Any]:
-    names, constants, learned = _parse(_unescaped(settings))[:3]
+    names, constants, learned = _parse(unescaped(settings))[:3]
     arguments = dict(zip(names, (*tensors, *integers, *floats), strict=True))
     arguments.update(constants)
     return arguments, learned
@@ -90,7 +90,7 @@ def _gradient_names(k: Any, v: Any, learned: tuple[str, ...]) -> list[str]:
 
 
 def _launch(program: str, inputs: Any, arguments: Arguments, learned: Any) -> dict[str, Any]:
-    found, arrays = by_key(_unescaped(program)), arrays_on(inputs[0].device)
+    found, arrays = by_key(unescaped(program)), arrays_on(inputs[0].device)
     return _stacked.run(found, arrays, inputs, arguments, True, learned, None)
 
 
@@ -157,15 +157,11 @@ def run(
 
 def _forward_with_autograd(program: str, q: Any, k: Any, v: Any, *keywords: Any) -> Any:
     tensors = q, k, v, *keywords[0]
-    _contexts.refuse_transformed(tensors)
+    _contexts.refuse_tangents(tensors)
     if _autograd.is_needed(tensors):
         return _autograd.attend(run, program, None, (q, k, v), decode(*keywords)[0], True, None)
     with _torch_private.below_autograd():
         return torch.ops.attnc.forward.default(program, q, k, v, *keywords)
-
-
-def _refuse_batches(*_: Any) -> Any:
-    raise Error(_contexts.TRANSFORMS)
 
 
 for _name, _kernel, _fake in (
@@ -174,5 +170,4 @@ for _name, _kernel, _fake in (
 ):
     torch.library.impl(f"attnc::{_name}", ("cpu", "cuda"), _kernel, lib=_library)
     torch.library.register_fake(f"attnc::{_name}", _fake, lib=_library)
-    torch.library.impl(f"attnc::{_name}", "FuncTorchBatched", _refuse_batches, lib=_library)
 torch.library.impl("attnc::forward", "Autograd", _forward_with_autograd, lib=_library)

@@ -68,6 +68,10 @@ class Attention:
             if out is not None or workspace is not None:
                 return self._call_in(Buffers(out, workspace), (q, k, v), return_lse, plan, keywords)
         arguments = self._arguments(keywords)
+        if hasattr(q, "tracer") or hasattr(k, "tracer"):
+            from attnc import _fx  # noqa: PLC0415 - PyTorch is optional
+
+            return _fx.attend(self._key, q, k, v, arguments, return_lse)
         if is_torch(q) and v is not None:
             # PyTorch is optional. Of the ways to import, this one costs a call least.
             import attnc._dispatch as dispatch  # noqa: PLC0415

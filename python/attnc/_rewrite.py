@@ -78,6 +78,22 @@ def _defined(statement: ast.stmt) -> set[str]:
 
 
 @functools.lru_cache(maxsize=256)
+def treats_sequences_alike(source: bytes) -> bool:
+    """True only if no hook reads `b`, and nothing `batch`."""
+    program = _Source(source)
+    if any(x.id == "batch" for statement in program.body for x in _names(statement)):
+        return False
+    for name in filter(program.is_function, _HOOKS):
+        hook = program.definition(name)
+        if not isinstance(hook, ast.FunctionDef):
+            return False
+        sequence = hook.args.args[1 if name == "score" else 0].arg
+        if any(x.id == sequence for x in _names(hook)):
+            return False
+    return True
+
+
+@functools.lru_cache(maxsize=256)
 def for_batch_and_heads(source: bytes) -> tuple[str, str]:
     """For some of the sequences and heads. Gives the text, and the prefix of its new scalars.
 

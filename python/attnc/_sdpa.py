@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnc import _contexts, _dispatch
+from attnc import _contexts, _dispatch, _fx
 from attnc._native import Error
 
 _TYPES = {torch.bool: "bool", torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
@@ -26,6 +26,10 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Takes the place of PyTorch's function of this name. docs/flash.md describes it."""
     for name, x in (("query", query), ("key", key), ("value", value)):
+        if isinstance(x, torch.fx.Proxy):
+            arguments = query, key, value, attn_mask, dropout_p, is_causal
+            options = {"scale": scale, "enable_gqa": enable_gqa}
+            return _fx.record(x, scaled_dot_product_attention, arguments, options)
         if not isinstance(x, Tensor) or x.ndim < 2:
             raise Error(f"{name} must be a tensor of at least 2 dimensions")
         if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):

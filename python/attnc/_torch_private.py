@@ -79,6 +79,8 @@ _NAMES = {
     "is_functorch_wrapped": _Name(
         "torch._C._functorch:is_functorch_wrapped_tensor", "run inside a torch.func transform"
     ),
+    # A batch that goes unnoticed has no memory to read, which is an error.
+    "is_batched_gradient": _Name("torch._C._functorch:is_legacy_batchedtensor", lambda _: False),
     "below_autograd": _Name("torch._C:_AutoDispatchBelowAutograd", "run as a PyTorch operator"),
     "version_of": _Name(
         "torch._C:TensorBase._version.__get__", "notice writes to a mask's or score's tensors"
@@ -160,12 +162,16 @@ def refusal_without(*names: str) -> Callable[..., NoReturn] | None:
 in_functorch = _find("in_functorch")
 
 
-def in_transform() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
+def in_forward_mode() -> bool:
     try:
-        return bool(forward_ad._current_level >= 0 or in_functorch())
+        return bool(forward_ad._current_level >= 0)
     except AttributeError:
         return _may_be_in_transform()
+
+
+def in_transform() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return in_forward_mode() or bool(in_functorch())
 
 
 def allocator_on_current(device_type: str) -> Any:

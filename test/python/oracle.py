@@ -5,7 +5,9 @@ import math
 
 import numpy as np
 
-OF_MATH = "floor sqrt exp expm1 log1p log2 tanh erf erfc sin cos inf".split()
+OF_MATH = (
+    "floor ceil asin acos atan atan2 sqrt exp expm1 log1p log2 tanh erf erfc sin cos inf".split()
+)
 FUNCTIONS = {
     **{name: getattr(math, name) for name in OF_MATH},
     "f32": lambda x: float(np.float32(x)),

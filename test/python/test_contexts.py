@@ -65,14 +65,29 @@ TRANSFORMS = {
     "jvp": lambda f, x: torch.func.jvp(f, (x,), (x,))[1],
     "dual": tangent,
     "jacfwd": lambda f, x: torch.func.jacfwd(lambda gain: f(gain * x))(torch.ones(())),
-    "vmap": lambda f, x: torch.vmap(f)(x[None]),
-    "grad": lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),
+    "hessian": lambda f, x: torch.func.hessian(lambda gain: f(gain * x).sum())(torch.ones(())),
 }
-REFUSAL = "neither torch.func transforms nor forward-mode"
+REFUSAL = "forward-mode derivatives"
+
+
+def test_vmap_and_grad_are_right_in_every_interface(call):
+    samples = torch.stack([sample(), sample().flip(2) / 2])
+
+    def gradient(x):
+        return torch.autograd.grad(call(x.requires_grad_()).square().sum(), x)[0]
+
+    if call is with_cache:
+        with pytest.raises(attnc.Error, match=r"torch\.func transforms"):
+            torch.vmap(call)(samples)
+        return
+    torch.testing.assert_close(torch.vmap(call)(samples), torch.stack([call(x) for x in samples]))
+    if call is not CALLS["sage"]:
+        found = torch.vmap(torch.func.grad(lambda x: call(x).square().sum()))(samples)
+        torch.testing.assert_close(found, torch.stack([gradient(x.clone()) for x in samples]))
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_a_transform_is_refused_eager_and_compiled(call, name):
+def test_forward_mode_is_refused_eager_and_compiled(call, name):
     def transformed(x):
         return TRANSFORMS[name](call, x)
 
@@ -101,7 +116,7 @@ class Layer(torch.nn.Module):
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_an_exported_graph_refuses_a_transform(name):
+def test_an_exported_graph_refuses_forward_mode(name):
     exported = torch.export.export(Layer(), (sample(),)).module()
     with pytest.raises(attnc.Error, match=REFUSAL):
         TRANSFORMS[name](exported, sample())
@@ -141,6 +156,11 @@ def sharding(tmp_path, monkeypatch):
 def test_context_parallel_refuses_to_append_to_a_cache(sharding):
     with sharding(), pytest.raises(attnc.Error, match=r"context_parallel\(\)"):
         with_cache(sample())
+
+
+def test_context_parallel_refuses_vmap(sharding):
+    with sharding(), pytest.raises(attnc.Error, match=r"torch\.func transforms"):
+        torch.vmap(CALLS["load"])(sample()[None])
 
 
 def test_context_parallel_refuses_an_exported_graph_but_not_attnc_distributed(sharding):

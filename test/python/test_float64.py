@@ -68,6 +68,10 @@ FUNCTIONS = {
     "sigmoid(x)": (lambda x: 1 / (1 + math.exp(-x)), NEAR * 20),
     "erf(x)": (math.erf, NEAR),
     "erfc(x)": (math.erfc, NEAR),
+    "atan(x)": (math.atan, np.concatenate([signed(WIDE), NEAR])),
+    "asin(x)": (math.asin, np.concatenate([NEAR / 27, [1, -1, 1 - 2**-53]])),
+    "acos(x)": (math.acos, np.concatenate([NEAR / 27, [-1, 1 - 2**-53]])),
+    "atan2(0.7, x)": (lambda x: math.atan2(0.7, x), NEAR),
     "sin(x)": (math.sin, np.concatenate([signed(WIDE), NEAR, [math.pi]])),
     "cos(x)": (math.cos, np.concatenate([signed(WIDE), NEAR, [math.pi / 2]])),
 }

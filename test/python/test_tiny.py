@@ -39,7 +39,9 @@ def check(device, attend, inputs, tiny_len, grad=(), **keywords):
     forward, backward = are_tiny(attend, *inputs, grad=grad, **keywords)
     assert backward
     is_long = tiny_len > 128 and "cu_seqlens_q" not in keywords
-    assert forward or is_long or attend is example("full")
+    if not (forward or is_long or attend is example("full")):
+        # Two routes' sizes can agree by chance, but not for two sizes of tile.
+        assert are_tiny(attend, *inputs, grad=grad, **keywords, block_m=128)[0]
     results = device.check_forward(attend, *inputs, **keywords)
     return results, device.check_gradients(attend, *inputs, grad=grad, **keywords)
 

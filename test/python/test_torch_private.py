@@ -74,10 +74,7 @@ def under_jit():
 
 
 def under_vmap():
-    with pytest.raises(attnc.Error) as refusal:
-        torch.vmap(attend)(X[None])
-    if "torch.func transforms" not in str(refusal.value):
-        raise refusal.value
+    assert_causal(torch.vmap(attend)(X[None])[0])
 
 
 def in_custom_op():
@@ -119,6 +116,7 @@ SURVIVES = {
     "is_jit_tracing": under_jit,
     "in_functorch": lambda: (with_gradient(), under_vmap()),
     **dict.fromkeys("empty_on_cpu empty_on_cuda current_gpu current_stream".split(), with_gradient),
+    "is_batched_gradient": with_gradient,
     "mask_mod_of_a_slice": sliced,
     "register_pytree_node": traced,
     **dict.fromkeys(["mod_index", "UserFunctionVariable"], compiled),

@@ -18,6 +18,7 @@ INTEGERS = torch.tensor([3, -7, 0, 250, -128, 1, 5, -2])
 BYTES, SHORTS = INTEGERS.to(torch.uint8), (INTEGERS * 100).to(torch.int16)
 HALVES, ORDER = torch.full((COLUMNS,), 0.1, dtype=torch.bfloat16), torch.tensor([2, 0, -1])
 LAYERS = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.SiLU(), torch.nn.Linear(4, 2))
+SORTED = torch.tensor([[-1, -0.375, 0, 0, 2], [-3, -2, 0.1, 0.625, 4]])
 LOOKUP = torch.nn.Embedding(COLUMNS, 2)
 ZERO_D = [torch.tensor(x) for x in (2**40 + 3, 0.25, True)] + [torch.tensor(3, dtype=torch.int32)]
 
@@ -173,6 +174,8 @@ CASES = {
         ),
         torch.tan(s / 4),
         torch.atanh(s / 4),
+        torch.asin(s / 4) + 2 * torch.arccos(s / 4),
+        torch.atan2(s, q - kv),
         torch.logaddexp(s, FLOATS[kv]),
         torch.hypot(s, FLOATS[kv]),
     ],
@@ -219,6 +222,15 @@ CASES = {
         MATRIX[kv].softmax(0)[q % 4],
         LAYERS(s[None])[q % 2],
         LOOKUP(kv)[q % 2],
+    ],
+    "searches": lambda s, q, kv: [
+        torch.searchsorted(SORTED[0], s),
+        torch.searchsorted(SORTED[q % 2], kv - 3, side="right"),
+        torch.searchsorted(SORTED, torch.stack([s, -s])[:, None])[q % 2, 0],
+        torch.searchsorted(SORTED[q % 2, 1:] + kv, q, right=True),
+        torch.bucketize(s, torch.arange(-2, 3), out_int32=True),
+        torch.bucketize(s.double(), SORTED[1].double()),
+        torch.bucketize(s, SORTED[1].bfloat16()),
     ],
     "statements": lambda s, q, kv: [in_place(s, q, kv), unpacked(s, q, kv)],
 }
@@ -312,8 +324,8 @@ def through_numpy(x: torch.Tensor) -> torch.Tensor:
         (lambda s, b, h, q, kv: through_numpy(s), "cannot trace through_numpy"),
         (lambda s, b, h, q, kv: F.dropout(s), "cannot trace dropout"),
         (lambda s, b, h, q, kv: s + torch.rand(()), "cannot trace rand"),
-        (lambda s, b, h, q, kv: s - s.detach(), "cannot trace detach"),
-        (lambda s, b, h, q, kv: torch.no_grad()(torch.exp)(s), "no_grad"),
+        (lambda s, b, h, q, kv: torch.searchsorted(FLOATS, s, sorter=INTEGERS), "a sorter"),
+        (lambda s, b, h, q, kv: torch.searchsorted(MATRIX, s), "cannot search the shape"),
         (lambda s, b, h, q, kv: StraightThrough.apply(s), "StraightThrough: its backward"),
         (lambda s, b, h, q, kv: FLOATS[q : q + 2].sum(), "slice's bounds"),
         (lambda s, b, h, q, kv: FLOATS[s], "an index must be"),
@@ -325,7 +337,6 @@ def through_numpy(x: torch.Tensor) -> torch.Tensor:
         (lambda s, b, h, q, kv: s.expand(q), "cannot trace expand"),
         (lambda s, b, h, q, kv: torch.tensor([q, kv]).sum(), "cannot (trace|branch)"),
         (lambda s, b, h, q, kv: (MATRIX[q] * FLOATS).sum(), "do not broadcast"),
-        (lambda s, b, h, q, kv: torch.no_grad()(F.elu)(s), "no_grad"),
         (lambda s, b, h, q, kv: s + 1j, "cannot trace add"),
         (lambda s, b, h, q, kv: q + 2**70, "64-bit"),
         (lambda s, b, h, q, kv: MATRIX[kv], r"one element, not the shape \[4\]"),
@@ -362,8 +373,8 @@ def test_an_autograd_function_is_judged_by_its_own_backward(has_context):
     with pytest.raises(attnc.Error, match="Scaling: its backward"):
         flex.trace(score_mod=lambda s, *_: right.apply(s, 3) + wrong.apply(s, 3))
     context = [None] * has_context
-    with pytest.raises(attnc.Error, match="no_grad"):
-        flex.trace(score_mod=lambda s, *_: torch.no_grad()(right.forward)(*context, s, 3))
+    stopped = flex.trace(score_mod=lambda s, *_: torch.no_grad()(right.forward)(*context, s, 3))
+    assert "stop_gradient" in stopped.source
 
 
 def test_a_write_after_a_read_is_refused():
@@ -406,4 +417,4 @@ def test_a_mask_must_be_boolean():
 def test_detach_is_fine_where_no_gradient_flows():
     assert "where" in source_of(score_mod=lambda s, b, h, q, kv: s.where(s.detach() > 0, 0))
     with torch.no_grad():
-        assert "floor" in source_of(score_mod=lambda s, b, h, q, kv: StraightThrough.apply(s))
+        assert "round" in source_of(score_mod=lambda s, b, h, q, kv: StraightThrough.apply(s))

@@ -136,6 +136,7 @@ def tanh_gelu(x):
         ),
         *((f, [-60, -17, 1e-9, 0.9, 17], None) for f in (F.softplus, F.logsigmoid, F.mish, F.silu)),
         *((f, [-1e30, -1e-20, 0.7, 3, 1e25], None) for f in (torch.asinh, torch.atan)),
+        *((f, [-1, -1e-20, 0.3, 1 - 2**-20], None) for f in (torch.asin, torch.acos)),
         (torch.sinh, [-30, 1e-20, 0.1], None),
         (torch.acosh, [1 + 2**-20, 3, 1e30], None),
         (torch.log10, [1e-20, 1 + 2**-20, 3, 1000], None),

@@ -55,17 +55,18 @@ class EveryOp : public testing::TestWithParam<const char *> {};
 
 INSTANTIATE_TEST_SUITE_P(
     Differentiate, EveryOp,
-    testing::Values("s", "t", "1.5", "s + t", "s - t", "-s * t", "s / t", "s / 3 + 3 / t", "s // t",
-                    "s % t", "s ** 2", "abs(s) ** t", "s ** 3.0", "2 ** (s * t)", "abs(s - t)",
-                    "min(s, t)", "max(s, t)", "min(s, 0.5) * max(t, 0.5)",
-                    "clamp(s, -t * t, t * t)", "s if s > t else t * t",
-                    "where(s > 0, log(s), sqrt(-s))", "sqrt(max(s, 0))",
-                    "floor(s) * t + int(t) * s", "sqrt(s * s + t * t)", "exp(s * t)", "exp2(s - t)",
-                    "log(abs(s * t))", "log2(abs(s / t))", "30 * tanh(s / 30)", "t * tanh(s / t)",
-                    "sigmoid(s * t)", "erf(s - t)", "erfc(s * t)", "expm1(s * t)",
-                    "log1p(abs(s * t))", "f64(s) * sin(f64(t) / 3)", "sin(s * t)", "cos(s + t)",
-                    "sum(s * t ** i for i in range(4))",
-                    "(sqrt(s) if s > 0 else 0) + (s if t > 0 else log(-t) * s)"));
+    testing::Values(
+        "s", "t", "1.5", "s + t", "s - t", "-s * t", "s / t", "s / 3 + 3 / t", "s // t", "s % t",
+        "s ** 2", "abs(s) ** t", "s ** 3.0", "2 ** (s * t)", "abs(s - t)", "min(s, t)", "max(s, t)",
+        "min(s, 0.5) * max(t, 0.5)", "clamp(s, -t * t, t * t)", "s if s > t else t * t",
+        "where(s > 0, log(s), sqrt(-s))", "sqrt(max(s, 0))", "floor(s) * t + int(t) * s",
+        "sqrt(s * s + t * t)", "exp(s * t)", "exp2(s - t)", "log(abs(s * t))", "log2(abs(s / t))",
+        "30 * tanh(s / 30)", "t * tanh(s / t)", "sigmoid(s * t)", "erf(s - t)", "erfc(s * t)",
+        "expm1(s * t)", "log1p(abs(s * t))", "f64(s) * sin(f64(t) / 3)", "sin(s * t)", "cos(s + t)",
+        "sum(s * t ** i for i in range(4))", "asin(s * t / 5)", "acos(s * t / 5)", "atan(s * t)",
+        "atan2(s, t)", "relu(s * t)", "silu(s * t)", "softplus(s * t)", "logsigmoid(s - t)",
+        "rsqrt(s * s + t * t)", "pow(abs(s), t)", "round(s) * t + ceil(t) * s",
+        "(sqrt(s) if s > 0 else 0) + (s if t > 0 else log(-t) * s)"));
 
 TEST_P(EveryOp, AgreesWithFiniteDifferences) {
   constexpr double kStep = 1e-7;

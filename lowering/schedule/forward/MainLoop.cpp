@@ -44,7 +44,9 @@ Value ForwardLoop::multiplyKeys(const State &state) const {
   KernelBuilder::Stage keys = keyRing.at(state.step);
   if (config.queriesInRegisters)
     return b.matmul({state.queries}, keys, true);
-  return b.matmul({queryRing.buffer, state.queries}, keys, true);
+  if (holdsQueryStage())
+    return b.matmul({queryRing.buffer, state.queries}, keys, true);
+  return b.matmul(queryRing.at(queryUse(state.number, warpgroup)), keys, true);
 }
 
 Value ForwardLoop::multiplyValues(const Expr &weights, const Expr &step, Value accumulator,
@@ -107,7 +109,8 @@ ForwardLoop::State ForwardLoop::open(const Expr &number, const Expr &step) const
   // A list's queries are gathered.
   if (work.list && !program.gathers())
     tile::FenceProxyOp::create(b);
-  state.queries = queryRing.stage(queryUse(number, warpgroup));
+  if (holdsQueryStage() || config.queriesInRegisters)
+    state.queries = queryRing.stage(queryUse(number, warpgroup));
   if (config.queriesInRegisters) {
     tile::BufferType stage = queryRing.type();
     Type type = b.getType<tile::RegType>(stage.getRows(), stage.getColumns(), stage.getElement(),

@@ -21,7 +21,7 @@ protected:
   struct State {
     /// The current item, and the tiles of keys taken so far.
     Expr number, step;
-    /// Q if it is held in registers, and otherwise its stage.
+    /// Q if it is held in registers, or its stage if that is.
     Expr queries;
     Exprs rowTerms, rowScales;
     Dropout::Stream stream;
@@ -73,8 +73,10 @@ private:
 
   /// What comes from global memory is asked for before the MMAs.
   bool loadsMask() const { return plan.bits || work.loadsClasses(); }
+  /// 8-bit loops are bound by their instructions, and others by their registers.
+  bool holdsQueryStage() const { return program.isQuantised(); }
   /// A single stage of Q is wanted back at once. Otherwise tiles are spared the test for the last.
-  bool releasesQueriesLate() const { return config.queryStages > 1; }
+  bool releasesQueriesLate() const { return holdsQueryStage() && config.queryStages > 1; }
   /// Null unless the keys are INT8.
   Expr keyScalesOf(const State &state) const;
 };

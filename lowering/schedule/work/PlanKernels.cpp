@@ -137,15 +137,20 @@ private:
   Expr kindsOfPairs(KernelBuilder &b, const TilePlace &place, const Expr &column, Expr step,
                     int64_t stride) const {
     const Site &site = place.site;
-    Expr first = column * plan.inner.block, seen = b.i32(0);
-    Side stepped{site.rows().offset + place.tile.firstRow, place.tile.rows, plan.outer.block};
-    Side ofLanes{site.columns().offset + first,
-                 min(site.columns().length - first, plan.inner.block), plan.inner.block};
-    if (stepsThroughColumns())
-      std::swap(stepped, ofLanes);
+    // They are made anew at each step, so that the loop holds few registers.
+    auto sides = [&] {
+      Expr first = column * plan.inner.block;
+      Side rows{site.rows().offset + place.tile.firstRow, place.tile.rows, plan.outer.block};
+      Side columns{site.columns().offset + first,
+                   min(site.columns().length - first, plan.inner.block), plan.inner.block};
+      return stepsThroughColumns() ? std::pair(columns, rows) : std::pair(rows, columns);
+    };
+    Expr seen = b.i32(0);
     b.whileLoop(
-        {&seen, &step}, [&] { return (step < stepped.steps()) & (seen < (kVisible | kHidden)); },
+        {&seen, &step},
+        [&] { return (step < sides().first.steps()) & (seen < (kVisible | kHidden)); },
         [&] {
+          auto [stepped, ofLanes] = sides();
           Expr runs = b.iota(tile::Index::Row, kRowsPerStep, b.lanesLayout());
           Expr inRun = select(equal(step % 2, 0), step / 2, stepped.steps() - 1 - step / 2);
           Exprs positions = {

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from attnc._contexts import may_have_gradient
+
 
 class Kind(IntEnum):
     """In the order of promotion."""
@@ -35,7 +37,6 @@ STACKED = 32
 # Only floats have these.
 HAS_GRADIENT = 64
 LEARNED = 128
-DETACHED = 256
 
 _LINEAR = frozenset(("+", "-", "*", "//", "neg", "name"))
 _GROWING = frozenset(("*", "<<", "**"))
@@ -71,7 +72,8 @@ class Expr:
     name: an argument of the function. literal: a constant of the tracer's own. number: one of the
     user's, which may change. scalar: a 0-d tensor. load: an element of a tensor. index: a loop's,
     with the number of loops around that one. reduce: the loop, with its reduction's name and its
-    length; its operands are its index and its term.
+    length; its operands are its index and its term. search: a place in a tensor's sorted row; its
+    operands are the row's indices, what is sought, and whether it goes after its equals.
 
     either has no value: it is its first operand if it feeds a comparison or an integer, and else
     its second.
@@ -183,7 +185,7 @@ def read(tensor: torch.Tensor, *indices: Any) -> Expr:
         kind_of(tensor.dtype),
         *map(as_expr, indices),
         value=tensor,
-        traits=(HAS_GRADIENT | LEARNED) * tensor.requires_grad,
+        traits=(HAS_GRADIENT | LEARNED) * may_have_gradient(tensor),
     )
     is_wide = tensor.dtype in (torch.int64, torch.uint32, torch.uint64)
     element.traits = element.traits & ~LARGE | LARGE * is_wide

@@ -1,4 +1,4 @@
-"""attnc differentiates the traced program, so what changes PyTorch's gradients is refused."""
+"""attnc differentiates the traced program, so it follows or refuses what changes gradients."""
 
 import inspect
 from collections.abc import Iterator
@@ -23,22 +23,15 @@ _STEP = 1e-6
 
 @rule("detach")
 def detach(input: Array) -> Array:
-    """The language cannot stop a gradient. That matters only if the value reaches the result."""
-
     def at(index: Index) -> Expr:
         x = input.at(index)
-        has_gradient = x.traits & expr.HAS_GRADIENT
-        return Expr("float", x.kind, x, traits=expr.DETACHED) if has_gradient else x
+        if not x.traits & expr.HAS_GRADIENT:
+            return x
+        stopped = expr.call("stop_gradient", x)
+        stopped.traits &= ~(expr.HAS_GRADIENT | expr.LEARNED)
+        return stopped
 
     return Array(input.shape, input.dtype, at)
-
-
-def check_result(result: Expr) -> None:
-    if result.traits & expr.DETACHED and torch.is_grad_enabled():
-        raise Error(
-            "cannot trace detach or no_grad on a value that has a gradient; detach a captured"
-            " tensor before indexing it"
-        )
 
 
 def without_autograd(result: Array, calls: Calls) -> Array:

@@ -90,7 +90,7 @@ class Outline:
         if x.op == "number":
             self.numbers.append(x.value)
             return len(self.numbers) - 1
-        if x.op in ("load", "scalar"):
+        if x.op in ("load", "scalar", "search"):
             return self._place_of(x.value)
         return literal(x.value) if x.op == "literal" else x.value
 

@@ -24,8 +24,9 @@ from attnc._trace.array import (
 from attnc._trace.expr import Expr, Kind, call, kind_of, where
 
 Function = Callable[..., Expr]
-exp, expm1, log, log1p, sqrt, tanh, sigmoid, erfc, sin, cos = (
-    partial(call, name) for name in "exp expm1 log log1p sqrt tanh sigmoid erfc sin cos".split()
+exp, expm1, log, log1p, sqrt, tanh, sigmoid, softplus, erfc, sin, cos = (
+    partial(call, name)
+    for name in "exp expm1 log log1p sqrt tanh sigmoid softplus erfc sin cos".split()
 )
 on_floats = partial(elementwise, least=Kind.FLOAT)
 _HUGE = 2.0**30
@@ -47,12 +48,6 @@ def _whole(rounding: Function) -> Function:
 
 def _floor(x: Expr) -> Expr:
     return Expr("floor", Kind.INT, x)
-
-
-def _nearest_even(x: Expr) -> Expr:
-    below = _floor(x)
-    rest = x - below
-    return below + ((rest > 0.5) | (rest.equals(0.5) & (below & 1).equals(1)))
 
 
 _trunc = _whole(lambda x: x.to(Kind.INT))
@@ -89,10 +84,6 @@ def _integer_power(base: Expr, exponent: Expr) -> Expr:
     return where(is_zero | (base & 1).equals(0) & (exponent > 63), 0, result)
 
 
-def _softplus(x: Expr) -> Expr:
-    return where(x > 0, x, 0.0) + log1p(exp(where(x > 0, -x, x)))
-
-
 def _hypot(x: Expr, y: Expr) -> Expr:
     """Scaled by a power of 2, the squares neither overflow nor vanish."""
     size, (edge, shift) = abs(x) + abs(y), (500, 600) if x.kind == Kind.DOUBLE else (50, 90)
@@ -115,18 +106,6 @@ def _atanh(x: Expr) -> Expr:
     return 0.5 * (log1p(x) - log1p(-x))
 
 
-def _atan(x: Expr) -> Expr:
-    """Two halvings of the angle leave a short series."""
-    is_steep = abs(x) > 1
-    t = where(is_steep, -1 / where(is_steep, x, 1.0), x)
-    for _ in range(2):
-        t = t / (1 + sqrt(1 + t * t))
-    u, series = t * t, expr.as_expr(0.0)
-    for n in reversed(range(12 if x.kind == Kind.DOUBLE else 5)):
-        series = 1 / (2 * n + 1) - u * series
-    return 4 * t * series + where(is_steep, where(x > 0, math.pi / 2, -math.pi / 2), 0.0)
-
-
 def _log10(x: Expr) -> Expr:
     """Exact at powers of 10, so that 1000 does not fall in the bucket below 3."""
     if x.kind == Kind.FLOAT:
@@ -145,7 +124,8 @@ def _logaddexp(x: Expr, y: Expr) -> Expr:
 
 
 _OF_FLOATS: dict[str, Function] = {
-    **{name: partial(call, name) for name in "exp log log2 sqrt tanh sin cos".split()},
+    **{name: partial(call, name) for name in "exp log log2 sqrt rsqrt tanh sin cos silu".split()},
+    **{f"a{name} arc{name}": partial(call, f"a{name}") for name in ("sin", "cos", "tan")},
     "exp2 special_exp2": partial(call, "exp2"),
     "erf special_erf": partial(call, "erf"),
     "sigmoid special_expit": sigmoid,
@@ -154,18 +134,15 @@ _OF_FLOATS: dict[str, Function] = {
     "expm1 special_expm1": expm1,
     "log1p special_log1p": log1p,
     "log10": _log10,
-    "rsqrt": lambda x: 1 / sqrt(x),
     "reciprocal": lambda x: 1 / x,
     "tan": lambda x: sin(x) / cos(x),
-    "atan arctan": _atan,
     "sinh": lambda x: 0.5 * (expm1(x) - expm1(-x)),
     "cosh": lambda x: 0.5 * (exp(x) + exp(-x)),
     "asinh arcsinh": _asinh,
     "acosh arccosh": _acosh,
     "atanh arctanh": _atanh,
-    "log_sigmoid": lambda x: -_softplus(-x),
-    "silu": lambda x: x * sigmoid(x),
-    "mish": lambda x: x * tanh(_softplus(x)),
+    "log_sigmoid": partial(call, "logsigmoid"),
+    "mish": lambda x: x * tanh(softplus(x)),
     "frac": lambda x: x - _trunc(x),
 }
 for _names, _function in _OF_FLOATS.items():
@@ -176,9 +153,9 @@ _unary("neg negative", operator.neg, grows=True)
 rule("pos", "positive")(lambda input: input)
 _unary("square", lambda x: x * x, least=Kind.INT, grows=True)
 _unary("sign sgn", lambda x: (x > 0) - (x < 0))
-_unary("relu", lambda x: where(x <= 0, 0, x))
+_unary("relu", partial(call, "relu"))
 _unary("floor", _whole(_floor))
-_unary("ceil", _whole(lambda x: -_floor(-x)))
+_unary("ceil", _whole(partial(Expr, "ceil", Kind.INT)))
 _unary("trunc fix", _trunc)
 _unary("invert bitwise_not", operator.invert, grows=True)
 _unary("logical_not", lambda x: ~x.to(Kind.BOOL), compares=True)
@@ -203,6 +180,7 @@ _binary("minimum", minimum)
 _binary("fmax", partial(_ignoring_nan, "max"))
 _binary("fmin", partial(_ignoring_nan, "min"))
 _binary("logaddexp", _logaddexp, least=Kind.FLOAT)
+_binary("atan2 arctan2", partial(call, "atan2"), least=Kind.FLOAT)
 _binary("hypot", _hypot, least=Kind.FLOAT)
 _binary("lt less", operator.lt, compares=True)
 _binary("le less_equal", operator.le, compares=True)
@@ -249,7 +227,7 @@ def _power(input: Any, exponent: Any) -> Array:
 
 @rule("round")
 def _round(input: Array, decimals: int = 0) -> Array:
-    nearest, unit = _whole(_nearest_even), 10.0 ** abs(decimals)
+    nearest, unit = _whole(partial(Expr, "round", Kind.INT)), 10.0 ** abs(decimals)
     if decimals > 0:
         return elementwise(lambda x: nearest(x * unit) / unit, input)
     return elementwise((lambda x: nearest(x / unit) * unit) if decimals else nearest, input)
@@ -313,7 +291,7 @@ def _gelu(input: Array, approximate: str = "none") -> Array:
 
 @rule("softplus")
 def _scaled_softplus(input: Array, beta: Any = 1.0, threshold: Any = 20.0) -> Array:
-    def softplus(x: Expr, beta: Expr, threshold: Expr) -> Expr:
-        return where(x * beta > threshold, x, _softplus(x * beta) / beta)
+    def scaled(x: Expr, beta: Expr, threshold: Expr) -> Expr:
+        return where(x * beta > threshold, x, softplus(x * beta) / beta)
 
-    return on_floats(softplus, input, beta, threshold)
+    return on_floats(scaled, input, beta, threshold)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from attnc import _torch_private
+from attnc._contexts import may_have_gradient
 
 _MOST_ITEMS = 4096
 _PLAIN = frozenset(
@@ -147,7 +148,7 @@ class Reach:
                 self.key += torch.Tensor, place
                 return
         self.tensors.append(tensor)
-        self.key += tensor.dtype, tensor.shape, tensor.get_device(), tensor.requires_grad
+        self.key += tensor.dtype, tensor.shape, tensor.get_device(), may_have_gradient(tensor)
         if tensor.__dict__:
             self.visit(tensor.__dict__)
 

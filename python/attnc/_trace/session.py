@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from attnc import _torch_private
 from attnc._native import Error
-from attnc._trace import expr, gradients, symbolic
+from attnc._trace import expr, symbolic
 from attnc._trace.array import READS, Array, constant, filled
 from attnc._trace.expr import Expr, Kind
 from attnc._trace.symbolic import Place, Symbolic, mapped
@@ -87,9 +87,7 @@ class Session(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
         # The kernel reads them later, and would see the change.
         if any(_torch_private.version_of(tensor) != version for tensor, version in reads):
             raise Error(f"{role}_mod changes a tensor in place after reading it")
-        value = _result_of(role, result)
-        gradients.check_result(value)
-        return value
+        return _result_of(role, result)
 
     def place_of(self, tensor: torch.Tensor) -> int:
         for place, known in enumerate(self.tensors):

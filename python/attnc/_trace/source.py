@@ -12,7 +12,8 @@ from attnc._trace.session import SIGNATURES
 _RESERVED = """
     mask score sink s b h q kv batch heads kv_heads q_len kv_len q_start kv_start inf range any all
     sum abs min max clamp where bool int float floor sqrt exp exp2 log log2 tanh sigmoid erf sin cos
-    expm1 log1p erfc i32 i64 f16 bf16 f32 f64
+    expm1 log1p erfc ceil round rsqrt asin acos atan atan2 relu silu softplus logsigmoid
+    stop_gradient searchsorted i32 i64 f16 bf16 f32 f64
 """.split()
 _LEVELS = ["or", "and", "not", " ".join(COMPARISONS), "|", "^", "&", "<< >>", "+ -", "* / // %"]
 _PRECEDENCE = {op: n for n, ops in enumerate([*_LEVELS, "neg ~", "**"]) for op in ops.split()}
@@ -128,6 +129,10 @@ class _Function:
         operands = [self._texts[operand] for operand in node.operands]
         if node.op == "load":
             return f"{self._tensors[node.detail]}[{', '.join(text for text, _ in operands)}]", _ATOM
+        if node.op == "search":
+            *indices, value, is_right = (text for text, _ in operands)
+            row = self._tensors[node.detail] + (f"[{', '.join(indices)}]" if indices else "")
+            return f"searchsorted({row}, {value}, {is_right})", _ATOM
         if node.op == "scalar":
             return self._tensors[node.detail] + "[0]" * (node.detail in self._wide), _ATOM
         if node.op in ROUNDINGS.values() and place not in self._deciding:
@@ -169,13 +174,18 @@ def write(
     taken = [*scalars, *tensors]
     reads = (node for node in structure.nodes if node.op in ("load", "scalar"))
     doubles = {node.detail for node in reads if node.kind == Kind.DOUBLE}
+    doubles |= {
+        node.detail
+        for node in structure.nodes
+        if node.op == "search" and structure.nodes[node.operands[-2]].kind == Kind.DOUBLE
+    }
     for place, (name, (dtype, rank)) in enumerate(zip(tensors, structure.tensors, strict=True)):
         shape = [
             str(sizes[place, dim]) if (place, dim) in sizes else names.fresh(f"{name}_size{dim}")
             for dim in range(rank)
         ] or ["1"] * (dtype == "i64")
         taken += shape
-        declared = "f64" if place in doubles else dtype
+        declared = "f64" if place in doubles and dtype == "f32" else dtype
         declarations.append(f"{name}: {declared}" + (f"[{', '.join(shape)}]\n" if shape else "\n"))
     functions = [
         _Function(structure, numbers, tensors, Names(taken)).write(role, end)

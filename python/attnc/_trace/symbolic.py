@@ -9,7 +9,7 @@ from attnc import _torch_private
 from attnc._native import Error
 
 # Importing these fills RULES.
-from attnc._trace import conversions, gradients, pointwise, reductions, views  # noqa: F401
+from attnc._trace import conversions, gradients, pointwise, reductions, search, views  # noqa: F401
 from attnc._trace.array import RULES, Array, captured, constant, converted
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnc._contexts import is_transformed
 from attnc._native import Error
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -51,7 +52,8 @@ def _continues(first: Tensor, second: Tensor) -> bool:
 def joined(q: Tensor, k: Tensor, v: Tensor, qv: Tensor) -> tuple[Tensor, Tensor]:
     """Queries and keys whose product is that of q and k plus that of qv and v."""
     has_gradient = torch.is_grad_enabled() and (k.requires_grad or v.requires_grad)
-    if not (torch.compiler.is_compiling() or has_gradient) and type(k) is type(v) is Tensor:
+    is_traced = torch.compiler.is_compiling() or is_transformed((k, v))
+    if not (is_traced or has_gradient) and type(k) is type(v) is Tensor:
         # An engine keeps both in one latent cache, which is far too large to copy.
         shape = (*k.shape[:-1], k.shape[-1] + v.shape[-1])
         for queries, (first, second) in (((qv, q), (v, k)), ((q, qv), (k, v))):
