@@ -25,8 +25,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 PRECISIONS: dict[str, dict[str, Any]] = {
     "fp16": {},
     "bf16": {"dtype": "bf16"},
-    "int8": {"quantize": "int8"},
-    "fp8": {"quantize": "fp8"},
+    "int8": {"quantize": "int8", "always_quantize": True},
+    "fp8": {"quantize": "fp8", "always_quantize": True},
 }
 
 

@@ -9,6 +9,7 @@ run() { "${PYTHON:-python3}" bench/scoreboard.py "$@"; }
 run attnc,cudnn,fa3,attnc_deterministic dense
 run attnc,cudnn,fa3 other
 run attnc,flex,fa3 flex wide
+run attnc,attnc_1gib,cudnn d256_{1,4,16}k_{full,causal} d192_4k_causal d256_6143_full_gqa2
 run attnc_mma,fa2 d{64,128}_{1,4,16}k_{full,causal}
 "${PYTHON:-python3}" bench/eight_bits.py
 "${PYTHON:-python3}" bench/serving.py serving related

@@ -77,6 +77,10 @@ def check(
             q, k, v = autocast(q), autocast(k), autocast(v)
     if lacks_seed(attend._arguments(keywords)):
         keywords["dropout_seed"] = 0
+    given = attend._arguments(keywords)
+    if given.get("quantize") and given.get("always_quantize") is None:
+        # A sample is small, but is meant to show what 8 bits do.
+        keywords["always_quantize"] = True
     learned = None if dout is None else (grad,) if isinstance(grad, str) else tuple(grad)
 
     program, arrays, arguments = attend._program, _call.arrays_for(q), attend._arguments(keywords)

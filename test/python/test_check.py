@@ -46,7 +46,8 @@ def saved(tmp_path, **arrays):
 def test_the_figures_are_those_of_the_results(device, options):
     attend, inputs = example("causal"), qkv(2, 2, 60, 90, 36)
     placed = [device.put(x) for x in inputs]
-    report, out = attnc.check(attend, *placed, **options), device.get(attend(*placed, **options))
+    report = attnc.check(attend, *placed, **options)
+    out = device.get(attend(*placed, **device.place(options)))
     assert report
     assert str(report).endswith("within the accuracy rule\n")
     assert (report["rows"], report["checked_rows"], report["notes"]) == (240, 240, [])

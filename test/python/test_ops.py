@@ -117,7 +117,7 @@ def test_a_programs_text_cannot_leave_a_comment_in_generated_code(where):
     (line,) = (line for line in lines if "def mask" in line)
     assert line.isprintable()
     assert '"' not in line
-    assert _operators._unescaped(_operators.escaped(source)) == source
+    assert _operators.unescaped(_operators.escaped(source)) == source
     assert_compiles(lambda x: _dispatch.attend(source, x * 2, x, x) + 1, x, backend="inductor")
 
 
