@@ -216,7 +216,7 @@ void quantise(Matrices &matrices, ModuleOp program, const Bundle &bundle, const 
   for (Matrix *matrix : {&matrices.queries, &matrices.keys})
     matrix->pad(llvm::divideCeilSigned(matrix->columns(), 32) * 32);
   bool roundsScores =
-      !(isFp8 && bundle.problem.qDtype == ATTNC_E4M3 && bundle.problem.kvDtype == ATTNC_E4M3);
+      !isFp8 || bundle.problem.qDtype != ATTNC_E4M3 || bundle.problem.kvDtype != ATTNC_E4M3;
   matrices.meanTerms.resize(roundsScores ? matrices.queries.rows() : 0);
   matrices.valueSizes.resize(isFp8 ? matrices.values.rows() : 0);
   SeenKeys seenKeys(program, bundle, call);

@@ -28,7 +28,7 @@ public:
     }
     Host inWords = isGeneral - plan.usesRuns(), isShared = 0;
     if (readsPairs(program.mask) && !host.order) {
-      isShared = classWords() * (4 * kTilesPerByte) < residentWarps(host);
+      isShared = classWords() * 4 * kTilesPerByte < residentWarps(host);
       addSharedClasses(inWords * isShared);
     }
     addClasses(inWords * (1 - isShared));
