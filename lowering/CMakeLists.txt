@@ -33,6 +33,7 @@ add_library(attnc_lowering STATIC
   planner/MmaSync.cpp
   planner/Planner.cpp
   planner/Search.cpp
+  planner/Solo.cpp
   planner/Tiny.cpp
   planner/WgmmaBackward.cpp
   planner/WgmmaForward.cpp
@@ -143,6 +144,17 @@ add_library(attnc_lowering STATIC
   schedule/program/Sequence.cpp
   schedule/program/Softmax.cpp
   schedule/program/Tokens.cpp
+  schedule/statistics/FaultKernel.cpp
+  schedule/statistics/PoolKernel.cpp
+  schedule/statistics/Pooling.cpp
+  schedule/statistics/RowKernel.cpp
+  schedule/statistics/Statistics.cpp
+  schedule/statistics/TileWeights.cpp
+  schedule/statistics/TopKernel.cpp
+  schedule/tangents/Duals.cpp
+  schedule/tangents/SlowTangents.cpp
+  schedule/tangents/TangentKernel.cpp
+  schedule/tangents/Tangents.cpp
   schedule/tiny/SharedGradients.cpp
   schedule/tiny/TinyBackward.cpp
   schedule/tiny/TinyBlock.cpp

@@ -72,6 +72,9 @@ void addOrderedVariants(MLIRContext &context, Bundle &bundle, std::vector<Tiles>
       !llvm::all_of(bundle.variants, [](const Variant &x) { return suitsBricks(x.tiles); }))
     return;
   OwningOpRef<ModuleOp> program = parse(context, bundle);
+  // An order's padding relies on the softmax, and a sink has no place for the order's rows.
+  if (Program asked(*program, Target(80)); !asked.isSoftmax() || asked.sinkReadsQuery())
+    return;
   runPasses(*program, addSimplificationPasses);
   TokenOrder order = chooseOrder(*program);
   if (!order.exists())
@@ -167,6 +170,23 @@ OwningOpRef<ModuleOp> expandInOrder(ModuleOp program, bool hasFaults, const Toke
   return audit;
 }
 
+/// Leaves what the kernels for statistics or for tangents use of a problem. Both always have a
+/// score, which spares them a second way to apply the scale.
+void narrowTo(Direction direction, ModuleOp program) {
+  bool isTangents = direction == Direction::Tangents;
+  auto problem = findOp<attn::ProblemOp>(program);
+  problem.setBackward(isTangents);
+  problem.setDropout(isTangents && problem.getDropout());
+  problem.setInt8(false);
+  problem.setFp8(false);
+  problem.setMaxScores(false);
+  if (findOp<attn::ScoreOp>(program))
+    return;
+  ImplicitLocOpBuilder b(program.getLoc(), program.getContext());
+  Block &body = *addFunction<attn::ScoreOp>(b, program, attn::kScore).getBody();
+  attn::YieldOp::create(b, body.addArgument(b.getF32Type(), b.getLoc()));
+}
+
 Scheduled buildTuned(MLIRContext &context, const Bundle &bundle, const Variant &wanted,
                      const Tiles &tuned) {
   if (tuned == Tiles())
@@ -221,6 +241,7 @@ std::vector<Variant> generateCode(const Request &request, ArrayRef<Tiles> tuned)
 OwningOpRef<ModuleOp> parseForReference(MLIRContext &context, const Bundle &bundle,
                                         bool differentiates) {
   OwningOpRef<ModuleOp> program = parse(context, bundle);
+  findOp<attn::ProblemOp>(*program).setBackward(differentiates);
   runPasses(*program, [&](OpPassManager &passes) {
     passes.addPass(createFindFaults());
     passes.addPass(createDropChecks());
@@ -240,10 +261,11 @@ Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, const Variant
     problem.setInt8(false);
     problem.setFp8(false);
   }
+  if (wanted.direction >= Direction::Statistics)
+    narrowTo(wanted.direction, *program);
   runPasses(*program, addSimplificationPasses);
-  // The backward pass learns of a fault from the NaN in LSE.
   SmallVector<FaultSite> sites;
-  if (wanted.direction == Direction::Forward)
+  if (wanted.checksIndices())
     sites = findFaults(*program);
   ProgramTerms terms = termsOf({*program, Target(wanted.arch)}, sites);
   bool takesSideRoutes = wanted.attends() && !wanted.order.exists() && !wanted.tinyLen;
@@ -266,6 +288,8 @@ Scheduled buildKernels(MLIRContext &context, const Bundle &bundle, const Variant
   }
   if (wanted.tinyLen)
     prefixNames(scheduled, "tiny_");
+  if (wanted.direction >= Direction::Statistics)
+    prefixNames(scheduled, wanted.direction == Direction::Tangents ? "tangents_" : "statistics_");
   runPasses(*scheduled.kernels, [](OpPassManager &passes) {
     passes.addPass(createCSEPass());
     passes.addPass(createCountWaits());

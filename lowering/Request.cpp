@@ -65,7 +65,18 @@ Problem problemOf(const attnc_compile_options &options) {
           .kvDtype = options.kv_dtype,
           .tokenScales = options.token_scales != 0,
           .writer = options.writer != 0,
-          .scaledRows = options.scaled_rows != 0};
+          .scaledRows = options.scaled_rows != 0,
+          .maxScores = options.max_scores != 0,
+          .statistics = options.statistics != 0,
+          .tangents = options.tangents != 0};
+}
+
+void readWeighing(attn::Weighing weighing, Problem &problem) {
+  problem.unnormalized = weighing == attn::Weighing::Unnormalized;
+  if (problem.quantize && weighing != attn::Weighing::Softmax)
+    fail(ATTNC_UNSUPPORTED, "quantize is for the plain softmax, without 'weight' or 'gate'");
+  if (problem.maxScores && problem.unnormalized)
+    fail(ATTNC_UNSUPPORTED, "weights that are not normalised have no logits, and so no max_scores");
 }
 
 void markLearned(std::vector<Parameter> &parameters, const attnc_compile_options &options) {
@@ -99,7 +110,11 @@ std::vector<Variant> wantedVariants(const Problem &problem, const attnc_compile_
           {arch,
            Direction::Backward,
            {options.bwd_block_m, options.bwd_block_n, options.bwd_stages, options.bwd_warps}});
-    if (problem.decode)
+    if (problem.statistics)
+      variants.push_back({arch, Direction::Statistics});
+    if (problem.tangents)
+      variants.push_back({arch, Direction::Tangents});
+    if (problem.decode && !problem.unnormalized)
       variants.push_back({arch, Direction::Merge});
     if (problem.writer)
       variants.push_back({arch, Direction::Write});
@@ -112,7 +127,7 @@ std::vector<Variant> wantedVariants(const Problem &problem, const attnc_compile_
 OwningOpRef<ModuleOp> parse(MLIRContext &context, const Bundle &bundle) {
   OwningOpRef<ModuleOp> module;
   try {
-    module = parseProgram(context, bundle.source, bundle.fileName);
+    module = parseProgram(context, bundle.source, bundle.fileName, bundle.version > 1);
   } catch (const ProgramError &error) {
     fail(ATTNC_INVALID_PROGRAM, error.what());
   }
@@ -129,7 +144,7 @@ OwningOpRef<ModuleOp> parse(MLIRContext &context, const Bundle &bundle) {
       problem.dropout, problem.backward, problem.deterministic, problem.paged, problem.decode,
       problem.quantize != ATTNC_QUANTIZE_NONE, problem.quantize == ATTNC_QUANTIZE_FP8,
       problem.qDtype == ATTNC_E4M3, problem.kvDtype == ATTNC_E4M3, problem.kvDtype == ATTNC_E5M2,
-      problem.tokenScales, problem.scaledRows);
+      problem.tokenScales, problem.scaledRows, problem.maxScores);
   for (const Parameter &parameter : bundle.parameters)
     if (Operation *declaration = module->lookupSymbol(parameter.name);
         declaration && parameter.learned)
@@ -144,7 +159,10 @@ Request readRequest(MLIRContext &context, std::string_view source,
   bundle.source = source;
   bundle.fileName = options.file_name ? options.file_name : "<source>";
   bundle.problem = problemOf(options);
-  bundle.parameters = parametersOf(*parse(context, bundle));
+  OwningOpRef<ModuleOp> program = parse(context, bundle);
+  bundle.parameters = parametersOf(*program);
+  if (auto score = findOp<attn::ScoreOp>(*program))
+    readWeighing(score.getWeighing(), bundle.problem);
   try {
     lintProgram(bundle.source, bundle.fileName);
   } catch (const ProgramError &error) {

@@ -2,6 +2,7 @@
 
 #include "lowering/passes/Passes.h"
 #include "lowering/planner/Planner.h"
+#include "lowering/planner/Solo.h"
 #include "lowering/planner/Tiny.h"
 #include "lowering/schedule/backward/ListedBackward.h"
 #include "lowering/schedule/backward/ListedPass.h"
@@ -59,6 +60,12 @@ Scheduled schedule(ModuleOp module, ModuleOp auditModule, const Variant &wanted)
     choose(configs.general.tiles, configs.general.schedule->needs);
     workspaceBytes =
         addForwardKernels(*result.kernels, program, audit.get(), configs, host, variant);
+  } else if (wanted.direction >= Direction::Statistics) {
+    bool isTangents = wanted.direction == Direction::Tangents;
+    SoloConfig config = isTangents ? planTangents(program) : planStatistics(program);
+    choose(config.tiles(), config.needs());
+    workspaceBytes = (isTangents ? addTangentKernels : addStatisticsKernels)(
+        *result.kernels, program, audit.get(), config, host, variant);
   } else if (wanted.direction == Direction::Merge) {
     choose({}, Instructions::None);
     variant.plan = {Host(0).in(host)};

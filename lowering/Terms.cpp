@@ -234,7 +234,8 @@ ProgramTerms termsOf(const Program &program, ArrayRef<FaultSite> sites) {
   for (auto [id, query] : {std::pair(&result.isVisible, attnc::Variable::Query),
                            {&result.isDiagonalVisible, attnc::Variable::Key}}) {
     *id = terms.constant(1);
-    if (program.score && mayHidePairs(*program.score)) {
+    // A weight that is not bounded by 1 may also overflow the dtype, which the slow path mends.
+    if (!program.isSoftmax() || (program.score && mayHidePairs(*program.score))) {
       *id = terms.unknown(0, 1, 0);
     } else if (program.mask) {
       terms.translate(*program.mask, query);

@@ -52,7 +52,11 @@ double savingOf(const attnc_compile_options &request) {
 bool decodes(const Options &options, Sizes q, Sizes k) {
   if (options.decides(kDecode))
     return options.decode != 0;
-  if (options.split_size || options.omit_sink || (isPaged(options) && !options.quantize))
+  if (options.split_size || options.omit_sink)
+    return true;
+  if (options.statistics || options.tangents)
+    return false;
+  if (isPaged(options) && !options.quantize)
     return true;
   Order order = Order::of(options, false);
   int64_t queries = q[order.rows], keys = keysOf(options, k);
@@ -133,8 +137,9 @@ void checkEightBits(const attnc_compile_options &request) {
           "scales for each token are only for k and v in e4m3 or e5m2");
   if (!request.quantize && !isFloat8(request.q_dtype) && !isFloat8(request.kv_dtype))
     return;
-  if (request.backward)
-    fail(ATTNC_UNSUPPORTED, "8-bit attention is forward only, and has no gradients");
+  if (request.backward || request.tangents)
+    fail(ATTNC_UNSUPPORTED, "8-bit attention is forward only, and has no ",
+         request.backward ? "gradients" : "forward-mode derivatives");
   if (request.dtype == ATTNC_F32)
     fail(ATTNC_UNSUPPORTED, "8-bit attention goes with bf16 or fp16, not with fp32");
   if (request.quantize && request.decode)
@@ -199,7 +204,7 @@ attnc_compile_options chooseKernel(const Options &options, Sizes q, Sizes k, Siz
   }
   request.dropout = options.call().dropout != 0;
   request.deterministic = options.backward && options.deterministic;
-  if (!options.has(kTinyLen) && admitsTiny(request))
+  if (!options.has(kTinyLen) && admitsTiny(request) && !options.statistics && !options.tangents)
     request.tiny_len = tinyLenOf(options, q, k);
   return request;
 }
@@ -237,10 +242,15 @@ attnc_compile_options completed(attnc_compile_options request) {
   fallBack(request.q_dtype, request.dtype);
   fallBack(request.kv_dtype, request.dtype);
   fallBack(request.v_head_dim, request.head_dim);
-  fallBack(request.backward, request.learned_count > 0);
+  fallBack(request.backward, request.learned_count > 0 && !request.tangents);
 
   if (request.paged && request.backward)
     fail(ATTNC_UNSUPPORTED, "a paged cache has no gradients; --paged excludes --backward");
+  if (request.paged && request.tangents)
+    fail(ATTNC_UNSUPPORTED,
+         "a paged cache has no forward-mode derivatives; --paged excludes --tangents");
+  if (request.quantize && request.max_scores)
+    fail(ATTNC_UNSUPPORTED, "quantised logits are too rough for max_scores; leave out quantize");
   if (request.dtype < ATTNC_BF16 || request.dtype > ATTNC_F32)
     fail(ATTNC_UNSUPPORTED, "attnc computes in bf16, fp16 and fp32, not in ",
          dtypeName(request.dtype));

@@ -48,8 +48,9 @@ struct Option {
     Value, // a number or a tensor
     Tensor
   };
-  /// Who takes it. `Lists` is attnc.BlockLists, and `Run` is run, check, bench and tune.
-  enum User : uint8_t { Python = 1, Lists = 2, Compile = 4, Run = 8, Show = 16 };
+  /// Who takes it. `Lists` is attnc.BlockLists, and `Run` is run, check, bench and tune. The
+  /// Python package sets a `Wanted` one itself, from the results that a method is asked for.
+  enum User : uint8_t { Python = 1, Lists = 2, Compile = 4, Run = 8, Show = 16, Wanted = 32 };
   /// An option in attnc_compile_options selects a kernel, and so is part of every cache key.
   using Field =
       std::variant<int32_t attnc_compile_options::*, int32_t attnc_call::*, int64_t attnc_call::*,

@@ -207,6 +207,21 @@ static std::vector<Option> makeTable() {
      .help = "The seed and the offset as two int64, which are read on the device.",
      .page = "training.md#dropout", .dtype = ATTNC_I64},
 
+    {.name = "tangents", .kind = Flag, .field = &Compiled::tangents,
+     .users = Compile | Wanted,
+     .help = "Adds the kernel for forward-mode derivatives.",
+     .page = "training.md#forward-mode", .fixed = &Info::tangents},
+
+    // Statistics
+    {.name = "max_scores", .kind = Flag, .field = &Compiled::max_scores,
+     .users = Compile | Wanted,
+     .help = "Lets the forward pass give each row's largest logit.",
+     .page = "statistics.md", .fixed = &Info::max_scores},
+    {.name = "statistics", .kind = Flag, .field = &Compiled::statistics,
+     .users = Compile | Wanted,
+     .help = "Adds the kernels for entropy, for pooled weights and for choosing keys.",
+     .page = "statistics.md", .fixed = &Info::statistics},
+
     // Code generation
     {.name = "arch", .kind = Integer, .field = &Compiled::arch, .users = Python,
      .help = "The architecture to compile source for: 89 in Python, and sm_89 for the command, "

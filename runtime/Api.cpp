@@ -179,6 +179,28 @@ attnc_status attnc_backward(const attnc_module *module, const attnc_call *call) 
   return guarded([&] { given(module, "module").run(call, Direction::Backward); });
 }
 
+attnc_status attnc_statistics_workspace_size(const attnc_module *module, const attnc_call *call,
+                                             size_t *bytes) {
+  return guarded([&] {
+    given(bytes, "bytes") = given(module, "module").workspaceBytes(call, Direction::Statistics);
+  });
+}
+
+attnc_status attnc_statistics(const attnc_module *module, const attnc_call *call) {
+  return guarded([&] { given(module, "module").run(call, Direction::Statistics); });
+}
+
+attnc_status attnc_tangents_workspace_size(const attnc_module *module, const attnc_call *call,
+                                           size_t *bytes) {
+  return guarded([&] {
+    given(bytes, "bytes") = given(module, "module").workspaceBytes(call, Direction::Tangents);
+  });
+}
+
+attnc_status attnc_tangents(const attnc_module *module, const attnc_call *call) {
+  return guarded([&] { given(module, "module").run(call, Direction::Tangents); });
+}
+
 attnc_status attnc_merge(const attnc_module *module, const attnc_merge_call *call) {
   return guarded([&] { given(module, "module").merge(call); });
 }

@@ -104,23 +104,23 @@ bool roundsGradient(const Bundle &bundle, size_t parameter) {
   });
 }
 
-Operand gradientOf(const Parameter &parameter, const Operand &bound, const attnc_value &value,
-                   int32_t dtype) {
-  const char *name = parameter.name.c_str();
+Operand derivativeOf(const Parameter &parameter, const Operand &bound, const attnc_value &value,
+                     int32_t dtype, bool isGradient) {
+  const char *name = parameter.name.c_str(),
+             *what = isGradient ? "the gradient of '" : "the tangent of '";
   if (!parameter.learned)
-    fail(ATTNC_UNSUPPORTED, "the gradient of '", name, "' needs a bundle compiled with --grad ",
-         name);
+    fail(ATTNC_UNSUPPORTED, what, name, "' needs a bundle compiled with --grad ", name);
   try {
     Operand x = Operand::read(value.tensor, "it", dtype, -1, true);
     std::array<int64_t, 4> wanted = {1, 1, 1, 1};
     std::copy_n(bound.sizes.begin(), parameter.sizes.size(), wanted.begin());
     require(x.sizes == wanted, "it must have the shape ",
             ShapeText{{wanted.data(), parameter.sizes.size()}});
-    x = x.written();
+    x = isGradient ? x.written() : x;
     x.name = name;
     return x;
   } catch (const Error &error) {
-    fail(error.status, "the gradient of '", name, "': ", error.what());
+    fail(error.status, what, name, "': ", error.what());
   }
 }
 
@@ -146,20 +146,22 @@ void readBindings(Call &call, const std::vector<Parameter> &declared, const attn
   }
 }
 
-void readLearnedGradients(Call &call, const Bundle &bundle, const attnc_call &raw, int32_t dtype) {
+void readLearnedDerivatives(Call &call, const Bundle &bundle, const attnc_call &raw, int32_t dtype,
+                            bool areGradients) {
   const std::vector<Parameter> &declared = bundle.parameters;
   readNamed(declared, raw.gradients, raw.gradient_count, "a gradient", call.gradients,
             [&](size_t index, const attnc_value &value) {
               int32_t own = declared[index].dtype;
-              bool isRounded = dtype == ATTNC_F32 && own != dtype && value.tensor &&
+              bool isRounded = areGradients && dtype == ATTNC_F32 && own != dtype && value.tensor &&
                                readStruct(value.tensor, "a gradient").dtype == own &&
                                roundsGradient(bundle, index);
-              return gradientOf(declared[index], call.parameters[index], value,
-                                isRounded ? own : dtype);
+              return derivativeOf(declared[index], call.parameters[index], value,
+                                  isRounded ? own : dtype, areGradients);
             });
   for (size_t i = 0; i < declared.size(); ++i)
     require(call.gradients[i].given || !declared[i].learned, "'", declared[i].name,
-            "' is learned, but the call has no tensor for its gradient");
+            "' is learned, but the call has no tensor for its ",
+            areGradients ? "gradient" : "tangent");
 }
 
 } // namespace attnc

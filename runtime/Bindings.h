@@ -16,8 +16,10 @@ struct BindingRules {
 /// Fills `call.parameters`, after the matrices and lengths have been read.
 void readBindings(Call &call, const std::vector<Parameter> &declared, const attnc_call &raw,
                   const BindingRules &rules);
-/// Then `call.gradients`, which must be in `dtype`. For f32, a parameter's own 16 bits will do too.
-void readLearnedGradients(Call &call, const Bundle &bundle, const attnc_call &raw, int32_t dtype);
+/// Then `call.gradients`, which hold tangents unless they `areGradients`, and must be in `dtype`.
+/// For a gradient in f32, a parameter's own 16 bits will do too.
+void readLearnedDerivatives(Call &call, const Bundle &bundle, const attnc_call &raw, int32_t dtype,
+                            bool areGradients);
 
 } // namespace attnc
 

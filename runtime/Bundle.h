@@ -36,6 +36,9 @@ struct Problem {
   /// `dtype`, or an 8-bit float.
   int32_t qDtype = ATTNC_BF16, kvDtype = ATTNC_BF16;
   bool tokenScales = false, writer = false, scaledRows = false;
+  bool maxScores = false, statistics = false, tangents = false;
+  /// Whether the program gives weights that are not divided by their sum.
+  bool unnormalized = false;
 
   int32_t firstArch() const { return quantize == ATTNC_QUANTIZE_FP8 ? kFirstE4m3Arch : 80; }
 };
@@ -140,7 +143,7 @@ struct PlanShape {
   FormulaId listBytes = 0;
 };
 
-enum class Direction : uint8_t { Forward, Backward, Merge, Write, Count };
+enum class Direction : uint8_t { Forward, Backward, Merge, Write, Statistics, Tangents, Count };
 
 struct Variant {
   int32_t arch = 0;
@@ -170,6 +173,10 @@ struct Variant {
   int32_t tinyLen = 0;
 
   bool attends() const { return direction <= Direction::Backward; }
+  /// Whether it must check the program's indices. The backward pass learns of a fault from LSE.
+  bool checksIndices() const {
+    return direction == Direction::Forward || direction >= Direction::Statistics;
+  }
   int32_t sharedBytes() const {
     return std::ranges::max(kernels, {}, &Kernel::sharedBytes).sharedBytes;
   }

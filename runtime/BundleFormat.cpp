@@ -27,7 +27,7 @@ void fields(auto &io, Problem &x) {
   io(x.dtype, x.headDim, x.vHeadDim, x.packed, x.listBlockQ, x.listBlockKv, x.dropout, x.backward,
      x.deterministic, x.paged, x.decode, x.quantize, x.qDtype, x.kvDtype);
   if (io.version >= 2)
-    io(x.tokenScales, x.writer, x.scaledRows);
+    io(x.tokenScales, x.writer, x.scaledRows, x.maxScores, x.statistics, x.tangents, x.unnormalized);
 }
 void fields(auto &io, Tiles &x) { io(x.blockM, x.blockN, x.stages, x.warps); }
 void fields(auto &io, Parameter::Size &x) { io(x.name, x.constant); }

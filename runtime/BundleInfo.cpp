@@ -33,7 +33,11 @@ attnc_bundle_info Bundle::describe(int32_t arch) const {
                          .kv_dtype = problem.kvDtype,
                          .token_scales = problem.tokenScales,
                          .writer = problem.writer,
-                         .scaled_rows = problem.scaledRows};
+                         .scaled_rows = problem.scaledRows,
+                         .max_scores = problem.maxScores,
+                         .statistics = problem.statistics,
+                         .tangents = problem.tangents,
+                         .unnormalized = problem.unnormalized};
   for (const Variant &variant : variants) {
     if (variant.arch != arch || !variant.attends())
       continue;

@@ -1,7 +1,7 @@
 # What the compiler shares with the runtime: the bundle format, the checks of a call, and the
 # architecture table.
 add_library(attnc_format STATIC Architecture.cpp Bindings.cpp BundleFormat.cpp BundleInfo.cpp
-  Call.cpp MergeCall.cpp Operand.cpp WriteCall.cpp)
+  Call.cpp MergeCall.cpp Operand.cpp Pooling.cpp WriteCall.cpp)
 
 add_library(attnc_runtime SHARED
   Api.cpp Arrangement.cpp CudaDevice.cpp CudaDriver.cpp Module.cpp Proofs.cpp TileReport.cpp)

@@ -3,6 +3,7 @@
 #include "runtime/Bindings.h"
 #include "runtime/Dtype.h"
 #include "runtime/Error.h"
+#include "runtime/Pooling.h"
 #include "runtime/ScaledRow.h"
 
 #include <span>
@@ -17,12 +18,16 @@ public:
   CallReader(Call &call, const Bundle &bundle, const attnc_call &raw, Purpose purpose,
              Direction direction)
       : call(call), bundle(bundle), problem(bundle.problem), version(bundle.version),
-        declared(bundle.parameters), raw(raw), purpose(purpose),
+        declared(bundle.parameters), raw(raw), purpose(purpose), direction(direction),
         isBackward(direction == Direction::Backward) {}
 
   void read() {
     if (isBackward && !problem.backward)
       fail(ATTNC_UNSUPPORTED, "gradients need a bundle compiled with --backward");
+    if (direction == Direction::Statistics && !problem.statistics)
+      fail(ATTNC_UNSUPPORTED, "statistics need a bundle compiled with --statistics");
+    if (direction == Direction::Tangents && !problem.tangents)
+      fail(ATTNC_UNSUPPORTED, "tangents need a bundle compiled with --tangents");
     readMatrices();
     readSequences();
     readPages();
@@ -32,13 +37,16 @@ public:
     readScale();
     readMatrixScale(Role::QScale, raw.q_scale, "q_scale", Role::Q);
     readMatrixScale(Role::KScale, raw.k_scale, "k_scale", Role::K);
-    readMatrixScale(Role::VScale, raw.v_scale, "v_scale", Role::K);
+    if (direction != Direction::Statistics)
+      readMatrixScale(Role::VScale, raw.v_scale, "v_scale", Role::K);
     readDropout();
     readSplitting();
     call.gradients.resize(declared.size());
-    if (isBackward && computes())
-      readGradients();
-    if (raw.plan)
+    if ((isBackward || direction == Direction::Tangents) && computes())
+      readDerivatives();
+    if (direction == Direction::Statistics)
+      readStatistics();
+    if (raw.plan && direction < Direction::Statistics)
       call.plan = readStruct(raw.plan, "plan");
     call[Quantity::WorkspaceAddress] = addressOf(raw.workspace);
     call.workspaceBytes = static_cast<int64_t>(std::min<size_t>(raw.workspace_bytes, INT64_MAX));
@@ -53,6 +61,7 @@ private:
   const std::vector<Parameter> &declared;
   const attnc_call &raw;
   Purpose purpose;
+  Direction direction;
   bool isBackward;
   /// The largest whole lengths that the host can see.
   int64_t wholeQ = 0, wholeKv = 0;
@@ -151,7 +160,8 @@ private:
         call[Role::QTail] = q;
       return;
     }
-    if (tail <= 0 || isBackward || problem.quantize || isFloat8(problem.qDtype) || version == 1)
+    if (tail <= 0 || direction != Direction::Forward || problem.quantize ||
+        isFloat8(problem.qDtype) || version == 1)
       fail(ATTNC_UNSUPPORTED,
            version == 1 ? "q_tail needs a bundle of a later format than 1; compile it again"
                         : "q_tail is for the forward pass, with keys that are wider than the "
@@ -176,6 +186,8 @@ private:
     int64_t kvHeads = call[Quantity::KvHeads] = k.sizes[1];
     require(kvHeads == 0 ? heads == 0 : heads % kvHeads == 0, "q's ", heads,
             " heads are not a multiple of k's ", kvHeads);
+    if (direction == Direction::Statistics)
+      return;
     if (raw.v || computes())
       call[Role::V] = matrixLike(Role::K, raw.v, "v", problem.kvDtype, problem.vHeadDim);
     if (problem.scaledRows && purpose == Purpose::Launch)
@@ -190,6 +202,23 @@ private:
         result(matrixLike(Role::Q, raw.out, "out", resultType(problem.dtype), problem.vHeadDim));
     if (raw.lse || isBackward)
       call[Role::Lse] = result(rowValues(raw.lse, "lse", resultType(ATTNC_F32)));
+    if (!raw.max_scores || direction != Direction::Forward)
+      return;
+    if (!problem.maxScores)
+      fail(ATTNC_UNSUPPORTED, "max_scores needs a bundle compiled with --max-scores");
+    call[Role::MaxScores] =
+        rowValues(raw.max_scores, "max_scores", resultType(ATTNC_F32)).written();
+  }
+
+  void readStatistics() {
+    // That of a quantised pass belongs to other logits.
+    if (raw.lse && purpose == Purpose::Launch && !problem.quantize)
+      call[Role::Lse] = rowValues(raw.lse, "lse", ATTNC_F32);
+    if (raw.entropy && problem.unnormalized)
+      fail(ATTNC_UNSUPPORTED, "weights that are not normalised have no entropy");
+    if (raw.entropy && computes())
+      call[Role::Entropy] = rowValues(raw.entropy, "entropy", resultType(ATTNC_F32)).written();
+    readPooling(call, raw, problem.packed);
   }
 
   //===-- Lengths and positions ---------------------------------------------------------------===//
@@ -421,15 +450,24 @@ private:
     call[Quantity::StoredTileCapIsGiven] = raw.stored_tile_cap ? 1 : 0;
   }
 
-  void readGradients() {
-    int32_t dtype = resultType(problem.dtype);
-    call[Role::DOut] = matrixLike(Role::Q, raw.dout, "dout", problem.dtype, problem.vHeadDim);
+  /// The backward pass reads those of the results and writes the others. Tangents go the other way.
+  void readDerivatives() {
+    auto typeOf = [&](bool isResult, int32_t dtype) {
+      return isResult ? resultType(dtype) : dtype;
+    };
+    auto marked = [](bool isResult, const Operand &x) { return isResult ? x.written() : x; };
+    auto read = [&](bool isResult, Role like, const attnc_tensor *from, const char *name,
+                    int64_t dim) {
+      return marked(isResult, matrixLike(like, from, name, typeOf(isResult, problem.dtype), dim));
+    };
+    call[Role::DOut] = read(!isBackward, Role::Q, raw.dout, "dout", problem.vHeadDim);
     if (raw.dlse)
-      call[Role::DLse] = rowValues(raw.dlse, "dlse", ATTNC_F32);
-    call[Role::DQ] = matrixLike(Role::Q, raw.dq, "dq", dtype, problem.headDim).written();
-    call[Role::DK] = matrixLike(Role::K, raw.dk, "dk", dtype, problem.headDim).written();
-    call[Role::DV] = matrixLike(Role::K, raw.dv, "dv", dtype, problem.vHeadDim).written();
-    readLearnedGradients(call, bundle, raw, resultType(ATTNC_F32));
+      call[Role::DLse] =
+          marked(!isBackward, rowValues(raw.dlse, "dlse", typeOf(!isBackward, ATTNC_F32)));
+    call[Role::DQ] = read(isBackward, Role::Q, raw.dq, "dq", problem.headDim);
+    call[Role::DK] = read(isBackward, Role::K, raw.dk, "dk", problem.headDim);
+    call[Role::DV] = read(isBackward, Role::K, raw.dv, "dv", problem.vHeadDim);
+    readLearnedDerivatives(call, bundle, raw, typeOf(isBackward, ATTNC_F32), isBackward);
   }
 };
 

@@ -60,6 +60,9 @@ enum class Quantity : uint8_t {
   OfKeys = OfQueries + static_cast<uint8_t>(Placement::Count),
   WorkspaceBudget = OfKeys + static_cast<uint8_t>(Placement::Count), // of the backward pass
   StoredTileCapIsGiven,
+  PoolQ, // the queries and the keys over which statistics sum weights
+  PoolKv,
+  PooledHeads, // of those sums
   Count
 };
 
@@ -86,7 +89,7 @@ enum class Role : uint8_t {
   FullCounts,
   FullIndices,
   DropoutState,
-  DOut, // with the dimensions of what they are the gradients of
+  DOut, // with the dimensions of what they are the gradients or the tangents of
   DLse,
   DQ,
   DK,
@@ -101,7 +104,13 @@ enum class Role : uint8_t {
   QTail, // Q's columns from v_head_dim on. It is `given` if Q lacks them.
   Count,
 
-  // Every launch pays for each role, so merges and writes reuse places that they do not need.
+  // Every launch pays for each role, so these reuse places that their calls do not need.
+  MaxScores = DLse,
+  Entropy = DLse,
+  Pooled = DOut, // these three have the dimensions of block lists
+  TopIndices = DQ,
+  TopCounts = DK,
+  RowBases = PartLses,  // in the workspace
   FirstPart = QStarts,  // the output and LSE of each of a round's parts
   NewK = PartialCounts, // these two have the dimensions of Q; K and V are the caches
   NewV,

@@ -272,7 +272,7 @@ void Module::launch(Prepared &prepared, bool plans, bool attends) const {
 void Module::run(const attnc_call *raw, Direction direction) const {
   Prepared prepared = prepare(raw, Call::Purpose::Launch, direction);
   Call &call = prepared.call;
-  if (direction == Direction::Forward && call[Role::Out].isEmpty())
+  if (direction != Direction::Backward && call[Role::Q].isEmpty())
     return;
   checkPlan(prepared);
   checkMemory("workspace", call[Quantity::WorkspaceAddress], call.workspaceBytes,

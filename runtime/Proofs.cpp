@@ -251,7 +251,7 @@ void prove(Call &call, const Variant &variant) {
   prover.checkIndices();
   // In the forward pass a query reaches only its own results.
   bool showsAll = prover.showsAll(Variable::Key) &&
-                  (variant.direction == Direction::Forward || prover.showsAll(Variable::Query));
+                  (variant.direction != Direction::Backward || prover.showsAll(Variable::Query));
   call[Quantity::MayHideRows] = showsAll ? 0 : 1;
 }
 

@@ -5,11 +5,15 @@ add_library(attnc_simulator STATIC
   GlobalMemory.cpp
   Interruption.cpp
   Judge.cpp
+  Logit.cpp
   Operands.cpp
   Outliers.cpp
   Mma.cpp
   Quantiser.cpp
   Reference.cpp
+  ReferenceStatistics.cpp
+  ReferenceTangents.cpp
+  RowAttention.cpp
   RowFunction.cpp
   ScalarOps.cpp
   SimulatedDevice.cpp

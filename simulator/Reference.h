@@ -8,9 +8,13 @@
 
 namespace attnc::sim {
 
-/// `program` is as parsed, and for gradients differentiated. `kind` is an attnc_reference_kind.
+/// `program` is as parsed, and for derivatives differentiated. `kind` is an attnc_reference_kind.
 void computeReference(mlir::ModuleOp program, const Bundle &bundle, const Call &call,
                       Direction direction, int32_t kind);
+/// Its parts for two of the directions.
+void computeStatistics(mlir::ModuleOp program, const Bundle &bundle, const Call &call,
+                       int32_t kind);
+void computeTangents(mlir::ModuleOp program, const Bundle &bundle, const Call &call, int32_t kind);
 
 /// `row` counts through Q. The rows after a packed batch's last sequence have the next index.
 struct RowPlace {
@@ -21,7 +25,7 @@ struct RowPlace {
 struct RowResult {
   std::vector<double> output;
   double lse = -HUGE_VAL;
-  /// Of the magnitudes of the scaled products, and of the softmax's weights.
+  /// Of the magnitudes of the scaled products, and of the weights.
   double largestScore = 0, largestWeight = 0;
 };
 /// The forward pass for some rows only.

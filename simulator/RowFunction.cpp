@@ -75,7 +75,7 @@ int64_t elementAddress(const Operand &tensor, Operands indices, int64_t column) 
 RowFunction::RowFunction(Block &function, ValueRange roots, const Bundle &bundle, const Call &call,
                          bool plain)
     : bundle(bundle), call(call), plain(plain), exact(attn::findExactValues(function)),
-      slotCount(attn::kScore + 1) {
+      slotCount(attn::kOfLastResult + 1) {
   roundsScore = function.getNumArguments() > attn::kScore &&
                 exact.contains(function.getArgument(attn::kScore));
   for (BlockArgument argument : function.getArguments())
@@ -154,7 +154,8 @@ void RowFunction::execute(ArrayRef<Instruction> code, const Sequence &sequence,
   done();
 }
 
-void RowFunction::forEachStep(const Row &row, const Array &scores, Visit visit) const {
+void RowFunction::forEachStep(const Row &row, const Array &scores, ArrayRef<Array> cotangents,
+                              Visit visit) const {
   const Sequence &sequence = row.sequence;
   std::vector<Array> values = {{1, 1, {sequence.index}},
                                {1, 1, {row.head}},
@@ -166,6 +167,7 @@ void RowFunction::forEachStep(const Row &row, const Array &scores, Visit visit) 
   if (roundsScore)
     for (Cell &score : values[attn::kScore].cells)
       score = cellOf(roundTo(ATTNC_F32, real(score)));
+  llvm::append_range(values, cotangents);
   values.resize(slotCount);
   execute(instructions, sequence, values, [&] {
     std::vector<Array> found(results.size());
@@ -174,9 +176,10 @@ void RowFunction::forEachStep(const Row &row, const Array &scores, Visit visit) 
   });
 }
 
-std::vector<Array> RowFunction::operator()(const Row &row, const Array &scores) const {
+std::vector<Array> RowFunction::operator()(const Row &row, const Array &scores,
+                                           ArrayRef<Array> cotangents) const {
   std::vector<Array> found;
-  forEachStep(row, scores, [&](std::vector<Array> roots) { found = std::move(roots); });
+  forEachStep(row, scores, cotangents, [&](std::vector<Array> roots) { found = std::move(roots); });
   return found;
 }
 

@@ -45,11 +45,14 @@ public:
   RowFunction(Block &function, ValueRange roots, const Bundle &bundle, const Call &call,
               bool plain);
 
-  /// `scores` are for a score function. The roots must not depend on an `attn.step`.
-  std::vector<Array> operator()(const Row &row, const Array &scores = {}) const;
+  /// `scores` and `cotangents` are for a score function. The roots must not depend on an
+  /// `attn.step`.
+  std::vector<Array> operator()(const Row &row, const Array &scores = {},
+                                ArrayRef<Array> cotangents = {}) const;
   using Visit = function_ref<void(std::vector<Array> roots)>;
   /// For each combination of the steps that the roots depend on.
-  void forEachStep(const Row &row, const Array &scores, Visit visit) const;
+  void forEachStep(const Row &row, const Array &scores, ArrayRef<Array> cotangents,
+                   Visit visit) const;
 
 private:
   using Run = std::function<void(const Sequence &, Array &, Operands)>;

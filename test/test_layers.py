@@ -28,7 +28,11 @@ USES = {
     "lowering/schedule/backward": ["lowering/schedule/guards"],
     "lowering/schedule/cache": ["lowering/schedule/guards"],
     "lowering/schedule/tiny": ["lowering/schedule/forward", "lowering/schedule/backward"],
-    "lowering/planner": ["lowering/schedule/tiny"],
+    "lowering/schedule/statistics": ["lowering/schedule/guards"],
+    "lowering/schedule/tangents": ["lowering/schedule/guards"],
+    "lowering/planner": [
+        f"lowering/schedule/{name}" for name in ("tiny", "statistics", "tangents")
+    ],
     "lowering": ["lowering/planner", "lowering/schedule/cache", "lowering/ptx", "options"],
     "tools": ["lowering", "simulator"],
 }
@@ -65,16 +69,16 @@ MODULES = {
 LAYERS = [
     "_native",
     "_fork _interruption _results _torch_private _command",
-    "_capi _options _rounding _contexts _rewrite _mapped",
-    "_arrays _folding",
+    "_capi _options _rounding _contexts _rewrite",
+    "_arrays _folding _mapped",
     "_memory",
     "_numpy _simulator _plan _recent _autograd _trace",
     "_torch _kernel _merge_gradient",
     "_call _faults _write_call",
     "_stacked _merge _write_operator",
-    "_buffers _shapes",
+    "_buffers _shapes _statistics",
     "_operators _nested _writer",
-    "_flops _parallel _transforms",
+    "_flops _parallel _transforms _statistics_operator",
     "_dtensor",
     "_dispatch",
     "_adapters _fx",

@@ -102,11 +102,27 @@ LogicalResult ScoreOp::verifyRegions() {
   float factor = getOutputFactor().convertToFloat();
   if (!std::isfinite(factor) || factor <= 0)
     return emitOpError("output_factor must be positive and finite");
-  return verifySignature(*this, 4, f32, logitResults(getBody()));
+  if (getWeighing() != Weighing::Softmax && factor != 1)
+    return emitOpError("only a plain softmax has an output_factor");
+  if (hasTwoResults(getWeighing()) && getBody()->back().getNumOperands() < 2)
+    return emitOpError("must yield two results");
+  bool hasCotangents =
+      getWeighing() != Weighing::Softmax && getBody()->getNumArguments() > kOfFirstResult;
+  return verifySignature(*this, 4, SmallVector<Type>(hasCotangents ? 3 : 1, f32),
+                         logitResults(getBody()));
 }
 
 LogicalResult SinkOp::verifyRegions() {
-  return verifySignature(*this, 2, {}, logitResults(getBody()));
+  return verifySignature(*this, getBody()->getNumArguments() > kQuery ? 3 : 2, {},
+                         logitResults(getBody()));
+}
+
+SmallVector<Value, 2> attnc::attn::primalResultsOf(Block &function) {
+  ValueRange results = function.back().getOperands();
+  auto score = dyn_cast<ScoreOp>(function.getParentOp());
+  if (score && hasTwoResults(score.getWeighing()))
+    return {results.front(), results.back()};
+  return {results.front()};
 }
 
 LogicalResult FaultsOp::verifyRegions() {

@@ -31,6 +31,14 @@ constexpr llvm::StringLiteral kOfPositionsAttr = "attn.of_positions";
 
 /// The order of a function's arguments.
 enum Argument : uint8_t { kBatch, kHead, kQuery, kKey, kScore };
+/// Those that differentiation adds to a score whose weighing is not the softmax.
+enum CotangentArgument : uint8_t { kOfFirstResult = kScore + 1, kOfLastResult };
+
+inline bool hasTwoResults(Weighing weighing) {
+  return weighing == Weighing::Gated || weighing == Weighing::Normalized;
+}
+/// A score's or a sink's results, without their slopes. `function` may be of any other op too.
+llvm::SmallVector<mlir::Value, 2> primalResultsOf(mlir::Block &function);
 
 /// Bounds functions take the box's last positions after its first, then the summaries.
 enum BoundsArgument : uint8_t { kLastQuery = 4, kLastKey, kFirstSummary };

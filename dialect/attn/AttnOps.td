@@ -48,6 +48,16 @@ def Attn_Access : I32EnumAttr<"Access", "how a load's address moves across a til
   let cppNamespace = "::attnc::attn";
 }
 
+def Attn_Weighing : I32EnumAttr<"Weighing", "how a pair's weight follows from a score's results", [
+    // The softmax of a logit. If it is gated, a second result then multiplies it.
+    I32EnumAttrCase<"Softmax", 0, "softmax">, I32EnumAttrCase<"Gated", 1, "gated">,
+    // The second result, over the row's sum of the first, which is not negative.
+    I32EnumAttrCase<"Normalized", 2, "normalized">,
+    // The only result.
+    I32EnumAttrCase<"Unnormalized", 3, "unnormalized">]> {
+  let cppNamespace = "::attnc::attn";
+}
+
 class Attn_Op<string mnemonic, list<Trait> traits = []> : Op<Attn_Dialect, mnemonic, traits>;
 defvar InfersRange = DeclareOpInterfaceMethods<InferIntRangeInterface, ["inferResultRanges"]>;
 defvar UsesSymbol = DeclareOpInterfaceMethods<SymbolUserOpInterface>;
@@ -70,14 +80,14 @@ def Attn_ProblemOp : Attn_Op<"problem", [InModule]> {
                        UnitAttr:$dropout, UnitAttr:$backward, UnitAttr:$deterministic,
                        UnitAttr:$paged, UnitAttr:$decode, UnitAttr:$int8, UnitAttr:$fp8,
                        UnitAttr:$e4m3_q, UnitAttr:$e4m3_kv, UnitAttr:$e5m2_kv,
-                       UnitAttr:$token_scales, UnitAttr:$scaled_rows);
+                       UnitAttr:$token_scales, UnitAttr:$scaled_rows, UnitAttr:$max_scores);
   let assemblyFormat = [{
     $dtype `head_dim` $head_dim `v_head_dim` $v_head_dim (`packed` $packed^)?
     (`list_block` $list_block^)? (`dropout` $dropout^)? (`backward` $backward^)?
     (`deterministic` $deterministic^)? (`paged` $paged^)? (`decode` $decode^)?
     (`int8` $int8^)? (`fp8` $fp8^)? (`e4m3_q` $e4m3_q^)? (`e4m3_kv` $e4m3_kv^)?
     (`e5m2_kv` $e5m2_kv^)? (`token_scales` $token_scales^)?
-    (`scaled_rows` $scaled_rows^)? attr-dict
+    (`scaled_rows` $scaled_rows^)? (`max_scores` $max_scores^)? attr-dict
   }];
 }
 
@@ -129,14 +139,20 @@ def Attn_ScoreOp : Attn_FunctionOp<"score"> {
   let description = [{
     `s` is the dot product times the scale times `input_factor`, and the logit is the result times
     `output_factor`. A schedule folds both factors into multiplications that it does anyway.
-    After `attn-differentiate`, the result's slopes follow it.
+    After `attn-differentiate`, the first result's slopes follow it.
+
+    With a `weighing` other than the softmax, that pass also adds two arguments: the gradients of
+    the first and of the second result, or for a single result an unused one and its gradient. The
+    slopes are then whole gradients, and a second result stays the last.
   }];
   let arguments = (ins DefaultValuedOptionalAttr<F32Attr, "1.0f">:$input_factor,
-                       DefaultValuedOptionalAttr<F32Attr, "1.0f">:$output_factor);
+                       DefaultValuedOptionalAttr<F32Attr, "1.0f">:$output_factor,
+                       DefaultValuedAttr<Attn_Weighing, "Weighing::Softmax">:$weighing);
+  let assemblyFormat = "($weighing^)? attr-dict-with-keyword $code";
 }
 
 def Attn_SinkOp : Attn_FunctionOp<"sink"> {
-  let summary = "(b, h: i32) -> f32, one more logit in each row's softmax";
+  let summary = "(b, h: i32) -> f32 or (b, h, q: i32) -> f32, one more logit in each row's softmax";
 }
 
 def Attn_SummaryOp : Attn_FunctionOp<"summary"> {

@@ -33,6 +33,10 @@ bool readsTensor(Operation *op) {
 Dependence::Dependence(Block &function) {
   for (BlockArgument argument : function.getArguments().take_front(kScore + 1))
     bits[argument] = 1U << argument.getArgNumber();
+  // Like the score, a cotangent differs from pair to pair.
+  for (BlockArgument argument : function.getArguments())
+    if (argument.getArgNumber() > kScore && argument.getType().isF32())
+      bits[argument] = OnScore;
   visit(function);
 }
 

@@ -19,14 +19,19 @@ struct Hook {
   std::vector<StringRef> parameters;
   /// What people call such functions, besides its name.
   std::vector<StringRef> synonyms;
+  /// Few programs have it, so only a close likeness counts.
+  bool isRare = false;
 
   std::string signature() const { return "(" + llvm::join(parameters, ", ") + ")"; }
 };
 
-std::array<Hook, 3> allHooks() {
+std::array<Hook, 6> allHooks() {
   return {{{"mask", {"b", "h", "q", "kv"}, {"causal", "window"}},
            {"score", {"s", "b", "h", "q", "kv"}, {"bias", "alibi", "softcap", "soft_cap", "logit"}},
-           {"sink", {"b", "h"}, {}}}};
+           {"sink", {"b", "h"}, {}},
+           {"sink", {"b", "h", "q"}, {}, true},
+           {"weight", {"s", "b", "h", "q", "kv"}, {}, true},
+           {"gate", {"s", "b", "h", "q", "kv"}, {}, true}}};
 }
 
 /// The hooks' parameter that a name stands for, as "q" for `q_idx`. Empty if there is none.
@@ -212,8 +217,12 @@ int likeness(const Statement &function, const Hook &hook, bool isMissing) {
 
   if (name == hook.name || name == hook.name.str() + "s" || name == hook.name.str() + "_mod")
     return 5;
+  if (hook.isRare && hasArity && (isMisspelt || name.contains(hook.name)))
+    return 5;
   if (hasArity && takes(hook.parameters))
     return 4;
+  if (hook.isRare)
+    return 0;
   if ((name.contains(hook.name) && (hasArity || isMissing)) ||
       (isMisspelt && (hasArity || (isMissing && !meanings.contains("")))))
     return 3;
@@ -227,7 +236,30 @@ int likeness(const Statement &function, const Hook &hook, bool isMissing) {
   return isMissing && takesSome ? 1 : 0;
 }
 
+bool standsAlone(const Uses &uses, std::string_view name) {
+  return !uses.reachedFrom(
+                  {uses.bindingOf("mask"), uses.bindingOf("score"), uses.bindingOf("sink")})
+              .contains(uses.bindingOf(name));
+}
+
+/// Refuses a `normalize` that nothing reads.
+void checkNormalize(const Uses &uses, bool hasWeight) {
+  for (std::string_view name :
+       {"normalize", "normalise", "normalized", "normalised", "NORMALIZE"}) {
+    const Statement *binding = uses.bindingOf(name);
+    if (!binding || uses.isUsed(binding) || (hasWeight && name == "normalize"))
+      continue;
+    if (hasWeight || (name == "normalize" && binding->kind == Statement::Assign))
+      throw SourceError(binding->token.at,
+                        quoted(name) + " has no effect; " +
+                            (hasWeight ? "write 'normalize = True'"
+                                       : "it goes with 'def weight(s, b, h, q, kv)'"));
+  }
+}
+
 } // namespace
+
+bool standsAlone(const Suite &file, std::string_view name) { return standsAlone(Uses(file), name); }
 
 void checkHooks(const Suite &file) {
   const std::array hooks = allHooks();
@@ -236,6 +268,11 @@ void checkHooks(const Suite &file) {
   Names missing;
   for (const Hook &hook : hooks) {
     const Statement *binding = uses.bindingOf(hook.name);
+    if (hook.isRare && hook.name != "sink" &&
+        (!binding || binding->kind == Statement::Declare || !standsAlone(uses, hook.name))) {
+      missing.insert(hook.name);
+      continue;
+    }
     std::vector<const Statement *> functions = uses.functionsNamed(hook.name);
     for (const Statement *function : functions)
       if (function->expressions.size() == hook.parameters.size())
@@ -246,13 +283,15 @@ void checkHooks(const Suite &file) {
     });
     if (!functions.empty() || isChosen)
       roots.push_back(binding);
-    else if (!binding || uses.isUsed(binding))
+    else if (!binding || uses.isUsed(binding) || hook.isRare)
       missing.insert(hook.name);
     else
       throw SourceError(binding->expressions[0].token.at,
                         quoted(hook.name) + " has no effect, since it is not defined as 'def " +
                             hook.name.str() + hook.signature() + "' and nothing reads it");
   }
+
+  checkNormalize(uses, !missing.contains("weight"));
 
   std::set<const Statement *> reached = uses.reachedFrom(roots);
   // Callers tend to follow their helpers, and it is the caller that has the wrong name.
@@ -265,8 +304,9 @@ void checkHooks(const Suite &file) {
     const Hook &hook = *std::ranges::max_element(hooks, {}, rank);
     std::string start = quoted(function.token.text) + " is never called, so it has no effect; ";
     if (rank(hook) == 0 && roots.empty())
-      throw SourceError(function.token.at,
-                        start + "rename it to 'mask', 'score' or 'sink', or delete it");
+      throw SourceError(
+          function.token.at,
+          start + "rename it to 'mask', 'score', 'weight', 'gate' or 'sink', or delete it");
     if (rank(hook) == 0)
       continue;
     if (uses.bindingOf(function.token.text) != &function)

@@ -1,4 +1,4 @@
-// The top level of a file: its parameters, and its mask, score and sink.
+// The top level of a file: its parameters, and its hooks.
 #include "dialect/parser/Program.h"
 
 #include "dialect/parser/Emitter.h"
@@ -21,7 +21,7 @@ public:
       : module(module), file(file), fileName(fileName),
         top(ImplicitLocOpBuilder::atBlockEnd(module.getLoc(), module.getBody())) {}
 
-  void build() {
+  void build(bool hasWeightHooks) {
     // The first run of the top level declares the parameters and finds the functions.
     auto scratch = attn::SinkOp::create(top);
     Scope globals;
@@ -32,9 +32,30 @@ public:
       globals = emitter.globals;
     }
     declareGrid(module, file, globals);
-    addFunction<attn::MaskOp>(globals, "mask", "b, h, q, kv", 4);
-    addFunction<attn::ScoreOp>(globals, "score", "s, b, h, q, kv", 5);
-    addFunction<attn::SinkOp>(globals, "sink", "b, h", 2);
+    if (const Statement *mask = hookNamed(globals, "mask", "(b, h, q, kv)", {4}))
+      addMask(*mask);
+    auto ofPairs = [&](std::string_view name) {
+      bool isHook = name == "score" || (hasWeightHooks && standsAlone(file, name));
+      return isHook ? hookNamed(globals, name, "(s, b, h, q, kv)", {5}) : nullptr;
+    };
+    const Statement *score = ofPairs("score"), *weight = ofPairs("weight"), *gate = ofPairs("gate");
+    if (score && weight)
+      throw SourceError(weight->token.at,
+                        "'weight' takes the place of 'score' and its softmax; keep one of them, "
+                        "and give a helper another name");
+    attn::Weighing weighing = !weight ? (gate ? attn::Weighing::Gated : attn::Weighing::Softmax)
+                              : normalizes(globals, *weight) ? attn::Weighing::Normalized
+                                                             : attn::Weighing::Unnormalized;
+    if (score || weight || gate)
+      addScore(weighing, weight ? weight : score, gate);
+    if (const Statement *sink = hookNamed(globals, "sink", "(b, h) or (b, h, q)", {2, 3})) {
+      if (weighing == attn::Weighing::Unnormalized)
+        throw SourceError(sink->token.at, "a sink adds to a row's sum, by which these weights are "
+                                          "not divided; write 'normalize = True', or delete it");
+      addFunction<attn::SinkOp>(*sink, sink->expressions.size(), [&](auto call, ArrayRef<Object>) {
+        return Exprs{call(*sink, "sink").f32()};
+      });
+    }
     scratch.erase();
   }
 
@@ -184,19 +205,68 @@ private:
     return top.getI64IntegerAttr(*constant);
   }
 
-  template <typename Op>
-  void addFunction(const Scope &globals, std::string_view name, const char *signature,
-                   size_t arity) {
+  /// Null if the name is no function's.
+  static const Statement *hookNamed(const Scope &globals, std::string_view name,
+                                    const char *signature, ArrayRef<size_t> arities) {
     auto found = globals.find(name);
     if (found == globals.end() || !found->second.as<Helper>())
-      return;
-    const Statement &definition = *found->second.as<Helper>()->definition;
-    Position at = definition.token.at;
-    if (definition.expressions.size() != arity)
-      throw SourceError(at, quoted(name) + " must take (" + signature + ")");
+      return nullptr;
+    const Statement *definition = found->second.as<Helper>()->definition;
+    if (!llvm::is_contained(arities, definition->expressions.size()))
+      throw SourceError(definition->token.at, quoted(name) + " must take " + signature);
+    return definition;
+  }
 
-    top.setLoc(FileLineColLoc::get(fileName, at.line, at.column));
-    Block &body = Op::create(top, TypeRange(), ValueRange()).getCode().emplaceBlock();
+  static bool normalizes(const Scope &globals, const Statement &weight) {
+    auto found = globals.find("normalize");
+    if (found == globals.end() || found->second.as<Helper>())
+      return false;
+    const auto *value = found->second.as<Expr>();
+    std::optional<int64_t> constant =
+        value && value->type().isInteger(1) ? value->asConstantInt() : std::nullopt;
+    if (!constant)
+      throw SourceError(weight.token.at,
+                        "beside 'weight', 'normalize' must be the constant True or False");
+    return *constant != 0;
+  }
+
+  void addMask(const Statement &mask) {
+    addFunction<attn::MaskOp>(mask, 4, [&](auto call, ArrayRef<Object>) {
+      Expr result = call(mask, "mask");
+      if (result.isFloat())
+        throw SourceError(mask.token.at,
+                          "'mask' must return a bool, not a float; a bias belongs in 'score'");
+      return Exprs{truthOf(result)};
+    });
+  }
+
+  /// `first` is the score or the weight. Either it or the gate may be null.
+  void addScore(attn::Weighing weighing, const Statement *first, const Statement *gate) {
+    using enum attn::Weighing;
+    auto results = [&](auto call, ArrayRef<Object> arguments) -> Exprs {
+      Expr value = first ? call(*first, weighing <= Gated ? "score" : "weight").f32()
+                         : *arguments.front().as<Expr>();
+      if (weighing == Softmax)
+        return {value};
+      if (weighing == Gated)
+        return {value, call(*gate, "gate").f32()};
+      Expr gated = gate ? value * call(*gate, "gate").f32() : value;
+      return weighing == Normalized ? Exprs{abs(value), gated} : Exprs{gated};
+    };
+    auto score = addFunction<attn::ScoreOp>(first ? *first : *gate, 5, results);
+    if (weighing != Softmax)
+      score.setWeighing(weighing);
+  }
+
+  /// Inlines a hook, on the arguments of the function that is being built.
+  using CallHook = function_ref<Expr(const Statement &definition, std::string_view name)>;
+
+  template <typename Op>
+  Op addFunction(const Statement &place, size_t arity,
+                 function_ref<Exprs(CallHook, ArrayRef<Object> arguments)> results) {
+    top.setLoc(FileLineColLoc::get(fileName, place.token.at.line, place.token.at.column));
+    auto function = Op::create(top, TypeRange(), ValueRange());
+    Block &body = function.getCode().emplaceBlock();
     Emitter emitter(fileName, &body, opCount);
     runTopLevel(emitter);
     ImplicitLocOpBuilder &b = emitter.b;
@@ -206,18 +276,19 @@ private:
     if (arity > attn::kScore)
       arguments.insert(arguments.begin(), Expr(b, body.addArgument(b.getF32Type(), top.getLoc())));
 
-    Object result = emitter.call(definition, arguments, definition.token);
-    if (!result.as<Expr>())
-      throw SourceError(at, quoted(name) + " must return a number or a bool, not " + result.kind());
-    bool isMask = std::is_same_v<Op, attn::MaskOp>;
-    if (isMask && result.as<Expr>()->isFloat())
-      throw SourceError(at, "'mask' must return a bool, not a float; a bias belongs in 'score'");
-    attn::YieldOp::create(b,
-                          Value(isMask ? truthOf(*result.as<Expr>()) : result.as<Expr>()->f32()));
+    auto call = [&](const Statement &definition, std::string_view name) {
+      Object result = emitter.call(definition, arguments, definition.token);
+      if (!result.as<Expr>())
+        throw SourceError(definition.token.at,
+                          quoted(name) + " must return a number or a bool, not " + result.kind());
+      return *result.as<Expr>();
+    };
+    attn::YieldOp::create(b, unwrap(results(call, arguments)));
     body.walk([](arith::ConstantOp constant) { constant->removeAttr(kWideValue); });
     for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
       if (isOpTriviallyDead(&op))
         op.erase();
+    return function;
   }
 };
 
@@ -255,14 +326,14 @@ std::string locatedMessage(std::string_view source, std::string_view fileName, u
 }
 
 OwningOpRef<ModuleOp> parseProgram(MLIRContext &context, std::string_view source,
-                                   std::string_view fileName) {
+                                   std::string_view fileName, bool hasWeightHooks) {
   auto name = StringAttr::get(&context, fileName);
   OwningOpRef<ModuleOp> module = ModuleOp::create(FileLineColLoc::get(name, 1, 1));
   try {
     if (source.size() > kMaxSourceBytes)
       throw SourceError({}, "the source exceeds the limit of 1 MiB");
     Suite file = parse(source);
-    ProgramBuilder(*module, file, name).build();
+    ProgramBuilder(*module, file, name).build(hasWeightHooks);
   } catch (const SourceError &error) {
     throw ProgramError(
         locatedMessage(source, fileName, error.at.line, error.at.column, "error", error.what()));

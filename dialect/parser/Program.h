@@ -13,9 +13,11 @@ struct ProgramError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// Turns .attn text into the `attn` dialect, or throws ProgramError.
+/// Turns .attn text into the `attn` dialect, or throws ProgramError. The source in a bundle of
+/// format 1 lacks `hasWeightHooks`: a `weight` or a `gate` there is a helper like any other.
 mlir::OwningOpRef<mlir::ModuleOp> parseProgram(mlir::MLIRContext &context, std::string_view source,
-                                               std::string_view fileName);
+                                               std::string_view fileName,
+                                               bool hasWeightHooks = true);
 
 /// Throws ProgramError if a valid program's hooks cannot be what was meant. It is for source that
 /// is to be compiled: a bundle's source stands for code that exists, and is only parsed.

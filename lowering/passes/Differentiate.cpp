@@ -124,12 +124,12 @@ public:
     bool isScore = function.getNumArguments() > attn::kScore;
     if (isScore)
       moves.insert(function.getArgument(attn::kScore));
-    Slopes slopes = {{yield->getOperand(attn::kLogit), Slope()}};
+    Slopes slopes = seeds();
     pullBack(ops, moves, slopes, {});
     if (isScore)
       append(slopes.lookup_or(function.getArgument(attn::kScore), Slope{0}));
     for (const Term &term : terms) {
-      term.read->setAttr("slope", b.getI64IntegerAttr(yield->getNumOperands()));
+      term.read->setAttr("slope", b.getI64IntegerAttr(nextResult));
       append(term.slope, term.read->getResult(0), term.steps);
     }
   }
@@ -148,12 +148,28 @@ private:
   const DenseSet<Attribute> &learned;
   std::vector<Term> terms;
   int64_t stepCount = 0;
+  unsigned nextResult = attn::kSlope;
+
+  /// The slopes by the function's own results.
+  Slopes seeds() {
+    SmallVector<Value, 2> results = attn::primalResultsOf(function);
+    auto score = dyn_cast<attn::ScoreOp>(function.getParentOp());
+    if (!score || score.getWeighing() == attn::Weighing::Softmax)
+      return {{results.front(), Slope()}};
+    Slopes slopes;
+    Value ofFirst = function.addArgument(b.getF32Type(), b.getLoc()),
+          ofLast = function.addArgument(b.getF32Type(), b.getLoc());
+    if (results.size() > 1)
+      add(b, slopes, results.front(), {1, {b, ofFirst}});
+    add(b, slopes, results.back(), {1, {b, ofLast}});
+    return slopes;
+  }
 
   void append(const Slope &slope, Value read = {}, ValueRange steps = {}) {
     Value number = slope.to(b.getF32Type()).number(b, b.getF32Type());
     for (Value step : steps)
       number = attn::AtStepOp::create(b, number, read, step);
-    yield->insertOperands(yield->getNumOperands(), number);
+    yield->insertOperands(nextResult++, number);
   }
 
   bool readsLearned(Operation *op) const {

@@ -20,13 +20,14 @@ public:
   SmallVector<FaultSite> sites;
   llvm::SetVector<Attribute> messages;
 
-  /// The function's result for these arguments, and its cause.
+  /// The function's first result for these arguments, and the cause of any of its results.
   std::pair<Expr, Expr> copy(Block &function, ValueRange arguments) {
     values.map(function.getArguments(), arguments.take_front(function.getNumArguments()));
-    Value result = function.getTerminator()->getOperand(0);
-    for (Operation *op : attn::sliceOf(function, result))
+    SmallVector<Value, 2> results = attn::primalResultsOf(function);
+    for (Operation *op : attn::sliceOf(function, results))
       copy(op);
-    return {valueOf(result), causes.lookup(result)};
+    return {valueOf(results.front()),
+            either(causes.lookup(results.front()), causes.lookup(results.back()))};
   }
 
   Expr orZero(const Expr &cause) { return cause.isNull() ? zero() : cause; }

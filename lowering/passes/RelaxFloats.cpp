@@ -62,6 +62,8 @@ void foldFactors(attn::ScoreOp score) {
       user->erase();
     }
   }
+  if (score.getWeighing() != attn::Weighing::Softmax)
+    return;
   Operation *yield = body.getTerminator();
   if (auto split = splitFactor(yield->getOperand(0).getDefiningOp())) {
     score.setOutputFactor(APFloat(score.getOutputFactor().convertToFloat() * split->second));

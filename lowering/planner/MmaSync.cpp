@@ -203,7 +203,7 @@ private:
             slices.count,
             depthOf(program.headDim()),
             slices.width * (program.isFp8() ? 2 : 1),
-            1 + std::ssize(program.scoreLoads(attn::Access::Rows))};
+            (program.hasTwoResults() ? 2 : 1) + std::ssize(program.scoreLoads(attn::Access::Rows))};
   }
 
   Choice<ForwardConfig> searchForward(const Tiles &wanted) const {

@@ -39,6 +39,7 @@ int64_t liveTiles(const Program &program, const BackwardPass &pass) {
       !route.inGeneral.empty() || (!program.constantSlope() && route.startsWithQueries() &&
                                    !(pass.holdsKeys() && route.byKeys.empty()));
   int64_t tiles = !pass.givesFirst ? 1 : keepsScores ? 3 : 2;
+  tiles += program.hasTwoResults() ? 1 : 0;
   for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows)) {
     // On wgmma these are one value for each held key, or come from shared memory.
     bool isLight = pass.schedule == &kWgmmaBackward &&

@@ -137,6 +137,8 @@ bool losesToGeneral(const Program &program, Direction direction, const TinyConfi
 } // namespace
 
 TinyConfig planTiny(const Program &program, Direction direction, int64_t length) {
+  if (!program.isSoftmax() || program.sinkReadsQuery() || program.givesMaxScores())
+    fail(ATTNC_UNSUPPORTED, "no kernel for tiny sequences serves this program");
   bool learns = direction == Direction::Backward && !learnedReadsOf(program.score).empty();
   TinyPlanner planner(program, direction, length);
   TinyConfig best = planner.withWholeRows();

@@ -109,6 +109,8 @@ private:
       perRow = vHeadDim + std::max(columns + columns / 8, vHeadDim / valueParts + columns / 4);
     if (!program.scoreLoads(attn::Access::Rows).empty())
       perRow += Logits::columnLoad(program, attn::Axis::Q) ? columns / 2 : columns;
+    if (program.hasTwoResults())
+      perRow += columns;
     if (config.queriesInRegisters)
       perRow += llvm::divideCeilSigned(headDim, 16) * 8;
     return config.warpgroupRows() * perRow / (kWarpgroupWarps * tile::kWarpThreads);

@@ -48,7 +48,8 @@ bool suitsWgmmaWide(const Program &program, const Tiles &wanted) {
   if (program.is8Bit(Role::K) && program.headDim() <= program.vHeadDim())
     return false;
   return program.vHeadDim() > ForwardConfig().widestSlice && !program.dtype().isF32() &&
-         !program.isQuantised() && !program.is8Bit(Role::Q) && search(program, wanted);
+         program.isSoftmax() && !program.isQuantised() && !program.is8Bit(Role::Q) &&
+         search(program, wanted);
 }
 
 ForwardConfigs planWgmmaWide(const Program &program, const Tiles &wanted) {

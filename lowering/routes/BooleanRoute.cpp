@@ -86,7 +86,7 @@ void gate(tile::KernelOp kernel, Kernel &record, bool isForMask, FormulaId findi
 OwningOpRef<ModuleOp> withBooleanMask(ModuleOp original) {
   // Any target will do for these questions.
   if (Program program(original, Target(80));
-      !program.score || !addedMask(*program.score) || !admitsRoute(program))
+      !program.score || !program.isSoftmax() || !addedMask(*program.score) || !admitsRoute(program))
     return nullptr;
   OwningOpRef<ModuleOp> module = original.clone();
   if (auto faults = findOp<attn::FaultsOp>(*module))

@@ -11,8 +11,9 @@ from attnc._native import Error
 from attnc._options import BlockLists
 from attnc._plan import Plan
 from attnc._program import Attention, compile, load
-from attnc._results import Gradients
+from attnc._results import Gradients, Tangents
 from attnc._simulator import IndexWarning, SimulatorWarning
+from attnc._statistics import Stats, StatsRequest
 from attnc._writer import Written, write_cache
 
 __all__ = [
@@ -25,6 +26,9 @@ __all__ = [
     "Plan",
     "Report",
     "SimulatorWarning",
+    "Stats",
+    "StatsRequest",
+    "Tangents",
     "Tiles",
     "Written",
     "check",

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from attnc import _contexts, _folding, _torch_private
-from attnc._mapped import SECOND_DERIVATIVE, Step
+from attnc._contexts import SECOND_DERIVATIVE
+from attnc._mapped import Step
 from attnc._native import Error
 from attnc._options import Arguments, parameter_of
 from attnc._results import LEARNED
@@ -34,7 +35,8 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def checked(ctx: Any, *douts: Any) -> Any:
-        _contexts.refuse_tangents(douts)
+        if _contexts.has_tangents(douts):
+            _contexts.refuse_backward_in_forward_mode()
         saved = ctx.saved_tensors
         if _contexts.is_transformed(douts) or any(
             x is not None and _torch_private.is_batched_gradient(x) for x in douts
@@ -104,6 +106,13 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
 _apply = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc, unused-ignore]
 
 
+def learned_by(name: str, derivative: str) -> str:
+    """The parameter that an argument with a gradient or a tangent binds."""
+    if (parameter := parameter_of(name)) is None:
+        raise Error(f"{name} has no {derivative}; a scalar that `score` reads has one")
+    return parameter
+
+
 def is_needed(inputs: Any) -> bool:
     return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
 
@@ -119,9 +128,7 @@ def attend(
             names.append(name)
             tensors.append(value)
             if value.requires_grad:
-                if (parameter := parameter_of(name)) is None:
-                    raise Error(f"{name} has no gradient; a scalar that `score` reads has one")
-                learned.append(parameter)
+                learned.append(learned_by(name, "gradient"))
     # PyTorch's operator has no arrays, and allocates its own results.
     latent = arrays and _folding.candidate(qkv[0], qkv[1], qkv[2], arguments)
     call = run, program, arrays, arguments, names, tuple(learned), plan, with_lse, latent

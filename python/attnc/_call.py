@@ -1,15 +1,19 @@
-"""The one path on which either pass is launched."""
+"""The one path on which every pass is launched."""
 
+import contextlib
 import ctypes
 from typing import Any
+
+import numpy as np
 
 from attnc import _capi, _simulator
 from attnc._arrays import Arrays, is_torch
 from attnc._kernel import RECENT_PLANS, Program, Tiles
-from attnc._native import Call, prepare
+from attnc._native import Call, Error, prepare
 from attnc._numpy import NUMPY
-from attnc._options import Arguments
+from attnc._options import BOUND, MAX_SCORES, TANGENTS, Arguments, lse_of
 from attnc._plan import Plan
+from attnc._results import Tangents
 
 
 def arrays_for(q: Any) -> Arrays:
@@ -41,8 +45,8 @@ def run(
     if len(inputs) == 3:
         results = call.allocate_results(with_lse, False)
     else:
-        call.add_forward_results(inputs[3], inputs[4])
-        call.add_gradients_of_results(inputs[5], inputs[6])
+        call.add_forward_results(inputs[3], lse_of(inputs[4], arguments))
+        call.add_gradients_of_results(inputs[5], lse_of(inputs[6], arguments))
         learned = call.kernel.learned_with(learned or ())
         results = call.allocate_gradients(learned, places, False, rounded)
     if arrays.gpu is not None:
@@ -51,6 +55,46 @@ def run(
     with _simulator.running():
         launch(call, arrays, plan, len(inputs) == 3)
     return {name: arrays.result(x, inputs[0]) for name, x in results.items()}
+
+
+def prepare_tangents(
+    program: Program,
+    arrays: Arrays,
+    inputs: tuple[Any, ...],
+    arguments: Arguments,
+    learned: dict[str, Any],
+) -> Call:
+    """`inputs` are Q, K, V and their tangents, and `learned` has those of parameters."""
+    if arguments.get(MAX_SCORES):
+        raise Error("max_scores cannot be had together with forward-mode derivatives")
+    arguments = {**arguments, TANGENTS: True}
+    call = prepare(program, arrays, inputs[0], inputs[1], inputs[2], arguments, tuple(learned))
+    learned = dict(learned)
+    for name in call.kernel.learned_with(()):
+        if name not in learned:  # a bundle reads a tangent for each
+            bound = arguments.get(BOUND + name, arguments.get(name))
+            learned[name] = np.zeros(bound.shape if is_torch(bound) else np.shape(bound), "f4")
+    call.add_tangents(inputs[3], inputs[4], inputs[5], learned)
+    return call
+
+
+def run_tangents(
+    program: Program,
+    arrays: Arrays,
+    inputs: tuple[Any, ...],
+    arguments: Arguments,
+    learned: dict[str, Any],
+) -> Tangents:
+    call = prepare_tangents(program, arrays, inputs, arguments, learned)
+    results = call.allocate_tangents(False)
+    launch_unplanned(call, arrays)
+    return Tangents(**{name: arrays.result(x, inputs[0]) for name, x in results.items()})
+
+
+def launch_unplanned(call: Call, arrays: Arrays) -> None:
+    """For the passes that always make their own plan."""
+    with _simulator.running() if arrays.gpu is None else contextlib.nullcontext():
+        call.launch(0, 0)
 
 
 def launch(call: Call, arrays: Arrays, plan: Plan | None, is_forward: bool) -> None:

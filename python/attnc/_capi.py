@@ -75,6 +75,7 @@ class BundleInfo(Struct):
         **_all(c_int32, "portable bwd_portable arch_count paged decode"),
         **_all(c_int32, "decode_block_m decode_stages decode_warps decode_shared_bytes"),
         **_all(c_int32, "quantize q_dtype kv_dtype token_scales writer scaled_rows"),
+        **_all(c_int32, "max_scores statistics tangents unnormalized"),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from attnc import _call, _capi
 from attnc._arrays import is_torch, require_floats
-from attnc._native import Error
+from attnc._native import Error, prepare
 from attnc._numpy import NUMPY
 from attnc._options import lacks_seed
 from attnc._program import Attention
@@ -69,22 +69,22 @@ def check(
     require_floats(against=against, dout=dout)
     for unused in ("return_lse", "plan"):
         keywords.pop(unused, None)
+    arguments = attend._arguments(keywords)
     if is_torch(q):
         from attnc._torch import autocast  # noqa: PLC0415 - PyTorch is optional
 
         q, k, v = (x.detach() if is_torch(x) else x for x in (q, k, v))
-        if attend._arguments(keywords).get("dtype") is None:
+        if arguments.get("dtype") is None:
             q, k, v = autocast(q), autocast(k), autocast(v)
-    if lacks_seed(attend._arguments(keywords)):
-        keywords["dropout_seed"] = 0
-    given = attend._arguments(keywords)
-    if given.get("quantize") and given.get("always_quantize") is None:
+    if lacks_seed(arguments):
+        arguments["dropout_seed"] = 0
+    if arguments.get("quantize") and arguments.get("always_quantize") is None:
         # A sample is small, but is meant to show what 8 bits do.
-        keywords["always_quantize"] = True
+        arguments["always_quantize"] = True
     learned = None if dout is None else (grad,) if isinstance(grad, str) else tuple(grad)
 
-    program, arrays, arguments = attend._program, _call.arrays_for(q), attend._arguments(keywords)
-    call = attend._prepare(NUMPY, q, k, v, keywords, learned)
+    program, arrays = attend._program, _call.arrays_for(q)
+    call = prepare(program, NUMPY, q, k, v, arguments, learned)
     places = call.allocate_results(against is None, True)
     results = {"out": against}
     if against is None:

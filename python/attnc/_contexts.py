@@ -10,28 +10,72 @@ from torch.nn import functional
 from attnc._native import Error
 from attnc._torch_private import (
     SDPA,
+    dynamo_callback,
     in_forward_mode,
     in_functorch,
     in_transform,
+    is_batched,
     is_functorch_wrapped,
 )
 
-FORWARD_MODE = "attnc has no forward-mode derivatives"
+SECOND_DERIVATIVE = "attnc cannot differentiate twice"
+DUAL_LEVEL = 0
+"""The only one. A traced graph enters it without telling `forward_ad`, so it is always named."""
+_FORWARD_MODE = "this call has no forward-mode derivatives"
 _CONTEXT_PARALLEL = "torch.distributed.tensor.experimental."
 
 
-def refuse_tangents(values: Iterable[Any]) -> None:
-    """Dynamo sees no tangent on a graph's input, so there any call in forward mode is refused."""
-    if not in_forward_mode():
-        return
-    if torch.compiler.is_dynamo_compiling():
-        raise Error(FORWARD_MODE)
+def unpacked(x: Any) -> tuple[Any, Any]:
+    """The primal, and the tangent or None."""
     unpack: Any = forward_ad.unpack_dual
-    for x in values:
-        if isinstance(x, torch.Tensor) and (
-            is_functorch_wrapped(x) or unpack(x).tangent is not None
-        ):
-            raise Error(FORWARD_MODE)
+    return tuple(unpack(x, level=DUAL_LEVEL)) if isinstance(x, torch.Tensor) else (x, None)
+
+
+def has_tangents(values: Sequence[Any]) -> bool:
+    """Whether any shows one now. Inside `vmap` that comes to light only once the batch is gone."""
+    if not in_transform():
+        return False
+    tensors = [x for x in values if isinstance(x, torch.Tensor)]
+    return not any(map(is_batched, tensors)) and any(unpacked(x)[1] is not None for x in tensors)
+
+
+def has_dual_tensors(values: Sequence[Any]) -> bool:
+    """`has_tangents` outside of torch.func, for a call that Dynamo may trace.
+
+    A graph drops the tangents of its inputs, and Dynamo does not see them. So it is made to give up
+    on any call that may have such ones, and to the eager call that follows they are an error.
+    """
+    if not in_forward_mode():
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        if any(unpacked(x)[1] is not None for x in values):
+            return True
+    elif not (has_any := any(map(_is_dual, values))) or dynamo_callback() is None:
+        return has_any
+    raise Error(
+        "these dual tensors cannot pass through a compiled function; for forward-mode derivatives,"
+        " call torch.func.jvp inside it"
+    )
+
+
+def _is_dual(x: Any) -> bool:
+    if torch.compiler.is_dynamo_compiling():  # as a frame of its own, which must run eagerly too
+        raise Error(_FORWARD_MODE)
+    unpack: Any = forward_ad.unpack_dual
+    return isinstance(x, torch.Tensor) and unpack(x, level=DUAL_LEVEL).tangent is not None
+
+
+def refuse_tangents(values: Sequence[Any]) -> None:
+    if in_forward_mode() and (
+        torch.compiler.is_dynamo_compiling() or is_transformed(values) or any(map(_is_dual, values))
+    ):
+        raise Error(_FORWARD_MODE)
+
+
+def refuse_backward_in_forward_mode() -> None:
+    """Its gradients would lack their tangents."""
+    if in_forward_mode():
+        raise RuntimeError(f"{SECOND_DERIVATIVE}; run the backward pass outside of forward mode")
 
 
 def is_transformed(values: Iterable[Any]) -> bool:
@@ -68,6 +112,12 @@ def needs_other_ranks(arguments: dict[str, Any]) -> bool:
         and arguments.get("kv_whole_len") is None
         and in_context_parallel()
     )
+
+
+def refuse_in_traced_function(q: Any, k: Any, v: Any, arguments: dict[str, Any]) -> None:
+    """For a call whose mask or score Dynamo captures. Of the transforms, it can follow `jvp`."""
+    if not (in_forward_mode() and in_functorch()) or needs_other_ranks(arguments):
+        refuse(q, k, v, arguments)
 
 
 def refuse(q: Any, k: Any, v: Any, arguments: dict[str, Any]) -> None:

@@ -14,12 +14,13 @@ from attnc import (
     _operators,
     _parallel,
     _stacked,
-    _transforms,  # noqa: F401 - it registers a kernel
+    _statistics_operator,
+    _transforms,  # noqa: F401 - it registers kernels
 )
 from attnc._buffers import Buffers
 from attnc._kernel import Program, by_key
 from attnc._native import Error, greatest_demand
-from attnc._options import Arguments, flatten, lacks_seed
+from attnc._options import TANGENTS, Arguments, flatten, lacks_seed
 from attnc._plan import Plan
 from attnc._torch import arrays_on, autocast, random_state
 from attnc._torch_private import (
@@ -66,7 +67,7 @@ def call(
     needs_other_ranks = _contexts.needs_other_ranks(arguments)
     # A tracer, a mode or a subclass must see an operator. Going through one takes twice as long.
     if (
-        (in_transform() and _is_transformed((q, k, v, *arguments.values()), needs_other_ranks))
+        (in_transform() and _is_transformed((q, k, v), arguments, needs_other_ranks))
         or torch.compiler.is_dynamo_compiling()
         or count_dispatch_modes()
         or is_jit_tracing()
@@ -107,9 +108,19 @@ def call(
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
-def _is_transformed(values: tuple[Any, ...], needs_other_ranks: bool) -> bool:
-    (_contexts.refuse_transformed if needs_other_ranks else _contexts.refuse_tangents)(values)
-    return _contexts.is_transformed(values)
+def _is_transformed(qkv: tuple[Any, ...], arguments: Arguments, needs_other_ranks: bool) -> bool:
+    values = (*qkv, *arguments.values())
+    if needs_other_ranks:
+        _contexts.refuse_transformed(values)
+    if _contexts.is_transformed(values):
+        return True
+    # In a traced graph, nothing else would tell the operator to look for them.
+    if has_duals := _contexts.has_dual_tensors(values):
+        arguments[TANGENTS] = True
+    return has_duals
+
+
+statistics = _statistics_operator.run
 
 
 def as_computed(qkv: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:

@@ -15,6 +15,7 @@ def teach_counters() -> None:
         formulas.setdefault(torch.ops.attnc.forward, functools.partial(_count, (1, 1)))
         # The backward pass computes the scores again.
         formulas.setdefault(torch.ops.attnc.backward, functools.partial(_count, (3, 2)))
+        formulas.setdefault(torch.ops.attnc.tangents, functools.partial(_count, (3, 3)))
 
 
 def _count(products: tuple[int, int], _program: str, *inputs: Any, out_val: Any = None) -> int:

@@ -170,7 +170,7 @@ class Program:
 
         # Compiling for any problem finds the program's errors and its parameters.
         sample = self.bundle or self.kernel(Variant(_native.DTYPES["bf16"], 64, 64))
-        self.parameters = sample.parameters
+        self.parameters, self.is_unnormalized = sample.parameters, bool(sample.info.unnormalized)
         self.declared = {
             keyword: (name, _native.DTYPES[parameter.dtype], parameter.in_mask)
             for name, parameter in self.parameters.items()

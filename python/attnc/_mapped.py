@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from attnc import _torch_private
-
-SECOND_DERIVATIVE = "attnc cannot differentiate twice"
+from attnc import _contexts, _torch_private
+from attnc._contexts import SECOND_DERIVATIVE
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,23 @@ class Step:
     """From the tensors and results, the results' gradients, and which tensors need one."""
     joins: int = 0
     """If not 0, the results and so many of the tensors begin with a batch that samples can join."""
+    duals: Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]] | None = None
+    """From the tensors and their tangents or None, the results and then their tangents."""
 
     def __call__(self, *tensors: Tensor | None) -> tuple[Any, ...]:
         if any(x is not None and _torch_private.is_batched_gradient(x) for x in tensors):
             return _for_each_gradient(self, tensors)
+        if self.duals and _contexts.has_tangents(tensors):
+            return with_tangents(self.duals, tensors)
         node: Any = _Node
         return tuple(node.apply(self, *tensors))
+
+
+def with_tangents(duals: Callable[..., Sequence[Any]], tensors: Sequence[Any]) -> tuple[Any, ...]:
+    """A node's own rule for tangents would run after its results, and so repeat their work."""
+    found = duals(*zip(*map(_contexts.unpacked, tensors), strict=True))
+    pairs = zip(found, found[len(found) // 2 :], strict=False)
+    return tuple(forward_ad.make_dual(*x, level=_contexts.DUAL_LEVEL) for x in pairs)
 
 
 class _Node(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
@@ -46,6 +57,11 @@ class _Node(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
         if ctx.gradients is None:
             raise RuntimeError(SECOND_DERIVATIVE)
         return None, *ctx.gradients(ctx.saved_tensors, douts, ctx.needs_input_grad[1:])
+
+    @staticmethod
+    def jvp(*_: Any) -> Any:
+        """Only a derivative of a derivative gets here."""
+        raise RuntimeError(SECOND_DERIVATIVE)
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, step: Step, *tensors: Any) -> Any:

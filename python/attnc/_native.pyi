@@ -53,8 +53,19 @@ class Call:
     def add_gradients_of_results(self, dout: Any, dlse: Any, /) -> None:
         """Makes this a call of the backward pass. `dlse` may be None."""
 
+    def add_tangents(self, dq: Any, dk: Any, dv: Any, learned: dict[str, Any], /) -> None:
+        """Makes this a call for tangents."""
+
+    def add_statistics(
+        self, lse: Any, pool_q: int, pool_kv: int, results: dict[str, Any], /
+    ) -> None:
+        """Makes this a call for statistics. `results` has arrays by the fields of attnc_call."""
+
     def allocate_results(self, with_lse: bool, in_f64: bool, /) -> dict[str, Any]:
-        """Gives "out" and "lse"."""
+        """Gives "out" and "lse". With `_options.MAX_SCORES`, that has a last dimension of 2."""
+
+    def allocate_tangents(self, in_f64: bool, /) -> dict[str, Any]:
+        """Gives "out", "lse", "dout" and "dlse"."""
 
     def allocate_gradients(
         self,

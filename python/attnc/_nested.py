@@ -45,7 +45,7 @@ def attend(
 
     out = nested(results[0] if return_lse else results)
     out = out if is_bshd else out.transpose(1, 2)
-    return (out, nested(results[1].T).transpose(1, 2)) if return_lse else out
+    return (out, nested(results[1].transpose(0, 1)).transpose(1, 2)) if return_lse else out
 
 
 def _by_rows(name: str, x: Any, is_bshd: bool) -> Any:

@@ -1,4 +1,4 @@
-"""The operators attnc::forward and attnc::backward, for whatever traces or intercepts PyTorch.
+"""The operators attnc::forward, backward and tangents, for whatever traces or intercepts PyTorch.
 
 Their arguments say all there is to say about a call, in a way that holds in every process:
 
@@ -17,16 +17,16 @@ from typing import Any
 
 import torch
 
-from attnc import _autograd, _contexts, _native, _stacked, _torch_private
+from attnc import _call, _contexts, _native, _stacked
 from attnc._arrays import common_dtype
 from attnc._kernel import by_key
 from attnc._native import Error
-from attnc._options import BOUND, Arguments
+from attnc._options import BOUND, MAX_SCORES, Arguments
 from attnc._results import LEARNED, dense_strides, layout_of
 from attnc._torch import TYPES, arrays_on
 
 _QKV = "str program, Tensor q, Tensor? k, Tensor? v"
-_KEYWORDS = "Tensor[] tensors, SymInt[] integers, float[] floats, str settings"
+KEYWORDS = "Tensor[] tensors, SymInt[] integers, float[] floats, str settings"
 # The results' order in memory follows the inputs', so the compiler must leave that alone.
 _KEEPS_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
 _TAGS = (torch.Tag.pt2_compliant_tag, _KEEPS_STRIDES)
@@ -36,8 +36,10 @@ _STRIDES_VERSION = 2
 
 _library = torch.library.Library("attnc", "DEF")  # type: ignore[no-untyped-call, unused-ignore]
 for _signature in (
-    f"forward({_QKV}, {_KEYWORDS}) -> (Tensor, Tensor)",
-    f"backward({_QKV}, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_KEYWORDS}) -> Tensor[]",
+    f"forward({_QKV}, {KEYWORDS}) -> (Tensor, Tensor)",
+    f"backward({_QKV}, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {KEYWORDS}) -> Tensor[]",
+    # `tangents` are those of Q, K, V and the learned parameters.
+    f"tangents({_QKV}, Tensor[] tangents, {KEYWORDS}) -> (Tensor, Tensor, Tensor, Tensor)",
 ):
     _library.define(_signature, tags=_TAGS)  # type: ignore[no-untyped-call, unused-ignore]
 
@@ -108,6 +110,13 @@ def _backward(program: str, *rest: Any) -> list[Any]:
     return [results[name] for name in _gradient_names(rest[1], rest[2], learned)]
 
 
+def _tangents(program: str, q: Any, k: Any, v: Any, tangents: Any, *keywords: Any) -> Any:
+    arguments, learned = decode(*keywords)
+    found, arrays = by_key(unescaped(program)), arrays_on(q.device)
+    of_learned = dict(zip(learned, tangents[3:], strict=True))
+    return tuple(_call.run_tangents(found, arrays, (q, k, v, *tangents[:3]), arguments, of_learned))
+
+
 def _fakes(names: list[str], q: Any, k: Any, v: Any, arguments: Arguments) -> list[Any]:
     order, chosen = arguments.get("layout") or "bhsd", arguments.get("dtype")
     _native.check_options({"layout": order, "dtype": chosen})
@@ -121,6 +130,8 @@ def _fakes(names: list[str], q: Any, k: Any, v: Any, arguments: Arguments) -> li
         shape, strides = layout_of(name, matrices, order)
         if name in stacks:
             shape, strides = stacks[name].shape, dense_strides(stacks[name].shape)
+        if name == "lse" and arguments.get(MAX_SCORES):
+            shape, strides = (*shape, 2), dense_strides((*shape, 2))
         kind = torch.float32 if name == "lse" else dtype
         fakes.append(q.new_empty_strided(shape, strides, dtype=kind))
     return fakes
@@ -128,6 +139,10 @@ def _fakes(names: list[str], q: Any, k: Any, v: Any, arguments: Arguments) -> li
 
 def _fake_forward(program: str, q: Any, k: Any, v: Any, *keywords: Any) -> tuple[Any, ...]:
     return tuple(_fakes(["out", "lse"], q, k, v, decode(*keywords)[0]))
+
+
+def _fake_tangents(program: str, q: Any, k: Any, v: Any, _: Any, *keywords: Any) -> Any:
+    return tuple(_fakes(["out", "lse", "out", "lse"], q, k, v, decode(*keywords)[0]))
 
 
 def _fake_backward(program: str, q: Any, k: Any, v: Any, *rest: Any) -> list[Any]:
@@ -155,19 +170,10 @@ def run(
     return dict(zip(_gradient_names(inputs[1], inputs[2], learned), gradients, strict=True))
 
 
-def _forward_with_autograd(program: str, q: Any, k: Any, v: Any, *keywords: Any) -> Any:
-    tensors = q, k, v, *keywords[0]
-    _contexts.refuse_tangents(tensors)
-    if _autograd.is_needed(tensors):
-        return _autograd.attend(run, program, None, (q, k, v), decode(*keywords)[0], True, None)
-    with _torch_private.below_autograd():
-        return torch.ops.attnc.forward.default(program, q, k, v, *keywords)
-
-
 for _name, _kernel, _fake in (
     ("forward", _forward, _fake_forward),
     ("backward", _backward, _fake_backward),
+    ("tangents", _tangents, _fake_tangents),
 ):
     torch.library.impl(f"attnc::{_name}", ("cpu", "cuda"), _kernel, lib=_library)
     torch.library.register_fake(f"attnc::{_name}", _fake, lib=_library)
-torch.library.impl("attnc::forward", "Autograd", _forward_with_autograd, lib=_library)

@@ -9,6 +9,10 @@ Arguments = dict[str, Any]
 """A call's keywords, with `bind` and `block_lists` spread out as "bind.NAME" and "lists.FIELD"."""
 
 BOUND, LISTS = "bind.", "lists."
+STATISTICS, TANGENTS = "wants.statistics", "wants.tangents"
+MAX_SCORES = "wants.max_scores"
+"""With it, each row's LSE is followed by its largest logit, in a last dimension of size 2. Whatever
+wraps, shards or maps an LSE then serves both."""
 _LIST_FIELDS = ("partial_counts", "partial_indices", "full_counts", "full_indices")
 OPTION_NAMES = frozenset({option["keyword"] for option in OPTIONS} - {""} | {"block_lists"})
 
@@ -67,6 +71,11 @@ def lacks_seed(arguments: Arguments) -> bool:
         and arguments.get("dropout_seed") is None
         and arguments.get("dropout_state") is None
     )
+
+
+def lse_of(both: Any, arguments: Arguments) -> Any:
+    """From a forward pass's second result, or its gradient, which may be None."""
+    return both[..., 0] if both is not None and arguments.get(MAX_SCORES) else both
 
 
 def without_tiny_default(arguments: Arguments) -> Arguments:

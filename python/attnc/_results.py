@@ -31,6 +31,22 @@ class Gradients(NamedTuple):
     """By the parameter's name."""
 
 
+class Tangents(NamedTuple):
+    """What a pass in forward mode gives."""
+
+    out: Any
+    lse: Any
+    dout: Any
+    """The tangent of the output."""
+    dlse: Any
+    """The tangent of LSE."""
+
+
+def lse_shape(q: Any, layout: str | None) -> tuple[Any, ...]:
+    a, b, c, *rest = q.shape
+    return (b, a) if not rest else (a, c, b) if layout == "bshd" else (a, b, c)
+
+
 def gradients_of(results: dict[str, Any]) -> Gradients:
     learned = {n.removeprefix(LEARNED): x for n, x in results.items() if n.startswith(LEARNED)}
     return Gradients(results["dq"], results["dk"], results["dv"], learned)
@@ -43,8 +59,7 @@ def layout_of(name: str, matrices: dict[str, Any], layout: str) -> tuple[Any, An
     compiled call allocates, in python/native/Results.cpp.
     """
     if name == "lse":
-        a, b, c, *rest = matrices["q"].shape
-        shape = (b, a) if not rest else (a, c, b) if layout == "bshd" else (a, b, c)
+        shape = lse_shape(matrices["q"], layout)
         return shape, dense_strides(shape)
     rows, columns = _ROWS_AND_COLUMNS[name]
     like = matrices[rows]

@@ -9,7 +9,7 @@ import functools
 from attnc._native import Error
 
 SIZES = ("batch", "heads", "kv_heads")
-_HOOKS = {"mask": "{}, {}, q, kv", "score": "s, {}, {}, q, kv", "sink": "{}, {}"}
+_OF_PAIRS = "s, {}, {}, q, kv"
 
 
 class _Source:
@@ -31,6 +31,22 @@ class _Source:
         called = [x.func for x in ast.walk(definition) if isinstance(x, ast.Call)]
         values = {x.id for x in _names(definition.value) if x not in called}
         return any(map(self.is_function, values - _defined(definition)))
+
+    def hooks(self) -> dict[str, str]:
+        """Each one's parameters, with places for the sequence and the head."""
+        found = {"mask": "{}, {}, q, kv", "score": _OF_PAIRS, "sink": "{}, {}"}
+        helpers = set().union(*map(self.reads, found))
+        found |= {name: _OF_PAIRS for name in ("weight", "gate") if name not in helpers}
+        if self.is_function("sink") and self._arity("sink") == 3:
+            found["sink"] += ", q"
+        return {name: x for name, x in found.items() if self.is_function(name)}
+
+    def _arity(self, name: str) -> int:
+        definition = self.definition(name)
+        if isinstance(definition, ast.FunctionDef):
+            return len(definition.args.args)
+        others = (x.id for x in _names(definition or ast.Pass()) if x.id != name)
+        return self._arity(next(filter(self.is_function, others)))
 
     def reads(self, name: str) -> set[str]:
         """All the names on which it may depend."""
@@ -83,11 +99,11 @@ def treats_sequences_alike(source: bytes) -> bool:
     program = _Source(source)
     if any(x.id == "batch" for statement in program.body for x in _names(statement)):
         return False
-    for name in filter(program.is_function, _HOOKS):
+    for name, parameters in program.hooks().items():
         hook = program.definition(name)
         if not isinstance(hook, ast.FunctionDef):
             return False
-        sequence = hook.args.args[1 if name == "score" else 0].arg
+        sequence = hook.args.args[1 if parameters == _OF_PAIRS else 0].arg
         if any(x.id == sequence for x in _names(hook)):
             return False
     return True
@@ -108,12 +124,11 @@ def for_batch_and_heads(source: bytes) -> tuple[str, str]:
             size.id = f"{prefix}size_{number}"
     for name in SIZES:
         program.replace_built_in(name)
-    hooks = [name for name in _HOOKS if program.is_function(name)]
     wrappers = []
-    for name in hooks:
+    for name, parameters in program.hooks().items():
         program.rename(name)
-        own, moved = _HOOKS[name].format("b", "h"), (f"{x} + {prefix}first_{x}" for x in "bh")
-        wrappers.append(f"def {name}({own}): return {prefix}{name}({_HOOKS[name].format(*moved)})")
+        own, moved = parameters.format("b", "h"), (f"{x} + {prefix}first_{x}" for x in "bh")
+        wrappers.append(f"def {name}({own}): return {prefix}{name}({parameters.format(*moved)})")
     scalars = [f"{prefix}{name}: i32" for name in ("first_b", "first_h", *SIZES)]
     return program.text(scalars, wrappers), prefix
 

@@ -79,6 +79,8 @@ _NAMES = {
     "is_functorch_wrapped": _Name(
         "torch._C._functorch:is_functorch_wrapped_tensor", "run inside a torch.func transform"
     ),
+    "dynamo_callback": _Name("torch._C._dynamo.eval_frame:get_eval_frame_callback", lambda: None),
+    "is_batched": _Name("torch._C._functorch:is_batchedtensor", lambda _: False),
     # A batch that goes unnoticed has no memory to read, which is an error.
     "is_batched_gradient": _Name("torch._C._functorch:is_legacy_batchedtensor", lambda _: False),
     "below_autograd": _Name("torch._C:_AutoDispatchBelowAutograd", "run as a PyTorch operator"),

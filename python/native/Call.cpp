@@ -2,6 +2,7 @@
 
 #include "python/native/Keywords.h"
 #include "runtime/Dtype.h"
+#include "runtime/Operand.h"
 
 namespace attnc::python {
 namespace {
@@ -309,7 +310,7 @@ bool Call::insistsOnQuantising() const {
 }
 
 void Call::chooseKernel(PyObject *learned) {
-  options.backward = learned != Py_None;
+  options.backward = learned != Py_None && !options.tangents;
   if (options.backward && !options.decides(kDeterministic))
     options.deterministic = isTrue(callMethod(arrays.self, "wants_determinism"_py));
   attnc_compile_options request = attnc::chooseKernel(
@@ -419,7 +420,7 @@ bool Call::writeIn(PyObject *out, bool isApart) {
 
 void Call::workIn(int64_t address, int64_t count) { workspace = {address, count}; }
 
-//===-- The backward pass's inputs ------------------------------------------------------------===//
+//===-- The inputs of the other passes --------------------------------------------------------===//
 
 const attnc_tensor *Call::likeOutput(PyObject *value, const char *name) {
   auto [array, view] = activation(value, options.dtype, name);
@@ -430,22 +431,60 @@ const attnc_tensor *Call::likeOutput(PyObject *value, const char *name) {
   return matrix(std::move(array), view, order);
 }
 
+const attnc_tensor *Call::rowValues(PyObject *value, const char *name) {
+  auto [array, view] = activation(value, ATTNC_F32, name);
+  return keep(std::move(array), view);
+}
+
 void Call::addForwardResults(PyObject *out, PyObject *lse) {
   if (bundle && bundle->backward) {
     options.backward = 1;
     checkBundle(options, *bundle, "the bundle", Spelling::Keyword);
   }
   options.out = likeOutput(out, "out");
-  auto [array, view] = activation(lse, ATTNC_F32, "lse");
-  options.lse = keep(std::move(array), view);
+  options.lse = rowValues(lse, "lse");
 }
 
 void Call::addGradientsOfResults(PyObject *dOut, PyObject *dLse) {
   options.dout = likeOutput(dOut, "dout");
-  if (dLse == Py_None)
-    return;
-  auto [array, view] = activation(dLse, ATTNC_F32, "dlse");
-  options.dlse = keep(std::move(array), view);
+  options.dlse = dLse == Py_None ? nullptr : rowValues(dLse, "dlse");
+  pass = {attnc_backward_workspace_size, attnc_backward};
+}
+
+void Call::addTangents(PyObject *dQ, PyObject *dK, PyObject *dV, PyObject *learned) {
+  std::array fields = {&options.dq, &options.dk, &options.dv};
+  std::array given = {dQ, dK, dV};
+  for (size_t i = 0; i < fields.size(); ++i) {
+    std::string name = concat("d", kMatrixNames[i]);
+    auto [array, view] = activation(given[i], options.dtype, name.c_str());
+    require(std::ranges::equal(shapeOf(view), shapeOf(givenViews[i])), name, " has the shape ",
+            ShapeText{shapeOf(view)}, ", but ", kMatrixNames[i], " has ",
+            ShapeText{shapeOf(givenViews[i])});
+    *fields[i] = matrix(std::move(array), view, Order::of(options, false));
+  }
+  learnedNames = Object::borrow(learned);
+  PyObject *name = nullptr, *value = nullptr;
+  for (Py_ssize_t at = 0; PyDict_Next(learned, &at, &name, &value);) {
+    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): a NUL follows
+    gradients.push_back(
+        {sizeof(attnc_value), toText(name).data(), 0, table(value, ATTNC_F32, toText(name))});
+  }
+  options.gradients = gradients.data();
+  options.gradient_count = gradients.size();
+  pass = {attnc_tangents_workspace_size, attnc_tangents};
+}
+
+void Call::addStatistics(PyObject *lse, int64_t poolQ, int64_t poolKv, PyObject *results) {
+  options.lse = lse == Py_None ? nullptr : rowValues(lse, "lse");
+  options.pool_q = poolQ;
+  options.pool_kv = poolKv;
+  for (auto [name, field] : {std::pair("entropy"_py, &options.entropy),
+                             {"weights"_py, &options.weights},
+                             {"top_indices"_py, &options.top_indices},
+                             {"top_counts"_py, &options.top_counts}})
+    if (PyObject *result = find(results, name))
+      *field = keep(Object::borrow(result), arrays.describe(result, toText(name)));
+  pass = {attnc_statistics_workspace_size, attnc_statistics};
 }
 
 } // namespace attnc::python

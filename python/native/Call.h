@@ -29,12 +29,15 @@ public:
   Object sizes();
   void addGradientsOfResults(PyObject *dOut, PyObject *dLse);
   void addForwardResults(PyObject *out, PyObject *lse);
+  void addTangents(PyObject *dQ, PyObject *dK, PyObject *dV, PyObject *learned);
+  void addStatistics(PyObject *lse, int64_t poolQ, int64_t poolKv, PyObject *results);
   Object cacheAddresses() const;
   bool mayRead(int64_t address, int64_t count);
   bool writeIn(PyObject *out, bool isApart);
   void workIn(int64_t address, int64_t count);
   Object allocateResults(bool withLse, bool exact);
   Object allocateGradients(PyObject *learned, PyObject *places, bool exact, PyObject *rounded);
+  Object allocateTangents(bool exact);
   size_t planBytes();
   size_t workspaceBytes();
   Object fillPlan(PyObject *address);
@@ -52,6 +55,11 @@ private:
   Object queryTail;
   /// Null unless the program is a bundle.
   const attnc_bundle_info *bundle = nullptr;
+  /// The runtime's two functions for the pass that the call has become.
+  struct Pass {
+    decltype(&attnc_workspace_size) workspaceSize = attnc_workspace_size;
+    decltype(&attnc_forward) run = attnc_forward;
+  } pass;
   attnc_plan plan{};
   const attnc_module *loaded = nullptr;
   bool knowsWorkspace = false;
@@ -82,6 +90,7 @@ private:
   std::pair<Object, attnc_tensor> activation(PyObject *value, int32_t dtype, const char *name);
   const attnc_tensor *matrix(Object array, attnc_tensor view, const Order &order);
   const attnc_tensor *likeOutput(PyObject *value, const char *name);
+  const attnc_tensor *rowValues(PyObject *value, const char *name);
   const attnc_tensor *keep(Object array, attnc_tensor view, bool swaps = false);
   /// The array that a view of this call describes.
   PyObject *arrayOf(const attnc_tensor *view) const;

@@ -12,6 +12,8 @@ std::string keywordOf(const Option &option) {
   if (option.users & Option::Lists)
     return concat("lists.",
                   option.name.substr(option.name.starts_with(kPrefix) ? kPrefix.size() : 0));
+  if (option.users & Option::Wanted)
+    return concat("wants.", option.name);
   return std::string(option.users & Option::Python ? option.name : "");
 }
 

@@ -75,10 +75,28 @@ Object Call::allocateResults(bool withLse, bool exact) {
   store(results, "out"_py,
         options.out ? Object::borrow(arrayOf(options.out))
                     : allocateMatrix(options.out, 0, 2, exact));
-  if (withLse)
-    store(results, "lse"_py,
-          allocateDense(options.lse, lseShapeOf(options, shapeOf(givenViews[0])),
-                        exact ? ATTNC_F64 : ATTNC_F32));
+  if (!withLse)
+    return results;
+  std::vector<int64_t> shape = lseShapeOf(options, shapeOf(givenViews[0]));
+  bool hasMaxScores = static_cast<attnc_compile_options &>(options).max_scores;
+  if (hasMaxScores)
+    shape.push_back(2);
+  Object array = allocateDense(options.lse, shape, exact ? ATTNC_F64 : ATTNC_F32);
+  store(results, "lse"_py, array);
+  if (hasMaxScores) {
+    attnc_tensor column = *options.lse;
+    --column.rank;
+    options.lse = keep(array, column);
+    column.data = pointerTo(addressOf(column.data) + dtypeBytes(column.dtype));
+    options.call().max_scores = keep(array, column);
+  }
+  return results;
+}
+
+Object Call::allocateTangents(bool exact) {
+  Object results = allocateResults(true, exact);
+  store(results, "dout"_py, allocateMatrix(options.dout, 0, 2, exact));
+  store(results, "dlse"_py, allocateDense(options.dlse, shapeOf(*options.lse), options.lse->dtype));
   return results;
 }
 
@@ -181,11 +199,11 @@ bool Call::usePlan(PyObject *filled) {
 
 void Call::launch(int64_t spareAddress, int64_t spareBytes) {
   const attnc_module *target = module();
-  bool isBackward = options.dout != nullptr;
+  // The key says nothing of the blocks and results of statistics.
+  bool isRemembered = pass.run != attnc_statistics;
   Object key = knowsWorkspace ? Object() : workspaceKey();
-  if (!knowsWorkspace && !recallWorkspace(key))
-    check((isBackward ? attnc_backward_workspace_size
-                      : attnc_workspace_size)(target, &options, &options.workspace_bytes));
+  if (!knowsWorkspace && !(isRemembered && recallWorkspace(key)))
+    check(pass.workspaceSize(target, &options, &options.workspace_bytes));
   if (workspace) {
     spareAddress = workspace->first;
     spareBytes = workspace->second;
@@ -201,12 +219,12 @@ void Call::launch(int64_t spareAddress, int64_t spareBytes) {
 
   // A launch waits if the CUDA driver's queue is full, and the simulator may take hours.
   PyThreadState *thread = PyEval_SaveThread();
-  attnc_status status = (isBackward ? attnc_backward : attnc_forward)(target, &options);
+  attnc_status status = pass.run(target, &options);
   PyEval_RestoreThread(thread);
   check(status);
   for (const auto &[result, written] : unpadded)
     checked(PyObject_SetItem(result, Py_Ellipsis, written));
-  if (!knowsWorkspace) {
+  if (!knowsWorkspace && isRemembered) {
     Object workspaces = attribute(kernel, "workspaces"_py);
     constexpr Py_ssize_t kMostRemembered = 256;
     if (PyDict_Size(workspaces) >= kMostRemembered)

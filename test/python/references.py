@@ -36,6 +36,8 @@ kernel* is compiled and cached separately; the others can change without compili
 
 def option_row(option):
     keyword, flag, commands = option["keyword"], f"`{option['flag']}`", option["commands"]
+    if keyword.startswith("wants."):
+        keyword = ""
     if keyword.startswith("lists."):
         field = keyword.removeprefix("lists.")
         keyword = "BlockLists." + ("block_size" if field.startswith("block_") else field)

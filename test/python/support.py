@@ -175,7 +175,7 @@ def assert_within_rule(name, value, truth, plain, factor):
 
 
 def assert_accurate(results, truths, plains):
-    for case in zip(("output", "LSE"), results, truths, plains, strict=True):
+    for case in zip(("output", "LSE")[: len(results)], results, truths, plains, strict=True):
         assert_within_rule(*case, factor=2)
 
 
@@ -216,6 +216,19 @@ def reference_gradients(attend, q, k, v, dout=None, **keywords):
     )
 
 
+def with_lse(attend, *qkv, **keywords):
+    if attend._is_unnormalized:
+        return attend(*qkv, **keywords), None
+    return attend(*qkv, return_lse=True, **keywords)
+
+
+def tangents_for(*arrays):
+    return [
+        rounded(generator(n, x.shape).standard_normal(x.shape, np.float32), dtype_of(x))
+        for n, x in enumerate(arrays)
+    ]
+
+
 class Simulator:
     name = "sim"
 
@@ -244,18 +257,18 @@ class Simulator:
         """The simulator's memory starts as NaN anyway."""
 
     def run(self, attend, q, k, v, **keywords):
-        """(output, LSE)"""
+        """(output, LSE), or the output alone for weights that are not normalised."""
         self.poison()
         keywords["dtype"] = dtype_of(q)
-        results = attend(*self.put_inputs(q, k, v), return_lse=True, **self.place(keywords))
-        return [self.get(result) for result in results]
+        results = with_lse(attend, *self.put_inputs(q, k, v), **self.place(keywords))
+        return [self.get(result) for result in results if result is not None]
 
     def gradients(self, attend, q, k, v, dout=None, dlse=None, grad=(), **keywords):
         """By name. The default dO is random."""
         inputs = self.put_inputs(q, k, v)
         dout = self.put(gradient_for(q, v) if dout is None else dout)
         keywords = self.place({**keywords, "dtype": dtype_of(q)})
-        results = attend(*inputs, return_lse=True, **keywords)
+        results = with_lse(attend, *inputs, **keywords)
         self.poison()
         gradients = attend.backward(*inputs, *results, dout, self.put(dlse), grad, **keywords)
         return {name: self.get(value) for name, value in by_name(gradients).items()}
@@ -267,8 +280,47 @@ class Simulator:
         references = truth_and_plain(
             q, lambda plain: attend.reference(q, k, v, plain=plain, dtype=dtype_of(q), **keywords)
         )
-        assert_accurate(results, *references)
+        assert_accurate(results, *(x[: len(results)] for x in references))
         return results
+
+    def tangents(self, attend, q, k, v, moved=None, tangents=(), **keywords):
+        """By name. The default tangents of Q, K and V are random."""
+        self.poison()
+        inputs = map(self.put, (q, k, v, *(moved or tangents_for(q, k, v))))
+        keywords = self.place({**keywords, "dtype": dtype_of(q)})
+        found = attend.jvp(*inputs, tangents=self.place(dict(tangents)), **keywords)
+        return {name: self.get(x) for name, x in found._asdict().items()}
+
+    def check_tangents(self, attend, q, k, v, moved=None, **keywords):
+        found = self.tangents(attend, q, k, v, moved, **keywords)
+        inputs = q, k, v, *(moved or tangents_for(q, k, v))
+        keywords["dtype"] = dtype_of(q)
+        truth, plain = truth_and_plain(
+            q, lambda plain: attend.reference_jvp(*inputs, plain=plain, **keywords)._asdict()
+        )
+        for name, factor in {"out": 2, "lse": 2, "dout": 3, "dlse": 3}.items():
+            title = "LSE" if name.endswith("lse") else name
+            assert_within_rule(title, found[name], truth[name], plain[name], factor)
+        return found
+
+    def stats(self, attend, q, k, v, request, **keywords):
+        """Those that were asked for, by name. Without V, from `Attention.statistics`."""
+        self.poison()
+        q, k, keywords = self.put(q), self.put(k), self.place({**keywords, "dtype": dtype_of(q)})
+        if v is None:
+            found = attend.statistics(q, k, request, **keywords)
+        else:
+            found = attend(q, k, self.put(v), return_stats=request, **keywords)[-1]
+        return {name: self.get(x) for name, x in found._asdict().items() if x is not None}
+
+    def check_stats(self, attend, q, k, v, request, **keywords):
+        """They are in fp32 throughout, so they get no allowance for 16 bits."""
+        found = self.stats(attend, q, k, v, request, **keywords)
+        truth = attend.reference_statistics(q, k, request, dtype=dtype_of(q), **keywords)
+        assert list(found) == [name for name in truth._fields if getattr(request, name)]
+        for name, value in found.items():
+            assert_within_rule(name, value, getattr(truth, name), getattr(truth, name), 0)
+        return found
 
     def check_gradients(self, attend, *qkv, **keywords):
         gradients = self.gradients(attend, *qkv, **keywords)

@@ -129,12 +129,6 @@ def test_a_gradient_penalty_is_refused_even_beside_another_path(leaf):
         torch.autograd.grad(gradient.square().sum(), gain)
 
 
-def test_tangents_are_refused(leaf):
-    x, dual = leaf(1, 1, 20, 64).detach(), torch.autograd.forward_ad
-    with dual.dual_level(), pytest.raises(attnc.Error, match="forward-mode"):
-        example("full")(dual.make_dual(x, x), x, x)
-
-
 @pytest.mark.parametrize(
     ("flags", "message"), [([], "--backward"), (["--backward"], "--deterministic")]
 )

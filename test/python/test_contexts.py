@@ -65,7 +65,6 @@ TRANSFORMS = {
     "jvp": lambda f, x: torch.func.jvp(f, (x,), (x,))[1],
     "dual": tangent,
     "jacfwd": lambda f, x: torch.func.jacfwd(lambda gain: f(gain * x))(torch.ones(())),
-    "hessian": lambda f, x: torch.func.hessian(lambda gain: f(gain * x).sum())(torch.ones(())),
 }
 REFUSAL = "forward-mode derivatives"
 
@@ -86,28 +85,55 @@ def test_vmap_and_grad_are_right_in_every_interface(call):
         torch.testing.assert_close(found, torch.stack([gradient(x.clone()) for x in samples]))
 
 
+def by_differences(function, x):
+    """The derivative along `x` itself, which all of TRANSFORMS take."""
+    return (function(1.01 * x) - function(0.99 * x)) / 0.02
+
+
+def assert_forward_mode(differentiate, call):
+    if call in (with_cache, CALLS["sage"]):
+        with pytest.raises(attnc.Error, match=REFUSAL):
+            differentiate(sample())
+        return
+    torch.testing.assert_close(
+        differentiate(sample()), by_differences(call, sample()), atol=2e-3, rtol=2e-3
+    )
+
+
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_forward_mode_is_refused_eager_and_compiled(call, name):
+def test_forward_mode_is_right_eager_and_compiled(request, call, name):
     def transformed(x):
         return TRANSFORMS[name](call, x)
 
-    for function in (transformed, torch.compile(transformed, backend="aot_eager")):
-        with pytest.raises(attnc.Error, match=REFUSAL):
-            function(sample())
+    assert_forward_mode(transformed, call)
+    interface = request.node.callspec.params["call"]
+    is_whole = interface not in ("captured", "cache", "sage")
+    if name == "dual" and interface in ("flex", "transformers"):
+        with pytest.raises(attnc.Error, match=r"call torch\.func\.jvp inside it"):
+            torch.compile(transformed, backend="aot_eager")(sample())
+    else:
+        compiled = torch.compile(transformed, backend="aot_eager", fullgraph=is_whole)
+        assert_forward_mode(compiled, call)
 
 
-def test_a_whole_graph_names_the_cause(call):
-    function = torch.compile(TRANSFORMS["jvp"], backend="aot_eager", fullgraph=True)
-    with pytest.raises(Exception, match=REFUSAL):
-        function(call, sample())
+def test_a_graph_that_was_compiled_without_a_tangent_does_not_drop_one(call):
+    def doubled(x):
+        return call(2 * x)
 
-
-def test_a_tangent_cannot_enter_a_graph_that_was_compiled_without_one(call):
-    compiled = torch.compile(lambda x: call(2 * x), backend="aot_eager")
+    compiled = torch.compile(doubled, backend="aot_eager")
     if call is not CALLS["sage"]:
         compiled(sample())
+    if call is in_score:  # for which Dynamo stands back altogether
+        torch.testing.assert_close(tangent(compiled, sample()), tangent(doubled, sample()))
+        return
     with pytest.raises(attnc.Error, match=REFUSAL):
         tangent(compiled, sample())
+
+
+def test_a_hessian_is_refused():
+    x = sample()
+    with pytest.raises(RuntimeError, match="cannot differentiate twice"):
+        torch.func.hessian(lambda gain: CALLS["load"](gain * x).sum())(torch.ones(()))
 
 
 class Layer(torch.nn.Module):
@@ -116,10 +142,9 @@ class Layer(torch.nn.Module):
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_an_exported_graph_refuses_forward_mode(name):
+def test_an_exported_graph_has_forward_mode(name):
     exported = torch.export.export(Layer(), (sample(),)).module()
-    with pytest.raises(attnc.Error, match=REFUSAL):
-        TRANSFORMS[name](exported, sample())
+    assert_forward_mode(lambda x: TRANSFORMS[name](exported, x), exported)
 
 
 def test_the_backward_pass_refuses_a_tangent():
@@ -129,7 +154,7 @@ def test_the_backward_pass_refuses_a_tangent():
         lambda dout: torch.autograd.grad(out, x, dout)[0],
         lambda dout: PROGRAM.backward(x, x, x, out, lse, dout).q,
     ):
-        with pytest.raises(attnc.Error, match=REFUSAL):
+        with pytest.raises((attnc.Error, RuntimeError), match=f"{REFUSAL}|differentiate twice"):
             tangent(backward, sample())
 
 

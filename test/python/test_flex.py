@@ -262,7 +262,6 @@ def test_kernel_options_choose_the_tiles(device, monkeypatch):
         ({"query": torch.zeros(3, 2, 40, 16)}, "batch"),
         ({"block_mask": flex.create_block_mask(causal, 1, 1, 64, 40)}, "is for 64 queries"),
         ({"block_mask": torch.ones(40, 40)}, "must be a BlockMask"),
-        ({"return_aux": flex.AuxRequest(max_scores=True)}, "max_scores"),
         ({"return_aux": flex.AuxRequest(), "return_lse": True}, "not both"),
         ({"kernel_options": {"BLOCKM": 64}}, "no 'BLOCKM'"),
         ({"kernel_options": {"BLOCK_M": 7}}, "BLOCK_M"),

@@ -218,11 +218,11 @@ def test_the_public_means_on_a_gpu(gpu):
     assert (made.is_cuda, made.stride(), made.dtype) == (True, (1, 2), torch.half)
 
 
-def test_a_tangent_is_refused_without_the_level_of_forward_mode(monkeypatch):
+def test_a_tangent_is_seen_without_the_level_of_forward_mode(monkeypatch):
     monkeypatch.setattr(_torch_private, "forward_ad", types.SimpleNamespace())
     assert_causal(attend())
-    with forward_ad.dual_level(), pytest.raises(attnc.Error, match="forward-mode"):
-        attend(forward_ad.make_dual(X, X))
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(attend(forward_ad.make_dual(X, X))).tangent is not None
 
 
 def test_the_loss_of_an_ops_attributes():

@@ -30,10 +30,10 @@ void attnc_set_interrupt_check(int32_t (*shouldStop)(void *), void *user) {
 namespace {
 /// A bundle's program, as the references take it.
 struct Parsed {
-  Parsed(const Bundle &bundle, bool hasGradients) {
+  Parsed(const Bundle &bundle, bool differentiates) {
     ForkGuard guard;
     context = makeContext();
-    program = parseForReference(*context, bundle, hasGradients);
+    program = parseForReference(*context, bundle, differentiates);
   }
 
   std::unique_ptr<MLIRContext> context;
@@ -46,7 +46,7 @@ static void reference(const attnc_bundle *handle, const attnc_call *call, int32_
   require(kind >= ATTNC_REFERENCE_TRUTH && kind <= ATTNC_REFERENCE_QUANTIZED_PLAIN, "kind is ",
           kind, ", which is no attnc_reference_kind");
   const Bundle &bundle = *given(handle, "bundle").contents;
-  Parsed parsed(bundle, direction == Direction::Backward);
+  Parsed parsed(bundle, direction == Direction::Backward || direction == Direction::Tangents);
   sim::computeReference(*parsed.program, bundle,
                         {bundle, call, Call::Purpose::Reference, direction}, direction, kind);
 }
@@ -58,6 +58,16 @@ attnc_status attnc_reference(const attnc_bundle *bundle, const attnc_call *call,
 attnc_status attnc_reference_backward(const attnc_bundle *bundle, const attnc_call *call,
                                       int32_t kind) {
   return guarded([&] { reference(bundle, call, kind, Direction::Backward); });
+}
+
+attnc_status attnc_reference_statistics(const attnc_bundle *bundle, const attnc_call *call,
+                                        int32_t kind) {
+  return guarded([&] { reference(bundle, call, kind, Direction::Statistics); });
+}
+
+attnc_status attnc_reference_tangents(const attnc_bundle *bundle, const attnc_call *call,
+                                      int32_t kind) {
+  return guarded([&] { reference(bundle, call, kind, Direction::Tangents); });
 }
 
 // NOLINTNEXTLINE(readability-identifier-naming): the C interface names it.

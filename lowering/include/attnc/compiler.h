@@ -31,7 +31,8 @@ typedef struct attnc_compile_options {
   int32_t dropout;
   /* Adds the backward pass; `deterministic` makes its results repeat bit for bit. */
   int32_t backward, deterministic;
-  /* The float parameters whose gradients it gives too. Naming any implies `backward`. */
+  /* The float parameters whose gradients it gives too. Naming any implies `backward`, unless
+   * `tangents` is set. */
   const char *const *learned;
   size_t learned_count;
   /* Of the kernel that gives dK. bwd_block_m counts queries, as block_m does. */
@@ -61,6 +62,11 @@ typedef struct attnc_compile_options {
   int32_t scaled_rows;
   /* Adds kernels for calls whose sequences have at most this many queries and keys. */
   int32_t tiny_len;
+  /* The forward pass can give each row's largest logit. That excludes `quantize`. */
+  int32_t max_scores;
+  /* Add the kernels of attnc_statistics and of attnc_tangents. The latter excludes `paged` and 8
+   * bits, and takes the tangents of what is `learned`. */
+  int32_t statistics, tangents;
 } attnc_compile_options;
 
 typedef struct attnc_output attnc_output;

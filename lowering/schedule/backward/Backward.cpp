@@ -147,8 +147,9 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
   // A call fills the table of block lists of only one of the two.
   BlockTable blockTable = ofPasses.blockTable;
   blockTable.address = select(storesTiles, plans.all[0].blockTable.address, blockTable.address);
-  kernels.push_back(buildRowSumsKernel(
-      module, {program, deltas, {plans.all.data(), &ofPasses}, storesTiles, blockTable}, host));
+  if (deltas.matter)
+    kernels.push_back(buildRowSumsKernel(
+        module, {program, deltas, {plans.all.data(), &ofPasses}, storesTiles, blockTable}, host));
   learned.addClearingKernel(module, kernels);
   if (!totals)
     learned.addSinkKernel(module, deltas, /*measures=*/true, kernels);

@@ -170,7 +170,8 @@ Kernel RowTotals::buildCorrectingKernel(ModuleOp module) const {
                        totals[plane] + b.load(addressOf(b, queries, part, plane), true, b.f32(0));
                });
     Expr mass = totals[kWeights], gradients = totals[kGradients];
-    if (Expr sink = Logits::sink(b, program, {queries.sequence, queries.head}, queries.head);
+    if (Expr sink = Logits::sink(b, program, {queries.sequence, queries.head}, queries.head,
+                                 queries.first + queries.steps);
         !sink.isNull()) {
       // A sink has no value, so its dP is 0.
       Expr weight = deltas.weightOf(b, queries, lse, sink);

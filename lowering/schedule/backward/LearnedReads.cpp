@@ -44,7 +44,8 @@ LearnedRoute LearnedRoute::general(const Program &program) {
 LearnedRoute LearnedRoute::onWgmma(const Program &program) {
   // Each holds registers through the main loop.
   constexpr size_t kMostInPasses = 4;
-  if (TileLists::serve(program) || program.module->hasAttr(attn::kOrderedAttr))
+  if (!program.isSoftmax() || TileLists::serve(program) ||
+      program.module->hasAttr(attn::kOrderedAttr))
     return general(program);
 
   SmallVector<Operation *> reads = learnedReadsOf(program.score),

@@ -1,5 +1,7 @@
 #include "lowering/schedule/backward/LearnedSums.h"
 
+#include "lowering/schedule/program/Logits.h"
+
 namespace attnc {
 
 using tile::Combiner;
@@ -104,6 +106,36 @@ void LearnedSums::addClearingKernel(ModuleOp module, std::vector<Kernel> &kernel
                                 }));
 }
 
+/// A sink has no value, so its dP is 0.
+static Expr gradientOfSink(KernelBuilder &b, const Deltas &deltas, const Deltas::Queries &queries,
+                           const Expr &lse, const Expr &sink) {
+  Expr probability = deltas.weightOf(b, queries, lse, sink);
+  return select(equal(lse, -HUGE_VAL), 0, -probability * deltas.loadDelta(b, queries));
+}
+
+void LearnedSums::takeSinksOfRows(KernelBuilder &b, const Deltas &deltas,
+                                  const Deltas::Queries &queries, bool measures) const {
+  Site site{queries.sequence, queries.head};
+  Expr row = queries.first + queries.steps, lse = Deltas::loadLse(b, queries);
+  Expr gradient =
+      gradientOfSink(b, deltas, queries, lse, Logits::sink(b, program, site, site.head, row));
+  map({clampPosition(site.sequence.q.offset + row), gradient}, [&](ArrayRef<Expr> v) {
+    Inliner sink(b, program, program.sink, site, {site.sequence.index, site.head, v[0]});
+    for (Operation *read : learnedReadsOf(program.sink)) {
+      Attribute parameter = attn::parameterOf(read);
+      forEachStep(b, sink, read, [&](Inliner &atStep, double steps) {
+        Expr term =
+            select(equal(v[1], 0), 0, v[1] * atStep.result(attn::slopeOf(read).value_or(0)));
+        if (measures)
+          measure(b, parameter, term * steps);
+        else
+          add(b, read, atStep.values(read->getOperands()), (term * unitsOf(b, parameter)).i64());
+      });
+    }
+    return Exprs();
+  });
+}
+
 void LearnedSums::addSinkKernel(ModuleOp module, const Deltas &deltas, bool measures,
                                 std::vector<Kernel> &kernels) const {
   SmallVector<Operation *> reads = learnedReadsOf(program.sink);
@@ -115,12 +147,12 @@ void LearnedSums::addSinkKernel(ModuleOp module, const Deltas &deltas, bool meas
     HeadTiles::Tile tile = tiles.locate(b, unit);
     const Sequence &sequence = tile.sequence;
     b.when((tile.rows > 0) & (sequence.index < b.arg32(host[Quantity::Batch])), {}, [&] {
-      Inliner sink(b, program, program.sink, {sequence, tile.head}, {sequence.index, tile.head});
       Deltas::Queries queries{sequence, tile.head, tile.firstRow, b.lanes(kPerWarp)};
+      if (program.sinkReadsQuery())
+        return takeSinksOfRows(b, deltas, queries, measures);
+      Inliner sink(b, program, program.sink, {sequence, tile.head}, {sequence.index, tile.head});
       Expr lse = Deltas::loadLse(b, queries);
-      // A sink has no value, so its dP is 0.
-      Expr probability = deltas.weightOf(b, queries, lse, sink.result());
-      Expr gradient = select(equal(lse, -HUGE_VAL), 0, -probability * deltas.loadDelta(b, queries));
+      Expr gradient = gradientOfSink(b, deltas, queries, lse, sink.result());
       for (Operation *read : reads) {
         Attribute parameter = attn::parameterOf(read);
         forEachStep(b, sink, read, [&](Inliner &atStep, double steps) {

@@ -59,6 +59,9 @@ private:
   llvm::MapVector<Attribute, Sums> all;
 
   const Sums &of(Attribute parameter) const { return all.find(parameter)->second; }
+  /// For a sink that differs from query to query.
+  void takeSinksOfRows(KernelBuilder &b, const Deltas &deltas, const Deltas::Queries &queries,
+                       bool measures) const;
   Expr placeOf(KernelBuilder &b, Operation *read, ArrayRef<Expr> indices) const;
   Expr largestOf(KernelBuilder &b, const Sums &sums) const {
     return b.load(b.arg64(sums.largest), true, b.i32(0));

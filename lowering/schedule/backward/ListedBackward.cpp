@@ -59,7 +59,9 @@ struct Surroundings {
     std::vector<Kernel> &kernels = variant.kernels;
     kernels.push_back(lists.buildKernel(module, "plan_dk_lists", host));
     kernels.push_back(deltas.buildKernel(module, program, {}, dq ? &dq->memory : nullptr, host));
-    kernels.push_back(buildListedRowSumsKernel(module, program, deltas, lists, tiles.blockN, host));
+    if (deltas.matter)
+      kernels.push_back(
+          buildListedRowSumsKernel(module, program, deltas, lists, tiles.blockN, host));
     kernels.push_back(buildClearingKernel(module, ofKeys, host));
     learned.addClearingKernel(module, kernels);
     learned.addSinkKernel(module, deltas, /*measures=*/true, kernels);

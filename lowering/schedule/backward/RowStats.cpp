@@ -25,6 +25,8 @@ Expr RowStats::probabilities(const Expr &logits, const Expr &factor, const Expr 
   return approximate<math::Exp2Op>(fma(logits, factor * log2e, shift));
 }
 
+Expr RowStats::reciprocalOf(const Expr &base) { return approximate<math::Exp2Op>(base * -log2e); }
+
 /// Puts four of a thread's columns side by side.
 static Expr placeOf(const Expr &column) {
   return (column & ~14) + (column & 6) * 2 + (column & 8) / 4;
@@ -69,7 +71,8 @@ static Host rowsOf(Formulas &host) {
 Deltas::Deltas(const Program &program, const LearnedRoute &route, Formulas &host,
                Regions &workspace)
     : tiles{{attn::Axis::Q, kMmaRows, program.storage().unbounded()}},
-      sumsAllRows(!route.inGeneral.empty()) {
+      sumsAllRows(!route.inGeneral.empty() || !program.isSoftmax()),
+      matter(!program.isUnnormalized()) {
   HostOperand q = host[Role::Q];
   planeBytes = q.size(0) * q.size(1) * rowsOf(host) * 4;
   address = workspace.reserve((host.order ? 3 : 2) * planeBytes);
@@ -181,10 +184,10 @@ Expr Deltas::loadLseOfPass(KernelBuilder &b, const Queries &queries) const {
                       : loadLse(b, queries);
 }
 
-static RowStats uncorrected(KernelBuilder &b, const Expr &lse, const Expr &delta) {
+RowStats Deltas::uncorrected(KernelBuilder &b, const Expr &lse, const Expr &delta) const {
   Expr isEmpty = equal(lse, -HUGE_VAL);
   return {select(isEmpty, -HUGE_VAL, lse * -log2e), select(isEmpty, HUGE_VAL, lse),
-          select(isEmpty, 0, delta), b.any(RowStats::areHuge(lse))};
+          select(isEmpty, 0, delta), b.any(matter ? RowStats::areHuge(lse) : ~(abs(lse) < 1))};
 }
 
 RowStats Deltas::loadUncorrected(KernelBuilder &b, const Queries &queries) const {

@@ -15,7 +15,8 @@ struct RowStats {
   /// P = exp2(logit * log2(e) + shift). Where some LSE is so huge that the shift's rounding error
   /// would show, logits must first go through `rebase`, and a shift is only what LSE has lost.
   Expr shift, base, delta;
-  /// For each warp.
+  /// For each warp. Weights that are not normalised have an LSE of 0, and for them this tells of
+  /// any other: that of a row with a fault, or of padding.
   Expr isHuge;
 
   /// For each row, from its LSE.
@@ -26,6 +27,8 @@ struct RowStats {
   /// Logits come and go unscaled, as in Softmax.
   static Expr rebase(const Expr &logits, const Expr &factor, const Expr &base);
   static Expr probabilities(const Expr &logits, const Expr &factor, const Expr &shift);
+  /// For weights that come as they are: 1 over the row's sum, and 0 for a row that has none.
+  static Expr reciprocalOf(const Expr &base);
 };
 
 /// Those that shared memory holds for each row, in their order there.
@@ -66,8 +69,10 @@ public:
 
   /// RowSums.h visits those of these tiles that are marked. A spare slot's mark is arbitrary.
   HeadTiles tiles;
-  /// Whether it visits all, and there are no marks.
+  /// Whether it visits all, and there are no marks. The estimate for those knows only the softmax.
   bool sumsAllRows;
+  /// Whether the passes need delta at all, and so that kernel.
+  bool matter;
   Expr isMarked(KernelBuilder &b, const Expr &tile, const Expr &isReal) const;
 
   /// A tile of steps from the `first` in a sequence.
@@ -115,6 +120,7 @@ private:
 
   /// Of the deltas. The corrections are a plane further.
   Expr addressesOf(KernelBuilder &b, const Queries &queries) const;
+  RowStats uncorrected(KernelBuilder &b, const Expr &lse, const Expr &delta) const;
   void mark(KernelBuilder &b, const Program &program, const SampleMemory &memory,
             const Sequence &sequence, const Expr &head, const Expr &firstRow) const;
 };

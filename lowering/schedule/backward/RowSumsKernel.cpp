@@ -75,12 +75,12 @@ void RowSumsKernel::sumRows() {
       return held[which].multiply(sequence, own.head, own.first + own.steps, tile.rows.isReal,
                                   streams[which], 0);
     };
-    Expr p = ScoreGradients::probabilitiesOf(
-        logits, tile, logits.score(tile, multiply(0)),
-        {{}, stats.isHuge, [&](Expr RowStats::*which) { return stats.*which; }});
+    auto stat = [&](Expr RowStats::*which) { return stats.*which; };
+    auto [p, weights] = ScoreGradients::sharesOf(logits, tile, {multiply(0), stats.isHuge, stat});
     mass = mass + b.reduceRows(Combiner::Add, p, 4);
-    weighted = weighted + b.reduceRows(Combiner::Add,
-                                       select(equal(p, 0), 0, p * dropout.apply(multiply(1))), 4);
+    weighted =
+        weighted + b.reduceRows(Combiner::Add,
+                                select(equal(p, 0), 0, weights * dropout.apply(multiply(1))), 4);
   });
   b.awaitCopies();
   store(lse, b.reduceRows(Combiner::Add, mass),
@@ -89,7 +89,7 @@ void RowSumsKernel::sumRows() {
 
 void RowSumsKernel::store(const Expr &lse, Expr mass, const Expr &weighted) {
   Deltas::Queries own = queries();
-  Expr sink = Logits::sink(b, program, rows().site, own.head);
+  Expr sink = Logits::sink(b, program, rows().site, own.head, own.first + own.steps);
   if (!sink.isNull())
     mass = mass + approximate<math::Exp2Op>(min(sink - lse, 0) * log2e);
   Expr excess = approximate<math::Log2Op>(mass), isWhole = RowStats::isWhole(mass, lse);

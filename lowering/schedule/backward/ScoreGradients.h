@@ -85,6 +85,16 @@ public:
   /// P, from scores that are not yet hidden. Most tiles pass a single branch.
   static Expr probabilitiesOf(const Logits &logits, const Logits::Tile &tile, Expr scores,
                               const Inputs &inputs);
+  struct Shares {
+    /// Of its row's sum, and what multiplies the pair's value. They differ by a gate or a sign.
+    Expr share, weight;
+  };
+  /// For any weighing that normalises.
+  static Shares sharesOf(const Logits &logits, const Logits::Tile &tile, const Inputs &inputs);
+  /// The gradients of a score's first and last result, where its weighing is not the softmax.
+  /// `part` is P for a gated one, and otherwise RowStats::reciprocalOf.
+  static Exprs cotangentsOf(const Program &program, const Expr &part, const Expr &last,
+                            const Expr &dP, const Expr &delta);
   /// dP - delta, with dropout.
   static Expr centred(KernelBuilder &b, const Program &program, const Dropout &dropout,
                       const Expr &dP, const Expr &delta);
@@ -96,6 +106,10 @@ private:
   LearnedTerms learned;
   bool needsDs;
   Exprs magnitudes, units;
+
+  void takeLearned(const Logits::Tile &tile, const Expr &qk, const Expr &gradients);
+  Result applyGated(const Logits::Tile &tile, const Expr &dP, const Inputs &inputs);
+  Result applyGiven(const Logits::Tile &tile, const Expr &dP, const Inputs &inputs);
 };
 
 } // namespace attnc

@@ -1,9 +1,8 @@
 #include "lowering/schedule/backward/SlowBackward.h"
 
+#include "lowering/schedule/backward/ScoreGradients.h"
 #include "lowering/schedule/guards/Repair.h"
 #include "lowering/schedule/work/Work.h"
-
-#include <numbers>
 
 namespace attnc {
 namespace {
@@ -73,18 +72,50 @@ private:
     });
   }
 
+  /// Of each pair: what multiplies the row of Q or K, and that of dO. Hidden pairs do not count.
+  struct Factors {
+    Exprs values;
+    Expr counts;
+  };
+
+  Factors ofSoftmax(RowWalk &walk, const RowWalk::Run &run, const Deltas::Queries &queries,
+                    const Expr &lse, const Expr &kept) {
+    Exprs logits = walk.logits(run, true);
+    Expr p = work.deltas.weightOf(b, queries, lse, logits[0]);
+    Expr centred = walk.dot(run, Role::DOut, Role::V) * kept - work.deltas.loadDelta(b, queries);
+    return {{select(equal(p, 0), 0, p * centred * logits[1]), p * kept},
+            unequal(logits[0], -HUGE_VAL)};
+  }
+
+  Factors ofOtherWeighing(RowWalk &walk, const RowWalk::Run &run, const Deltas::Queries &queries,
+                          const Expr &lse, const Expr &kept) {
+    const Program &program = work.program;
+    Exprs results = walk.onScores(run, {}, [](Inliner &score, ArrayRef<Expr>) {
+      return Exprs{score.result(), score.lastResult()};
+    });
+    Expr part = program.weighing() == attn::Weighing::Gated
+                    ? work.deltas.weightOf(b, queries, lse, results[0])
+                    : RowStats::reciprocalOf(lse);
+    Exprs cotangents = ScoreGradients::cotangentsOf(program, part, results[1],
+                                                    walk.dot(run, Role::DOut, Role::V) * kept,
+                                                    work.deltas.loadDelta(b, queries));
+    Exprs slopes = walk.onScores(run, cotangents, [](Inliner &score, ArrayRef<Expr> v) {
+      score.assumeCotangents(v);
+      return Exprs{score.result(attn::kSlope)};
+    });
+    return {{slopes[0] * inputScaleOf(b, program), part * results[1] * kept},
+            run.isVisible & unequal(part, 0)};
+  }
+
   void addRun(RowWalk &walk, const RowWalk::Run &run, const Expr &head,
               MutableArrayRef<RowVector> sums, KernelBuilder::Carried carried) {
     Deltas::Queries queries = queriesOf(run, head);
     Expr lse = Deltas::loadLse(b, queries), kept = walk.dropout(run);
-    Exprs logits = walk.logits(run, true);
-    Expr p = approximate<math::Exp2Op>(fma(RowStats::rebase(logits[0], b.f32(1), lse),
-                                           std::numbers::log2e,
-                                           work.deltas.loadCorrection(b, queries, lse)));
-    Expr centred = walk.dot(run, Role::DOut, Role::V) * kept - work.deltas.loadDelta(b, queries);
-    Exprs factors = {select(equal(p, 0), 0, p * centred * logits[1]), p * kept};
+    auto [factors, counts] = work.program.isSoftmax()
+                                 ? ofSoftmax(walk, run, queries, lse, kept)
+                                 : ofOtherWeighing(walk, run, queries, lse, kept);
     std::array matrices = {holdsKey ? Role::Q : Role::K, Role::DOut};
-    walk.forColumns(run, unequal(logits[0], -HUGE_VAL) & unequal(lse, -HUGE_VAL),
+    walk.forColumns(run, counts & unequal(lse, -HUGE_VAL),
                     ArrayRef(factors).take_front(sums.size()), carried,
                     [&](const Expr &column, ArrayRef<Expr> ofColumn) {
                       for (auto [sum, matrix, factor] : llvm::zip(sums, matrices, ofColumn))

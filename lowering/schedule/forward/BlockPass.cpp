@@ -226,7 +226,7 @@ Kernel ByBlocks::buildPass(ModuleOp module, Formulas &host) const {
 
 std::optional<int64_t> ByBlocks::planPiece(const Program &program) {
   constexpr int64_t kWidestHead = 256, kMostKeys = 128, kUnit = 16;
-  if (program.hasDropout() || program.dtype().isF32() ||
+  if (program.hasDropout() || !program.isSoftmax() || program.dtype().isF32() ||
       std::max(program.headDim(), program.vHeadDim()) > kWidestHead)
     return std::nullopt;
   for (int64_t keys = kMostKeys; keys > 0; keys -= kUnit)

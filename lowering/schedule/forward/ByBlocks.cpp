@@ -124,7 +124,7 @@ Kernel ByBlocks::buildMerge(ModuleOp module, Formulas &host) const {
 
     // The rows after a packed batch's last sequence have no sink.
     Expr isSequence = sequence.index < b.arg32(host[Quantity::Batch]);
-    Expr sink = Logits::sink(b, program, {sequence, own.kvHead * group}, head);
+    Expr sink = Logits::sink(b, program, {sequence, own.kvHead * group}, head, query);
     auto [normaliser, lse] =
         Softmax::ofRowSums(b, total, largest * Logits::factorOf(b, program),
                            sink.isNull() ? sink : select(isSequence, sink, -HUGE_VAL));
@@ -139,6 +139,8 @@ Kernel ByBlocks::buildMerge(ModuleOp module, Formulas &host) const {
           wordOf(b, ArrayRef(merged).slice(word * kWordElements, kWordElements), program.dtype()),
           rowAddress(b, Role::Out, sequence, head, query) + offsetOf(word), isReal & has(word));
     storeLse(b, sequence, head, query, isReal & equal(lane, 0), lse);
+    storeMaxScore(b, program, sequence, head, query, isReal & equal(lane, 0),
+                  largest * Logits::factorOf(b, program) + total * 0);
     Expr badRows = b.reduce(Combiner::Or, isBad.i32() << inWarp);
     b.store(((badRows >> inWarp) & 1).to(b.getI8Type()),
             b.arg64(spoilt) + (chunk * b.arg32(lists.rowsPerChunk) + number).i64(),

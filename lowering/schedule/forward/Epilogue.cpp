@@ -6,10 +6,21 @@
 
 namespace attnc {
 
+static void storeRowValue(KernelBuilder &b, Role result, const Sequence &sequence, const Expr &head,
+                          const Expr &row, const Expr &isReal, const Expr &value) {
+  b.store(value, rowAddress(b, result, sequence, head, row),
+          unlessPadding(b, sequence.q, row, isReal & (b.arg32(b.host[result].given()) > 0)));
+}
+
 void storeLse(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &row,
               const Expr &isReal, const Expr &lse) {
-  b.store(lse, rowAddress(b, Role::Lse, sequence, head, row),
-          unlessPadding(b, sequence.q, row, isReal & (b.arg32(b.host[Role::Lse].given()) > 0)));
+  storeRowValue(b, Role::Lse, sequence, head, row, isReal, lse);
+}
+
+void storeMaxScore(KernelBuilder &b, const Program &program, const Sequence &sequence,
+                   const Expr &head, const Expr &row, const Expr &isReal, const Expr &largest) {
+  if (program.givesMaxScores())
+    storeRowValue(b, Role::MaxScores, sequence, head, row, isReal, largest);
 }
 
 static void storeFinal(KernelBuilder &b, const ForwardWork &work, const WorkItem &item,
@@ -22,11 +33,12 @@ static void storeFinal(KernelBuilder &b, const ForwardWork &work, const WorkItem
   // The rows after a packed batch's last sequence have no sink.
   Expr isSequence =
       program.isPacked() ? sequence.index < b.arg32(b.host[Quantity::Batch]) : b.boolean(true);
-  Expr sink = Logits::sink(b, program, rows.site, rows.head);
+  Expr sink = Logits::sink(b, program, rows.site, rows.head, row);
+  auto trueLogit = [&](const Expr &x) {
+    return leftOut.isNull() ? x * summed.factor : fma(x, summed.factor, leftOut);
+  };
   auto [normaliser, lse] =
-      Softmax::ofRowSums(b, all.total,
-                         leftOut.isNull() ? all.runningMax * summed.factor
-                                          : fma(all.runningMax, summed.factor, leftOut),
+      Softmax::ofRowSums(b, all.total, trueLogit(all.runningMax),
                          sink.isNull() ? sink : select(isSequence, sink, -HUGE_VAL));
   // The sums can be far larger than their mean, so V's scales come last.
   Expr mean = scales.restoreOutput(all.sums * (normaliser * Dropout::factor(b, program)), item,
@@ -38,20 +50,28 @@ static void storeFinal(KernelBuilder &b, const ForwardWork &work, const WorkItem
                           summed.skipped * program.elementBytes(),
                       rows.isReal, staging);
   storeLse(b, sequence, rows.head, row, rows.isReal, lse);
+  // A maximum passes over NaN, which the total has.
+  storeMaxScore(b, program, sequence, rows.head, row, rows.isReal,
+                trueLogit(summed.peak.isNull() ? all.runningMax : summed.peak) + all.total * 0);
 }
 
 void storeEmptyResults(KernelBuilder &b, const Program &program, const WorkItem &item) {
   int64_t stores = program.vHeadDim() * program.elementBytes() / 8;
   Expr isReal = item.sequence.index < b.arg32(b.host[Quantity::Batch]);
   b.forRange(item.head, item.head + item.heads, {}, [&](const Expr &head) {
-    Expr sink = Logits::sink(b, program, {item.sequence, head}, head);
-    Expr lse = sink.isNull() ? b.f32(-HUGE_VAL) : select(isReal, sink, -HUGE_VAL);
+    auto lseOf = [&](const Expr &row) {
+      Expr sink = Logits::sink(b, program, {item.sequence, head}, head, row);
+      return sink.isNull() ? b.f32(-HUGE_VAL) : select(isReal, sink, -HUGE_VAL);
+    };
+    Expr ofHead = program.sinkReadsQuery() ? Expr() : lseOf({});
     auto clear = [&](const Expr &first) {
       Expr index = first + b.lanes(), row = item.firstRow + index / stores, part = index % stores;
       Expr live = unlessPadding(b, item.sequence.q, row, index < item.rows * stores);
       b.store(b.i64(0), rowAddress(b, Role::Out, item.sequence, head, row) + (part * 8).i64(),
               live);
-      storeLse(b, item.sequence, head, row, live & equal(part, 0), lse);
+      live = live & equal(part, 0);
+      storeLse(b, item.sequence, head, row, live, ofHead.isNull() ? lseOf(row) : ofHead);
+      storeMaxScore(b, program, item.sequence, head, row, live, b.f32(-HUGE_VAL));
     };
     b.forRange(0, item.rows * stores, {}, clear, tile::kWarpThreads);
   });

@@ -18,10 +18,15 @@ struct Summed {
   function_ref<void(const Expr &mean)> inspect;
   /// The columns of the output that come before the slices.
   int64_t skipped = 0;
+  /// Each row's largest logit, if that is not the split's running maximum.
+  Expr peak;
 };
 
 void storeLse(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &row,
               const Expr &isReal, const Expr &lse);
+/// Likewise each row's largest logit, if the program gives that.
+void storeMaxScore(KernelBuilder &b, const Program &program, const Sequence &sequence,
+                   const Expr &head, const Expr &row, const Expr &isReal, const Expr &largest);
 
 /// `row` counts within the sequence, for each of `rows`. Unless `isKept`, a split is dropped.
 void storeResults(KernelBuilder &b, const ForwardWork &work, const WorkItem &item, const Rows &rows,

@@ -140,10 +140,13 @@ void ForwardLoop::finish(const State &state, const Expr &output) const {
             queue.slot(state.number) * tile::kMmaRows + b.rows(tile::kMmaRows));
   };
   bool mayBeMistaken = work.list && work.list->prefixes;
-  storeResults(
-      b, work, item, rows, rowOf(item, warpgroup),
-      {Split::of(b, state.softmax, output), factorOf(state), config.slices(program), flagSpoilt},
-      shared.staging, mayBeMistaken ? equal(queue.noteOf(state.number), 0) : true);
+  Expr row = rowOf(item, warpgroup);
+  Summed summed{Split::of(b, state.softmax, output), factorOf(state), config.slices(program),
+                flagSpoilt};
+  if (program.givesMaxScores() && !state.softmax.peak.isNull())
+    summed.peak = b.reduceRows(tile::Combiner::Max, state.softmax.peak);
+  storeResults(b, work, item, rows, row, summed, shared.staging,
+               mayBeMistaken ? equal(queue.noteOf(state.number), 0) : true);
   if (shared.stored) {
     b.syncGroup();
     shared.stored->publish(state.number);

@@ -38,8 +38,12 @@ public:
   }
 
 private:
-  /// Where tiles ascend under a mask, a bias like ALiBi would move the running maximum in most.
-  bool rescalesLazily() const { return !program.score || !program.mask || plan.descends; }
+  /// Where tiles ascend under a mask, a bias like ALiBi would move the running maximum in most. A
+  /// split has no place for its largest logit but that maximum.
+  bool rescalesLazily() const {
+    return program.isSoftmax() && !(program.givesMaxScores() && program.decodes()) &&
+           (!program.score || !program.mask || plan.descends);
+  }
 
   Value multiplyWeights(const State &state) const {
     return multiplyValues(state.weights, state.step - 1, state.output);
@@ -63,9 +67,11 @@ private:
     if (previous) {
       output = advance(state, *previous, tile);
     } else {
-      Expr all = scales.logitsOf(awaitProducts(state, tile, multiplyKeys(state)));
-      state.weights = operandOf(tile, state.softmax.advance(b, all, factorOf(state)).weights);
+      Scales::Products products = awaitProducts(state, tile, multiplyKeys(state));
+      state.weights = operandOf(tile, scales.advance(state.softmax, products).weights);
     }
+    if (program.givesMaxScores() && rescalesLazily() && state.softmax.peak.isNull())
+      state.softmax.peak = state.softmax.runningMax + b.splat(b.f32(0), config.warpgroupRows(), 4);
     state.step = state.step + 1;
     return output;
   }
@@ -84,11 +90,10 @@ private:
     Scales::Products products = awaitProducts(state, tile, scores);
     if (isSameItem && rescalesLazily())
       return advanceLazily(state, tile, products, awaitOutput);
-    Expr all = scales.logitsOf(products);
-    auto [weights, correction] = state.softmax.advance(b, all, factorOf(state));
+    Softmax::Step step = scales.advance(state.softmax, products);
     Expr output = awaitOutput();
-    state.weights = operandOf(tile, weights);
-    return isSameItem ? output * correction : output;
+    state.weights = operandOf(tile, step.weights);
+    return step.corrected(output);
   }
 
   Expr advanceLazily(State &state, const KeyTile &tile, const Scales::Products &products,
@@ -106,6 +111,8 @@ private:
     if (guesses)
       guess = {products.keyScales, unequal(tile.pairs.flags, 0), exactly};
     Expr all = guesses ? products.qk.f32() : exactly();
+    if (Expr &peak = state.softmax.peak; !peak.isNull())
+      peak = max(b.reduceRows(tile::Combiner::Max, all, 4), peak);
     Expr factor = factorOf(state), output = awaitOutput();
     state.weights = state.softmax.advanceLazily(b, all, factor, {&output}, round, again, guess);
     return output;

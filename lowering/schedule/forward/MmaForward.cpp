@@ -99,12 +99,14 @@ private:
     return stream.copy(use, item.sequence, item.kvHead, tile.firstKey, tile.keys, column);
   }
 
-  Softmax::Step weighInE4m3(Softmax &softmax, const Logits::Tile &tile, const Expr &all,
-                            const Expr &factor, const Expr &keyScales) {
+  Softmax::Step weighInE4m3(Softmax &softmax, const Scales::Products &products) {
+    Expr all = scales.logitsOf(products), factor = scales.factor(products.rowScales);
     Expr previous = softmax.followTile(b.reduceRows(tile::Combiner::Max, all), factor);
     Softmax::Step step = softmax.weighInE4m3(b, all, factor, previous);
-    b.when(scales.isUneven(keyScales), {&step.weights, &step.correction, &softmax.outputUnit},
-           [&] { softmax.applySizes(b, step, scales.timesValueSizes(step.weights, item, tile)); });
+    b.when(scales.isUneven(products.keyScales),
+           {&step.weights, &step.correction, &softmax.outputUnit}, [&] {
+             softmax.applySizes(b, step, scales.timesValueSizes(step.weights, item, products.tile));
+           });
     return step;
   }
 
@@ -164,12 +166,12 @@ private:
 
       awaitTile(ofV);
       ofK.add(copy(Role::K, step + stages, queue[stages]));
-      Expr all = scales.logitsOf({logits, tile, qk, rowScales, keyScales, [&] { return item; }});
-      Expr factor = scales.factor(rowScales);
-      auto [weights, correction] = program.isFp8()
-                                       ? weighInE4m3(softmax, tile, all, factor, keyScales)
-                                       : softmax.advance(b, all, factor);
-      output = shared.v.addWeighted(output * correction, dropout.apply(weights), step);
+      auto current = [&] { return item; };
+      Scales::Products products{logits, tile, qk, rowScales, keyScales, current};
+      Softmax::Step weighed =
+          program.isFp8() ? weighInE4m3(softmax, products) : scales.advance(softmax, products);
+      output =
+          shared.v.addWeighted(weighed.corrected(output), dropout.apply(weighed.weights), step);
       queue.advance(step);
     });
     b.awaitCopies();

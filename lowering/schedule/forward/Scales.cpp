@@ -45,6 +45,14 @@ Expr Scales::logitsOf(const Products &products) const {
                                           : floats * abs(keyScales));
 }
 
+Softmax::Step Scales::advance(Softmax &softmax, const Products &products) const {
+  const auto &[logits, tile, qk, rowScales, keyScales, item] = products;
+  if (!program.isSoftmax())
+    return softmax.advance(logits, tile, rowScales.empty() ? qk : qk * rowScales[0]);
+  Expr all = logitsOf(products);
+  return softmax.advance(b, all, factor(rowScales));
+}
+
 int64_t Scales::keysPerScale(const Program &program, int64_t tileKeys) {
   return std::gcd(tileKeys, quantising::keysOfBlock(program.isFp8()));
 }

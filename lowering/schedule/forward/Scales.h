@@ -3,7 +3,7 @@
 #define ATTNC_LOWERING_SCHEDULE_FORWARD_SCALES_H
 
 #include "lowering/schedule/forward/Forward.h"
-#include "lowering/schedule/program/Logits.h"
+#include "lowering/schedule/program/Softmax.h"
 
 namespace attnc {
 
@@ -31,6 +31,8 @@ public:
   };
   /// Short of `factor`.
   Expr logitsOf(const Products &products) const;
+  /// Takes a tile into the softmax, or into what the program has in its place.
+  Softmax::Step advance(Softmax &softmax, const Products &products) const;
 
   /// The keys of a tile in which a thread's columns share a scale.
   static int64_t keysPerScale(const Program &program, int64_t tileKeys);

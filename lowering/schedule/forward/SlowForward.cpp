@@ -32,18 +32,22 @@ static void attend(KernelBuilder &b, const Program &program, const Plan &plan, c
     output.addScaled(walk.load(Role::V, key), weight * kept);
   };
   walk.forRuns(carried, isHopeless, [&](const RowWalk::Run &run) {
-    Expr logits = walk.logits(run, false).front();
-    walk.forColumns(run, unequal(logits, -HUGE_VAL), {logits, walk.dropout(run)}, carried, addKey);
+    Exprs both = program.isSoftmax() ? walk.logits(run, false) : walk.logitsAndGates(run);
+    Expr counts = unequal(both[0], -HUGE_VAL), kept = walk.dropout(run);
+    walk.forColumns(run, counts, {both[0], program.isSoftmax() ? kept : kept * both[1]}, carried,
+                    addKey);
     isHopeless = ~isIncomplete & ~output.isFinite();
   });
 
   auto store = [&] {
-    Expr sink = Logits::sink(b, program, site, head);
-    auto [normaliser, lse] = Softmax::ofRowSums(b, total, largest, sink);
+    Expr sink = Logits::sink(b, program, site, head, row);
+    auto [normaliser, lse] =
+        Softmax::ofRowSums(b, program.isUnnormalized() ? b.f32(0) : total, largest, sink);
     RowVector mean = output;
     mean.scale(normaliser * givenScale(b, program, Role::V, sequence.index, walk.kvHead(), true));
     mean.store(rowAddress(b, Role::Out, sequence, head, row));
     storeLse(b, sequence, head, row, b.boolean(true), lse);
+    storeMaxScore(b, program, sequence, head, row, b.boolean(true), largest + total * 0);
   };
   Faults::record(b, walk.cause, sequence.index);
   b.when(

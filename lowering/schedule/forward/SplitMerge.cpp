@@ -90,9 +90,9 @@ void SplitMerge::storePartial(const Split &merged) const {
 
 Expr SplitMerge::storeFinal(const Split &merged, const Sequence &sequence, const Expr &head,
                             const Expr &query) const {
-  Expr sink = Logits::sink(b, program, {sequence, head}, head);
-  auto [normaliser, lse] =
-      Softmax::ofRowSums(b, merged.total, merged.runningMax * Logits::factorOf(b, program), sink);
+  Expr sink = Logits::sink(b, program, {sequence, head}, head, query);
+  Expr largest = merged.runningMax * Logits::factorOf(b, program);
+  auto [normaliser, lse] = Softmax::ofRowSums(b, merged.total, largest, sink);
   Expr mean = merged.sums * (normaliser * Dropout::factor(b, program));
   if (program.hasHeadScale(Role::V))
     mean = mean * givenScale(b, program, Role::V, sequence.index, head / b.arg32(groupSize(b.host)),
@@ -101,7 +101,9 @@ Expr SplitMerge::storeFinal(const Split &merged, const Sequence &sequence, const
   b.store(mean.to(program.dtype()),
           columns.in(rowAddress(b, Role::Out, sequence, head, query), program.elementBytes()),
           isStored);
-  storeLse(b, sequence, head, query, isReal & equal(columns.ofThread + columns.step, 0), lse);
+  Expr isFirst = isReal & equal(columns.ofThread + columns.step, 0);
+  storeLse(b, sequence, head, query, isFirst, lse);
+  storeMaxScore(b, program, sequence, head, query, isFirst, largest + merged.total * 0);
   return b.any(isStored & isNotFinite(mean));
 }
 

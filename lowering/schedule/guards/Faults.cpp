@@ -96,9 +96,12 @@ void Faults::record(KernelBuilder &b, const Expr &cause, const Expr &sequence) {
 
 void Faults::poison(KernelBuilder &b, ArrayRef<Role> results, const Sequence &sequence,
                     const Expr &head, const Expr &row) const {
-  for (Role result : results) {
+  SmallVector<Role> all(results);
+  if (program.givesMaxScores() && llvm::is_contained(results, Role::Lse))
+    all.push_back(Role::MaxScores);
+  for (Role result : all) {
     Expr address = rowAddress(b, result, sequence, head, row);
-    if (result == Role::Lse) {
+    if (isRowValue(result)) {
       b.store(b.f32(std::nan("")), address, b.arg32(b.host[result].given()) > 0);
       continue;
     }

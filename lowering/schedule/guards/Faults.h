@@ -14,6 +14,8 @@ public:
 
   /// The program after `attn-isolate-faults`, or null if no index can be outside its tensor.
   const Program *audit;
+  /// Those in which the checks of indices mark a row.
+  SmallVector<Role> checkedResults = {Role::Out, Role::Lse};
   /// Whether a fault can depend on the score itself. Attention's own kernels then give NaN.
   bool dependOnScores() const;
   /// For an audit: the causes at these positions, of the faults that depend on the `scores`, or
@@ -24,6 +26,9 @@ public:
   int64_t causeOf(const std::string &message) const;
   int64_t ofStarts(attn::Axis axis) const;
   int64_t ofBounds() const { return causeOf("a sequence is longer than max_q_len or max_kv_len"); }
+  int64_t ofPages() const {
+    return causeOf("page_table puts a key that a query sees in a page outside the cache");
+  }
   /// Of two causes, the first that is not 0.
   static Expr either(const Expr &cause, const Expr &other) {
     return select(unequal(cause, 0), cause, other);

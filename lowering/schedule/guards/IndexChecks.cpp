@@ -87,7 +87,7 @@ private:
       sequence.index = site.sequence.index + step;
       b.forRange(
           site.head, site.head + b.arg32(b.host[Quantity::Heads] / plan.headTables), {},
-          [&](const Expr &head) { faults.poison(b, {Role::Out, Role::Lse}, sequence, head, row); });
+          [&](const Expr &head) { faults.poison(b, faults.checkedResults, sequence, head, row); });
     });
   }
 };

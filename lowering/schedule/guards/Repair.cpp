@@ -93,7 +93,7 @@ Expr Repair::isSpoilt(const RepairedResults &side, const Sequence &sequence, con
                       const Expr &row) const {
   Expr found = b.boolean(false);
   for (Role result : side.results)
-    if (result != Role::Lse)
+    if (!isRowValue(result))
       found =
           found | ~RowVector::load(b, program, result, rowAddress(b, result, sequence, head, row))
                        .isFinite();

@@ -3,9 +3,10 @@
 #include "lowering/schedule/operands/Pages.h"
 #include "lowering/schedule/operands/Quantised.h"
 #include "lowering/schedule/program/Dropout.h"
-#include "lowering/schedule/program/Logits.h"
 #include "lowering/schedule/program/RowPeaks.h"
 #include "runtime/ScaledRow.h"
+
+#include <numbers>
 
 namespace attnc {
 namespace {
@@ -107,15 +108,16 @@ std::array<Expr, 2> RowWalk::positionsOf(const Run &run) const {
           clampPosition(site.sequence.kv.offset + run.key)};
 }
 
-Exprs RowWalk::onPairs(const Run &run, Block *function, const Expr &scores,
-                       function_ref<Exprs(Inliner &)> body) const {
+Exprs RowWalk::onPairs(const Run &run, Block *function, const Expr &scores, ArrayRef<Expr> extras,
+                       Logits::OnScore body) const {
   auto [q, kv] = positionsOf(run);
   Exprs inputs = {site.sequence.index, site.head, q, kv};
   if (!scores.isNull())
     inputs.push_back(scores);
+  llvm::append_range(inputs, extras);
   return map(inputs, [&](ArrayRef<Expr> v) {
-    Inliner inliner(b, program, function, site, v);
-    return body(inliner);
+    Inliner inliner(b, program, function, site, v.drop_back(extras.size()));
+    return body(inliner, v.take_back(extras.size()));
   });
 }
 
@@ -138,13 +140,13 @@ void RowWalk::forRuns(KernelBuilder::Carried carried, Expr &stops,
       fail(faults.ofPairs(b, site, q, kv), column < length);
     }
     if (program.mask)
-      run.isVisible = run.isVisible & onPairs(run, program.mask, {}, [](Inliner &mask) {
-                        return Exprs{mask.result()};
-                      })[0];
+      run.isVisible =
+          run.isVisible & onPairs(run, program.mask, {}, {}, [](Inliner &mask, ArrayRef<Expr>) {
+            return Exprs{mask.result()};
+          })[0];
     if (program.isPaged()) {
       Expr page = locateKey(b, site.sequence, run.key, run.isVisible).first;
-      fail(faults.causeOf("page_table puts a key that a query sees in a page outside the cache"),
-           run.isVisible & ~isInCache(b, page));
+      fail(faults.ofPages(), run.isVisible & ~isInCache(b, page));
     }
     b.when(b.any(run.isVisible) & equal(cause, 0), state, [&] { visit(run); });
     first = first + tile::kWarpThreads;
@@ -171,7 +173,7 @@ Expr RowWalk::dot(const Run &run, Role ofQueries, Role ofKeys) const {
   Expr query = addressOf(ofQueries, run.query, run.isVisible),
        key = addressOf(ofKeys, run.key, run.isVisible), sum = (b.lanes() * 0).f32();
   Expr scale = tokenScale(ofKeys, run.key, run.isVisible);
-  int64_t columns = ofKeys == Role::K ? program.headDim() : program.vHeadDim();
+  int64_t columns = ofKeys == Role::V ? program.vHeadDim() : program.headDim();
   b.forRange(0, columns / kRunColumns, {&sum}, [&](const Expr &index) {
     if (ofQueries == Role::Q && program.readsQueryTail)
       query = select(index < program.vHeadDim() / kRunColumns, query,
@@ -188,28 +190,54 @@ Expr RowWalk::dot(const Run &run, Role ofQueries, Role ofKeys) const {
   return sum;
 }
 
-Exprs RowWalk::logits(const Run &run, bool withSlope) {
-  Expr scale = scaleOf(b), qk = dot(run, Role::Q, Role::K);
+Expr RowWalk::products(const Run &run) const {
+  Expr qk = dot(run, Role::Q, Role::K);
   for (auto [matrix, head] : {std::pair(Role::Q, site.head), {Role::K, kvHead()}})
     if (program.hasHeadScale(matrix))
       qk = qk * givenScale(b, program, matrix, site.sequence.index, head, true);
+  return qk;
+}
+
+void RowWalk::checkScores(const Run &run, const Expr &scores) {
+  if (!faults.dependOnScores())
+    return;
+  auto [q, kv] = positionsOf(run);
+  fail(faults.ofPairs(b, site, q, kv, scores), run.isVisible);
+}
+
+Exprs RowWalk::logits(const Run &run, bool withSlope) {
+  Expr scale = scaleOf(b), qk = products(run);
   Exprs results = {qk * scale, scale};
   if (RowPeaks::exist(program))
     results[0] = results[0] + RowPeaks::load(b, program, site.sequence, run.query);
-  if (faults.dependOnScores()) {
-    auto [q, kv] = positionsOf(run);
-    fail(faults.ofPairs(b, site, q, kv, results[0]), run.isVisible);
-  }
+  checkScores(run, results[0]);
   if (program.score) {
-    auto function = cast<attn::ScoreOp>(program.score->getParentOp());
-    scale = scale * function.getInputFactor().convertToDouble();
+    scale = inputScaleOf(b, program);
     Expr factor = Logits::factorOf(b, program);
-    results = onPairs(run, program.score, qk * scale, [&](Inliner &score) {
+    results = onPairs(run, program.score, qk * scale, {}, [&](Inliner &score, ArrayRef<Expr>) {
       return Exprs{score.result() * factor,
                    withSlope ? score.result(attn::kSlope) * (scale * factor) : scale};
     });
   }
   return {select(run.isVisible, results[0], -HUGE_VAL), results[1]};
+}
+
+Exprs RowWalk::onScores(const Run &run, ArrayRef<Expr> extras, Logits::OnScore body) {
+  Expr qk = products(run);
+  checkScores(run, qk * scaleOf(b));
+  return onPairs(run, program.score, qk * inputScaleOf(b, program), extras, body);
+}
+
+Exprs RowWalk::logitsAndGates(const Run &run) {
+  Exprs both = onScores(run, {}, [&](Inliner &score, ArrayRef<Expr>) -> Exprs {
+    Expr first = score.result(), last = score.lastResult();
+    if (program.weighing() == attn::Weighing::Normalized)
+      return {approximate<math::Log2Op>(first) * std::numbers::ln2, last / first};
+    if (program.isUnnormalized())
+      return {b.f32(0), last};
+    return {first * Logits::factorOf(b, program), program.isSoftmax() ? b.f32(1) : last};
+  });
+  return {select(run.isVisible, both[0], -HUGE_VAL), both[1]};
 }
 
 Expr RowWalk::dropout(const Run &run) const {

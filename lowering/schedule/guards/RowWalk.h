@@ -4,6 +4,7 @@
 #define ATTNC_LOWERING_SCHEDULE_GUARDS_ROWWALK_H
 
 #include "lowering/schedule/guards/Faults.h"
+#include "lowering/schedule/program/Logits.h"
 
 namespace attnc {
 
@@ -54,6 +55,11 @@ public:
   Expr dot(const Run &run, Role ofQueries, Role ofKeys) const;
   /// Each pair's logit, which is -inf if it is hidden, and with `withSlope` its slope by Q x K.
   Exprs logits(const Run &run, bool withSlope);
+  /// For a program of any weighing: logits, and what multiplies their softmax. Weights that are not
+  /// normalised have logits of 0.
+  Exprs logitsAndGates(const Run &run);
+  /// Gives `body` the program's score on each pair, and its own elements of the `extras`.
+  Exprs onScores(const Run &run, ArrayRef<Expr> extras, Logits::OnScore body);
   /// 0 for a pair that dropout drops, and otherwise 1 / (1 - p).
   Expr dropout(const Run &run) const;
   /// Visits the columns that `count` in turn, with their `values` as scalars.
@@ -78,8 +84,11 @@ private:
   /// The run's (q, kv), as functions see them.
   std::array<Expr, 2> positionsOf(const Run &run) const;
   /// Evaluates one of the program's functions on each pair. `scores` may be null.
-  Exprs onPairs(const Run &run, Block *function, const Expr &scores,
-                function_ref<Exprs(Inliner &)> body) const;
+  Exprs onPairs(const Run &run, Block *function, const Expr &scores, ArrayRef<Expr> extras,
+                Logits::OnScore body) const;
+  /// Q x K with the scales of 8-bit heads.
+  Expr products(const Run &run) const;
+  void checkScores(const Run &run, const Expr &scores);
   void fail(const Expr &causes, const Expr &condition);
 };
 

@@ -53,7 +53,8 @@ Expr TileClasses::choose(const Pairs &tile, int kinds, const Expr &listed,
 }
 
 void TileClasses::applyTo(const Program &program, Logits::Tile &tile) const {
-  tile.hideUnlisted = [classes = *this, &program](const Logits::Tile &pairs, Expr logits) {
+  tile.hideUnlisted = [classes = *this, &program](const Logits::Tile &pairs, Expr logits,
+                                                  double hidden) {
     KernelBuilder &b = *pairs.builder;
     auto holds = [&](const Pairs::Element &element) {
       Exprs pair = element.site.pair(element.head, element.row, clampPosition(element.column));
@@ -67,10 +68,10 @@ void TileClasses::applyTo(const Program &program, Logits::Tile &tile) const {
         Pairs rare = pairs;
         rare.rows = pairs.rowsAgain();
         Pairs::Bits bits = rare.findBits({}, program.gathers() ? 16 : rare.usualStep(), holds);
-        logits = classes.choose(rare, kFullBlock, logits, rare.keep(bits, logits, -HUGE_VAL));
+        logits = classes.choose(rare, kFullBlock, logits, rare.keep(bits, logits, hidden));
       });
     }
-    return classes.choose(pairs, kPartialBlock | kFullBlock, logits, b.f32(-HUGE_VAL));
+    return classes.choose(pairs, kPartialBlock | kFullBlock, logits, b.f32(hidden));
   };
 }
 

@@ -19,9 +19,9 @@ SmallVector<Value> findHoisted(Block *function, Direction direction, unsigned of
   DenseMap<Value, int> costs;
   SmallVector<Value> found;
   unsigned acrossRow = ofColumns | Dependence::OnScore | Dependence::OnStep;
-  ValueRange results = resultsOf(function);
-  SmallVector<Operation *> slice =
-      attn::sliceOf(*function, direction == Direction::Forward ? results.take_front() : results);
+  SmallVector<Operation *> slice = direction == Direction::Forward
+                                       ? attn::sliceOf(*function, attn::primalResultsOf(*function))
+                                       : attn::sliceOf(*function, resultsOf(function));
   for (Operation &op : llvm::make_pointee_range(slice)) {
     if (dependence.any(op.getResult(0), acrossRow) || isa<arith::ConstantOp, attn::SizeOp>(op))
       continue;
@@ -68,6 +68,11 @@ Expr scaleIf(KernelBuilder &b, const Host &condition) {
 
 Expr scaleOf(KernelBuilder &b) {
   return b.arg32(b.host[Quantity::ScaleBits]).bitcast(b.getF32Type());
+}
+
+Expr inputScaleOf(KernelBuilder &b, const Program &program) {
+  auto function = cast<attn::ScoreOp>(program.score->getParentOp());
+  return scaleOf(b) * function.getInputFactor().convertToDouble();
 }
 
 Logits::Logits(KernelBuilder &b, const Program &program, Direction direction, attn::Axis rowAxis,
@@ -246,11 +251,11 @@ Exprs Logits::inlineScore(const Tile &tile, const Expr &qk, ArrayRef<Expr> extra
                    .values(saturated);
   }
 
-  auto function = cast<attn::ScoreOp>(program.score->getParentOp());
-  Expr scale = scaleOf(b) * function.getInputFactor().convertToDouble();
+  Expr scale = inputScaleOf(b, program);
   Exprs inputs = {qk, tile.loadedRows.isNull() ? qk : tile.loadedRows,
                   tile.loadedColumns.isNull() ? qk : tile.loadedColumns};
   inputs.append(extras.begin(), extras.end());
+  inputs.append(tile.cotangents);
   return onElements(tile, inputs, [&](Element element) {
     element.site = withTables(element.site, tile);
     Expr s(b, arith::MulFOp::create(b, element.extras[0], scale, arith::FastMathFlags::contract));
@@ -263,6 +268,8 @@ Exprs Logits::inlineScore(const Tile &tile, const Expr &qk, ArrayRef<Expr> extra
       score.assume(attn::FetchOp(columnFetch), element.extras[2].f32());
     if (!tile.loadedRows.isNull())
       score.assume(program.scoreLoads(attn::Access::Rows).front(), element.extras[1].f32());
+    if (!tile.cotangents.empty())
+      score.assumeCotangents(element.extras.slice(3 + extras.size(), tile.cotangents.size()));
     return body(score, element.extras.slice(3, extras.size()));
   });
 }
@@ -276,44 +283,50 @@ Exprs Logits::onScores(const Tile &tile, const Expr &qk, ArrayRef<Expr> extras,
       tile.isFlat, [&] { return inlineScore(tile, qk, extras, body, true); }, inGeneral);
 }
 
-Expr Logits::hideEdge(const Tile &tile, const Expr &logits) const {
+Expr Logits::hideEdge(const Tile &tile, const Expr &values, double hidden) const {
   return tile
-      .map(logits,
+      .map(values,
            [&](const Element &element) {
-             Expr logit = element.extras[0], isReal = element.isRealColumn;
+             Expr value = element.extras[0], isReal = element.isRealColumn;
              if (!program.score)
-               logit = logit * scaleIf(b, hasOddScale(b.host));
+               value = value * scaleIf(b, hasOddScale(b.host));
              // In the forward pass a row affects only its own results.
-             if (direction == Direction::Backward)
+             if (direction != Direction::Forward)
                isReal = isReal & element.isRealRow;
-             return Exprs{select(isReal, logit, -HUGE_VAL)};
+             return Exprs{select(isReal, value, hidden)};
            })
       .front();
 }
 
-Expr Logits::hideMasked(const Tile &tile, const Expr &logits) const {
+Expr Logits::hideMasked(const Tile &tile, const Expr &values, double hidden) const {
   if (tile.hideUnlisted)
-    return tile.hideUnlisted(tile, logits);
+    return tile.hideUnlisted(tile, values, hidden);
   if (!tile.visibleBits.empty())
-    return tile.keep(tile.visibleBits, logits, -HUGE_VAL);
-  return onElements(tile, logits,
+    return tile.keep(tile.visibleBits, values, hidden);
+  return onElements(tile, values,
                     [&](const Element &element) {
                       return Exprs{select(inliner(program.mask, element).result(),
-                                          element.extras[0], -HUGE_VAL)};
+                                          element.extras[0], hidden)};
                     })
       .front();
 }
 
-Expr Logits::hide(const Tile &tile, Expr logits) const {
-  b.when(unequal(tile.flags, 0), {&logits}, [&] {
+Expr Logits::hide(const Tile &tile, Expr values, double hidden) const {
+  b.when(unequal(tile.flags, 0), {&values}, [&] {
     Tile rare = tile;
     rare.rows = tile.rowsAgain();
-    b.when(tile.flags >= int{kEdge}, {&logits}, [&] { logits = hideEdge(rare, logits); });
+    b.when(tile.flags >= int{kEdge}, {&values}, [&] { values = hideEdge(rare, values, hidden); });
     if (program.mask)
-      b.when(unequal(tile.flags & int{kPartial}, 0), {&logits},
-             [&] { logits = hideMasked(rare, logits); });
+      b.when(unequal(tile.flags & int{kPartial}, 0), {&values},
+             [&] { values = hideMasked(rare, values, hidden); });
   });
-  return logits;
+  return values;
+}
+
+Exprs Logits::results(const Tile &tile, const Expr &qk) const {
+  return onScores(tile, qk, {}, [](Inliner &score, ArrayRef<Expr>) {
+    return Exprs{score.result(), score.lastResult()};
+  });
 }
 
 Expr Logits::score(const Tile &tile, const Expr &qk) const {
@@ -321,11 +334,17 @@ Expr Logits::score(const Tile &tile, const Expr &qk) const {
   return program.score ? onScores(tile, qk, {}, logit).front() : qk;
 }
 
-Expr Logits::sink(KernelBuilder &b, const Program &program, const Site &site, const Expr &head) {
+Expr Logits::sink(KernelBuilder &b, const Program &program, const Site &site, const Expr &head,
+                  const Expr &row) {
+  if (program.isUnnormalized())
+    return b.f32(0);
   if (!program.sink)
     return {};
-  Exprs logit = map({head}, [&](ArrayRef<Expr> v) {
-    return Exprs{Inliner(b, program, program.sink, site, {site.sequence.index, v[0]}).result()};
+  Exprs arguments = {site.sequence.index, head};
+  if (program.sinkReadsQuery())
+    arguments.push_back(clampPosition(site.sequence.q.offset + row));
+  Exprs logit = map(arguments, [&](ArrayRef<Expr> v) {
+    return Exprs{Inliner(b, program, program.sink, site, v).result()};
   });
   return program.decodes() ? select(b.arg32(b.host[Quantity::OmitSink]) > 0, -HUGE_VAL, logit[0])
                            : logit[0];

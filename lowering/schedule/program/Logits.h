@@ -9,6 +9,8 @@ namespace attnc {
 
 /// The call's scale.
 Expr scaleOf(KernelBuilder &b);
+/// What a score's `s` is of the dot product.
+Expr inputScaleOf(KernelBuilder &b, const Program &program);
 
 /// Whether a fetch's index is one of its function's arguments itself. A negative `q` counts from
 /// the end.
@@ -18,6 +20,8 @@ class Logits {
 public:
   Logits(KernelBuilder &b, const Program &program, Direction direction, attn::Axis rowAxis,
          const ScoreTables &tables, const Diagonals &diagonals);
+
+  attn::Weighing weighing() const { return program.weighing(); }
 
   /// Whether rows of different heads can share a tile.
   static bool allowsSharedTiles(const Program &program);
@@ -50,7 +54,9 @@ public:
     Bits visibleBits;
     Expr hasBits;
     /// If not null, it hides a partial tile's pairs in place of all that.
-    std::function<Expr(const Tile &, const Expr &logits)> hideUnlisted;
+    std::function<Expr(const Tile &, const Expr &values, double hidden)> hideUnlisted;
+    /// For the slopes of a score whose weighing is not the softmax. See Inliner::assumeCotangents.
+    Exprs cotangents;
 
     // From `prepare`, which keeps `loadedRows` if it is given.
     Expr loadedRows, loadedColumns, isFlat;
@@ -66,13 +72,18 @@ public:
   using OnScore = function_ref<Exprs(Inliner &score, ArrayRef<Expr> extras)>;
   /// For a program with a score.
   Exprs onScores(const Tile &tile, const Expr &qk, ArrayRef<Expr> extras, OnScore body) const;
-  Expr hide(const Tile &tile, Expr logits) const;
+  /// Puts `hidden` in the place of each hidden pair. Without a score, `values` must be logits.
+  Expr hide(const Tile &tile, Expr values, double hidden = -HUGE_VAL) const;
+  /// The first and the last result of a score, for hidden pairs too.
+  Exprs results(const Tile &tile, const Expr &qk) const;
 
   /// The site, reading the tile's tables from shared memory.
   Site withTables(Site site, const Tile &tile) const;
 
-  /// Null without a sink, and -inf if the call omits it.
-  static Expr sink(KernelBuilder &b, const Program &program, const Site &site, const Expr &head);
+  /// Null without a sink, and -inf if the call omits it. Weights that are not normalised have a
+  /// total of 0 and a sink of 0, so that they are divided by 1. `row` counts within the sequence.
+  static Expr sink(KernelBuilder &b, const Program &program, const Site &site, const Expr &head,
+                   const Expr &row);
 
 private:
   KernelBuilder &b;
@@ -92,8 +103,8 @@ private:
   Inliner inliner(Block *function, const Element &element, const Expr &score = {}) const;
   Exprs inlineScore(const Tile &tile, const Expr &qk, ArrayRef<Expr> extras, OnScore body,
                     bool flat) const;
-  Expr hideEdge(const Tile &tile, const Expr &logits) const;
-  Expr hideMasked(const Tile &tile, const Expr &logits) const;
+  Expr hideEdge(const Tile &tile, const Expr &values, double hidden) const;
+  Expr hideMasked(const Tile &tile, const Expr &values, double hidden) const;
 };
 
 } // namespace attnc

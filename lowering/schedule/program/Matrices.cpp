@@ -17,6 +17,8 @@ int64_t columnsOf(const Program &program, Role matrix) {
 }
 
 StringRef titleOf(Role matrix) {
+  if (matrix >= Role::DQ)
+    return matrix == Role::DQ ? "dQ" : matrix == Role::DK ? "dK" : "dV";
   return matrix == Role::Q ? "Q" : matrix == Role::K ? "K" : matrix == Role::V ? "V" : "dO";
 }
 

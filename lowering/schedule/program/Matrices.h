@@ -9,9 +9,13 @@
 namespace attnc {
 
 attn::Axis axisOf(Role matrix);
+/// Whether it has one f32 for each query, as LSE has.
+inline bool isRowValue(Role role) {
+  return role == Role::Lse || role == Role::DLse || role == Role::RowBases;
+}
 /// Those of a quantised Q or K include its padding.
 int64_t columnsOf(const Program &program, Role matrix);
-/// Of Q, K, V or dO, for messages.
+/// Of Q, K, V, their tangents or dO, for messages.
 StringRef titleOf(Role matrix);
 
 /// The offset of an index, not negative, along one dimension.

@@ -234,23 +234,24 @@ Expr Inliner::load(attn::FetchOp fetch, const Expr &inside, ArrayRef<Expr> indic
 }
 
 static void forStepsAmong(KernelBuilder &b, Inliner &function, ArrayRef<Operation *> ops,
-                          double steps, function_ref<void(Inliner &, double steps)> body) {
+                          double steps, function_ref<void(Inliner &, double steps)> body,
+                          KernelBuilder::Carried carried) {
   ops = ops.drop_until(llvm::IsaPred<attn::StepOp>);
   if (ops.empty()) {
     body(function, steps);
     return;
   }
   auto step = cast<attn::StepOp>(ops.front());
-  b.forRange(0, step.getCount(), {}, [&](const Expr &counter) {
+  b.forRange(0, step.getCount(), carried, [&](const Expr &counter) {
     Inliner atStep = function;
     atStep.assume(step, counter);
-    forStepsAmong(b, atStep, ops.drop_front(), steps * step.getCount(), body);
+    forStepsAmong(b, atStep, ops.drop_front(), steps * step.getCount(), body, carried);
   });
 }
 
 void forEachStep(KernelBuilder &b, Inliner &function, Operation *read,
-                 function_ref<void(Inliner &, double steps)> body) {
-  forStepsAmong(b, function, attn::sliceOfTerm(read), 1, body);
+                 function_ref<void(Inliner &, double steps)> body, KernelBuilder::Carried carried) {
+  forStepsAmong(b, function, attn::sliceOfTerm(read), 1, body, carried);
 }
 
 } // namespace attnc

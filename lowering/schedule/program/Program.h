@@ -25,6 +25,17 @@ struct Program {
   /// Whether its kernels read Q's last columns from Role::QTail.
   bool readsQueryTail = false;
 
+  attn::Weighing weighing() const {
+    return score ? cast<attn::ScoreOp>(score->getParentOp()).getWeighing()
+                 : attn::Weighing::Softmax;
+  }
+  /// Whether a pair's weight is the softmax of its logit, and nothing more.
+  bool isSoftmax() const { return weighing() == attn::Weighing::Softmax; }
+  bool isUnnormalized() const { return weighing() == attn::Weighing::Unnormalized; }
+  bool hasTwoResults() const { return attn::hasTwoResults(weighing()); }
+  bool sinkReadsQuery() const { return sink && sink->getNumArguments() > attn::kQuery; }
+  bool givesMaxScores() const { return attn::ProblemOp(problem).getMaxScores(); }
+
   Block *summary(attn::Axis axis) const;
   int64_t parameterIndex(StringRef name) const;
   /// The score's loads with this access.
@@ -180,6 +191,14 @@ public:
   Exprs results() { return values(resultsOf(function)); }
   /// A mask's only result, or a logit without its slopes.
   Expr result(size_t index = 0) { return value(resultsOf(function)[index]); }
+  /// A score's gate or its weight, where its weighing is not the softmax.
+  Expr lastResult() { return value(attn::primalResultsOf(*function).back()); }
+  /// For such a score's slopes: the gradients of its first and its last result.
+  void assumeCotangents(ArrayRef<Expr> both) {
+    for (auto [argument, value] :
+         llvm::zip(function->getArguments().drop_front(attn::kOfFirstResult), both))
+      assume(argument, value);
+  }
 
   Expr address(attn::FetchOp fetch, ArrayRef<Expr> indices);
   /// Reads the element as the tensor stores it.
@@ -205,7 +224,8 @@ private:
 /// A learned read in a loop has a term for each step. This runs `body` for each, with a copy of
 /// `function` that knows the step, and tells it how many there are. Other reads have one.
 void forEachStep(KernelBuilder &b, Inliner &function, Operation *read,
-                 function_ref<void(Inliner &atStep, double steps)> body);
+                 function_ref<void(Inliner &atStep, double steps)> body,
+                 KernelBuilder::Carried carried = {});
 
 /// Keeps a padding lane's position in the range that functions were optimised for.
 inline Expr clampPosition(const Expr &position) { return min(position, attn::kPositionLimit - 1); }

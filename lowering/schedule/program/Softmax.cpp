@@ -61,6 +61,37 @@ Softmax::Step Softmax::advance(KernelBuilder &b, const Expr &logits, const Expr 
   return add(b, weightsBelow(b, base, logits, toExponent), previous, base, toExponent);
 }
 
+// The running maximum is a logarithm here too, so that splits and sinks join as they always do.
+Softmax::Step Softmax::advanceByMagnitudes(KernelBuilder &b, const Expr &magnitudes) {
+  Expr previous = runningMax;
+  Expr largestHere =
+      approximate<math::Log2Op>(b.reduceRows(Combiner::Max, magnitudes)) * std::numbers::ln2;
+  runningMax = previous.isNull() ? largestHere : max(largestHere, previous);
+  Expr scale = select(equal(runningMax, -HUGE_VAL), 0, exp2(runningMax * -log2e));
+  return {scale, add(b, magnitudes * scale, previous, baseOf(runningMax), b.f32(log2e)).correction};
+}
+
+Softmax::Step Softmax::advance(const Logits &logits, const Logits::Tile &tile, const Expr &qk) {
+  using attn::Weighing;
+  KernelBuilder &b = *tile.builder;
+  if (logits.weighing() == Weighing::Softmax)
+    return advance(b, logits.apply(tile, qk), logits.factor());
+  Exprs results = logits.results(tile, qk);
+  if (logits.weighing() == Weighing::Gated) {
+    auto [weights, correction] = advance(b, logits.hide(tile, results[0]), logits.factor());
+    // A hidden pair's gate may be anything.
+    return {select(equal(weights, 0), 0, weights * results[1]), correction};
+  }
+  Expr weights = logits.hide(tile, results[1], 0);
+  if (logits.weighing() == Weighing::Normalized) {
+    auto [scale, correction] = advanceByMagnitudes(b, logits.hide(tile, results[0], 0));
+    return {weights * scale, correction};
+  }
+  runningMax = b.splat(b.f32(0), tile.rows.count(), 1);
+  sum = b.splat(b.f32(0), tile.rows.count(), 4);
+  return {weights};
+}
+
 Expr Softmax::followTile(const Expr &largestHere, const Expr &factor) {
   peak = max(largestHere, peak);
   Expr isNegligible = (peak - largestHere) * (factor * log2e) > kNegligibleBits;

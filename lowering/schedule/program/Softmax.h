@@ -2,7 +2,7 @@
 #ifndef ATTNC_LOWERING_SCHEDULE_PROGRAM_SOFTMAX_H
 #define ATTNC_LOWERING_SCHEDULE_PROGRAM_SOFTMAX_H
 
-#include "lowering/schedule/builder/KernelBuilder.h"
+#include "lowering/schedule/program/Logits.h"
 
 namespace attnc {
 
@@ -13,7 +13,8 @@ struct Softmax {
   /// Each row's logit that weights are relative to, and each thread's share of their sum. Null
   /// before any tile.
   Expr runningMax, sum;
-  /// For E4M3 only: the largest logit so far, and what the output is yet to be multiplied by.
+  /// Null unless the running maximum can stray from it: the largest logit so far, perhaps for each
+  /// thread. For E4M3 only: what the output is yet to be multiplied by.
   Expr peak, outputUnit;
 
   /// For a loop that carries it from before the first tile.
@@ -25,8 +26,18 @@ struct Softmax {
     Expr weights;
     /// What earlier tiles' weights must be multiplied by. Null for the first tile.
     Expr correction;
+
+    Expr corrected(const Expr &sums) const {
+      return correction.isNull() ? sums : sums * correction;
+    }
   };
   Step advance(KernelBuilder &b, const Expr &logits, const Expr &factor);
+  /// For a program of any weighing, from its products. Weights that are not normalised keep a
+  /// running maximum and a sum of 0, and never need a correction.
+  Step advance(const Logits &logits, const Logits::Tile &tile, const Expr &qk);
+  /// For weights that come as they are, and are to be divided by the sum of their `magnitudes`.
+  /// Gives what to multiply the tile's by, as a single column.
+  Step advanceByMagnitudes(KernelBuilder &b, const Expr &magnitudes);
   using Round = function_ref<Expr(const Expr &)>;
   /// Another way to round, for tiles whose weights are computed again. A `condition` that is not
   /// null asks for that in any case.

@@ -69,7 +69,7 @@ private:
 
     auto [normaliser, lse] = Softmax::ofRowSums(b, b.reduceRows(tile::Combiner::Add, softmax.sum),
                                                 softmax.runningMax * logits.factor(),
-                                                Logits::sink(b, program, rows.site, rows.head));
+                                                Logits::sink(b, program, rows.site, rows.head, {}));
     output = output * (normaliser * Dropout::factor(b, program));
     Expr row = firstRow + b.rows(rows.count());
     Slices(program.vHeadDim(), program.vHeadDim())

@@ -57,7 +57,7 @@ Expr TinyStats::dotWithOutput() const {
 }
 
 void TinyStats::settle(Expr mass, const Expr &weighted) {
-  Expr sink = Logits::sink(b, program, {queries.sequence, queries.head}, queries.head);
+  Expr sink = Logits::sink(b, program, {queries.sequence, queries.head}, queries.head, {});
   if (!sink.isNull())
     mass = mass + approximate<math::Exp2Op>(min(sink - lse, 0) * log2e);
   Expr isWhole = RowStats::isWhole(mass, lse), isEmpty = equal(lse, -HUGE_VAL);

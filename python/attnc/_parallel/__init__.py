@@ -9,7 +9,7 @@ from attnc import _native, _stacked, _torch_private
 from attnc._autograd import first_order
 from attnc._kernel import Program, by_key
 from attnc._native import Error
-from attnc._options import Arguments, lacks_seed, split
+from attnc._options import MAX_SCORES, Arguments, lacks_seed, split
 from attnc._parallel.exchange import Chunks, Ranks, digest
 from attnc._parallel.merged import Merged
 from attnc._parallel.parts import Parts
@@ -59,6 +59,8 @@ def attend(
         return eager(program, qkv, arguments, return_lse, plan, group, is_balanced)
     options, bind = split(arguments)
     _check(qkv, options)
+    if program.is_unnormalized:
+        raise Error("context parallelism does not take weights that are not normalised")
     is_packed, is_bshd = "cu_seqlens_q" in options, options.get("layout") == "bshd"
     q, k, v = (_computed_as(x, options) for x in qkv)
     tensors = {name: x for name, x in bind.items() if isinstance(x, Tensor)}
@@ -92,6 +94,8 @@ def _check(qkv: Any, options: Arguments) -> None:
         raise Error("context parallelism does not take block lists")
     if any(getattr(options.get(name), "ndim", 0) == 3 for name in ("k_scale", "v_scale")):
         raise Error("context parallelism does not take a scale for each token")
+    if options.get(MAX_SCORES):
+        raise Error("context parallelism gives no statistics")
     if options.get("omit_sink"):
         raise Error("context parallelism does not take omit_sink")
     if ("cu_seqlens_q" in options) != ("cu_seqlens_kv" in options):

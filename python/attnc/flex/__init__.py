@@ -18,7 +18,7 @@ from torch.nn.attention.flex_attention import (
 
 from attnc import _dispatch, _trace
 from attnc._native import Error
-from attnc._options import flatten
+from attnc._options import MAX_SCORES, flatten
 from attnc._trace import Traced
 from attnc.flex import _frozen, _kernel_options, _lists, _masks, _tree  # noqa: F401 - it registers
 
@@ -80,13 +80,13 @@ def flex_attention(
     if return_aux is not None:
         if return_lse:
             raise Error("give return_lse or return_aux, not both")
-        if return_aux.max_scores:
-            raise Error("attnc does not return max_scores; LSE is an upper bound on them")
-        return_lse = return_aux.lse
+        return_lse = return_aux.lse or return_aux.max_scores
 
     options = _kernel_options.tile_options(kernel_options) if kernel_options else {}
     if scale is not None:
         options["scale"] = scale
+    if return_aux is not None and return_aux.max_scores:
+        options[MAX_SCORES] = True
     mask_mod, lists = None, None
     if block_mask is not None and query.is_nested:
         mask_mod = _masks.function_of(block_mask)
@@ -114,6 +114,9 @@ def flex_attention(
             raise
     if return_aux is None:
         return result
+    if return_aux.max_scores:
+        lse = result[1][..., 0] if return_aux.lse else None
+        return result[0], AuxOutput(lse=lse, max_scores=result[1][..., 1].detach())
     return (result[0], AuxOutput(lse=result[1])) if return_lse else (result, AuxOutput())
 
 

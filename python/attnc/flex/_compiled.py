@@ -61,7 +61,7 @@ def attend(
     options: dict[str, Any],
 ) -> Any:
     """(output, LSE). Dynamo traces this, and adds the operator's last two arguments."""
-    _contexts.refuse(query, key, value, options)
+    _contexts.refuse_in_traced_function(query, key, value, options)
     if query.is_nested:  # Dynamo then runs the call eagerly, if it may
         raise Error("flex_attention on nested tensors cannot be part of a compiled graph")
     block_mask: tuple[Any, ...] = (noop_mask if mask_mod is None else mask_mod,)

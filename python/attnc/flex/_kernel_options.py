@@ -25,7 +25,7 @@ _TILES = {
     "bwd_BLOCK_N1": "bwd_block_n",
 }
 _HINTS = frozenset(
-    "IS_DIVISIBLE SPLIT_KV num_buffers_warp_spec num_consumer_groups".split()
+    "FLOAT32_PRECISION IS_DIVISIBLE SPLIT_KV num_buffers_warp_spec num_consumer_groups".split()
     + list(FlexKernelOptions.__annotations__)
 )
 """They steer PyTorch's kernels, and mean nothing for a result."""

@@ -33,6 +33,6 @@ def attend(
     options: dict[str, Any],
 ) -> Any:
     """(output, LSE). `source` lacks only the model's mask, which is `visible`."""
-    _contexts.refuse(qkv[0], qkv[1], qkv[2], options)
+    _contexts.refuse_in_traced_function(qkv[0], qkv[1], qkv[2], options)
     call = source, bindings, options
     return _operator(*qkv, lambda s, b, h, q, kv: s, (visible,), None, call)

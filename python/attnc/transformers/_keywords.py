@@ -7,7 +7,7 @@ from transformers import Cache
 from attnc._native import Error
 
 _REFUSED = {
-    "output_attentions": "it never forms the weights",
+    "output_attentions": "it gives no weights in continuous batching",
     "head_mask": "it does not scale heads",
     "indices": "it does not read chosen keys in continuous batching",
     "block_indices": "it does not read chosen blocks in continuous batching",

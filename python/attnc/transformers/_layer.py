@@ -1,13 +1,15 @@
 """The function that transformers calls for each attention layer."""
 
+import functools
 from typing import Any
 
 import torch
 from torch.nn.attention.flex_attention import BlockMask
 
-from attnc import _dispatch
+from attnc import _dispatch, _statistics
 from attnc._native import Error
 from attnc._options import flatten
+from attnc._statistics import StatsRequest
 from attnc.flex import _masks as block_masks
 from attnc.transformers import _compiled, _keywords, _paged, _sparse
 from attnc.transformers._chunks import Chunk, is_chunked
@@ -38,13 +40,15 @@ def attention(
     indices: torch.Tensor | None = None,
     block_indices: torch.Tensor | ChosenBlocks | None = None,
     deterministic: bool | None = None,
+    output_attentions: bool | None = None,
     **others: Any,
-) -> tuple[Any, None]:
-    """Takes [batch, heads, length, dim], and gives [batch, length, heads, dim] with no weights."""
+) -> tuple[Any, Any]:
+    """Takes [batch, heads, length, dim], and gives [batch, length, heads, dim] and any weights."""
     if "write_index" in others:
         others |= {"cu_seq_lens_q": cu_seq_lens_q, "cu_seq_lens_k": cu_seq_lens_k, "s_aux": s_aux}
         others |= {"scaling": scaling, "sliding_window": sliding_window, "softcap": softcap}
         others |= {"position_bias": position_bias, "sinks": sinks}
+        others |= {"output_attentions": output_attentions}
         others |= {"indices": indices, "block_indices": block_indices}
         paged = _paged.uncompiled if "k_cache" in others else _paged.attention
         return paged(module, query, key, value, dropout=dropout, **others)
@@ -77,8 +81,7 @@ def attention(
         program.add_sequences(cu_seq_lens_q, cu_seq_lens_k)
     elif position_ids is not None and (needs_flags or traced is not None):
         program.add_documents(position_ids, traced, is_causal)
-    if s_aux is not None:
-        program.add_sinks(s_aux)
+    program.add_sinks(s_aux, sinks)
 
     # This layout makes the output contiguous as the model wants it, whatever the order of Q.
     options: dict[str, Any] = {"layout": "bshd", "scale": scaling}
@@ -86,19 +89,13 @@ def attention(
         options["dropout"] = dropout
     if deterministic:
         options["deterministic"] = True
-    is_plain = mask is None and sinks is None and not program.source() and not program.lists
+    is_plain = mask is None and not (output_attentions or program.source() or program.lists)
     if is_plain and batch == 1 and queries == key.shape[2] and _may_wait(module):
         return Chunk((query, key, value), options), None
 
     qkv = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if sinks is None:
-        return _run(program, mask, qkv, options, False).contiguous(), None
-    if sinks.shape != (batch, heads, queries, 1):
-        raise Error(f"sinks has shape {list(sinks.shape)}, not {[batch, heads, queries, 1]}")
-    out, lse = _run(program, mask, qkv, options, True)
-    # A program's sink is the same for all queries. One for each query scales its row instead.
-    share = torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)
-    return (out * share).to(out.dtype).contiguous(), None
+    out, weights = _run(program, mask, qkv, options, bool(output_attentions))
+    return out.contiguous(), weights
 
 
 def _add_mask(program: LayerSource, module: torch.nn.Module, mask: Any) -> Any:
@@ -132,8 +129,8 @@ def _run(
     mask: Any,
     qkv: tuple[Any, Any, Any],
     options: dict[str, Any],
-    return_lse: bool,
-) -> Any:
+    wants_weights: bool,
+) -> tuple[Any, Any]:
     visible, traced, plan = None, None, None
     if (chosen := program.block_lists()) is not None:
         if isinstance(mask, BlockMask):
@@ -154,12 +151,16 @@ def _run(
     if visible is not None:
         if traced is None:
             if torch.compiler.is_dynamo_compiling():
-                both = _compiled.attend(visible, source, qkv, bindings, options)
-                return both if return_lse else both[0]
+                if wants_weights:  # Dynamo then runs the layer eagerly, if it may
+                    raise Error("output_attentions cannot be part of a compiled graph")
+                return _compiled.attend(visible, source, qkv, bindings, options)[0], None
             traced = trace_mask(visible, qkv[0].device)
             if isinstance(mask, Mask):  # it has left a compiled region
                 mask.traced = traced
         source, bindings = traced[0] + source, {**traced[1], **bindings}
-    return _dispatch.attend(
-        source, *qkv, return_lse=return_lse, plan=plan, bind=bindings, **options
-    )
+    if not wants_weights:
+        return _dispatch.attend(source, *qkv, plan=plan, bind=bindings, **options), None
+    out, lse = _dispatch.attend(source, *qkv, return_lse=True, plan=plan, bind=bindings, **options)
+    run, request = functools.partial(_dispatch.statistics, source), StatsRequest(weights=True)
+    stats = _statistics.statistics(run, *qkv[:2], lse, flatten(options, bindings), request)
+    return out, stats.weights.to(out.dtype)

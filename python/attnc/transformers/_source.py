@@ -146,9 +146,20 @@ class LayerSource:
                 raise Error(f"softcap must be positive and finite, not {cap}")
             self.score = f"{float(cap)!r} * tanh(s / {float(cap)!r})"
 
-    def add_sinks(self, sinks: torch.Tensor) -> None:
-        self.capture("s_aux", sinks if sinks.ndim == 1 else sinks.flatten(), "heads")
-        self.text += "def sink(b, h):\n    return layer_s_aux[h]\n"
+    def add_sinks(self, of_heads: torch.Tensor | None, of_queries: Any = None) -> None:
+        if of_queries is None:
+            if of_heads is not None:
+                flat = of_heads if of_heads.ndim == 1 else of_heads.flatten()
+                self.capture("s_aux", flat, "heads")
+                self.text += "def sink(b, h):\n    return layer_s_aux[h]\n"
+            return
+        if of_queries.shape != (shape := (*self.shape[:3], 1)):
+            raise Error(f"sinks has shape {list(of_queries.shape)}, not {list(shape)}")
+        sinks = of_queries[..., 0]
+        if of_heads is not None:
+            sinks = torch.logaddexp(sinks.float(), of_heads.float().view(-1, 1))
+        self.capture("sinks", sinks, "batch, heads, q_len")
+        self.text += "def sink(b, h, q):\n    return layer_sinks[b, h, q]\n"
 
     def outrank_block_lists(self) -> None:
         """A block that is listed as full skips the mask, so the layer's own conditions move out."""

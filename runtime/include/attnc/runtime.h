@@ -88,6 +88,9 @@ typedef struct attnc_bundle_info {
   int32_t decode_block_m, decode_stages, decode_warps, decode_shared_bytes;
   int32_t quantize, q_dtype, kv_dtype;
   int32_t token_scales, writer, scaled_rows;
+  int32_t max_scores, statistics, tangents;
+  /* Whether the program's weights are not divided by their sum. Its LSE is then 0, or NaN. */
+  int32_t unnormalized;
 } attnc_bundle_info;
 
 /* For the bundle's first architecture, and for any of them. */
@@ -262,6 +265,20 @@ typedef struct attnc_call {
   /* Optional, for the forward pass where head_dim exceeds v_head_dim: the columns of the queries
    * from v_head_dim on, such as the rotary part of latent attention. `q` then has the others. */
   const attnc_tensor *q_tail;
+
+  /* Optional, for the forward pass of a bundle with max_scores: each row's largest logit, like lse.
+   */
+  const attnc_tensor *max_scores;
+
+  /* The results of attnc_statistics, each optional and with any strides. `entropy` is like lse.
+   * The others come from the sums of the weights over blocks of pool_q x pool_kv pairs (0 counts as
+   * 1), and over runs of heads: their own heads may be any divisor of q's. `weights` is f32 [batch,
+   * heads, query blocks, key blocks]. `top_indices` is i32 [batch, heads, query blocks, k], and
+   * gets the k largest of those blocks that have a visible pair, in ascending order, and then -1.
+   * `top_counts` lacks that last dimension. A packed batch has as many blocks as max_q_len and
+   * max_kv_len need; with a pool_q of 1 it may instead start with [total, heads]. */
+  const attnc_tensor *entropy, *weights, *top_indices, *top_counts;
+  int64_t pool_q, pool_kv;
 } attnc_call;
 
 /* A bundle's kernels, loaded on a device. */
@@ -295,6 +312,19 @@ ATTNC_API attnc_status attnc_forward(const attnc_module *module, const attnc_cal
 ATTNC_API attnc_status attnc_backward_workspace_size(const attnc_module *module,
                                                      const attnc_call *call, size_t *bytes);
 ATTNC_API attnc_status attnc_backward(const attnc_module *module, const attnc_call *call);
+
+/* The same for statistics of the weights, with a bundle compiled for them. It ignores v, out, the
+ * plan and dropout. An `lse` is read as the forward pass left it, and saves finding it again. */
+ATTNC_API attnc_status attnc_statistics_workspace_size(const attnc_module *module,
+                                                       const attnc_call *call, size_t *bytes);
+ATTNC_API attnc_status attnc_statistics(const attnc_module *module, const attnc_call *call);
+
+/* Attention and its forward-mode derivative in one pass, with a bundle compiled for tangents. It
+ * reads the tangents dq, dk and dv, and in `gradients` an f32 one for each learned parameter. It
+ * writes out and its tangent dout, and optionally lse and dlse. It ignores the plan. */
+ATTNC_API attnc_status attnc_tangents_workspace_size(const attnc_module *module,
+                                                     const attnc_call *call, size_t *bytes);
+ATTNC_API attnc_status attnc_tangents(const attnc_module *module, const attnc_call *call);
 
 /* A fault is bad data that only the device can see: an index outside its tensor, a page outside the
  * cache, or an impossible length or position. The rows that depend on it become NaN in every

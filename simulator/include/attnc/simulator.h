@@ -52,6 +52,13 @@ ATTNC_API attnc_status attnc_reference(const attnc_bundle *bundle, const attnc_c
 ATTNC_API attnc_status attnc_reference_backward(const attnc_bundle *bundle, const attnc_call *call,
                                                 int32_t kind);
 
+/* Likewise what attnc_statistics gives, but for the lists: entropy and weights, as ATTNC_F64. */
+ATTNC_API attnc_status attnc_reference_statistics(const attnc_bundle *bundle,
+                                                  const attnc_call *call, int32_t kind);
+/* Likewise attnc_tangents, whose results are all ATTNC_F64. */
+ATTNC_API attnc_status attnc_reference_tangents(const attnc_bundle *bundle, const attnc_call *call,
+                                                int32_t kind);
+
 /* Holds results to the accuracy rule, as `attnc check` does. One thread at a time may use it. */
 typedef struct attnc_judge attnc_judge;
 
