@@ -108,6 +108,28 @@ int32_t tinyLenOf(const Options &options, Sizes q, Sizes k) {
   return 0;
 }
 
+/// Whether the f32 sums of dQ, which are padded to whole tiles, would pass the workspace's bound.
+/// Lists for each query have other sums, and wider heads are hardly padded.
+bool sumsTakeTooMuch(const Options &options, const attnc_compile_options &request, Sizes q) {
+  if (request.list_block_q == 1 || request.head_dim > 256 || request.dtype == ATTNC_F32)
+    return false;
+  auto roundedUp = [](int64_t size, int64_t unit) {
+    return std::ceil(static_cast<double>(size) / static_cast<double>(unit)) *
+           static_cast<double>(unit);
+  };
+  Order order = Order::of(options, false);
+  auto rows = static_cast<double>(q[order.rows]);
+  double heads =
+      static_cast<double>(q[order.heads]) * static_cast<double>(isPacked(options) ? 1 : q[0]);
+  double paddedRows = isPacked(options)
+                          ? rows + 64 * static_cast<double>(options.cu_seqlens_q->shape[0])
+                          : roundedUp(q[order.rows], 64);
+  double sums =
+      4 * heads * paddedRows * roundedUp(request.head_dim, request.head_dim > 64 ? 64 : 16);
+  // A sixteenth of the bound is for all else.
+  return sums > std::max(4 * 2 * heads * rows * request.head_dim, 0x1p27) / 16 * 15;
+}
+
 void checkHeadSizes(int64_t headDim, int64_t vHeadDim) {
   require(headDim >= 1 && headDim <= 576, "head size ", headDim,
           " is outside the limit of 1 to 512 (576 for queries and keys)");
@@ -203,7 +225,8 @@ attnc_compile_options chooseKernel(const Options &options, Sizes q, Sizes k, Siz
     (isRefused ? request.decode : request.quantize) = 0;
   }
   request.dropout = options.call().dropout != 0;
-  request.deterministic = options.backward && options.deterministic;
+  request.deterministic =
+      options.backward && (options.deterministic || sumsTakeTooMuch(options, request, q));
   if (!options.has(kTinyLen) && admitsTiny(request) && !options.statistics && !options.tangents)
     request.tiny_len = tinyLenOf(options, q, k);
   return request;

@@ -38,9 +38,7 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
         if _contexts.has_tangents(douts):
             _contexts.refuse_backward_in_forward_mode()
         saved = ctx.saved_tensors
-        if _contexts.is_transformed(douts) or any(
-            x is not None and _torch_private.is_batched_gradient(x) for x in douts
-        ):
+        if _contexts.is_transformed(douts) or _contexts.batched_gradients(douts):
             count = len(saved)
             return Step(lambda *x: backward(ctx, x[:count], *x[count:]))(*saved, *douts)
         if not torch.is_grad_enabled():

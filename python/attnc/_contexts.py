@@ -15,6 +15,7 @@ from attnc._torch_private import (
     in_functorch,
     in_transform,
     is_batched,
+    is_batched_gradient,
     is_functorch_wrapped,
 )
 
@@ -84,6 +85,11 @@ def is_transformed(values: Iterable[Any]) -> bool:
         torch.compiler.is_dynamo_compiling()
         or any(isinstance(x, torch.Tensor) and is_functorch_wrapped(x) for x in values)
     )
+
+
+def batched_gradients(values: Sequence[Any]) -> list[int]:
+    """The places of those that `is_grads_batched` has batched."""
+    return [n for n, x in enumerate(values) if x is not None and is_batched_gradient(x)]
 
 
 def may_have_gradient(x: torch.Tensor) -> bool:

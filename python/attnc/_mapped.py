@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attnc import _contexts, _torch_private
+from attnc import _contexts
 from attnc._contexts import SECOND_DERIVATIVE
 
 
@@ -25,8 +25,8 @@ class Step:
     """From the tensors and their tangents or None, the results and then their tangents."""
 
     def __call__(self, *tensors: Tensor | None) -> tuple[Any, ...]:
-        if any(x is not None and _torch_private.is_batched_gradient(x) for x in tensors):
-            return _for_each_gradient(self, tensors)
+        if places := _contexts.batched_gradients(tensors):
+            return _for_each_gradient(self, tensors, places)
         if self.duals and _contexts.has_tangents(tensors):
             return with_tangents(self.duals, tensors)
         node: Any = _Node
@@ -102,13 +102,10 @@ _running: dict[int, Callable[..., Tensor]] = {}
 _numbers = itertools.count()
 
 
-def _for_each_gradient(step: Step, tensors: Sequence[Any]) -> tuple[Any, ...]:
+def _for_each_gradient(step: Step, tensors: Sequence[Any], places: list[int]) -> tuple[Any, ...]:
     """Only the gradients of the output and of LSE can be batched."""
     if torch.is_grad_enabled():
         raise RuntimeError(f"{SECOND_DERIVATIVE}, so batched gradients cannot have create_graph")
-    places = [
-        n for n, x in enumerate(tensors) if x is not None and _torch_private.is_batched_gradient(x)
-    ]
     results: list[Any] = []
 
     def flat_results(first: Tensor, last: Tensor) -> Tensor:

@@ -96,6 +96,8 @@ QUICK = {
     ("causal", f"{LATENT} --block-lists 1,1 {ENGINE}"),
 }
 assert QUICK.issubset(PLANNED)
+QUICK.add(OF_WEIGHTS := ("causal", "--head-dim 128 --max-scores --statistics --tangents"))
+PLANNED.append(OF_WEIGHTS)
 
 
 @pytest.mark.parametrize(("name", "flags"), [x if x in QUICK else slow(*x) for x in PLANNED])

@@ -194,6 +194,16 @@ def test_each_query_may_have_its_own_sink(device):
     assert_same_gradients((out, truth), leaves)
 
 
+def test_it_gives_the_weights_on_request(device):
+    place = "cuda" if device.name == "cuda" else "cpu"
+    q, k, v = inputs(place)
+    mask = make_mask(2, 20, 24, kv_offset=4, device=place)
+    out, weights = attention(None, q, k, v, mask, softcap=2.0, output_attentions=True)
+    scores = (2 * torch.tanh(q @ k.mT / math.sqrt(32) / 2)).cpu().masked_fill(BEHIND < 8, -math.inf)
+    torch.testing.assert_close(weights.cpu(), scores.softmax(-1).nan_to_num())
+    torch.testing.assert_close(out, (weights @ v).transpose(1, 2))
+
+
 def test_sequences_stay_apart_in_the_full_blocks_of_a_block_mask(device):
     place = "cuda" if device.name == "cuda" else "cpu"
     flex = pytest.importorskip("torch.nn.attention.flex_attention")
@@ -281,7 +291,6 @@ STARTS = torch.tensor([0, 20, 40])
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"output_attentions": True}, "output_attentions"),
         ({"head_mask": torch.ones(2)}, "head_mask"),
         ({"indices": STARTS}, "indices"),
         ({"indices": torch.zeros(2, 20, 3)}, "indices must be a tensor of signed integers"),
