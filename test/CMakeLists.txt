@@ -4,8 +4,8 @@ find_package(Python3 REQUIRED COMPONENTS Interpreter)
 # These use only the shared libraries, so they also run on machines without LLVM.
 add_executable(runtime_tests
   unit/AccuracyTest.cpp unit/BackwardTest.cpp unit/BundleTest.cpp unit/CallTest.cpp
-  unit/FaultTest.cpp unit/InferenceTest.cpp unit/NpyTest.cpp unit/PlanTest.cpp unit/TuningTest.cpp
-  unit/headers.c)
+  unit/FaultTest.cpp unit/InferenceTest.cpp unit/NpyTest.cpp unit/PlanTest.cpp
+  unit/StatisticsTest.cpp unit/TangentsTest.cpp unit/TuningTest.cpp unit/headers.c)
 target_link_libraries(runtime_tests PRIVATE attnc_compiler attnc_format attnc_npy GTest::gmock_main
   ${CMAKE_DL_LIBS})
 set_source_files_properties(unit/headers.c PROPERTIES COMPILE_OPTIONS "-pedantic-errors")

@@ -59,6 +59,10 @@ void use(const attnc_bundle *bundle) {
   attnc_plan_fill(module, &call, &plan);
   call.plan = &plan;
   attnc_backward(module, &call);
+  attnc_tangents(module, &call);
+  attnc_tensor weights{sizeof weights, x.data, ATTNC_F32, 4, {1, 1, 9, 9}, {0, 0, 9, 1}};
+  call.weights = &weights;
+  attnc_statistics(module, &call);
   attnc_module_free(module);
 }
 

@@ -1,5 +1,6 @@
 """Devices, inputs and the accuracy rule."""
 
+import ctypes
 import dataclasses
 import functools
 import math
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import attnc
+from attnc import _capi, _native, _numpy
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.attn"))
@@ -372,3 +374,13 @@ class Gpu(Simulator):
         sizes = (2**18,) * 16 + (2**23,) * 2
         blocks = [self.torch.full((size,), math.nan, device="cuda") for size in sizes]
         del blocks
+
+
+def workspaces(attend, q, k, v, grad=(), **keywords):
+    """The bytes for each pass."""
+    keywords["dtype"] = dtype_of(q)
+    call = _native.prepare(attend._program, _numpy.NUMPY, q, k, v, keywords, tuple(grad))
+    sizes = ctypes.c_size_t(), ctypes.c_size_t()
+    for name, size in zip(("workspace_size", "backward_workspace_size"), sizes, strict=True):
+        _capi.call(name, call.kernel.module(None), call, ctypes.byref(size))
+    return [size.value for size in sizes]

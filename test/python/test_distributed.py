@@ -14,6 +14,8 @@ from support import example, program
 import attnc
 
 torch = pytest.importorskip("torch")
+import weighings  # noqa: E402
+
 from attnc import _call  # noqa: E402
 from attnc._parallel import exchange  # noqa: E402
 
@@ -104,6 +106,13 @@ def check_results(where):
     slopes = np.array([0.3, 0.05], np.float32)
     check(where, program(SLOPE), 16, 300, dtype="bf16", grad=("slopes",), slopes=slopes)
     check(where, attnc.load(support.example_path("sliding_window"), window=20), 100)
+
+
+def check_weighings(where):
+    for name in ("softpick", "gate", "query sinks"):
+        case = weighings.CASES[name]
+        bound = case.bindings(2, 70, 70)
+        check(where, case.attend(), 70, grad=tuple(bound), **bound)
 
 
 BY_TOKEN = """
@@ -276,6 +285,12 @@ def check_refusals(where):
         attnc.distributed.attend(example("sinks"), x, x, x)
     with pytest.raises(attnc.Error, match="does not take q_offset"):
         attnc.distributed.attend(example("causal"), x, x, x, q_offset=1)
+    with pytest.raises(attnc.Error, match="weights that are not normalised"):
+        attnc.distributed.attend(weighings.CASES["linear"].attend(), x, x, x)
+    with pytest.raises(attnc.Error, match="no statistics"):
+        attnc.distributed.attend(
+            example("causal"), x, x, x, return_stats=attnc.StatsRequest(max_scores=True)
+        )
     rows, total = x[0].transpose(0, 1), 16 * dist.get_world_size()
     for message, starts in (
         ("the same cu_seqlens", [0, 3 + is_last, total]),
@@ -296,6 +311,7 @@ def run_rank(backend, where, rendezvous, rank, ranks):
     if dist.get_world_size() > 1:
         check_refusals(where)
     check_results(where)
+    check_weighings(where)
     check_packed(where)
     check_transfers(where)
     check_that_masks_are_classed_once(where)

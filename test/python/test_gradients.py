@@ -15,6 +15,7 @@ from support import (
     program,
     qkv,
     reference_gradients,
+    workspaces,
 )
 
 import attnc
@@ -307,6 +308,13 @@ def test_one_plan_serves_both_passes(device):
         device.check_gradients(example("sliding_window"), *inputs, window=window, plan=plan)
     # A forward pass that knows of no gradients leaves out the backward's tables.
     assert plan.fills == 4
+
+
+@pytest.mark.parametrize("shape", [(4096, 16, 5, 128), (1024, 16, 520, 3), (2048, 16, 17, 72)])
+def test_padding_does_not_take_the_workspace_past_its_bound(shape):
+    x = np.zeros(shape, np.float16)
+    backward = workspaces(example("causal"), x, x, x, tiny_len=0)[1]
+    assert backward <= max(4 * x.nbytes, 1 << 27)
 
 
 def test_refusals(driver, tmp_path):

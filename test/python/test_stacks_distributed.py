@@ -184,6 +184,27 @@ def check_dtensors_beside_other_tensors(mesh):
         assert_close(whole(results(inputs)), results(plain))
 
 
+WEIGHED = """
+gain: f32[batch, heads]
+normalize = True
+def weight(s, b, h, q, kv): return silu(s * gain[b, h])
+def gate(s, sequence, head, q, kv): return (sequence + head + q + kv) % 3 != 0
+def sink(b, h, q): return gain[b, h] * q / 9
+"""
+
+
+def check_dtensors_with_weights(mesh):
+    attend, request = attnc.compile(WEIGHED), attnc.StatsRequest(max_scores=True)
+    gain, qkv = torch.linspace(0.5, 2, 2 * HEADS).view(2, HEADS).requires_grad_(), sample(2, 9)
+
+    def results(inputs):
+        out, stats = attend(*inputs, gain=gain, return_stats=request)
+        return [stats.max_scores, *with_gradients(out, [*inputs, gain])]
+
+    for placement in (Shard(0), Shard(1), Shard(2)):
+        assert_close(whole(results(spread(qkv, mesh, placement))), results(qkv))
+
+
 def check_dtensors_of_other_shapes(mesh):
     """A stack, a packed batch, and a mask that is sharded too."""
     stack, starts = torch.randn(1, 12, 3, 2, 16), torch.tensor([0, 5, 12], dtype=torch.int32)
@@ -278,6 +299,7 @@ CHECKS = {
     for check in (
         *(OF_MODELS if "transformers" in INTERFACES else ()),
         check_dtensors_beside_other_tensors,
+        check_dtensors_with_weights,
         check_dtensors_of_other_shapes,
         check_dtensors_with_tables,
         check_dtensors_in_a_graph,

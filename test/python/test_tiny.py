@@ -1,30 +1,18 @@
 """The kernels whose blocks take whole sequences. Small batches get them only from `tiny_len`."""
 
-import ctypes
-
 import numpy as np
 import pytest
 import support
-from support import example, example_bindings, generator, packed, program, qkv, slow
+from support import example, example_bindings, generator, packed, program, qkv, slow, workspaces
 from test_faults import GATHER, STARTS, assert_fault, indices
 from test_row_sums import LOWEST, ROUGH, assert_weights_sum_to_1, rough_inputs
 from test_slow_path import PADDED, holes, with_low_bounds
 
 import attnc
-from attnc import _capi, _native, _numpy
+from attnc import _numpy
 
 BIAS = "t: bf16[1, heads, q_len, kv_len]\ndef score(s, b, h, q, kv): return s + t[0, h, q, kv]\n"
 DROPOUT = {"dropout": 0.3, "dropout_seed": 5}
-
-
-def workspaces(attend, q, k, v, grad=(), **keywords):
-    """The bytes for each pass."""
-    keywords["dtype"] = support.dtype_of(q)
-    call = _native.prepare(attend._program, _numpy.NUMPY, q, k, v, keywords, tuple(grad))
-    sizes = ctypes.c_size_t(), ctypes.c_size_t()
-    for name, size in zip(("workspace_size", "backward_workspace_size"), sizes, strict=True):
-        _capi.call(name, call.kernel.module(None), call, ctypes.byref(size))
-    return [size.value for size in sizes]
 
 
 def are_tiny(attend, *inputs, **keywords):

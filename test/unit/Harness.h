@@ -101,6 +101,13 @@ protected:
     return view;
   }
 
+  template <typename T>
+  std::vector<T> download(const attnc_tensor &tensor) {
+    std::vector<T> values(command::elementsOf({tensor.shape, tensor.shape + tensor.rank}));
+    copy(values.data(), tensor.data, values.size() * sizeof(T));
+    return values;
+  }
+
   const attnc_tensor *integers(const std::vector<int32_t> &values) {
     HostTensor host(ATTNC_I32, {std::ssize(values)});
     std::memcpy(host.bytes.data(), values.data(), host.bytes.size());

@@ -47,5 +47,7 @@ def attend(
     """
     if not isinstance(program, Attention):
         raise Error(f"program must come from attnc.load or attnc.compile, not be {type(program)}")
+    if "return_stats" not in program.parameters and keywords.pop("return_stats", None) is not None:
+        raise Error("context parallelism gives no statistics")
     arguments = program._arguments(keywords)
     return _parallel.attend(program._program, (q, k, v), arguments, return_lse, plan, group, True)
