@@ -1,7 +1,8 @@
 """Files that the first release wrote. They are never made again.
 
-Each bundle is for fp16 and head size 64, without a cubin. Their sources no longer compile: one had
-0 bytes, and the others have an uncalled `sinks` and a `mask(h, b, q, kv)`.
+Each bundle is for fp16 and head size 64, without a cubin. Their sources mean something else now: one had
+0 bytes, and three have an uncalled `sinks` and a `mask(h, b, q, kv)`. The one with dropout is causal.
+Its `weight`, `gate` and `normalize` meant nothing then.
 """
 
 import json
@@ -78,6 +79,23 @@ def test_the_kernel_for_short_queries_is_still_reported(driver, unpack):
     flags = ["--shape", "1,2,1,70,64", "--page-size=16", "--bind", "slopes=random", "--json"]
     report = json.loads(driver("check", unpack("paged"), *flags).stdout)
     assert report["decode"]["block_m"] == 64 < report["block_m"]
+
+
+def test_names_that_have_become_hooks(device, unpack):
+    source = "def mask(b, h, q, kv): return kv <= q"
+    assert_forward(device, attnc.load(unpack("dropout")), source, qkv(1, 2, 70, 70, 64))
+
+
+def test_both_passes_drop_the_same_weights(device, unpack):
+    """One-hot values make the output the weights, and a one-hot dO makes dV their transpose."""
+    bundle, keywords = attnc.load(unpack("dropout")), {"dropout": 0.25, "dropout_seed": 7}
+    q, k, _ = qkv(1, 2, 64, 64, 64)
+    eye = np.tile(np.eye(64, dtype=np.float16), (1, 2, 1, 1))
+    whole, dropped = (device.run(bundle, q, k, eye, **x)[0] for x in ({}, keywords))
+    assert 0.7 < np.count_nonzero(dropped) / np.count_nonzero(whole) < 0.8
+    np.testing.assert_allclose(dropped, np.where(dropped == 0, 0, whole / 0.75), atol=2e-3)
+    dv = device.gradients(bundle, q, k, eye, eye, **keywords)["dv"]
+    np.testing.assert_allclose(dv.swapaxes(2, 3), dropped, atol=2e-3)
 
 
 def test_a_source_of_no_bytes(device, unpack):

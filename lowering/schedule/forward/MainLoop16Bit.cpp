@@ -18,7 +18,7 @@ public:
       auto finishTiles = [&] {
         Expr end = state.step + queue[state.number].tiles - 1;
         b.whileLoop(
-            state.ofTile(), [&] { return state.step < end; },
+            state.ofTile(), [&] { return uniformly(state.step < end); },
             [&] {
               State previous = state;
               state.output = takeTile(state, &previous, equal(state.step + 1, end));
@@ -43,6 +43,13 @@ private:
   bool rescalesLazily() const {
     return program.isSoftmax() && !(program.givesMaxScores() && program.decodes()) &&
            (!program.score || !program.mask || plan.descends);
+  }
+
+  /// With no running maximum, ptxas takes the loop for divergent, and copies Q's descriptors to
+  /// uniform registers before each MMA. A vote on its condition prevents that.
+  Expr uniformly(const Expr &condition) const {
+    return program.isUnnormalized() ? b.any(b.splat(condition, config.warpgroupRows(), 1))
+                                    : condition;
   }
 
   Value multiplyWeights(const State &state) const {
