@@ -255,3 +255,11 @@ def test_rows_that_see_nearly_one_key_among_rows_that_see_none(device, every):
         f"def mask(b, h, q, kv): return kv == q and q % {every} == 1\ndef sink(b, h): return -4"
     )
     device.check_gradients(program(source), *qkv(1, 4, 64, 300, 64, dtype="bf16"))
+
+
+@pytest.mark.parametrize(("length", "dim"), [(8, 128), (70, 8), (70, 64)])
+@pytest.mark.parametrize("window", [2, 3])
+def test_rows_that_see_two_or_three_keys(device, window, length, dim):
+    for batch in range(1, 4):
+        inputs = (x[-1:] for x in qkv(batch, 1, length, length, dim, dtype="bf16"))
+        device.check_gradients(example("sliding_window"), *inputs, window=window, tiny_len=0)

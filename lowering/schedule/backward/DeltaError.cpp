@@ -143,8 +143,12 @@ Expr isRough(KernelBuilder &b, const Program &program, const Sequence &sequence,
   // Widely spread logits make rows peak too, but then rounding S costs unfused attention more.
   Expr isOneHot = (peak > 0.6) & (logitSpread < 36);
   // A few rows give too noisy a peak, but an output that is nearly as large as V still shows.
-  Expr mayBeOneHot = (m.seen < 0.25) & (m.out > m.v * 0.2);
+  Expr mayBeOneHot = (m.seen * min(sequence.q.length, kMmaRows).f32() < 16) & (m.out > m.v * 0.2);
   Expr spoilsDq = (ours > unfused * 4) | isOneHot | mayBeOneHot;
+  // Two or three keys peak too little for that. With mild logits and no bias, LSE counts them.
+  if (!program.score)
+    spoilsDq = spoilsDq | ((m.seen > 0) & (logitSpread < 4) &
+                           (abs(m.lse - logitSpread * 0.5) < std::log(3.5)));
   if (!learnsPairs)
     return spoilsDq;
   // The gradient of a pair bias is dS itself. Its error is in proportion to |O|, and unfused
