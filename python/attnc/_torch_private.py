@@ -61,6 +61,7 @@ def _empty_strided(device: str, shape: Any, strides: Any, dtype: torch.dtype) ->
 
 _TRACE = "trace a mask or score function"
 _DECOMPOSE = "trace an operation that PyTorch must decompose"
+_DUALS = "look for forward-mode tangents"
 _CUSTOM_OP = "trace a custom op"
 _COMPILE = "capture a mask or score function under torch.compile"
 _CONTEXT_PARALLEL = "torch.distributed.tensor.experimental._context_parallel._attention"
@@ -79,8 +80,8 @@ _NAMES = {
     "is_functorch_wrapped": _Name(
         "torch._C._functorch:is_functorch_wrapped_tensor", "run inside a torch.func transform"
     ),
-    "dynamo_callback": _Name("torch._C._dynamo.eval_frame:get_eval_frame_callback", lambda: None),
-    "is_batched": _Name("torch._C._functorch:is_batchedtensor", lambda _: False),
+    "dynamo_callback": _Name("torch._C._dynamo.eval_frame:get_eval_frame_callback", _DUALS),
+    "is_batched": _Name("torch._C._functorch:is_batchedtensor", _DUALS),
     # A batch that goes unnoticed has no memory to read, which is an error.
     "is_batched_gradient": _Name("torch._C._functorch:is_legacy_batchedtensor", lambda _: False),
     "below_autograd": _Name("torch._C:_AutoDispatchBelowAutograd", "run as a PyTorch operator"),

@@ -20,7 +20,7 @@ def function(signature):
     [
         ("", "mask_mod(b, h, q_idx, kv_idx)", "rename it to 'mask"),
         ("", "score_mod(s, b, h, q, kv)", "rename it to 'score"),
-        ("", "squash(x)", "rename it to 'mask', 'score' or 'sink'"),
+        ("", "squash(x)", "rename it to 'mask', 'score', 'weight', 'gate' or 'sink'"),
         (SCORE, "causal(b, h, q, kv)", "rename it to 'mask"),
         (SCORE, "causal(i, j)", "rename it to 'mask"),
         (SCORE, "allowed(w, x, y, z)", "rename it to 'mask"),

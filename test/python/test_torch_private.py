@@ -77,6 +77,11 @@ def under_vmap():
     assert_causal(torch.vmap(attend)(X[None])[0])
 
 
+def with_dual_tensor():
+    with forward_ad.dual_level():
+        attend(forward_ad.make_dual(X, X))
+
+
 def in_custom_op():
     @torch.library.custom_op("attnc_private::halve", mutates_args=())
     def halve(x: torch.Tensor) -> torch.Tensor:
@@ -124,6 +129,8 @@ SURVIVES = {
 LOSES = {
     "is_functorch_wrapped": under_vmap,
     "below_autograd": as_operator,
+    "dynamo_callback": with_dual_tensor,
+    "is_batched": lambda: torch.func.jvp(attend, (X,), (X,)),
     **dict.fromkeys(
         ["version_of", "OpOverload", "without_torch_function", "make_wrapper_subclass"], traced
     ),
