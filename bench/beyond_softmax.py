@@ -68,7 +68,7 @@ def statistic(name: str, shape: Shape) -> Problem:
     """The time includes the forward pass."""
     (q, k, v), attend = (x.detach() for x in shape.inputs()), attnc.compile(CAUSAL)
     request = StatsRequest(block_size=POOL)
-    run = partial(attend, q, k, v, return_stats=request._replace(**{name: True}))  # type: ignore[arg-type]
+    run = partial(attend, q, k, v, return_stats=request._replace(**{name: True}))
     found, weights = getattr(run()[1], name), last_weights(q, k)
     if name == "max_scores":
         scores, visible = last_scores(q, k)
@@ -84,11 +84,11 @@ def statistic(name: str, shape: Shape) -> Problem:
 
 
 def tangents(shape: Shape) -> Problem:
-    qkv, attend = tuple(x.detach() for x in shape.inputs()), attnc.compile(CAUSAL)
-    moved = tuple(torch.randn_like(x) for x in qkv)
-    run = partial(attend.jvp, *qkv, *moved)
-    wanted = torch.func.jvp(lambda q, k, v: last_weights(q, k) @ v.float(), qkv, moved)[1]
-    return Problem(run, partial(attend, *qkv), run().dout[:, :, -CHECKED_ROWS:], wanted)
+    (q, k, v), attend = (x.detach() for x in shape.inputs()), attnc.compile(CAUSAL)
+    dq, dk, dv = moved = tuple(torch.randn_like(x) for x in (q, k, v))
+    run = partial(attend.jvp, q, k, v, dq, dk, dv)
+    wanted = torch.func.jvp(lambda q, k, v: last_weights(q, k) @ v.float(), (q, k, v), moved)[1]
+    return Problem(run, partial(attend, q, k, v), run().dout[:, :, -CHECKED_ROWS:], wanted)
 
 
 def indexer(shape: Shape) -> Problem:

@@ -72,8 +72,8 @@ def prepare_tangents(
     learned = dict(learned)
     for name in call.kernel.learned_with(()):
         if name not in learned:  # a bundle reads a tangent for each
-            bound = arguments.get(BOUND + name, arguments.get(name))
-            learned[name] = np.zeros(bound.shape if is_torch(bound) else np.shape(bound), "f4")
+            bound: Any = arguments.get(BOUND + name, arguments.get(name))
+            learned[name] = np.zeros(np.shape(bound), "f4")
     call.add_tangents(inputs[3], inputs[4], inputs[5], learned)
     return call
 

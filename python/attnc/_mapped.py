@@ -37,7 +37,8 @@ def with_tangents(duals: Callable[..., Sequence[Any]], tensors: Sequence[Any]) -
     """A node's own rule for tangents would run after its results, and so repeat their work."""
     found = duals(*zip(*map(_contexts.unpacked, tensors), strict=True))
     pairs = zip(found, found[len(found) // 2 :], strict=False)
-    return tuple(forward_ad.make_dual(*x, level=_contexts.DUAL_LEVEL) for x in pairs)
+    make_dual: Any = forward_ad.make_dual
+    return tuple(make_dual(*x, level=_contexts.DUAL_LEVEL) for x in pairs)
 
 
 class _Node(torch.autograd.Function):  # type: ignore[misc, unused-ignore]

@@ -308,7 +308,7 @@ class Attention:
         plain: bool = False,
         **keywords: Any,
     ) -> Tangents:
-        """Computes `jvp` in fp64. With `plain`, S, P, their tangents and the results are rounded."""
+        """Computes `jvp` in fp64. With `plain`, S, P, their tangents and O are rounded."""
         inputs, arguments = (q, k, v, dq, dk, dv), self._arguments(keywords)
         call = _call.prepare_tangents(self._program, NUMPY, inputs, arguments, tangents or {})
         results = call.allocate_tangents(True)

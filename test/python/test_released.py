@@ -1,8 +1,8 @@
 """Files that the first release wrote. They are never made again.
 
-Each bundle is for fp16 and head size 64, without a cubin. Their sources mean something else now: one had
-0 bytes, and three have an uncalled `sinks` and a `mask(h, b, q, kv)`. The one with dropout is causal.
-Its `weight`, `gate` and `normalize` meant nothing then.
+Each bundle is for fp16 and head size 64, without a cubin. Their sources mean something else now.
+One had 0 bytes, and three have an uncalled `sinks` and a `mask(h, b, q, kv)`. The one with dropout
+is causal, and its `weight`, `gate` and `normalize` meant nothing then.
 """
 
 import json

@@ -120,7 +120,8 @@ def assert_largest(counts, indices, sums, visible):
     for row in np.ndindex(counts.shape):
         chosen, others = indices[row][: counts[row]], visible[row].copy()
         assert counts[row] == min(indices.shape[-1], others.sum())
-        assert (np.diff(chosen) > 0).all() and (indices[row][counts[row] :] == -1).all()
+        assert (np.diff(chosen) > 0).all()
+        assert (indices[row][counts[row] :] == -1).all()
         assert others[chosen].all()
         others[chosen] = False
         assert (
@@ -282,7 +283,8 @@ def test_flex_attention_gives_max_scores(device, wrap):
     scores = scores.masked_fill(torch.ones_like(scores).triu() > 0, -math.inf)
     assert_close(aux.max_scores, scores.amax(-1))
     assert_close(aux.lse, scores.logsumexp(-1))
-    assert out.requires_grad and not aux.max_scores.requires_grad
+    assert out.requires_grad
+    assert not aux.max_scores.requires_grad
 
 
 def test_max_scores_of_mapped_and_nested_tensors():

@@ -122,7 +122,7 @@ def test_wrong_tangents_are_refused():
         attend.jvp(q, q, q, q, q[:, :, 1:], q, slopes=[1.0])
     with pytest.raises(attnc.Error, match=r"the tangent of 'slopes': it must have the shape \[1\]"):
         attend.jvp(q, q, q, q, q, q, {"slopes": np.ones(2)}, slopes=[1.0])
-    with pytest.raises(attnc.Error, match="8-bit attention .* no forward-mode derivatives"):
+    with pytest.raises(attnc.Error, match=r"8-bit attention .* no forward-mode derivatives"):
         attend.jvp(q, q, q, q, q, q, slopes=[1.0], kv_dtype="e4m3")
 
 
