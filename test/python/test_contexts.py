@@ -66,7 +66,7 @@ TRANSFORMS = {
     "dual": tangent,
     "jacfwd": lambda f, x: torch.func.jacfwd(lambda gain: f(gain * x))(torch.ones(())),
 }
-REFUSAL = "forward-mode derivatives"
+REFUSAL, OF_DUALS = "forward-mode derivatives", "call torch.func.jvp inside it"
 
 
 def test_vmap_and_grad_are_right_in_every_interface(call):
@@ -100,6 +100,17 @@ def assert_forward_mode(differentiate, call):
     )
 
 
+def assert_right_or_refused(compiled, eager):
+    """From a dual tensor that a score captures, Dynamo stands back altogether in some releases."""
+    try:
+        found = compiled(sample())
+    except attnc.Error as error:
+        if OF_DUALS not in str(error):
+            raise
+    else:
+        torch.testing.assert_close(found, eager(sample()))
+
+
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_forward_mode_is_right_eager_and_compiled(request, call, name):
     def transformed(x):
@@ -109,8 +120,10 @@ def test_forward_mode_is_right_eager_and_compiled(request, call, name):
     interface = request.node.callspec.params["call"]
     is_whole = interface not in ("captured", "cache", "sage")
     if name == "dual" and interface in ("flex", "transformers"):
-        with pytest.raises(attnc.Error, match=r"call torch\.func\.jvp inside it"):
+        with pytest.raises(attnc.Error, match=OF_DUALS):
             torch.compile(transformed, backend="aot_eager")(sample())
+    elif name == "dual" and interface == "captured":
+        assert_right_or_refused(torch.compile(transformed, backend="aot_eager"), transformed)
     else:
         compiled = torch.compile(transformed, backend="aot_eager", fullgraph=is_whole)
         assert_forward_mode(compiled, call)
@@ -123,8 +136,8 @@ def test_a_graph_that_was_compiled_without_a_tangent_does_not_drop_one(call):
     compiled = torch.compile(doubled, backend="aot_eager")
     if call is not CALLS["sage"]:
         compiled(sample())
-    if call is in_score:  # for which Dynamo stands back altogether
-        torch.testing.assert_close(tangent(compiled, sample()), tangent(doubled, sample()))
+    if call is in_score:
+        assert_right_or_refused(lambda x: tangent(compiled, x), lambda x: tangent(doubled, x))
         return
     with pytest.raises(attnc.Error, match=REFUSAL):
         tangent(compiled, sample())

@@ -1,5 +1,6 @@
 """Has Dynamo capture an operator's functions as it does those of PyTorch's FlexAttention."""
 
+from collections.abc import Callable
 from typing import Any
 
 from attnc import _torch_private
@@ -15,7 +16,20 @@ class _Variable(_torch_private.FlexVariable):  # type: ignore[misc, unused-ignor
             return super().create_wrapped_node(tx, query, *arguments)
 
 
-def register(kind: Any, name: str, variable: type = _Variable) -> Any:
+class _MaskAsScore(_Variable):
+    def create_wrapped_node(self, tx: Any, query: Any, *arguments: Any) -> Any:  # type: ignore[override, unused-ignore]
+        return super().create_wrapped_node(tx, query, arguments[0], "score_mod")
+
+
+def as_score(mask_mod: Callable[..., Any]) -> Callable[..., Any]:
+    """The form in which an operator takes its mask.
+
+    Newer releases check a mask's operands for aliases, and that check fails under torch.func.jvp.
+    """
+    return lambda _, b, h, q, kv: mask_mod(b, h, q, kv)
+
+
+def register(kind: Any, name: str, variable: type = _MaskAsScore) -> Any:
     """Gives the operator of that HigherOrderOperator class."""
     needed = "HigherOrderOperator", "FlexVariable", "VARIABLES_BY_OPERATOR"
     if refuse := _torch_private.refusal_without(*needed):

@@ -34,7 +34,7 @@ class _FlexAttention(_torch_private.HigherOrderOperator):  # type: ignore[misc, 
         """After a graph break it gets the functions themselves, and no operands."""
         query, *lists, mask_graph = block_mask
         source, bind = _trace.trace(
-            lambda *positions: mask_graph(*positions, *mask_operands),
+            lambda *positions: mask_graph(None, *positions, *mask_operands),
             lambda *arguments: score_graph(*arguments, *score_operands),
             device=query.device,
         )
@@ -64,7 +64,7 @@ def attend(
     _contexts.refuse_in_traced_function(query, key, value, options)
     if query.is_nested:  # Dynamo then runs the call eagerly, if it may
         raise Error("flex_attention on nested tensors cannot be part of a compiled graph")
-    block_mask: tuple[Any, ...] = (noop_mask if mask_mod is None else mask_mod,)
+    block_mask: tuple[Any, ...] = (dynamo.as_score(noop_mask if mask_mod is None else mask_mod),)
     if lists is not None:
         partial = lists.partial_counts, lists.partial_indices
         block_mask = (*lists.sizes(), *partial, lists.full_counts, lists.full_indices, *block_mask)

@@ -17,7 +17,7 @@ class _Layer(_torch_private.HigherOrderOperator):  # type: ignore[misc, unused-i
     def __call__(self, *operands: Any) -> Any:  # type: ignore[override, unused-ignore]
         """Takes the operands of PyTorch's FlexAttention operator, with attnc's call as options."""
         q, k, v, _, (graph,), _, (source, bindings, options), _, captured = operands
-        mask, of_mask = trace_mask(lambda *positions: graph(*positions, *captured), q.device)
+        mask, of_mask = trace_mask(lambda *positions: graph(None, *positions, *captured), q.device)
         bind = {**of_mask, **bindings}
         return _dispatch.attend(mask + source, q, k, v, return_lse=True, bind=bind, **options)
 
@@ -35,4 +35,4 @@ def attend(
     """(output, LSE). `source` lacks only the model's mask, which is `visible`."""
     _contexts.refuse_in_traced_function(qkv[0], qkv[1], qkv[2], options)
     call = source, bindings, options
-    return _operator(*qkv, lambda s, b, h, q, kv: s, (visible,), None, call)
+    return _operator(*qkv, lambda s, b, h, q, kv: s, (dynamo.as_score(visible),), None, call)
