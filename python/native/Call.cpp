@@ -466,8 +466,8 @@ void Call::addTangents(PyObject *dQ, PyObject *dK, PyObject *dV, PyObject *learn
   PyObject *name = nullptr, *value = nullptr;
   for (Py_ssize_t at = 0; PyDict_Next(learned, &at, &name, &value);) {
     // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): a NUL follows
-    gradients.push_back(
-        {sizeof(attnc_value), toText(name).data(), 0, table(value, ATTNC_F32, toText(name))});
+    const char *text = toText(name).data();
+    gradients.push_back({sizeof(attnc_value), text, 0, table(value, ATTNC_F32, text)});
   }
   options.gradients = gradients.data();
   options.gradient_count = gradients.size();

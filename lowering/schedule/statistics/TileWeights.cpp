@@ -100,7 +100,7 @@ TileWeights::Visited TileWeights::multiply(const Place &place, const Expr &isPar
     b.syncGroup();
   }
   Value pending;
-  if (config.onWgmma)
+  if (config.onWgmma && shared.q.staged)
     pending = b.matmul({shared.q.buffer(), shared.q.staged->stage(use)},
                        {shared.k.buffer, shared.k.stage(use)}, true);
   Expr isCut = (place.queries.count < kMmaRows) | (place.keys.count < config.keys);
