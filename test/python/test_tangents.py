@@ -1,5 +1,7 @@
 """Forward-mode derivatives. test_contexts.py has them through every interface."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -124,6 +126,16 @@ def test_wrong_tangents_are_refused():
         attend.jvp(q, q, q, q, q, q, {"slopes": np.ones(2)}, slopes=[1.0])
     with pytest.raises(attnc.Error, match=r"8-bit attention .* no forward-mode derivatives"):
         attend.jvp(q, q, q, q, q, q, slopes=[1.0], kv_dtype="e4m3")
+
+
+def test_a_bundle_keeps_the_workspaces_of_its_passes_apart(device, driver, tmp_path):
+    (tmp_path / "a.attn").write_text(CAUSAL)
+    driver(*"compile a.attn --head-dim=64 --dtype=fp16 --tangents --backward -o a.bundle".split())
+    inputs = qkv(1, 1, 70, 70, 64)
+    for passes in itertools.permutations([device.check_tangents, device.check_gradients]):
+        bundle = attnc.load(tmp_path / "a.bundle")
+        for check_pass in passes:
+            check_pass(bundle, *inputs)
 
 
 def test_a_bundle_has_the_tangents_that_it_was_compiled_for(driver, tmp_path):

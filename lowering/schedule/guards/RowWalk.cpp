@@ -235,7 +235,7 @@ Exprs RowWalk::logitsAndGates(const Run &run) {
       return {approximate<math::Log2Op>(first) * std::numbers::ln2, last / first};
     if (program.isUnnormalized())
       return {b.f32(0), last};
-    return {first * Logits::factorOf(b, program), program.isSoftmax() ? b.f32(1) : last};
+    return {first, last};
   });
   return {select(run.isVisible, both[0], -HUGE_VAL), both[1]};
 }

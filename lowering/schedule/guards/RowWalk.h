@@ -55,8 +55,8 @@ public:
   Expr dot(const Run &run, Role ofQueries, Role ofKeys) const;
   /// Each pair's logit, which is -inf if it is hidden, and with `withSlope` its slope by Q x K.
   Exprs logits(const Run &run, bool withSlope);
-  /// For a program of any weighing: logits, and what multiplies their softmax. Weights that are not
-  /// normalised have logits of 0.
+  /// In place of that, for a weighing other than the plain softmax: logits, and what multiplies
+  /// their softmax. Weights that are not normalised have logits of 0.
   Exprs logitsAndGates(const Run &run);
   /// Gives `body` the program's score on each pair, and its own elements of the `extras`.
   Exprs onScores(const Run &run, ArrayRef<Expr> extras, Logits::OnScore body);

@@ -19,9 +19,9 @@ struct SoloConfig {
   WarpgroupShape shape() const { return {1, tile::kWarpgroupWarps, tile::kMmaRows, keys}; }
   Instructions needs() const { return onWgmma ? Instructions::Wgmma : Instructions::None; }
 
-  /// Waits for a copy of all the block's threads, or without a token for all copies.
-  void awaitTile(KernelBuilder &b, Value token = {}) const {
-    b.awaitCopies(token);
+  /// Waits for the copies of all the block's threads.
+  void awaitTile(KernelBuilder &b) const {
+    b.awaitCopies();
     if (onWgmma)
       tile::FenceProxyOp::create(b);
     b.syncGroup();
