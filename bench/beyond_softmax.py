@@ -24,7 +24,7 @@ from attnc import StatsRequest
 CAUSAL = "def mask(b, h, q, kv): return kv <= q\n"
 INDEXER = "w: f32[heads, q_len]\ndef weight(s, b, h, q, kv): return w[h, q] * relu(s)\n"
 LINES = {"attnc": "the feature", "baseline": "what it is measured against"}
-CHECKED_ROWS, MOST_DIFFERENCE, POOL = 32, 0.02, 128
+CHECKED_ROWS, MOST_DIFFERENCE = 32, 0.02
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ class Problem:
     wanted: Tensor
 
 
-def last_scores(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+def last_scores(q: Tensor, k: Tensor, rows: int = CHECKED_ROWS) -> tuple[Tensor, Tensor]:
     """Of the rows that are checked, and which of them are visible."""
-    scores = q[:, :, -CHECKED_ROWS:].float() @ k.float().mT / q.shape[-1] ** 0.5
+    scores = q[:, :, -rows:].float() @ k.float().mT / q.shape[-1] ** 0.5
     return scores, torch.ones_like(scores[0, 0]).tril(k.shape[2] - scores.shape[2]) > 0
 
 
-def last_weights(q: Tensor, k: Tensor) -> Tensor:
-    scores, visible = last_scores(q, k)
+def last_weights(q: Tensor, k: Tensor, rows: int = CHECKED_ROWS) -> Tensor:
+    scores, visible = last_scores(q, k, rows)
     return scores.masked_fill(~visible, -torch.inf).softmax(-1)
 
 
@@ -67,20 +67,27 @@ def weighing(text: str, weigh: Callable[[Tensor], Tensor], backward: bool, shape
 def statistic(name: str, shape: Shape) -> Problem:
     """The time includes the forward pass."""
     (q, k, v), attend = (x.detach() for x in shape.inputs()), attnc.compile(CAUSAL)
-    request = StatsRequest(block_size=POOL)
-    run = partial(attend, q, k, v, return_stats=request._replace(**{name: True}))
+    run = partial(attend, q, k, v, return_stats=StatsRequest()._replace(**{name: True}))
     found, weights = getattr(run()[1], name), last_weights(q, k)
     if name == "max_scores":
         scores, visible = last_scores(q, k)
         wanted = scores.masked_fill(~visible, -torch.inf).amax(-1)
     elif name == "entropy":
         wanted = torch.special.entr(weights).sum(-1)
-    elif name == "key_totals":  # only those rows see the last keys
+    else:  # only those rows see the last keys
         wanted = weights.sum(2)[..., -CHECKED_ROWS:]
-    else:  # each query's weights sum to 1
-        found = found.sum((2, 3))[..., None]
-        wanted = torch.full_like(found, shape.length)
     return Problem(run, partial(attend, q, k, v), found[..., -CHECKED_ROWS:], wanted)
+
+
+def pooled(block: tuple[int, int], sums_heads: bool, shape: Shape) -> Problem:
+    """The time includes the forward pass."""
+    (q, k, v), attend = (x.detach() for x in shape.inputs()), attnc.compile(CAUSAL)
+    request = StatsRequest(weights=True, block_size=block, heads=1 if sums_heads else None)
+    run = partial(attend, q, k, v, return_stats=request)
+    keys = last_weights(q, k, (shape.length - 1) % block[0] + 1).sum(2)
+    wanted = torch.stack([part.sum(-1) for part in keys.split(block[1], -1)], -1)
+    wanted = wanted.sum(1, keepdim=True) if sums_heads else wanted
+    return Problem(run, partial(attend, q, k, v), run()[1].weights[:, :, -1], wanted)
 
 
 def tangents(shape: Shape) -> Problem:
@@ -133,9 +140,16 @@ CASES = [
         for name, both in WEIGHTS.items()
         for direction in ("forward", "backward")
     ),
-    *(Case("statistics", name, partial(statistic, name)) for name in attnc.Stats._fields),
+    *(
+        Case("statistics", x, partial(statistic, x))
+        for x in ("max_scores", "entropy", "key_totals")
+    ),
+    *(Case("pooled", f"blocks_{n}", partial(pooled, (n, n), False)) for n in (128, 64, 16, 100)),
+    Case("pooled", "blocks_128_all_heads", partial(pooled, (128, 128), True)),
+    Case("pooled", "blocks_1x64_all_heads", partial(pooled, (1, 64), True)),
     Case("choosing", "indexer_32k", indexer, Shape(1, 64, 32768, 128, 1)),
     Case("tangents", "jvp", tangents),
+    Case("tangents", "jvp_d64", tangents, Shape(2, 16, 4096, 64)),
 ]
 
 

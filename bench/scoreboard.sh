@@ -17,3 +17,4 @@ run attnc,cudnn offsets
 "${PYTHON:-python3}" bench/sparse.py sparse sparse_related --lines attnc,attnc_dense,fa3
 "${PYTHON:-python3}" bench/model_calls.py
 "${PYTHON:-python3}" bench/model_calls.py flux_4608 llama_8k --lines attnc,cudnn --busy 8
+"${PYTHON:-python3}" bench/beyond_softmax.py

@@ -144,16 +144,20 @@ add_library(attnc_lowering STATIC
   schedule/program/Sequence.cpp
   schedule/program/Softmax.cpp
   schedule/program/Tokens.cpp
+  schedule/statistics/CellSums.cpp
   schedule/statistics/FaultKernel.cpp
   schedule/statistics/PoolKernel.cpp
   schedule/statistics/Pooling.cpp
   schedule/statistics/RowKernel.cpp
+  schedule/statistics/Selection.cpp
   schedule/statistics/Statistics.cpp
   schedule/statistics/TileWeights.cpp
   schedule/statistics/TopKernel.cpp
   schedule/tangents/Duals.cpp
+  schedule/tangents/HopperTangents.cpp
+  schedule/tangents/MmaTangents.cpp
   schedule/tangents/SlowTangents.cpp
-  schedule/tangents/TangentKernel.cpp
+  schedule/tangents/TangentSums.cpp
   schedule/tangents/Tangents.cpp
   schedule/tiny/SharedGradients.cpp
   schedule/tiny/TinyBackward.cpp

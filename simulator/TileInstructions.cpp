@@ -62,7 +62,7 @@ Action reduceRows(tile::ReduceRowsOp op) {
     result.reshape(type.getRows(), outputs);
     for (int64_t row = 0; row < type.getRows(); ++row) {
       std::array<Cell, 4> quad{};
-      quad.fill(!compares ? 0 : isFloat ? cellOf(std::nan("")) : INT32_MIN);
+      quad.fill(isFloat ? cellOf(compares ? std::nan("") : -0.0) : compares ? INT32_MIN : 0);
       for (int64_t column = 0; column < type.getColumns(); ++column) {
         Cell &lane = quad[laneOf(column, type.getColumns())];
         lane = combined(lane, v[0]->at(row, column));
@@ -205,6 +205,13 @@ Cell addToWord(WarpGroup &group, Cells v) {
   return old;
 }
 
+/// Where the old value is not used, the order of several groups' additions does not matter.
+Cell addUnseen(WarpGroup &group, Cells v) {
+  group.update(allocationOf(group, v[1]), v[2]);
+  auto &word = allocationOf(group, v[1]).words[v[2]];
+  return word = static_cast<int32_t>(word + v[0]);
+}
+
 Cell setBits(WarpGroup &group, Cells v) {
   group.update(allocationOf(group, v[1]), v[2]);
   return allocationOf(group, v[1]).words[v[2]] |= static_cast<int32_t>(v[0]);
@@ -259,7 +266,9 @@ Action tileInstruction(Operation *op) {
       .Case(load)
       .Case(store)
       .Case(atomic)
-      .Case([](tile::AddToWordOp) { return perElement(addToWord); })
+      .Case([](tile::AddToWordOp add) {
+        return add->use_empty() ? perElement(addUnseen) : perElement(addToWord);
+      })
       .Case([](tile::SetBitsOp) { return perElement(setBits); })
       .Case([](tile::TakeTicketOp) { return perElement(takeTicket); })
       .Case([](tile::CompareAndSwapOp) { return perElement(compareAndSwap); })

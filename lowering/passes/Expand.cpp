@@ -3,6 +3,8 @@
 #include "lowering/passes/MathLibrary.h"
 #include "lowering/passes/Passes.h"
 
+#include <numbers>
+
 namespace attnc {
 
 #define GEN_PASS_DEF_EXPAND
@@ -71,6 +73,31 @@ CheckedIndex checkIndex(attn::LoadOp op, ImplicitLocOpBuilder &b) {
   return result;
 }
 
+/// For a weight's sigmoid of `s`, perhaps with a bias. `s` gets a constant factor of its own, which
+/// a schedule joins to the scale. Null for any other.
+Expr expandSigmoidOfScore(attn::SigmoidOp sigmoid, ImplicitLocOpBuilder &b) {
+  using arith::FastMathFlags;
+  auto score = dyn_cast<attn::ScoreOp>(sigmoid->getParentOp());
+  if (!score || score.getWeighing() == attn::Weighing::Softmax || !sigmoid.getApproximate())
+    return {};
+  Value s = score.getBody()->getArgument(attn::kScore), x = sigmoid->getOperand(0);
+  auto scaled = [&](Value term, double sign) -> Value {
+    return arith::MulFOp::create(b, term, Expr(b, term).like(sign * -std::numbers::log2e),
+                                 term == s ? FastMathFlags::reassoc : FastMathFlags::none);
+  };
+  Operation *sum = x.getDefiningOp();
+  if (x == s)
+    x = scaled(s, 1);
+  else if (isa_and_present<arith::AddFOp, arith::SubFOp>(sum) &&
+           llvm::is_contained(sum->getOperands(), s))
+    x = arith::AddFOp::create(b, scaled(sum->getOperand(0), 1),
+                              scaled(sum->getOperand(1), isa<arith::SubFOp>(sum) ? -1 : 1),
+                              FastMathFlags::contract);
+  else
+    return {};
+  return MathLibrary(MathLibrary::Approximate).sigmoidOfExponent({b, x});
+}
+
 Expr expandArithmetic(Operation *op, ArrayRef<Expr> v, ImplicitLocOpBuilder &b) {
   return llvm::TypeSwitch<Operation *, Expr>(op)
       .Case([&](attn::FloorDivOp) { return divide(v[0], v[1]).quotient; })
@@ -79,6 +106,7 @@ Expr expandArithmetic(Operation *op, ArrayRef<Expr> v, ImplicitLocOpBuilder &b) 
       .Case([&](attn::ShrOp) { return v[0] >> shiftCount(v[1]); })
       .Case([&](attn::ToIntOp) { return toInteger(v[0]); })
       .Case([&](attn::StopGradientOp) { return v[0]; })
+      .Case([&](attn::SigmoidOp sigmoid) { return expandSigmoidOfScore(sigmoid, b); })
       .Case([&](math::AbsIOp) { return abs(v[0]); })
       .Case([&](attn::LoadOp load) {
         auto [indices, inside] = checkIndex(load, b);

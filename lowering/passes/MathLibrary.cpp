@@ -53,7 +53,11 @@ Expr MathLibrary::pow(const Expr &x, const Expr &y) const {
 }
 
 Expr MathLibrary::sigmoid(const Expr &x) const {
-  return reciprocal(1 + powerOfTwo(wide(x) * -numbers::log2e)).f32();
+  return sigmoidOfExponent(wide(x) * -numbers::log2e);
+}
+
+Expr MathLibrary::sigmoidOfExponent(const Expr &exponent) const {
+  return reciprocal(1 + powerOfTwo(exponent)).f32();
 }
 
 Expr MathLibrary::tanh(const Expr &x) const {

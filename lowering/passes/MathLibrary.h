@@ -23,6 +23,8 @@ public:
   Expr log(const Expr &x) const;
   Expr pow(const Expr &x, const Expr &y) const;
   Expr sigmoid(const Expr &x) const;
+  /// The same from x times -log2(e).
+  Expr sigmoidOfExponent(const Expr &exponent) const;
   Expr tanh(const Expr &x) const;
   Expr erf(const Expr &x) const;
   Expr erfc(const Expr &x) const;

@@ -71,6 +71,13 @@ void foldFactors(attn::ScoreOp score) {
   }
 }
 
+/// That shortens their slopes.
+void reassociateSquares(Block &body) {
+  for (arith::MulFOp product : body.getOps<arith::MulFOp>())
+    if (product.getLhs() == product.getRhs() && product.getFastmath() != FastMathFlags::none)
+      product.setFastmath(FastMathFlags::contract | FastMathFlags::reassoc);
+}
+
 struct RelaxFloats : impl::RelaxFloatsBase<RelaxFloats> {
   void runOnOperation() override {
     auto score = findOp<attn::ScoreOp>(getOperation());
@@ -108,6 +115,8 @@ struct RelaxFloats : impl::RelaxFloatsBase<RelaxFloats> {
       return {};
     });
     foldFactors(score);
+    if (score.getWeighing() != attn::Weighing::Softmax)
+      reassociateSquares(body);
   }
 };
 

@@ -24,12 +24,16 @@ public:
         .Case<arith::AddFOp, arith::ExtFOp, arith::TruncFOp>([&](auto) { return outer; })
         .Case([&](arith::SubFOp) { return outer.times(isFirst ? 1 : -1); })
         .Case([&](arith::NegFOp) { return outer.times(-1); })
-        .Case([&](arith::MulFOp) { return outer.times(v[1 - index]); })
+        .Case([&](arith::MulFOp product) { return ofProduct(product, outer, index); })
         .Case([&](arith::DivFOp) {
           return isFirst ? over(outer, v[1]) : over(outer.times(y), v[1]).times(-1);
         })
         .Case([&](arith::SelectOp) { return outer.onlyIf(index == 1 ? x : ~x); })
-        .Case([&](arith::MaximumFOp) { return outer.onlyIf(isFirst ? ~(x < v[1]) : x < v[1]); })
+        .Case([&](arith::MaximumFOp) {
+          if (outer.vanishesWith == Value(y) && isZero(v[1 - index]))
+            return outer;
+          return outer.onlyIf(isFirst ? ~(x < v[1]) : x < v[1]);
+        })
         .Case([&](arith::MinimumFOp) { return outer.onlyIf(isFirst ? ~(x > v[1]) : x > v[1]); })
         .Case([&](math::AbsFOp) {
           return outer.times(emit<math::CopySignOp>(1, x)).onlyIf(unequal(x, 0));
@@ -85,6 +89,22 @@ private:
   template <typename Op>
   Expr function(const auto &...operands) const {
     return {b, Op::create(b, operands..., isRelaxed ? FastMathFlags::afn : FastMathFlags::none)};
+  }
+
+  static bool isZero(Value value) {
+    auto stopped = value.getDefiningOp<attn::StopGradientOp>();
+    return matchPattern(stopped ? stopped->getOperand(0) : value, m_AnyZeroFloat());
+  }
+
+  /// A square that may be reassociated has one term for both of its operands.
+  std::optional<Slope> ofProduct(arith::MulFOp product, const Slope &outer, unsigned index) const {
+    Slope slope = outer.times(v[1 - index]);
+    if (product.getLhs() != product.getRhs() ||
+        !bitEnumContainsAll(product.getFastmath(), FastMathFlags::reassoc))
+      return slope;
+    slope = slope.times(2);
+    slope.vanishesWith = product.getLhs();
+    return index == 0 ? std::optional(slope) : std::nullopt;
   }
 
   Slope over(const Slope &slope, const Expr &x) const {

@@ -13,6 +13,8 @@ namespace attnc {
 struct Slope {
   double factor = 1;
   Expr value, taken;
+  /// If not null, a factor of `value`. Where that is 0, no condition is needed.
+  Value vanishesWith;
 
   Slope times(double constant) const { return {factor * constant, value, taken}; }
   Slope times(const Expr &x) const;

@@ -151,7 +151,8 @@ def statistics(
         # Each head is summed apart, since thread blocks share out only keys and heads here.
         totals = run(q, k, lse, arguments, Pooling(0, 1, -1, own, _LONGEST, 1))["weights"]
         shape = totals.shape[0], heads, own // max(heads, 1) * totals.shape[2], totals.shape[3]
-        found["key_totals"] = totals.reshape(shape).sum(2)
+        totals = totals.reshape(shape)
+        found["key_totals"] = totals[:, :, 0] if shape[2] == 1 else totals.sum(2)
     return Stats(**found)
 
 

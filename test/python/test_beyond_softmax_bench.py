@@ -5,7 +5,7 @@ import attnc
 
 def test_every_case_gets_a_row(bench):
     status, rows, notes = bench("beyond_softmax", "--lines", "attnc")
-    assert (status, len(rows)) == (0, 10), notes
+    assert (status, len(rows)) == (0, 16), notes
 
 
 def test_the_baseline_for_choosing_keys_runs(bench):

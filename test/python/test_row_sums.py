@@ -263,3 +263,12 @@ def test_rows_that_see_two_or_three_keys(device, window, length, dim):
     for batch in range(1, 4):
         inputs = (x[-1:] for x in qkv(batch, 1, length, length, dim, dtype="bf16"))
         device.check_gradients(example("sliding_window"), *inputs, window=window, tiny_len=0)
+
+
+@pytest.mark.parametrize("lone", [0, 37, 127])
+def test_a_lone_row_that_sees_one_key_under_dropout(device, lone):
+    """Its output is a scaled row of V, which is rounded, and its true dS is 0."""
+    attend = program("lone: i32\ndef mask(b, h, q, kv): return q != lone or kv == 5")
+    inputs = qkv(1, 4, 128, 300, 64, dtype="bf16")
+    found = device.check_gradients(attend, *inputs, lone=lone, dropout=0.2, dropout_seed=1)
+    assert np.abs(found["dq"][:, :, lone]).max() < 1e-5

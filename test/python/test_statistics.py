@@ -52,13 +52,30 @@ def test_every_statistic(device, name, arch):
 
 @pytest.mark.parametrize(
     ("block", "heads"),
-    [((1, 64), 2), ((7, 5), 1), ((64, 128), 6), ((100, 150), 3), ((3, 1), 6), (1000, 1)],
+    [
+        ((1, 64), 2),
+        ((7, 5), 1),
+        ((20, 48), 2),
+        ((64, 128), 6),
+        ((100, 150), 3),
+        ((3, 1), 6),
+        (1000, 1),
+    ],
 )
 @pytest.mark.parametrize("mask", ["", CAUSAL])
 def test_blocks_of_any_size_without_the_forward_pass(device, block, heads, mask):
     q, k, _ = qkv(2, 6, 210, 330, 32, kv_heads=2)
     request = StatsRequest(weights=True, block_size=block, heads=heads)
     device.check_stats(program(mask), q, k, None, request, align="end")
+
+
+@pytest.mark.parametrize(("block", "heads"), [((24, 16), 12), ((64, 20), 6)])
+def test_a_thread_block_takes_several_bands_of_a_large_call(device, block, heads):
+    q, k, _ = qkv(1, 12, 1500, 2000, 16, kv_heads=12)
+    attend = program("def mask(b, h, q, kv):\n    return 0 <= q - kv < 30")
+    device.check_stats(
+        attend, q, k, None, StatsRequest(weights=True, block_size=block, heads=heads)
+    )
 
 
 @pytest.mark.parametrize(
@@ -157,6 +174,27 @@ def test_ties_go_to_the_first_keys_even_at_a_weight_of_minus_zero(device):
     counts, indices = top_k(device, program(INDEXER + CAUSAL), q * 0, k, 150, w=-np.ones((2, 200)))
     assert counts[0, 0].tolist() == [min(n + 1, 150) for n in range(200)]
     assert indices[0, 0, -1].tolist() == list(range(150))
+
+
+@pytest.mark.parametrize("count", [1, 700, 4000])
+@pytest.mark.parametrize("keys", [2048, 5000], ids=["by a warp", "by a block"])
+def test_a_row_with_gaps_and_ties_is_chosen_from_exactly(device, keys, count):
+    attend = program(
+        "sums: f32[q_len, kv_len]\ndef weight(s, b, h, q, kv):\n    return sums[q, kv]\n"
+        "def mask(b, h, q, kv):\n    return kv > 200 + q and kv // 300 % 3 != 1 and kv < 4500"
+    )
+    sums = generator(keys).standard_normal((6, keys), np.float32)
+    sums[1], sums[2], sums[3] = sums[1].round(), 1 + sums[2] * 1e-6, -np.abs(sums[3])
+    sums[4, 400], sums[5, 1900] = np.nan, np.nan
+    counts, indices = top_k(device, attend, *qkv(1, 1, 6, keys, 16)[:2], count, sums=sums)
+    kv = np.arange(keys)
+    for q in range(5):
+        visible = kv[(kv > 200 + q) & (kv // 300 % 3 != 1) & (kv < 4500)]
+        wanted = sorted(visible[np.argsort(-sums[q, visible], kind="stable")[:count]])
+        assert counts[0, 0, q] == len(wanted)
+        assert indices[0, 0, q].tolist() == wanted + [-1] * (count - len(wanted))
+    assert counts[0, 0, 5] == count + 1
+    assert (indices[0, 0, 5] == -1).all()
 
 
 @pytest.mark.slow

@@ -93,6 +93,22 @@ def test_a_tangent_that_a_whole_row_shares_moves_only_lse(device):
     assert np.abs(found["dout"]).max() < 1e-4
 
 
+@pytest.mark.parametrize("slope", [0, 1 / 100, -1 / 100])
+def test_a_tangent_that_drifts_along_a_row(device, slope):
+    """Such rows move their running maximum in few tiles, or in none."""
+    attend = program("slope: f32 = 0\ndef score(s, b, h, q, kv):\n    return s / 8 + slope * kv")
+    inputs = qkv(1, 1, 70, 1100, 64, dtype="bf16")
+    device.check_tangents(attend, *inputs, tangents={"slope": 1.0}, slope=slope)
+
+
+def test_tangents_that_are_broadcast(device):
+    inputs = qkv(2, 2, 150, 200, 64)
+    dq, dk, dv = tangents_for(*inputs)
+    parts = dq[:1], dk[:, :, :1], dv[:, :1]
+    moved = [np.broadcast_to(part, x.shape) for part, x in zip(parts, inputs, strict=True)]
+    check(device, "softmax", inputs, moved=moved)
+
+
 def test_weights_of_zero_have_tangents(device):
     q, k, v = qkv(1, 1, 70, 200, 64)
     k[:, :, :64] = k[:, :, 128:] = 0

@@ -88,6 +88,24 @@ def test_lists_for_each_query(device, name, block, dim):
     check(device, name, inputs, rows=128, block_lists=lists, align="end")
 
 
+@pytest.mark.parametrize(
+    "weight",
+    [
+        "sigmoid(s)",
+        "sigmoid(shift[h] - s)",
+        "sigmoid(s + s)",
+        "sigmoid(kv / 50 + s) * s / 8",
+        "max(s, 0) ** 2 / 16",
+        "max(s, 0.5) ** 2 / 16",
+        "relu(s - shift[h]) ** 2 / 16 + relu(s - shift[h])",
+    ],
+)
+def test_sigmoids_and_squares_that_are_simplified(device, weight):
+    attend = program(f"shift: f32[heads]\ndef weight(s, b, h, q, kv):\n    return {weight}")
+    inputs, shift = qkv(1, 2, 70, 100, 32), np.array([-1, 0.5], np.float32)
+    device.check(attend, *inputs, grad=["shift"] if "shift" in weight else [], shift=shift)
+
+
 @pytest.mark.parametrize("name", ["linear", "hstu", "normalised silu"])
 def test_a_weight_of_zero_has_its_slope(device, name):
     q, k, v = qkv(1, 1, 70, 70, 64)

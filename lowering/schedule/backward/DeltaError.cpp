@@ -1,6 +1,7 @@
 #include "lowering/schedule/backward/DeltaError.h"
 
 #include "lowering/schedule/backward/RowStats.h"
+#include "lowering/schedule/program/Dropout.h"
 #include "lowering/schedule/program/Logits.h"
 #include "lowering/schedule/work/Work.h"
 
@@ -157,26 +158,47 @@ Expr isRough(KernelBuilder &b, const Program &program, const Sequence &sequence,
          (min(sequence.q.length, sequence.kv.tokens()) < kMmaRows);
 }
 
+/// The output of a row that sees one key is exact, unless dropout scales it. No sample would find
+/// such a row among ordinary ones, so this looks at the `squares` of all.
+Expr hasLoneRow(KernelBuilder &b, const Program &program, const Moments &m, const Expr &squares) {
+  Expr factor = Dropout::factor(b, program), ofOneKey = m.v * factor * factor;
+  return b.any(squares > ofOneKey * (0.5 * static_cast<double>(program.vHeadDim()))) &
+         (m.out < ofOneKey * 0.25);
+}
+
+/// Of one warpgroup. The rows' squares come last.
+int64_t wordsOf(const Program &program) {
+  return kMoments * kWords + (program.hasDropout() ? kMmaRows : 0);
+}
+
 } // namespace
 
-Value SampleMemory::allocate(KernelBuilder &b, int64_t warpgroups) {
-  return b.words("sample", warpgroups * kMoments * kWords);
+Value SampleMemory::allocate(KernelBuilder &b, const Program &program, int64_t warpgroups) {
+  return b.words("sample", warpgroups * wordsOf(program));
 }
 
 Expr wouldDeltaErrorShow(KernelBuilder &b, const Program &program, const SampleMemory &memory,
                          const Sequence &sequence, const Expr &head, const Expr &firstRow,
                          bool learnsPairs) {
   // Each thread takes one word, so that the sample waits for memory only once.
-  Expr word = b.lanes(kWords), first = memory.warpgroup * (kMoments * kWords);
+  Expr word = b.lanes(kWords), first = memory.warpgroup * wordsOf(program);
   Moments moments = momentsOf(b, program, sequence, head, firstRow, word);
   // Hidden keys may hold anything.
   for (auto [index, moment] : llvm::enumerate(moments.all()))
     b.write(finiteOrZero(*moment).bitcast(b.getI32Type()), memory.words,
             first + word + index * kWords);
+  auto ofRows = [&](const Expr &row) { return first + kMoments * kWords + row; };
+  if (program.hasDropout())
+    b.write(memory.squares.bitcast(b.getI32Type()), memory.words, ofRows(b.rows(kMmaRows)));
   b.syncGroup(memory.warpgroup);
   Expr answer = b.boolean(false);
   b.when(b.any(word < kWarpThreads), {&answer}, [&] {
-    answer = isRough(b, program, sequence, meansOf(b, memory.words, first), learnsPairs);
+    Moments means = meansOf(b, memory.words, first);
+    answer = isRough(b, program, sequence, means, learnsPairs);
+    for (int64_t done = 0; program.hasDropout() && done < kMmaRows; done += kWarpThreads) {
+      Expr squares = b.read(memory.words, ofRows(done + b.warpLanes())).bitcast(b.getF32Type());
+      answer = answer | hasLoneRow(b, program, means, squares);
+    }
   });
   return answer;
 }

@@ -14,8 +14,10 @@ namespace attnc {
 struct SampleMemory {
   Value words;
   Expr warpgroup;
+  /// With dropout, each row's sum of the squares of O.
+  Expr squares;
 
-  static Value allocate(KernelBuilder &b, int64_t warpgroups);
+  static Value allocate(KernelBuilder &b, const Program &program, int64_t warpgroups);
 };
 
 /// For a warpgroup, of which only the first warp gets the answer. The tile has tile::kMmaRows

@@ -229,9 +229,11 @@ Deltas::Queries Deltas::columnsOf(KernelBuilder &b, const Sequence &sequence, co
   return {sequence, head, first + lane, steps};
 }
 
-/// Any order of columns will do, so each thread loads 8 bytes and a quad a whole sector.
-static Expr dotWithGradient(KernelBuilder &b, const Program &program, const Sequence &sequence,
-                            const Expr &head, const Expr &row) {
+/// O's dot product with dO, and with itself if there is dropout. Any order of columns will do, so
+/// each thread loads 8 bytes and a quad a whole sector.
+static std::pair<Expr, Expr> dotWithGradient(KernelBuilder &b, const Program &program,
+                                             const Sequence &sequence, const Expr &head,
+                                             const Expr &row) {
   int64_t perWord = 8 / program.elementBytes(), bits = 8 * program.elementBytes();
   int64_t words = program.vHeadDim() / perWord,
           columns = std::min<int64_t>(llvm::divideCeilSigned(words, 8) * 8, 64);
@@ -240,7 +242,7 @@ static Expr dotWithGradient(KernelBuilder &b, const Program &program, const Sequ
                   unlessPadding(b, sequence.q, row, row < sequence.q.length),
                   b.iota(tile::Index::ThreadColumn, columns, b.mmaLayout()),
                   b.iota(tile::Index::ColumnStep, columns, b.mmaLayout())};
-  Expr total = b.splat(b.f32(0), kMmaRows, 4);
+  Expr total = b.splat(b.f32(0), kMmaRows, 4), squares = program.hasDropout() ? total : Expr();
   auto addProducts = [&](const Expr &first) {
     Exprs products = map(inputs, [&](ArrayRef<Expr> v) {
       Expr ofThread = first + v[3] / 2, step = v[4] + v[4] % 2 * 3;
@@ -248,19 +250,23 @@ static Expr dotWithGradient(KernelBuilder &b, const Program &program, const Sequ
       auto load = [&](const Expr &start) {
         return b.loadInput(start + (ofThread * 8).i64() + (step * 8).i64(), isReal, b.i64(0));
       };
-      Expr x = load(v[0]), y = load(v[1]), sum = b.f32(0);
+      Expr x = load(v[0]), y = load(v[1]), sum = b.f32(0), square = sum;
       for (int64_t index = 0; index < perWord; ++index) {
         auto element = [&](const Expr &word) {
           return (word >> (bits * index)).to(b.getIntegerType(bits)).bitcast(program.dtype()).f32();
         };
         sum = fma(element(x), element(y), sum);
+        square = squares.isNull() ? square : fma(element(x), element(x), square);
       }
-      return Exprs{sum};
+      return squares.isNull() ? Exprs{sum} : Exprs{sum, square};
     });
     total = total + b.reduceRows(tile::Combiner::Add, products[0], 4);
+    if (!squares.isNull())
+      squares = squares + b.reduceRows(tile::Combiner::Add, products[1], 4);
   };
-  b.forRange(0, words, {&total}, addProducts, columns);
-  return b.reduceRows(tile::Combiner::Add, total);
+  b.forRange(0, words, {&total, &squares}, addProducts, columns);
+  return {b.reduceRows(tile::Combiner::Add, total),
+          squares.isNull() ? squares : b.reduceRows(tile::Combiner::Add, squares)};
 }
 
 Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Host> counters,
@@ -272,7 +278,7 @@ Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Hos
   int64_t bands = ofBlocks.tiling.block / kMmaRows;
   if (bands == 1 && program.vHeadDim() <= 128)
     b.kernel.setResidents(kStreamingResidents);
-  Value sample = sumsAllRows ? nullptr : SampleMemory::allocate(b, bands);
+  Value sample = sumsAllRows ? nullptr : SampleMemory::allocate(b, program, bands);
   b.role("band of rows", bands, tile::kWarpgroupWarps, std::nullopt, [&](const Expr &band) {
     // Only the plan's kernels come before, and these rows need nothing of them. The last block
     // waits, so that the next kernel finds both complete.
@@ -288,14 +294,16 @@ Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Hos
       if (dq)
         dq->clear(b, dq->addressOf(b, sequence, tile.head, firstRow));
       Queries queries{sequence, tile.head, firstRow, b.rows(kMmaRows)};
-      Expr dot = dotWithGradient(b, program, sequence, tile.head, firstRow + queries.steps);
+      auto [dot, squares] =
+          matter ? dotWithGradient(b, program, sequence, tile.head, firstRow + queries.steps)
+                 : std::pair(b.f32(0), Expr());
       storeDelta(b, queries, dot - loadDLse(b, queries), b.boolean(true));
       if (b.host.order)
         b.store(loadLse(b, queries), addressesOf(b, queries) + b.arg64(2 * planeBytes),
                 queries.areReal());
       if (!sumsAllRows)
         b.when(firstRow < sequence.q.length, {},
-               [&] { mark(b, program, {sample, band}, sequence, tile.head, firstRow); });
+               [&] { mark(b, program, {sample, band, squares}, sequence, tile.head, firstRow); });
     };
     b.when(b.blockId() < b.arg32(count), {}, [&] {
       // Backwards, so that what the first tiles need is still in L2.

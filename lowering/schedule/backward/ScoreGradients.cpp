@@ -98,8 +98,8 @@ ScoreGradients::Result ScoreGradients::applyGated(const Logits::Tile &tile, cons
 }
 
 // A weight of 0 may have a slope, so hiding a pair takes more than making its weight 0.
-ScoreGradients::Result ScoreGradients::applyGiven(const Logits::Tile &tile, const Expr &dP,
-                                                  const Inputs &inputs) {
+ScoreGradients::Result ScoreGradients::applyGiven(const Logits::Tile &tile, const Dropout &dropout,
+                                                  const Expr &dP, const Inputs &inputs) {
   bool isDivided = !program.isUnnormalized();
   Expr reciprocal = isDivided ? RowStats::reciprocalOf(inputs.stat(&RowStats::base)) : b.f32(1);
   Logits::Tile seeded = tile;
@@ -113,6 +113,10 @@ ScoreGradients::Result ScoreGradients::applyGiven(const Logits::Tile &tile, cons
           found.push_back(score.result(attn::kSlope));
         return found;
       });
+  values[0] = dropout.apply(values[0]);
+  // Before the branch, this too is done while dP is computed.
+  if (needsDs)
+    values[0] = values[0].to(program.dtype());
   if (needsDs && learned.any())
     values.push_back(b.splat(b.f32(1), tile.rows.count(), tile.columns));
 
@@ -123,7 +127,7 @@ ScoreGradients::Result ScoreGradients::applyGiven(const Logits::Tile &tile, cons
       b.when(hasOddRow, carried, [&] {
         Expr base = inputs.stat(&RowStats::base);
         for (Expr &value : values)
-          value = select(abs(base) < 1, value, RowStats::reciprocalOf(base));
+          value = select(abs(base) < 1, value, RowStats::reciprocalOf(base).to(value.element()));
       });
     for (Expr &value : values)
       value = logits.hide(tile, value, 0);
@@ -135,11 +139,16 @@ ScoreGradients::Result ScoreGradients::applyGiven(const Logits::Tile &tile, cons
 
 ScoreGradients::Result ScoreGradients::apply(const Logits::Tile &tile, const Dropout &dropout,
                                              const Inputs &inputs) {
+  if (program.isUnnormalized() && needsDs && !learned.any()) {
+    // dS is dP times a slope that does not need it, so all else is done while it is computed.
+    auto [weights, slopes] = applyGiven(tile, dropout, b.f32(1), inputs);
+    return {weights, slopes * centred(b, program, dropout, inputs.dP(weights), b.f32(0))};
+  }
   if (!program.isSoftmax()) {
     Expr dP = needsDs ? centred(b, program, dropout, inputs.dP({}), b.f32(0)) : Expr();
-    auto [weights, dScores] = program.weighing() == attn::Weighing::Gated
-                                  ? applyGated(tile, dP, inputs)
-                                  : applyGiven(tile, dP, inputs);
+    if (program.weighing() != attn::Weighing::Gated)
+      return applyGiven(tile, dropout, dP, inputs);
+    auto [weights, dScores] = applyGated(tile, dP, inputs);
     return {dropout.apply(weights), dScores};
   }
   const Expr &qk = inputs.qk;

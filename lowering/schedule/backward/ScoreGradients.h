@@ -109,7 +109,8 @@ private:
 
   void takeLearned(const Logits::Tile &tile, const Expr &qk, const Expr &gradients);
   Result applyGated(const Logits::Tile &tile, const Expr &dP, const Inputs &inputs);
-  Result applyGiven(const Logits::Tile &tile, const Expr &dP, const Inputs &inputs);
+  Result applyGiven(const Logits::Tile &tile, const Dropout &dropout, const Expr &dP,
+                    const Inputs &inputs);
 };
 
 } // namespace attnc

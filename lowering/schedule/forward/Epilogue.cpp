@@ -4,6 +4,8 @@
 #include "lowering/schedule/program/Dropout.h"
 #include "lowering/schedule/program/Logits.h"
 
+#include <numbers>
+
 namespace attnc {
 
 static void storeRowValue(KernelBuilder &b, Role result, const Sequence &sequence, const Expr &head,
@@ -50,9 +52,11 @@ static void storeFinal(KernelBuilder &b, const ForwardWork &work, const WorkItem
                           summed.skipped * program.elementBytes(),
                       rows.isReal, staging);
   storeLse(b, sequence, rows.head, row, rows.isReal, lse);
+  Expr largest = trueLogit(all.runningMax);
+  if (!summed.heaviest.isNull())
+    largest = fma(approximate<math::Log2Op>(summed.heaviest), std::numbers::ln2, largest);
   // A maximum passes over NaN, which the total has.
-  storeMaxScore(b, program, sequence, rows.head, row, rows.isReal,
-                trueLogit(summed.peak.isNull() ? all.runningMax : summed.peak) + all.total * 0);
+  storeMaxScore(b, program, sequence, rows.head, row, rows.isReal, largest + all.total * 0);
 }
 
 void storeEmptyResults(KernelBuilder &b, const Program &program, const WorkItem &item) {

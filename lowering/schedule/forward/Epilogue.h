@@ -18,8 +18,8 @@ struct Summed {
   function_ref<void(const Expr &mean)> inspect;
   /// The columns of the output that come before the slices.
   int64_t skipped = 0;
-  /// Each row's largest logit, if that is not the split's running maximum.
-  Expr peak;
+  /// Each row's largest weight, unless that is 1.
+  Expr heaviest;
 };
 
 void storeLse(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &row,

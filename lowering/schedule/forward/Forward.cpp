@@ -111,7 +111,8 @@ Host addForwardKernels(ModuleOp module, const Program &program, const Program *a
       variant.kernels.push_back(byBlocks->lists.buildKernel(module, "plan_blocks", host));
     }
   } else if (plan.isNeeded) {
-    addPlanKernels(module, "plan", program, plan, host, variant.kernels, program.decodes());
+    addPlanKernels(module, "plan", program, plan, host, variant.kernels,
+                   program.decodes() ? PlanUse::Lengths : PlanUse::Order);
   }
 
   Host allShort = configs.forShort ? host[Quantity::QLen] < kMostDecodeQueries + 1 : 0;

@@ -143,8 +143,8 @@ void ForwardLoop::finish(const State &state, const Expr &output) const {
   Expr row = rowOf(item, warpgroup);
   Summed summed{Split::of(b, state.softmax, output), factorOf(state), config.slices(program),
                 flagSpoilt};
-  if (program.givesMaxScores() && !state.softmax.peak.isNull())
-    summed.peak = b.reduceRows(tile::Combiner::Max, state.softmax.peak);
+  if (!state.softmax.heaviest.isNull())
+    summed.heaviest = b.reduceRows(tile::Combiner::Max, state.softmax.heaviest);
   storeResults(b, work, item, rows, row, summed, shared.staging,
                mayBeMistaken ? equal(queue.noteOf(state.number), 0) : true);
   if (shared.stored) {

@@ -77,8 +77,8 @@ private:
       Scales::Products products = awaitProducts(state, tile, multiplyKeys(state));
       state.weights = operandOf(tile, scales.advance(state.softmax, products).weights);
     }
-    if (program.givesMaxScores() && rescalesLazily() && state.softmax.peak.isNull())
-      state.softmax.peak = state.softmax.runningMax + b.splat(b.f32(0), config.warpgroupRows(), 4);
+    if (program.givesMaxScores() && rescalesLazily() && state.softmax.heaviest.isNull())
+      state.softmax.heaviest = b.splat(b.f32(1), config.warpgroupRows(), 4);
     state.step = state.step + 1;
     return output;
   }
@@ -118,8 +118,6 @@ private:
     if (guesses)
       guess = {products.keyScales, unequal(tile.pairs.flags, 0), exactly};
     Expr all = guesses ? products.qk.f32() : exactly();
-    if (Expr &peak = state.softmax.peak; !peak.isNull())
-      peak = max(b.reduceRows(tile::Combiner::Max, all, 4), peak);
     Expr factor = factorOf(state), output = awaitOutput();
     state.weights = state.softmax.advanceLazily(b, all, factor, {&output}, round, again, guess);
     return output;

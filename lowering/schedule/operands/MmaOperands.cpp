@@ -62,16 +62,15 @@ Expr MmaStream::addWeighted(const Expr &sums, const Expr &weights, const Expr &u
 }
 
 MmaHeld::MmaHeld(KernelBuilder &b, const Program &program, Role matrix, int64_t rows,
-                 bool isInShared, int64_t stages)
+                 bool isInShared)
     : depth(program, columnsOf(program, matrix), isInShared), b(b), program(program),
       matrix(matrix) {
   if (isInShared)
-    staged.emplace(b, program, matrix, stages, rows, depth.all);
+    staged.emplace(b, program, matrix, 1, rows, depth.all);
 }
 
 Expr MmaHeld::multiply(const Sequence &sequence, const Expr &head, const Expr &row,
-                       const Expr &isReal, const MmaStream &stream, const Expr &use,
-                       const Expr &ownUse) const {
+                       const Expr &isReal, const MmaStream &stream, const Expr &use) const {
   int64_t rows = row.tileType().getRows();
   Expr sums = b.splat(program.multipliesIntegers() ? b.i32(0) : b.f32(0), rows,
                       cast<tile::BufferType>(stream.buffer.getType()).getRows());
@@ -85,7 +84,7 @@ Expr MmaHeld::multiply(const Sequence &sequence, const Expr &head, const Expr &r
           unlessPadding(b, sequence.along(axisOf(matrix)), row, isReal),
           columnsOf(program, matrix) - column);
     }
-    Expr stage = !staged ? Expr() : ownUse.isNull() ? b.i32(0) : staged->stage(ownUse);
+    Expr stage = staged ? b.i32(0) : Expr();
     sums = {b, tile::MmaOp::create(b, sums, lhs, stage, staged ? column : Expr(), stream.buffer,
                                    stream.stage(use), column, true, depth.step)};
   };

@@ -77,8 +77,7 @@ private:
 /// The rows that a block holds: in shared memory, or read again for each tile.
 class MmaHeld {
 public:
-  MmaHeld(KernelBuilder &b, const Program &program, Role matrix, int64_t rows, bool isInShared,
-          int64_t stages = 1);
+  MmaHeld(KernelBuilder &b, const Program &program, Role matrix, int64_t rows, bool isInShared);
 
   Depth depth;
   std::optional<MmaStream> staged;
@@ -86,7 +85,7 @@ public:
 
   /// The rows x the stream's stage, transposed. `row` counts within the sequence.
   Expr multiply(const Sequence &sequence, const Expr &head, const Expr &row, const Expr &isReal,
-                const MmaStream &stream, const Expr &use, const Expr &ownUse = {}) const;
+                const MmaStream &stream, const Expr &use) const;
 
 private:
   KernelBuilder &b;

@@ -71,7 +71,7 @@ void TileClasses::applyTo(const Program &program, Logits::Tile &tile) const {
         logits = classes.choose(rare, kFullBlock, logits, rare.keep(bits, logits, hidden));
       });
     }
-    return classes.choose(pairs, kPartialBlock | kFullBlock, logits, b.f32(hidden));
+    return classes.choose(pairs, kPartialBlock | kFullBlock, logits, logits.like(hidden));
   };
 }
 

@@ -50,6 +50,21 @@ SmallVector<Value> findHoisted(Block *function, Direction direction, unsigned of
   return found;
 }
 
+Expr scaled(const Expr &product, const Expr &scale) {
+  ImplicitLocOpBuilder &b = product.builder();
+  return {b, arith::MulFOp::create(b, product, scale, arith::FastMathFlags::contract)};
+}
+
+/// The constant by which an op multiplies, if that may be applied to the scale instead.
+std::optional<double> joinableFactorOf(Operation *op) {
+  auto product = dyn_cast<arith::MulFOp>(op);
+  APFloat factor(0.0F);
+  if (!product || product.getFastmath() != arith::FastMathFlags::reassoc ||
+      !matchPattern(product.getRhs(), m_ConstantFloat(&factor)))
+    return std::nullopt;
+  return factor.convertToDouble();
+}
+
 Host bitsOf(float value) { return std::bit_cast<int32_t>(value); }
 
 /// 1 if the call's scale cannot be the factor, so that every tile must apply it. Decided on the
@@ -258,8 +273,10 @@ Exprs Logits::inlineScore(const Tile &tile, const Expr &qk, ArrayRef<Expr> extra
   inputs.append(tile.cotangents);
   return onElements(tile, inputs, [&](Element element) {
     element.site = withTables(element.site, tile);
-    Expr s(b, arith::MulFOp::create(b, element.extras[0], scale, arith::FastMathFlags::contract));
-    Inliner score = inliner(program.score, element, s);
+    Inliner score = inliner(program.score, element, scaled(element.extras[0], scale));
+    for (Operation *user : program.score->getArgument(attn::kScore).getUsers())
+      if (std::optional<double> factor = joinableFactorOf(user))
+        score.assume(user->getResult(0), scaled(element.extras[0], scale * *factor));
     if (attn::FetchOp fetch = program.diagonalLoad(); fetch && !(flat && fetch.getSaturates()))
       score.assume(fetch, diagonals.read(tile, element));
     for (auto [value, known] : llvm::zip(saturated, atCorner))

@@ -53,10 +53,14 @@ Softmax::Step Softmax::add(KernelBuilder &b, const Expr &weights, const Expr &pr
   return {weights, correction};
 }
 
-Softmax::Step Softmax::advance(KernelBuilder &b, const Expr &logits, const Expr &factor) {
+Softmax::Step Softmax::advance(KernelBuilder &b, const Expr &logits, const Expr &factor,
+                               double slackBits) {
   Expr previous = runningMax, toExponent = factor * log2e;
   Expr largestHere = b.reduceRows(Combiner::Max, logits);
-  runningMax = previous.isNull() ? largestHere : max(largestHere, previous);
+  if (slackBits > 0)
+    runningMax = select((largestHere - previous) * toExponent > slackBits, largestHere, previous);
+  else
+    runningMax = previous.isNull() ? largestHere : max(largestHere, previous);
   Expr base = baseOf(runningMax);
   return add(b, weightsBelow(b, base, logits, toExponent), previous, base, toExponent);
 }
@@ -135,8 +139,11 @@ Expr Softmax::advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &fa
   constexpr double kLargestSum = 256;
 
   Expr toExponent = factor * log2e, shift = runningMax * toExponent, weights, ofTile;
+  Expr heaviestOfTile;
   auto take = [&](const Expr &exact) {
     ofTile = b.reduceRows(Combiner::Add, exact, 4);
+    if (!heaviest.isNull())
+      heaviestOfTile = b.reduceRows(Combiner::Max, exact, 4);
     weights = round(exact);
   };
   // Under a running maximum that is huge or -inf, every finite logit gets a weight of at least
@@ -146,8 +153,9 @@ Expr Softmax::advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &fa
                       ? fma(select(isAwkward, 0, toExponent), guess.keyScales, 0x1p-126)
                       : select(isAwkward, 0x1p-126, toExponent);
   take(weightsOf(logits, ofLogits, select(isAwkward, 16, -shift)));
-  Expr isTooLarge = ofTile > kLargestSum;
-  SmallVector<Expr *> carried = {&weights, &ofTile, &runningMax, &sum};
+  // No weight exceeds the sum. But what the branch needs, ptxas puts between the exponentials.
+  Expr isTooLarge = (heaviest.isNull() ? ofTile : max(ofTile, heaviestOfTile)) > kLargestSum;
+  SmallVector<Expr *> carried = {&weights, &ofTile, &runningMax, &sum, &heaviest, &heaviestOfTile};
   llvm::append_range(carried, outputs);
   Expr isAgain = b.any(isTooLarge);
   for (const Expr &condition : {again.condition, guess.fails})
@@ -162,10 +170,14 @@ Expr Softmax::advanceLazily(KernelBuilder &b, const Expr &logits, const Expr &fa
     Expr base = baseOf(runningMax), correction = exp2((previous - base) * toExponent);
     take(weightsBelow(b, base, scaled, toExponent));
     sum = sum * correction;
+    if (!heaviest.isNull())
+      heaviest = heaviest * correction;
     for (Expr *output : outputs)
       *output = *output * correction;
   });
   sum = sum + ofTile;
+  if (!heaviest.isNull())
+    heaviest = max(heaviest, heaviestOfTile);
   return weights;
 }
 

@@ -13,13 +13,19 @@ struct Softmax {
   /// Each row's logit that weights are relative to, and each thread's share of their sum. Null
   /// before any tile.
   Expr runningMax, sum;
-  /// Null unless the running maximum can stray from it: the largest logit so far, perhaps for each
-  /// thread. For E4M3 only: what the output is yet to be multiplied by.
+  /// For E4M3 only: the largest logit so far, and what the output is yet to be multiplied by.
   Expr peak, outputUnit;
+  /// Unless it is null, `advanceLazily` keeps each thread's largest weight here.
+  Expr heaviest;
 
   /// For a loop that carries it from before the first tile.
   static Softmax ofNothing(KernelBuilder &b, int64_t rows, bool inE4m3);
-  SmallVector<Expr *> state() { return {&runningMax, &sum, &peak, &outputUnit}; }
+  SmallVector<Expr *> state() {
+    SmallVector<Expr *> all = {&runningMax, &sum, &peak, &outputUnit};
+    if (!heaviest.isNull())
+      all.push_back(&heaviest);
+    return all;
+  }
 
   struct Step {
     /// Relative to the new running maximum.
@@ -31,7 +37,8 @@ struct Softmax {
       return correction.isNull() ? sums : sums * correction;
     }
   };
-  Step advance(KernelBuilder &b, const Expr &logits, const Expr &factor);
+  /// A running maximum stays until a weight would pass 2^slackBits.
+  Step advance(KernelBuilder &b, const Expr &logits, const Expr &factor, double slackBits = 0);
   /// For a program of any weighing, from its products. Weights that are not normalised keep a
   /// running maximum and a sum of 0, and never need a correction.
   Step advance(const Logits &logits, const Logits::Tile &tile, const Expr &qk);

@@ -1,6 +1,7 @@
-// A block adds up the tiles of its cells element by element, over heads too, and only at the end
-// sums within that one tile. A tile of keys stays while the queries of all heads stream past.
+// A block adds up the tiles of its cells element by element, over heads too, and only then sums
+// within that one tile. A tile of keys stays while the queries of all heads and bands stream past.
 #include "lowering/schedule/builder/Budget.h"
+#include "lowering/schedule/statistics/CellSums.h"
 #include "lowering/schedule/statistics/TileWeights.h"
 
 namespace attnc {
@@ -8,32 +9,40 @@ namespace {
 
 using tile::kMmaRows;
 
-/// A tile in shared memory has one more column, which spreads its rows over the banks and takes
-/// the writes of threads that have no column.
-int64_t pitchOf(const SoloConfig &config) { return config.keys + 1; }
-Value allocateSums(KernelBuilder &b, const SoloConfig &config) {
-  return b.words("sums", kMmaRows * pitchOf(config));
-}
+/// The bands of one run of heads that a block takes, so that it has enough tiles to be worth its
+/// start. Those that straddle two rounds are taken in both, in part.
+struct Strips {
+  Strips(const Pooling &pooling, Formulas &host) {
+    constexpr int64_t kTiles = 64, kWaves = 8;
+    Host spans = max(pooling.queries.allSpans, 1);
+    Host busy = pooling.bands * pooling.keys.allSpans / (host[Quantity::Multiprocessors] * kWaves);
+    bands = max(min(kTiles / max(pooling.tiles(), 1), busy), 1);
+    inRun = ceilDiv(spans, bands);
+    auto stripOf = [&](const Host &band) {
+      return band / spans * inRun + (band - band / spans * spans) / bands;
+    };
+    first = stripOf(pooling.firstOfRound);
+    inRound = stripOf(pooling.firstOfRound + max(pooling.inRound - 1, 0)) + 1 - first;
+  }
+
+  Host bands, inRun, first, inRound;
+};
 
 class PoolKernel {
 public:
   PoolKernel(ModuleOp module, const StatisticsWork &work, Formulas &host)
       : b(module, "pool", host), program(work.program), config(work.config), pooling(work.pooling),
-        weights(b, work, Role::Q), memory(allocateSums(b, config)) {}
+        strips(pooling, host), weights(b, work), memory(CellSums::allocate(b)) {}
 
   Kernel build() {
     b.kernel.setResidents(config.residents);
     b.role("compute", 1, tile::kWarpgroupWarps, std::nullopt, [&](const Expr &) {
-      Expr spans = b.arg32(pooling.keys.allSpans);
-      number = b.blockId() / spans;
-      band = pooling.locate(b, program, number);
-      firstColumn = b.blockId() % spans * b.arg32(pooling.keys.cells);
-      Expr sums = addTiles();
-      b.when(
-          b.arg32(pooling.queries.inTile * pooling.keys.inTile) > 1, {}, [&] { sumCells(sums); },
-          [&] { store(b.rows(kMmaRows), b.columns(config.keys), b.boolean(true), sums); });
+      b.joinChain();
+      locate();
+      takeBands();
     });
-    return b.finish(Kernel::Stage::Round, pooling.inRound * pooling.keys.allSpans, false);
+    return b.finish(Kernel::Stage::Round,
+                    min(pooling.inRound, strips.inRound) * pooling.keys.allSpans, true);
   }
 
 private:
@@ -41,104 +50,105 @@ private:
   const Program &program;
   const SoloConfig &config;
   const Pooling &pooling;
+  Strips strips;
   TileWeights weights;
   Value memory;
-  /// The band's number in the round, and the block's first cell along the keys.
-  Expr number, firstColumn;
-  Pooling::Band band;
+  /// The block's span of keys, and its bands, which count within the round.
+  Expr span, firstBand, bands;
 
-  Span spanOf(const Expr &firstCell, Quantity block, const Pooling::Side &side,
-              const Extent &extent) {
-    Expr first = firstCell * b.arg32(b.host[block]);
-    return {first, clamp(extent.length - first, 0, b.arg32(side.span))};
+  /// Early keys tend to have the most work, so they start first. That is within a few strips at a
+  /// time, whose queries stay in L2.
+  void locate() {
+    constexpr int64_t kTogether = 16;
+    Expr blocks = b.arg32(pooling.keys.allSpans) * kTogether, rest = b.blockId() % blocks;
+    Expr earlier = b.blockId() / blocks * kTogether;
+    Expr together = min(b.arg32(strips.inRound) - earlier, kTogether);
+    span = rest / together;
+    Expr strip = b.arg32(strips.first) + earlier + rest % together;
+    Expr inRun = b.arg32(strips.inRun), spans = b.arg32(pooling.queries.allSpans);
+    Expr ofRun = strip / inRun * spans - b.arg32(pooling.firstOfRound);
+    Expr first = strip % inRun * b.arg32(strips.bands);
+    firstBand = max(ofRun + first, 0);
+    bands = min(ofRun + min(first + b.arg32(strips.bands), spans), b.arg32(pooling.inRound)) -
+            firstBand;
+  }
+
+  /// Tiles count by rows first, then by heads, keys and bands.
+  TileWeights::Place placeOf(const Pooling::Band &first, const Expr &tile) {
+    Expr rest = tile;
+    auto digit = [&](const Host &radix) {
+      Expr all = std::exchange(rest, rest / b.arg32(radix));
+      return all - rest * b.arg32(radix);
+    };
+    Expr row = digit(pooling.queries.spanTiles) * kMmaRows;
+    Expr head = first.run * b.arg32(pooling.heads) + digit(max(pooling.heads, 1));
+    Expr key = digit(pooling.keys.spanTiles) * config.keys;
+    auto spanOf = [&](const Pooling::Side &side, const Expr &start, const Expr &skipped,
+                      const Extent &extent, int64_t most) {
+      Expr count = min(extent.length - start, b.arg32(side.span)) - skipped;
+      return Span{start + skipped, min(count, most)};
+    };
+    Expr firstQuery =
+        first.firstCell * b.arg32(b.host[Quantity::PoolQ]) + rest * b.arg32(pooling.queries.span);
+    return {first.sequence, head, head / b.arg32(groupSize(b.host)),
+            spanOf(pooling.queries, firstQuery, row, first.sequence.q, kMmaRows),
+            spanOf(pooling.keys, span * b.arg32(pooling.keys.span), key, first.sequence.kv,
+                   config.keys)};
   }
 
   /// Sums start as -0, which a hidden pair leaves as it is. A visible one must not, even if its
   /// weight is -0, so it adds +0: in a full tile only at the end.
-  Expr addTiles() {
-    const Sequence &sequence = band.sequence;
-    Span queries = spanOf(band.firstCell, Quantity::PoolQ, pooling.queries, sequence.q);
-    Span keys = spanOf(firstColumn, Quantity::PoolKv, pooling.keys, sequence.kv);
-    Expr heads = b.arg32(pooling.heads), rowTiles = ceilDiv(queries.count, kMmaRows);
+  void addTiles(TileWeights::Walk &walk, const Expr &end, const CellSums &cells, const Expr &slot) {
     Expr sums = b.splat(b.f32(-0.0), kMmaRows, config.keys), ofFullTiles = b.f32(-0.0);
-    RowBase ofRows;
-    auto loadBases = [&](const Rows &rows) {
-      if (!program.isUnnormalized())
-        ofRows = RowBase::load(b, rows);
-    };
     auto add = [&](const TileWeights::Visited &visited) {
-      Expr found = weights.weightsOf(visited, ofRows).weight;
-      b.when(unequal(visited.tile.flags, 0), {&found},
-             [&] { found = weights.logits.hide(visited.tile, found + 0.0, -0.0); });
-      ofFullTiles = select(equal(visited.tile.flags, 0), 0, ofFullTiles);
-      sums = sums + found;
-    };
-    // The heads that share a tile of keys.
-    Expr group = b.arg32(groupSize(b.host)), end = (band.run + 1) * heads;
-    auto takeKeys = [&](const Expr &done) {
-      Expr head = band.run * heads;
-      auto takeGroup = [&] {
-        Expr next = min((head / group + 1) * group, end);
-        auto placeOf = [&](const Expr &step) {
-          Expr first = step % rowTiles * kMmaRows;
-          return TileWeights::Place{sequence,
-                                    head + step / rowTiles,
-                                    {queries.first + first, min(queries.count - first, kMmaRows)},
-                                    {keys.first + done, min(keys.count - done, config.keys)}};
-        };
-        weights.forEach((next - head) * rowTiles, placeOf, {&sums, &ofFullTiles}, loadBases, add);
-        head = next;
+      Expr isPlain = equal(visited.tile.flags, 0);
+      if (!program.isUnnormalized())
+        isPlain = isPlain & ~b.any(visited.bases.isHuge());
+      auto addPlain = [&] {
+        Expr found = weights.weightsOf(visited, visited.bases, false).weight;
+        sums = elementwise({sums, found}, [](ImplicitLocOpBuilder &b, ValueRange v) -> Value {
+          return arith::AddFOp::create(b, v[0], v[1], arith::FastMathFlags::contract);
+        });
+        // Sunk past the branch, that sum could not join a product of the score.
+        tile::PinOp::create(b, sums);
+        ofFullTiles = b.f32(0);
       };
-      b.whileLoop({&sums, &ofFullTiles, &head}, [&] { return head < end; }, takeGroup);
-    };
-    b.forRange(0, keys.count, {&sums, &ofFullTiles}, takeKeys, config.keys);
-    return sums + ofFullTiles;
-  }
-
-  /// Cells count within the block.
-  void store(const Expr &row, const Expr &cell, const Expr &isReal, const Expr &sums) {
-    Expr column = firstColumn + cell, isInside = isReal & (column < b.arg32(pooling.keys.allCells));
-    b.when(b.arg32(b.host[Role::Pooled].given()) > 0, {}, [&] {
-      auto [address, hasRow] =
-          Pooling::resultRow(b, Role::Pooled, band.sequence, band.run, band.firstCell + row);
-      b.store(sums + 0.0, address + bytesAlong(b, b.host[Role::Pooled], 3, column),
-              isInside & hasRow);
-    });
-    b.when(b.arg32(b.host[Role::TopIndices].given()) > 0, {},
-           [&] { b.store(sums, pooling.scratchRow(b, number, row) + column.i64() * 4, isInside); });
-  }
-
-  Expr sumOf(const Expr &first, const Expr &count, int64_t stride) {
-    auto read = [&](const Expr &index) { return b.read(memory, index).bitcast(b.getF32Type()); };
-    Expr sum = read(first);
-    b.forRange(1, count, {&sum},
-               [&](const Expr &step) { sum = sum + read(first + step * stride); });
-    return sum;
-  }
-
-  /// Down the columns in place, and then along the rows.
-  void sumCells(const Expr &sums) {
-    const int64_t pitch = pitchOf(config);
-    Expr rows = b.arg32(pooling.queries.cells), height = b.arg32(pooling.queries.inTile);
-    Expr columns = b.arg32(pooling.keys.cells), width = b.arg32(pooling.keys.inTile);
-    b.write(sums.bitcast(b.getI32Type()), memory,
-            b.rows(kMmaRows) * pitch + b.columns(config.keys));
-    b.write(0, memory, b.rows(kMmaRows) * pitch + config.keys);
-    b.syncGroup();
-    b.when(height > 1, {}, [&] {
-      Expr column = min(b.lanesFor(config.keys), config.keys);
-      b.forRange(0, rows, {}, [&](const Expr &row) {
-        b.write(sumOf(row * height * pitch + column, height, pitch).bitcast(b.getI32Type()), memory,
-                row * pitch + column);
+      b.when(isPlain, {&sums, &ofFullTiles}, addPlain, [&] {
+        Expr found = weights.weightsOf(visited, visited.bases, true).weight;
+        sums = sums + weights.logits.hide(visited.tile, found + 0.0, -0.0);
       });
-      b.syncGroup();
-    });
-    auto takeCells = [&](const Expr &first) {
-      Expr index = first + b.lanes(b.threads()), cell = min(index, rows * columns - 1);
-      Expr row = cell / columns, column = cell - row * columns;
-      store(row, column, equal(index, cell), sumOf(row * pitch + column * width, width, 1));
     };
-    b.forRange(0, rows * columns, {}, takeCells, b.threads());
+    walk.takeUntil(end, {&sums, &ofFullTiles}, add);
+    cells.put(slot, sums, ofFullTiles);
+  }
+
+  void takeBands() {
+    Pooling::Band first = pooling.locate(b, program, firstBand);
+    Expr tiles = b.arg32(pooling.tiles());
+    TileWeights::Walk walk(
+        weights, bands * tiles, [&](const Expr &tile) { return placeOf(first, tile); },
+        !program.isUnnormalized());
+    Expr done = b.i32(0);
+    auto takeSlots = [&] {
+      Expr count = min(bands - done, b.arg32(CellSums::slotsOf(pooling, config)));
+      CellSums cells{b, config, pooling, memory, first, firstBand + done, count, span};
+      cells.band.firstCell = first.firstCell + done * b.arg32(pooling.queries.cells);
+      auto fill = [&] {
+        b.forRange(0, count, walk.state(), [&](const Expr &slot) {
+          Expr end = (done + slot + 1) * tiles;
+          b.when(
+              walk.number < end, walk.state(), [&] { addTiles(walk, end, cells, slot); },
+              [&] { cells.putNothing(slot); });
+        });
+        cells.store();
+      };
+      b.when(walk.number < (done + count) * tiles, walk.state(), fill,
+             [&] { cells.storeNothing(); });
+      done = done + count;
+    };
+    SmallVector<Expr *> carried = walk.state();
+    carried.push_back(&done);
+    b.whileLoop(carried, [&] { return done < bands; }, takeSlots);
   }
 };
 
@@ -150,8 +160,8 @@ Kernel buildPoolKernel(ModuleOp module, const StatisticsWork &work, Formulas &ho
 
 int64_t sharedBytesOfPoolKernel(const Program &program, const SoloConfig &config) {
   return totalOf(measureShared(program.dtype().getContext(), [&](KernelBuilder &b) {
-    WeightMemory memory(b, program, config, Role::Q);
-    allocateSums(b, config);
+    WeightMemory memory(b, program, config);
+    CellSums::allocate(b);
   }));
 }
 

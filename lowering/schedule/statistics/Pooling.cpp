@@ -8,6 +8,7 @@ Pooling::Side::Side(const Host &length, const Host &block, int64_t tile)
     : cells(max(tile / block, 1)), inTile(min(block, tile)), allCells(ceilDiv(length, block)) {
   span = cells * block;
   allSpans = ceilDiv(length, span);
+  spanTiles = max(ceilDiv(min(span, length), tile), 1);
 }
 
 Pooling::Pooling(const SoloConfig &config, Formulas &host, Regions &workspace)
@@ -16,7 +17,7 @@ Pooling::Pooling(const SoloConfig &config, Formulas &host, Regions &workspace)
       heads(host[Quantity::Heads] / max(host[Quantity::PooledHeads], 1)),
       bands(host[Quantity::Batch] * host[Quantity::PooledHeads] * queries.allSpans) {
   Host chooses = host[Role::TopIndices].given();
-  Host bandBytes = max(queries.cells * keys.allCells * 4, 1);
+  bandBytes = max((queries.cells * keys.allCells + keys.allSpans) * 4, 1);
   Host room = max(min(host[Quantity::WorkspaceBudget], int64_t{1} << 30), bandBytes);
   scratch = workspace.reserve(chooses * min(bands * bandBytes, room));
   Host perRound = max(select(chooses, room / bandBytes, bands), 1);
@@ -33,8 +34,11 @@ Pooling::Band Pooling::locate(KernelBuilder &b, const Program &program, const Ex
 }
 
 Expr Pooling::scratchRow(KernelBuilder &b, const Expr &band, const Expr &row) const {
-  return b.arg64(scratch) +
-         (band * b.arg32(queries.cells) + row).i64() * b.arg64(keys.allCells * 4);
+  return scratchFlag(b, band, b.arg32(keys.allSpans)) + row.i64() * b.arg64(keys.allCells * 4);
+}
+
+Expr Pooling::scratchFlag(KernelBuilder &b, const Expr &band, const Expr &span) const {
+  return b.arg64(scratch) + band.i64() * b.arg64(bandBytes) + span.i64() * 4;
 }
 
 std::pair<Expr, Expr> Pooling::resultRow(KernelBuilder &b, Role result, const Sequence &sequence,

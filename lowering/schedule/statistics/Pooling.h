@@ -1,6 +1,6 @@
 // How the pairs are shared out for summing. A *cell* is one block of pairs, for one run of heads.
-// A thread block takes whole cells: as many as fit one tile, or along either axis a single one that
-// spans several tiles. No sum is therefore shared, and none is atomic.
+// A *span* has whole cells along one axis: as many as fit one tile, or a single one of several
+// tiles. A thread block takes a span of keys with a few of queries, so no sum is shared or atomic.
 #ifndef ATTNC_LOWERING_SCHEDULE_STATISTICS_POOLING_H
 #define ATTNC_LOWERING_SCHEDULE_STATISTICS_POOLING_H
 
@@ -16,10 +16,10 @@ struct Pooling {
   struct Side {
     Side(const Host &length, const Host &block, int64_t tile);
 
-    /// The positions that a thread block takes, its cells, and a cell's positions in one tile.
+    /// A span's positions, its cells, and a cell's positions in one tile.
     Host span, cells, inTile;
     /// Of the longest sequence.
-    Host allSpans, allCells;
+    Host allSpans, allCells, spanTiles;
   };
   Side queries, keys;
   /// In one run.
@@ -27,6 +27,8 @@ struct Pooling {
   /// A band is a span of queries with all keys. For choosing keys, the workspace holds the sums of
   /// a round of them, in which a cell without a visible pair is -0.
   Host bands, rounds, firstOfRound, inRound;
+  /// That a span of queries and one of keys have, in all their heads.
+  Host tiles() const { return queries.spanTiles * keys.spanTiles * heads; }
 
   struct Band {
     Sequence sequence;
@@ -37,13 +39,15 @@ struct Pooling {
   Band locate(KernelBuilder &b, const Program &program, const Expr &band) const;
   /// The address of the sums of one of its rows of cells.
   Expr scratchRow(KernelBuilder &b, const Expr &band, const Expr &row) const;
+  /// The address of an i32 that says whether a span of keys has sums there. If not, it is hidden.
+  Expr scratchFlag(KernelBuilder &b, const Expr &band, const Expr &span) const;
 
   /// The address of a row of cells in one of the call's results, and whether it has that row.
   static std::pair<Expr, Expr> resultRow(KernelBuilder &b, Role result, const Sequence &sequence,
                                          const Expr &run, const Expr &cell);
 
 private:
-  Host scratch;
+  Host scratch, bandBytes;
 };
 
 } // namespace attnc

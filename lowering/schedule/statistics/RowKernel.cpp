@@ -17,13 +17,13 @@ using tile::kMmaRows;
 class RowKernel {
 public:
   RowKernel(ModuleOp module, const StatisticsWork &work, Formulas &host)
-      : b(module, "rows", host), program(work.program), config(work.config),
-        weights(b, work, Role::K) {}
+      : b(module, "rows", host), program(work.program), config(work.config), weights(b, work) {}
 
   Kernel build() {
     Host tiles = ceilDiv(b.host[Quantity::QLen], kMmaRows), heads = b.host[Quantity::Heads];
     b.kernel.setResidents(config.residents);
     b.role("compute", 1, tile::kWarpgroupWarps, std::nullopt, [&](const Expr &) {
+      b.joinChain();
       Expr column = b.blockId() / b.arg32(tiles);
       sequence = Sequence::load(b, column / b.arg32(heads), program.storage());
       head = column % b.arg32(heads);
@@ -32,7 +32,7 @@ public:
       queries.count = min(sequence.q.length - queries.first, kMmaRows);
       b.when(queries.count > 0, {}, [&] { takeRows(); });
     });
-    return b.finish(Kernel::Stage::Attention, b.host[Quantity::Batch] * heads * tiles, false);
+    return b.finish(Kernel::Stage::Attention, b.host[Quantity::Batch] * heads * tiles, true);
   }
 
 private:
@@ -46,7 +46,11 @@ private:
 
   TileWeights::Place placeOf(const Expr &tile) {
     Expr first = tile * config.keys;
-    return {sequence, head, queries, {first, min(sequence.kv.length - first, config.keys)}};
+    return {sequence,
+            head,
+            head / b.arg32(groupSize(b.host)),
+            queries,
+            {first, min(sequence.kv.length - first, config.keys)}};
   }
   Rows rows() { return weights.rowsOf(placeOf(b.i32(0))); }
   Expr row() { return queries.first + b.rows(kMmaRows); }
@@ -54,9 +58,10 @@ private:
 
   void sweep(KernelBuilder::Carried carried,
              function_ref<void(const TileWeights::Visited &)> visit) {
-    weights.forEach(
-        ceilDiv(sequence.kv.length, config.keys), [&](const Expr &tile) { return placeOf(tile); },
-        carried, nullptr, visit);
+    Expr tiles = ceilDiv(sequence.kv.length, config.keys);
+    TileWeights::Walk(weights, tiles, [&](const Expr &tile) {
+      return placeOf(tile);
+    }).takeUntil(tiles, carried, visit);
   }
 
   Expr loadLse(const Expr &step) {
@@ -88,19 +93,30 @@ private:
     return {select(isNan(rest), rest, base), select(equal(rest, -HUGE_VAL), rest, rest * -log2e)};
   }
 
-  static Expr entropyTerm(const Expr &share) {
-    return select(share < 0x1p-126, 0, share * approximate<math::Log2Op>(share) * -ln2);
+  /// In bits, and negated.
+  static Expr entropyTerm(const Expr &share, const Expr &exponent) {
+    return share * max(exponent, -256);
   }
 
   void storeEntropy(const RowBase &ofRows) {
     Expr sum = b.splat(b.f32(0), kMmaRows, 4);
     sweep({&sum}, [&](const TileWeights::Visited &visited) {
-      Expr shares = weights.logits.hide(visited.tile, weights.weightsOf(visited, ofRows).share, 0);
-      sum = sum + b.reduceRows(Combiner::Add, entropyTerm(shares), 4);
+      auto add = [&](bool isRare) {
+        TileWeights::Weights found = weights.weightsOf(visited, ofRows, isRare);
+        Expr terms = entropyTerm(found.share, found.exponent);
+        terms = isRare ? weights.logits.hide(visited.tile, terms, 0) : terms;
+        sum = sum + b.reduceRows(Combiner::Add, terms, 4);
+      };
+      b.when(
+          unequal(visited.tile.flags, 0) | b.any(ofRows.isHuge()), {&sum}, [&] { add(true); },
+          [&] { add(false); });
     });
     sum = b.reduceRows(Combiner::Add, sum);
-    if (Expr ofSink = sink(); !ofSink.isNull())
-      sum = sum + entropyTerm(ofRows.shareOf(ofSink));
+    if (Expr ofSink = sink(); !ofSink.isNull()) {
+      Expr exponent = ofRows.exponentOf(ofSink);
+      sum = sum + entropyTerm(approximate<math::Exp2Op>(exponent), exponent);
+    }
+    sum = sum * -ln2;
     b.store(max(sum, 0) + sum * 0, rowAddress(b, Role::Entropy, sequence, head, row()),
             rows().isReal);
   }
@@ -123,9 +139,8 @@ Kernel buildRowKernel(ModuleOp module, const StatisticsWork &work, Formulas &hos
 }
 
 int64_t sharedBytesOfRowKernel(const Program &program, const SoloConfig &config) {
-  return totalOf(measureShared(program.dtype().getContext(), [&](KernelBuilder &b) {
-    WeightMemory memory(b, program, config, Role::K);
-  }));
+  return totalOf(measureShared(program.dtype().getContext(),
+                               [&](KernelBuilder &b) { WeightMemory memory(b, program, config); }));
 }
 
 } // namespace attnc

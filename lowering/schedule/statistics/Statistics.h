@@ -24,8 +24,9 @@ int64_t sharedBytesOfRowKernel(const Program &program, const SoloConfig &config)
 /// Sums the weights of a round's bands.
 Kernel buildPoolKernel(ModuleOp module, const StatisticsWork &work, Formulas &host);
 int64_t sharedBytesOfPoolKernel(const Program &program, const SoloConfig &config);
-/// Chooses the largest of those sums.
-Kernel buildTopKernel(ModuleOp module, const StatisticsWork &work, Formulas &host);
+/// They choose the largest of those sums.
+void addTopKernels(ModuleOp module, const StatisticsWork &work, Formulas &host,
+                   std::vector<Kernel> &kernels);
 /// Marks the results of rows with faults, and fills those of rows outside every sequence.
 Kernel buildFaultKernel(ModuleOp module, const StatisticsWork &work, Formulas &host);
 

@@ -1,9 +1,12 @@
 #include "lowering/schedule/statistics/TileWeights.h"
 
+#include "lowering/schedule/program/Softmax.h"
+
 #include <numbers>
 
 namespace attnc {
 
+using std::numbers::log2e;
 using tile::Combiner;
 using tile::kMmaRows;
 
@@ -32,19 +35,17 @@ void RowBase::store(KernelBuilder &b, const Rows &rows) const {
   b.store(shift, addressOf(b, rows) + 4, rows.isReal);
 }
 
-Expr RowBase::shareOf(const Expr &logit) const {
-  return approximate<math::Exp2Op>(fma(logit - base, std::numbers::log2e, shift));
-}
+Expr RowBase::exponentOf(const Expr &logit) const { return fma(logit - base, log2e, shift); }
 
-WeightMemory::WeightMemory(KernelBuilder &b, const Program &program, const SoloConfig &config,
-                           Role streamed)
-    : q(b, program, Role::Q, kMmaRows, config.stagesQueries, streamed == Role::Q ? 2 : 1),
-      k(b, program, Role::K, streamed == Role::K ? 2 : 1, config.keys, q.depth.all),
-      tables(b, program, 1), diagonals(b, program, config.shape()) {}
+Expr RowBase::isHuge() const { return abs(base) * log2e > Softmax::kLargestShift; }
 
-TileWeights::TileWeights(KernelBuilder &b, const StatisticsWork &work, Role streamed)
-    : b(b), work(work), program(work.program), streamed(streamed),
-      shared(b, program, work.config, streamed),
+WeightMemory::WeightMemory(KernelBuilder &b, const Program &program, const SoloConfig &config)
+    : q(b, program, Role::Q, kMmaRows, config.stagesQueries),
+      k(b, program, Role::K, 1, config.keys, q.depth.all), tables(b, program, 1),
+      diagonals(b, program, config.shape()) {}
+
+TileWeights::TileWeights(KernelBuilder &b, const StatisticsWork &work)
+    : b(b), work(work), program(work.program), shared(b, program, work.config),
       logits(b, program, Direction::Statistics, attn::Axis::Q, shared.tables, shared.diagonals) {}
 
 Rows TileWeights::rowsOf(const Place &place) const {
@@ -74,52 +75,51 @@ Exprs TileWeights::classesOf(const Place &place, const Expr &isReal) const {
   return {isVisited, isPartial};
 }
 
-void TileWeights::load(Role matrix, const Place &place, const Expr &use) const {
+void TileWeights::load(Role matrix, const Place &place) const {
   if (matrix == Role::Q) {
     if (shared.q.staged)
-      shared.q.staged->copy(use, place.sequence, place.head, place.queries.first,
+      shared.q.staged->copy(0, place.sequence, place.head, place.queries.first,
                             place.queries.count);
   } else if (program.gathers(Role::K)) {
-    WorkItem item{.sequence = place.sequence, .head = place.head, .kvHead = kvHeadOf(place)};
+    WorkItem item{.sequence = place.sequence, .head = place.head, .kvHead = place.kvHead};
     // A hidden key may be NaN here, so the plan need not say which ones are seen.
     Plan tiling = work.plan;
     tiling.seenKeys.reset();
-    shared.k.gather(use, {program, tiling, item, place.keys.first, place.keys.count}, 0);
+    shared.k.gather(0, {program, tiling, item, place.keys.first, place.keys.count}, 0);
   } else {
-    shared.k.copy(use, place.sequence, kvHeadOf(place), place.keys.first, place.keys.count);
+    shared.k.copy(0, place.sequence, place.kvHead, place.keys.first, place.keys.count);
   }
 }
 
 TileWeights::Visited TileWeights::multiply(const Place &place, const Expr &isPartial,
-                                           const Expr &use,
-                                           function_ref<void(const Rows &)> before) {
+                                           bool loadsBases, function_ref<void()> meanwhile) {
   const SoloConfig &config = work.config;
   Rows rows = rowsOf(place);
   if (!program.scoreLoads(attn::Access::Table).empty()) {
     shared.tables.fill(b.i32(0), rows.site);
     b.syncGroup();
   }
+  Exprs rowTerms = logits.rowTerms(rows);
+  RowBase bases = loadsBases ? RowBase::load(b, rows) : RowBase();
   Value pending;
   if (config.onWgmma && shared.q.staged)
-    pending = b.matmul({shared.q.buffer(), shared.q.staged->stage(use)},
-                       {shared.k.buffer, shared.k.stage(use)}, true);
+    pending = b.matmul({shared.q.buffer(), b.i32(0)}, {shared.k.buffer, b.i32(0)}, true);
   Expr isCut = (place.queries.count < kMmaRows) | (place.keys.count < config.keys);
   Logits::Tile tile{{&b, rows, place.keys.first, config.keys},
-                    logits.rowTerms(rows),
+                    rowTerms,
                     b.i32(0),
                     logits.flagsOf(isPartial, isCut),
                     [rows] { return rows; }};
-  if (before)
-    before(rows);
+  meanwhile();
   logits.prepare(tile);
   Expr qk = config.onWgmma ? b.wait(pending)
                            : shared.q.multiply(place.sequence, place.head,
                                                place.queries.first + b.rows(kMmaRows), rows.isReal,
-                                               shared.k, use, use);
-  for (auto [matrix, head] : {std::pair(Role::Q, place.head), {Role::K, kvHeadOf(place)}})
+                                               shared.k, 0);
+  for (auto [matrix, head] : {std::pair(Role::Q, place.head), {Role::K, place.kvHead}})
     if (program.hasHeadScale(matrix))
       qk = qk * givenScale(b, program, matrix, place.sequence.index, head, true);
-  return {tile, qk};
+  return {tile, qk, bases};
 }
 
 /// A key in a bad page is NaN, so only then is the page table read again.
@@ -133,51 +133,102 @@ void TileWeights::recordBadPages(const Place &place, const Visited &visited) con
   });
 }
 
-void TileWeights::forEach(const Expr &count, function_ref<Place(const Expr &)> placeOf,
-                          KernelBuilder::Carried carried, function_ref<void(const Rows &)> before,
-                          function_ref<void(const Visited &)> visit) {
-  // Every warp looks at the same places, so all agree.
+TileWeights::Walk::Walk(TileWeights &weights, const Expr &count, PlaceOf placeOf, bool loadsBases)
+    : weights(weights), b(weights.b), count(count), placeOf(std::move(placeOf)),
+      loadsBases(loadsBases), first(b.i32(0)) {
+  loadBatch();
+  findNext();
+  b.when(number < count, {}, [&] {
+    b.syncGroup();
+    for (Role matrix : {Role::Q, Role::K})
+      weights.load(matrix, place);
+  });
+}
+
+SmallVector<Expr *> TileWeights::Walk::ofBatch() {
+  SmallVector<Expr *> all = batch.fields();
+  all.append({&first, &left, &partial});
+  return all;
+}
+
+SmallVector<Expr *> TileWeights::Walk::state() {
+  SmallVector<Expr *> all = ofBatch();
+  all.append(place.fields());
+  all.append({&number, &isPartial});
+  return all;
+}
+
+// Every warp looks at the same places, so all agree.
+void TileWeights::Walk::loadBatch() {
   auto bitsOf = [&](const Expr &lanes) {
     return b.reduce(Combiner::Or, select(lanes, 1 << b.warpLanes(), 0));
   };
-  auto takeBatch = [&](const Expr &first) {
-    Expr number = first + b.warpLanes();
-    Exprs classes = classesOf(placeOf(min(number, count - 1)), number < count);
-    Expr left = bitsOf(classes[0]), partial = bitsOf(classes[1]), use = b.i32(0);
-    auto lowest = [&] { return emit<math::CountTrailingZerosOp>(left); };
-    b.when(unequal(left, 0), {}, [&] {
-      b.syncGroup();
-      for (Role matrix : {Role::Q, Role::K})
-        load(matrix, placeOf(first + lowest()), use);
-    });
-    SmallVector<Expr *> state(carried);
-    state.append({&left, &use});
-    auto takeTile = [&] {
-      Expr bit = lowest();
-      left = left & (left - 1);
-      work.config.awaitTile(b);
-      b.when(unequal(left, 0), {}, [&] { load(streamed, placeOf(first + lowest()), use + 1); });
-      Place place = placeOf(first + bit);
-      Visited visited = multiply(place, unequal((partial >> bit) & 1, 0), use, before);
-      if (program.isPaged())
-        recordBadPages(place, visited);
-      visit(visited);
-      use = use + 1;
-    };
-    b.whileLoop(state, [&] { return unequal(left, 0); }, takeTile);
-  };
-  b.forRange(0, count, carried, takeBatch, tile::kWarpThreads);
+  Expr numbers = first + b.warpLanes();
+  batch = placeOf(select(numbers < count, numbers, 0));
+  Expr hasPairs = (numbers < count) & (min(batch.queries.count, batch.keys.count) > 0);
+  Exprs classes = weights.classesOf(batch, hasPairs);
+  left = bitsOf(classes[0]);
+  partial = bitsOf(classes[1]);
 }
 
-TileWeights::Weights TileWeights::weightsOf(const Visited &visited, const RowBase &row) const {
+void TileWeights::Walk::findNext() {
+  b.whileLoop(
+      ofBatch(), [&] { return equal(left, 0) & (first + tile::kWarpThreads < count); },
+      [&] {
+        first = first + tile::kWarpThreads;
+        loadBatch();
+      });
+  Expr bit = emit<math::CountTrailingZerosOp>(left | INT32_MIN);
+  number = select(equal(left, 0), count, first + bit);
+  isPartial = unequal((partial >> bit) & 1, 0);
+  left = left & (left - 1);
+  place = batch;
+  for (Expr *field : place.fields())
+    if (field->tileType())
+      *field = b.reduce(Combiner::Or, select(equal(b.warpLanes(), bit), *field, 0));
+}
+
+void TileWeights::Walk::takeUntil(const Expr &end, KernelBuilder::Carried carried,
+                                  function_ref<void(const Visited &)> visit) {
+  auto takeTile = [&] {
+    weights.work.config.awaitTile(b);
+    Place current = place;
+    Visited visited = weights.multiply(current, Expr(isPartial), loadsBases, [&] { findNext(); });
+    b.syncGroup();
+    auto loadIf = [&](Role matrix, const Expr &differs) {
+      b.when(differs & (number < count), {}, [&] { weights.load(matrix, place); });
+    };
+    loadIf(Role::Q,
+           unequal(place.head, current.head) | unequal(place.queries.first, current.queries.first));
+    loadIf(Role::K,
+           unequal(place.kvHead, current.kvHead) | unequal(place.keys.first, current.keys.first));
+    if (weights.program.isPaged())
+      weights.recordBadPages(current, visited);
+    visit(visited);
+  };
+  SmallVector<Expr *> all = state();
+  llvm::append_range(all, carried);
+  b.whileLoop(all, [&] { return number < end; }, takeTile);
+}
+
+TileWeights::Weights TileWeights::weightsOf(const Visited &visited, const RowBase &row,
+                                            bool mayBeHuge) const {
   Exprs results = logits.results(visited.tile, visited.qk);
-  Weights found{results[0], results[1]};
+  Weights found{results[0], results[1], results[0]};
   if (program.weighing() == attn::Weighing::Normalized) {
-    Expr reciprocal = row.shareOf(b.f32(0));
+    Expr reciprocal = approximate<math::Exp2Op>(row.exponentOf(b.f32(0)));
     found = {results[0] * reciprocal, results[1] * reciprocal};
+    found.exponent = approximate<math::Log2Op>(found.share);
   } else if (!program.isUnnormalized()) {
-    Expr p = row.shareOf(results[0] * logits.factor());
-    found = {p, program.isSoftmax() ? p : select(equal(p, 0), 0, p * results[1])};
+    Expr logit = results[0], factor = logits.factor();
+    if (!mayBeHuge && resultsOf(program.score)[0] == program.score->getArgument(attn::kScore)) {
+      logit = visited.qk;
+      factor = factor * inputScaleOf(b, program);
+    }
+    Expr exponent = mayBeHuge ? row.exponentOf(logit * factor)
+                              : fma(logit, factor * log2e, row.exponentOf(b.f32(0)));
+    Expr p = approximate<math::Exp2Op>(exponent);
+    found = {p, program.isSoftmax() ? p : select(equal(p, 0), 0, p * results[1]), exponent};
   }
   // A function could turn a bad page's NaN into a number.
   if (program.isPaged())

@@ -17,7 +17,9 @@ struct RowBase {
   static void reserve(Formulas &host, Regions &workspace);
   static RowBase load(KernelBuilder &b, const Rows &rows);
   void store(KernelBuilder &b, const Rows &rows) const;
-  Expr shareOf(const Expr &logit) const;
+  Expr exponentOf(const Expr &logit) const;
+  /// Whether the parts must be kept apart.
+  Expr isHuge() const;
 };
 
 /// Some of one head's queries, or of its keys. They need not start where the plan's tiles do.
@@ -26,8 +28,7 @@ struct Span {
 };
 
 struct WeightMemory {
-  /// The matrix that is `streamed` has two stages.
-  WeightMemory(KernelBuilder &b, const Program &program, const SoloConfig &config, Role streamed);
+  WeightMemory(KernelBuilder &b, const Program &program, const SoloConfig &config);
 
   MmaHeld q;
   MmaStream k;
@@ -37,50 +38,82 @@ struct WeightMemory {
 
 class TileWeights {
 public:
-  TileWeights(KernelBuilder &b, const StatisticsWork &work, Role streamed);
+  TileWeights(KernelBuilder &b, const StatisticsWork &work);
 
   /// A tile, or in each lane one.
   struct Place {
-    const Sequence &sequence;
-    Expr head;
+    Sequence sequence;
+    Expr head, kvHead;
     Span queries, keys;
+
+    SmallVector<Expr *> fields() {
+      return {&head, &kvHead, &queries.first, &queries.count, &keys.first, &keys.count};
+    }
   };
   Rows rowsOf(const Place &place) const;
 
   struct Visited {
     Logits::Tile tile;
     Expr qk;
+    /// Null unless the walk loads them.
+    RowBase bases;
   };
-  /// Visits those of `count` places that have a visible pair. They differ only in the matrix that
-  /// is streamed, whose next tile arrives meanwhile. `before` runs while the MMA does, and may be
-  /// null.
-  void forEach(const Expr &count, function_ref<Place(const Expr &number)> placeOf,
-               KernelBuilder::Carried carried, function_ref<void(const Rows &)> before,
-               function_ref<void(const Visited &)> visit);
+  /// Those of `count` places that have a visible pair, in order. The tiles in which the next one
+  /// differs arrive while one's products are in use.
+  class Walk {
+  public:
+    using PlaceOf = std::function<Place(const Expr &number)>;
+    Walk(TileWeights &weights, const Expr &count, PlaceOf placeOf, bool loadsBases = false);
+
+    /// Visits the places that are left before `end`.
+    void takeUntil(const Expr &end, KernelBuilder::Carried carried,
+                   function_ref<void(const Visited &)> visit);
+    SmallVector<Expr *> state();
+    /// The next place, or `count`.
+    Expr number;
+
+  private:
+    TileWeights &weights;
+    KernelBuilder &b;
+    Expr count;
+    PlaceOf placeOf;
+    bool loadsBases;
+    /// The next one.
+    Place place;
+    Expr isPartial;
+    /// The 32 places from `first` on, and a bit for each that is left, and for each that is
+    /// partial.
+    Place batch;
+    Expr first, left, partial;
+
+    SmallVector<Expr *> ofBatch();
+    void loadBatch();
+    void findNext();
+  };
 
   struct Weights {
     /// Of its row's sum, and what multiplies the pair's value. Hidden pairs have them too.
     Expr share, weight;
+    /// The share's binary logarithm.
+    Expr exponent;
   };
-  Weights weightsOf(const Visited &visited, const RowBase &row) const;
+  Weights weightsOf(const Visited &visited, const RowBase &row, bool mayBeHuge) const;
 
 private:
   KernelBuilder &b;
   const StatisticsWork &work;
   const Program &program;
-  Role streamed;
   WeightMemory shared;
 
 public:
   Logits logits;
 
 private:
-  Expr kvHeadOf(const Place &place) const { return place.head / b.arg32(groupSize(b.host)); }
   /// Whether any of its pairs may be visible, and whether any may be masked.
   Exprs classesOf(const Place &place, const Expr &isReal) const;
-  void load(Role matrix, const Place &place, const Expr &use) const;
-  Visited multiply(const Place &place, const Expr &isPartial, const Expr &use,
-                   function_ref<void(const Rows &)> before);
+  void load(Role matrix, const Place &place) const;
+  Visited multiply(const Place &place, const Expr &isPartial, bool loadsBases,
+                   function_ref<void()> meanwhile);
   void recordBadPages(const Place &place, const Visited &visited) const;
 };
 

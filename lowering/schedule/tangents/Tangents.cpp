@@ -19,7 +19,7 @@ Host addTangentKernels(ModuleOp module, const Program &program, const Program *a
   Faults faults(program, audit, variant);
   faults.checkedResults = {Role::Out, Role::DOut, Role::Lse, Role::DLse};
   TangentWork work{program, config, plan, order, faults};
-  kernels.push_back(buildTangentKernel(module, work, host));
+  kernels.push_back((config.onWgmma ? buildHopperTangents : buildMmaTangents)(module, work, host));
   RepairedResults results{{faults.checkedResults.begin(), faults.checkedResults.end()},
                           tile::kMmaRows,
                           faults.dependOnScores(),

@@ -25,8 +25,10 @@ inline Slices tangentSlicesOf(const Program &program) {
   return {program.vHeadDim(), program.dtype().isF32() ? 64 : 128};
 }
 
-Kernel buildTangentKernel(ModuleOp module, const TangentWork &work, Formulas &host);
-int64_t sharedBytesOfTangents(const Program &program, const SoloConfig &config);
+Kernel buildHopperTangents(ModuleOp module, const TangentWork &work, Formulas &host);
+int64_t sharedBytesOfHopperTangents(const Program &program, const SoloConfig &config);
+Kernel buildMmaTangents(ModuleOp module, const TangentWork &work, Formulas &host);
+int64_t sharedBytesOfMmaTangents(const Program &program, const SoloConfig &config);
 /// The slow path.
 void recomputeTangents(const TangentWork &work, KernelBuilder &b, const RepairedRow &query);
 

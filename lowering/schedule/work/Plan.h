@@ -94,10 +94,12 @@ struct Plan {
 PlanShape describePlans(const Program &program, ArrayRef<Plan> plans, const Regions &memory,
                         Formulas &host);
 
-/// Appends the kernels that fill the plan. The last also zeroes the workspace's ticket counter.
-/// Their names start with `prefix`. A plan that `feedsList` need not be sorted.
+/// What is read of a plan. A WorkList needs the lengths of its rows, but not their order.
+enum class PlanUse : uint8_t { Order, Lengths, Classes };
+/// Appends the kernels that fill the plan. Their names start with `prefix`. Unless only classes are
+/// used, the last also zeroes the workspace's ticket counter.
 void addPlanKernels(ModuleOp module, StringRef prefix, const Program &program, const Plan &plan,
-                    Formulas &host, std::vector<Kernel> &kernels, bool feedsList = false);
+                    Formulas &host, std::vector<Kernel> &kernels, PlanUse use = PlanUse::Order);
 
 /// Sets `seenKeys` from the classes: by one warp for one tile, and by a kernel for all.
 void findSeenKeys(KernelBuilder &b, const Program &program, const Plan &plan, const Site &site,

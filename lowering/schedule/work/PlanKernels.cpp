@@ -15,14 +15,14 @@ public:
       : module(module), prefix(prefix), program(program), plan(plan), host(host), kernels(kernels),
         firstKernel(kernels.size()) {}
 
-  void addAll(bool feedsList) {
+  void addAll(PlanUse use) {
     if (program.hasBlockLists())
       addBlockTable();
     if (bounds.needsSummaries())
       addSummaries();
     // A mask that reads tensors may leave many tiles undecided, which need more than one block.
     Host isGeneral = 1;
-    if (feedsList && !program.maskReadsTensors() && !bounds.needsSummaries()) {
+    if (use == PlanUse::Lengths && !program.maskReadsTensors() && !bounds.needsSummaries()) {
       isGeneral = max(plan.outer.block < host[Quantity::QLen], plan.usesRuns());
       addWholeRows(1 - isGeneral);
     }
@@ -41,7 +41,8 @@ public:
     if (plan.allBits)
       kernels.push_back(
           buildPartialBitsKernel(module, prefix + "_bits", program, plan, *plan.allBits, host));
-    addOrder(isGeneral);
+    if (use != PlanUse::Classes)
+      addOrder(isGeneral);
   }
 
 private:
@@ -393,8 +394,8 @@ private:
 } // namespace
 
 void addPlanKernels(ModuleOp module, StringRef prefix, const Program &program, const Plan &plan,
-                    Formulas &host, std::vector<Kernel> &kernels, bool feedsList) {
-  PlanKernels(module, prefix, program, plan, host, kernels).addAll(feedsList);
+                    Formulas &host, std::vector<Kernel> &kernels, PlanUse use) {
+  PlanKernels(module, prefix, program, plan, host, kernels).addAll(use);
 }
 
 Kernel buildResetKernel(ModuleOp module, const Host &isNeeded, Formulas &host) {
