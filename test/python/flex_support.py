@@ -13,7 +13,7 @@ def place_of(device):
 
 def normal(*shape, place="cpu", seed=0, dtype=torch.float32):
     generator = torch.Generator().manual_seed(seed + sum(shape))
-    return torch.randn(shape, generator=generator).to(place, dtype)
+    return torch.randn(shape, generator=generator, device="cpu").to(place, dtype)
 
 
 def qkv(place, batch=2, heads=2, q_len=40, kv_len=40, dim=16, kv_heads=None, dtype=torch.float32):

@@ -158,15 +158,17 @@ def test_offsets_in_one_sequence_of_a_packed_batch(device, dim):
     device.check_gradients(example("full"), q, k, v, **tables)
 
 
-@pytest.mark.parametrize("scale", [0.01, 0.125, 1])
+@pytest.mark.parametrize(
+    "more", [{"scale": 0.01}, {}, {"scale": 1}, {"dropout": 0.1, "dropout_seed": 1}], ids=str
+)
 @pytest.mark.parametrize("name", ["full", "causal"])
-def test_ordinary_data_takes_no_extra_pass(device, name, scale):
+def test_ordinary_data_takes_no_extra_pass(device, name, more):
     """The pass would replace the delta that comes from a wrong output."""
     q, k, v = (device.put(x) for x in qkv(1, 4, 384, 384, 64))
     attend, dout = example(name), device.put(support.gradient_for(q, v))
-    out, lse = attend(q, k, v, scale=scale, return_lse=True)
+    out, lse = attend(q, k, v, return_lse=True, **more)
     right, wrong = (
-        device.get(attend.backward(q, k, v, x, lse, dout, scale=scale, deterministic=True).q)
+        device.get(attend.backward(q, k, v, x, lse, dout, deterministic=True, **more).q)
         for x in (out, -out)
     )
     assert (right != wrong).reshape(24, -1).any(1).all()

@@ -159,11 +159,22 @@ Expr isRough(KernelBuilder &b, const Program &program, const Sequence &sequence,
 }
 
 /// The output of a row that sees one key is exact, unless dropout scales it. No sample would find
-/// such a row among ordinary ones, so this looks at the `squares` of all.
-Expr hasLoneRow(KernelBuilder &b, const Program &program, const Moments &m, const Expr &squares) {
+/// such a row, so this looks at the squares of all. Beside rows with a few keys, as at the start of
+/// a causal mask, unfused attention has errors as large.
+Expr hasLoneRow(KernelBuilder &b, const Program &program, const Moments &m, Value words,
+                const Expr &first) {
   Expr factor = Dropout::factor(b, program), ofOneKey = m.v * factor * factor;
-  return b.any(squares > ofOneKey * (0.5 * static_cast<double>(program.vHeadDim()))) &
-         (m.out < ofOneKey * 0.25);
+  Expr row = b.warpLanes(), withOne = row * 0, withFew = withOne;
+  for (int64_t done = 0; done < kMmaRows; done += kWarpThreads) {
+    Expr squares = b.read(words, first + row + done).bitcast(b.getF32Type());
+    Expr peak = ratio(squares, ofOneKey * static_cast<double>(program.vHeadDim()));
+    withOne = withOne + (peak > 0.5).i32();
+    withFew = withFew + ((peak > 0.125) & (peak <= 0.5)).i32();
+  }
+  auto total = [&](const Expr &counts) {
+    return b.reduce(tile::Combiner::Add, select(b.lanes(kWords) < kWarpThreads, counts, 0));
+  };
+  return (total(withOne) > 0) & (total(withFew) < 2) & (m.out < ofOneKey * 0.25);
 }
 
 /// Of one warpgroup. The rows' squares come last.
@@ -187,18 +198,16 @@ Expr wouldDeltaErrorShow(KernelBuilder &b, const Program &program, const SampleM
   for (auto [index, moment] : llvm::enumerate(moments.all()))
     b.write(finiteOrZero(*moment).bitcast(b.getI32Type()), memory.words,
             first + word + index * kWords);
-  auto ofRows = [&](const Expr &row) { return first + kMoments * kWords + row; };
+  Expr ofRows = first + kMoments * kWords;
   if (program.hasDropout())
-    b.write(memory.squares.bitcast(b.getI32Type()), memory.words, ofRows(b.rows(kMmaRows)));
+    b.write(memory.squares.bitcast(b.getI32Type()), memory.words, ofRows + b.rows(kMmaRows));
   b.syncGroup(memory.warpgroup);
   Expr answer = b.boolean(false);
   b.when(b.any(word < kWarpThreads), {&answer}, [&] {
     Moments means = meansOf(b, memory.words, first);
     answer = isRough(b, program, sequence, means, learnsPairs);
-    for (int64_t done = 0; program.hasDropout() && done < kMmaRows; done += kWarpThreads) {
-      Expr squares = b.read(memory.words, ofRows(done + b.warpLanes())).bitcast(b.getF32Type());
-      answer = answer | hasLoneRow(b, program, means, squares);
-    }
+    if (program.hasDropout())
+      answer = answer | hasLoneRow(b, program, means, memory.words, ofRows);
   });
   return answer;
 }
