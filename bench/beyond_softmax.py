@@ -85,7 +85,7 @@ def pooled(block: tuple[int, int], sums_heads: bool, shape: Shape) -> Problem:
     request = StatsRequest(weights=True, block_size=block, heads=1 if sums_heads else None)
     run = partial(attend, q, k, v, return_stats=request)
     keys = last_weights(q, k, (shape.length - 1) % block[0] + 1).sum(2)
-    wanted = torch.stack([part.sum(-1) for part in keys.split(block[1], -1)], -1)
+    wanted = torch.stack([part.sum(-1) for part in torch.split(keys, block[1], -1)], -1)
     wanted = wanted.sum(1, keepdim=True) if sums_heads else wanted
     return Problem(run, partial(attend, q, k, v), run()[1].weights[:, :, -1], wanted)
 
