@@ -189,6 +189,13 @@ BUSY = {
         tuple(Column(f"{x}, busy against idle", f"{x}_busy", x) for x in ("attnc", "cudnn")),
     )
 }
+COSTS = {
+    "beyond": Comparison(
+        "Weights, statistics and tangents",
+        ("weights", "statistics", "pooled", "choosing", "tangents"),
+        (Column("As a multiple of the baseline's time", "baseline", "attnc"),),
+    )
+}
 PLANNED = Column("Against FA3", "attnc_plan", BEST_FA3)
 STEP = (
     PLANNED,
@@ -228,6 +235,6 @@ def with_tables(page: str, results: list[Result]) -> str:
         marker, name = found.groups()
         if name in MEANS:
             return marker + summary("Geometric mean", MEANS[name], results)
-        return marker + (BY_CASE | BUSY | SERVING)[name].table(results)
+        return marker + (BY_CASE | BUSY | COSTS | SERVING)[name].table(results)
 
     return re.sub(r"(<!-- bench/chart\.py writes: (\S+) -->\n\n)(?:\|.*\n)*", rewrite, page)
