@@ -39,7 +39,8 @@ def test_the_chart_and_the_tables_are_those_of_the_csv(chart):
 def test_every_table_has_its_place_in_a_page(chart, tables):
     pages = "".join(chart.generated(SCOREBOARD).values())
     names = re.findall(r"writes: (\S+) -->\n\n\|", pages)
-    assert sorted(names) == sorted([*tables.BY_CASE, *tables.BUSY, *tables.SERVING, *tables.MEANS])
+    known = tables.BY_CASE | tables.BUSY | tables.COSTS | tables.SERVING | tables.MEANS
+    assert sorted(names) == sorted(known)
 
 
 def test_the_csv_has_the_scoreboards_columns():
