@@ -143,6 +143,16 @@ Expr fma(const Expr &x, const Expr &y, const Expr &z) {
     return math::FmaOp::create(b, v[0], v[1], v[2]);
   });
 }
+template <typename Op>
+static Expr fusable(const Expr &x, const Expr &y) {
+  return elementwise({x, y}, [](ImplicitLocOpBuilder &b, ValueRange v) -> Value {
+    return Op::create(b, v[0], v[1], arith::FastMathFlags::contract);
+  });
+}
+
+Expr fusableProduct(const Expr &x, const Expr &y) { return fusable<arith::MulFOp>(x, y); }
+Expr fusableSum(const Expr &x, const Expr &y) { return fusable<arith::AddFOp>(x, y); }
+
 Expr approximateReciprocal(const Expr &x) {
   return elementwise({1, x}, [](ImplicitLocOpBuilder &b, ValueRange v) -> Value {
     return arith::DivFOp::create(b, v[0], v[1], arith::FastMathFlags::arcp);

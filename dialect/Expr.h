@@ -120,6 +120,9 @@ inline Expr clamp(const Expr &x, const Expr &low, const Expr &high) {
 }
 Expr abs(const Expr &x);
 Expr fma(const Expr &x, const Expr &y, const Expr &z);
+/// A product and a sum that may become one `fma`.
+Expr fusableProduct(const Expr &x, const Expr &y);
+Expr fusableSum(const Expr &x, const Expr &y);
 inline Expr ceilDiv(const Expr &x, int64_t y) { return (x + (y - 1)) / y; }
 
 } // namespace attnc

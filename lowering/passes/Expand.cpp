@@ -90,9 +90,8 @@ Expr expandSigmoidOfScore(attn::SigmoidOp sigmoid, ImplicitLocOpBuilder &b) {
     x = scaled(s, 1);
   else if (isa_and_present<arith::AddFOp, arith::SubFOp>(sum) &&
            llvm::is_contained(sum->getOperands(), s))
-    x = arith::AddFOp::create(b, scaled(sum->getOperand(0), 1),
-                              scaled(sum->getOperand(1), isa<arith::SubFOp>(sum) ? -1 : 1),
-                              FastMathFlags::contract);
+    x = fusableSum({b, scaled(sum->getOperand(0), 1)},
+                   {b, scaled(sum->getOperand(1), isa<arith::SubFOp>(sum) ? -1 : 1)});
   else
     return {};
   return MathLibrary(MathLibrary::Approximate).sigmoidOfExponent({b, x});

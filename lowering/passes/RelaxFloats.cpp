@@ -13,10 +13,6 @@ using attn::Dependence;
 
 constexpr unsigned kAcrossRow = Dependence::OnKey | Dependence::OnScore;
 
-Expr fusableProduct(const Expr &x, const Expr &y) {
-  return {x.builder(), arith::MulFOp::create(x.builder(), x, y, FastMathFlags::contract)};
-}
-
 /// The i32 position that `value` is the extension of, or null.
 Value positionIn(Value value) {
   auto extension = value.getDefiningOp<arith::ExtSIOp>();

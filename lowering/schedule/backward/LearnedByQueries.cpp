@@ -118,10 +118,8 @@ Exprs timesSlopeOf(Operation *read, const Logits &logits, const Logits::Tile &ti
                                   [&](const Expr &x) { return x * constant.convertToDouble(); });
   return logits.onScores(tile, qk, tiles, [&](Inliner &score, ArrayRef<Expr> v) {
     // `tile.reduce_rows` may fuse these products with its additions.
-    return llvm::map_to_vector<4>(v, [&](const Expr &x) {
-      return Expr(x.builder(), arith::MulFOp::create(x.builder(), x, score.value(slope),
-                                                     arith::FastMathFlags::contract));
-    });
+    return llvm::map_to_vector<4>(
+        v, [&](const Expr &x) { return fusableProduct(x, score.value(slope)); });
   });
 }
 

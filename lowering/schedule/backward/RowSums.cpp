@@ -5,7 +5,6 @@
 namespace attnc {
 namespace {
 
-using tile::Combiner;
 using tile::kMmaRows;
 using tile::kWarpThreads;
 
@@ -35,7 +34,7 @@ public:
       Expr stride = b.arg32(blocks), turns = last / stride + 1;
       auto visitMarked = [&](const Expr &first) {
         Expr turn = first + b.warpLanes();
-        forBits(b, bitsOf(deltas.isMarked(b, last - turn * stride, turn < turns)), {},
+        forBits(b, b.ballot(deltas.isMarked(b, last - turn * stride, turn < turns)), {},
                 [&](const Expr &bit) { visit(last - (first + bit) * stride); });
       };
       b.forRange(0, turns, {}, visitMarked, kWarpThreads);
@@ -45,11 +44,6 @@ public:
 
 private:
   const RowSumsWork &work;
-
-  /// A bit for each lane. Every warp has the same lanes, so all agree.
-  Expr bitsOf(const Expr &lanes) {
-    return b.reduce(Combiner::Or, select(lanes, 1 << b.warpLanes(), 0));
-  }
 
   Deltas::Queries queries() override {
     return {item.sequence, item.head, item.firstRow, b.rows(kMmaRows)};
@@ -118,8 +112,8 @@ private:
     };
     auto visitRun = [&] {
       Exprs classes = classesOf(first + b.warpLanes() * layout.columns);
-      Expr partial = bitsOf(classes[1]);
-      forBits(b, bitsOf(classes[0]), sums, [&](const Expr &bit) {
+      Expr partial = b.ballot(classes[1]);
+      forBits(b, b.ballot(classes[0]), sums, [&](const Expr &bit) {
         Expr key = first + bit * layout.columns;
         visit({key, key, item.sequence.kv.length - key, unequal((partial >> bit) & 1, 0)});
       });

@@ -181,6 +181,11 @@ Expr KernelBuilder::reduce(tile::Combiner combiner, const Expr &tile) {
   return {*this, tile::ReduceOp::create(*this, combiner, tile)};
 }
 
+Expr KernelBuilder::ballot(const Expr &condition) {
+  Expr lane = groupThreads == tile::kWarpThreads ? lanes() : warpLanes();
+  return reduce(tile::Combiner::Or, select(condition, 1 << lane, 0));
+}
+
 Expr KernelBuilder::reduceRows(tile::Combiner combiner, const Expr &tile, int64_t columns) {
   Type type = tile.tileType().with(tile.tileType().getRows(), columns);
   return {*this, tile::ReduceRowsOp::create(*this, type, combiner, tile)};
@@ -282,8 +287,7 @@ void forBits(KernelBuilder &b, Expr bits, KernelBuilder::Carried carried,
 
 void forLanes(KernelBuilder &b, const Expr &chosen, KernelBuilder::Carried carried,
               function_ref<void(const Lane &)> visit) {
-  forBits(b, b.reduce(tile::Combiner::Or, select(chosen, 1 << b.lanes(), 0)), carried,
-          [&](const Expr &lane) { visit({b, lane}); });
+  forBits(b, b.ballot(chosen), carried, [&](const Expr &lane) { visit({b, lane}); });
 }
 
 void addWarpRole(KernelBuilder &b, StringRef title, const Host &units,

@@ -85,6 +85,8 @@ public:
   Expr warpLanes() { return lanes(groupThreads) % tile::kWarpThreads; }
   Expr reduce(tile::Combiner combiner, const Expr &tile);
   Expr any(const Expr &tile) { return reduce(tile::Combiner::Or, tile); }
+  /// A bit for each lane of the warp in which a condition holds.
+  Expr ballot(const Expr &condition);
   Expr reduceRows(tile::Combiner combiner, const Expr &tile, int64_t columns = 1);
   Expr prefixSum(const Expr &tile) { return {*this, tile::PrefixSumOp::create(*this, tile)}; }
   Expr slice(const Expr &tile, int64_t firstColumn, int64_t columns);

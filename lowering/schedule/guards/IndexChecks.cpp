@@ -21,7 +21,7 @@ public:
     inRow(row, [&](const TilePlace &place, const Expr &tiles) {
       Expr column = firstTile + b.lanes(), live = (b.lanes() < count) & (column < tiles);
       Expr mayFail = live & bounds.of(b, place, row, column, live)[1];
-      Expr left = b.reduce(Combiner::Or, select(mayFail, 1 << b.lanes(), 0));
+      Expr left = b.ballot(mayFail);
       b.whileLoop(
           {&left}, [&] { return unequal(left, 0); },
           [&] {

@@ -250,7 +250,7 @@ Expr RowWalk::dropout(const Run &run) const {
 void RowWalk::forColumns(const Run &run, const Expr &count, ArrayRef<Expr> values,
                          KernelBuilder::Carried carried,
                          function_ref<void(const Expr &, ArrayRef<Expr>)> visit) const {
-  Expr left = b.reduce(Combiner::Or, select(count, 1 << b.lanes(), 0));
+  Expr left = b.ballot(count);
   SmallVector<Expr *> state(carried);
   state.push_back(&left);
   auto takeColumn = [&] {

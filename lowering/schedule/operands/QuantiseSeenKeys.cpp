@@ -32,7 +32,7 @@ struct Search {
           Inliner(b, program, program.score, site, pair).result() * Logits::factorOf(b, program);
       return Exprs{isVisible & ~(logit <= quantising::kHiddenLogit)};
     });
-    return b.reduce(tile::Combiner::Or, select(sees[0], 1 << b.lanes(), 0));
+    return b.ballot(sees[0]);
   }
 
   void addRow(Expr &bits, const Expr &row) const {

@@ -50,11 +50,6 @@ SmallVector<Value> findHoisted(Block *function, Direction direction, unsigned of
   return found;
 }
 
-Expr scaled(const Expr &product, const Expr &scale) {
-  ImplicitLocOpBuilder &b = product.builder();
-  return {b, arith::MulFOp::create(b, product, scale, arith::FastMathFlags::contract)};
-}
-
 /// The constant by which an op multiplies, if that may be applied to the scale instead.
 std::optional<double> joinableFactorOf(Operation *op) {
   auto product = dyn_cast<arith::MulFOp>(op);
@@ -273,10 +268,10 @@ Exprs Logits::inlineScore(const Tile &tile, const Expr &qk, ArrayRef<Expr> extra
   inputs.append(tile.cotangents);
   return onElements(tile, inputs, [&](Element element) {
     element.site = withTables(element.site, tile);
-    Inliner score = inliner(program.score, element, scaled(element.extras[0], scale));
+    Inliner score = inliner(program.score, element, fusableProduct(element.extras[0], scale));
     for (Operation *user : program.score->getArgument(attn::kScore).getUsers())
       if (std::optional<double> factor = joinableFactorOf(user))
-        score.assume(user->getResult(0), scaled(element.extras[0], scale * *factor));
+        score.assume(user->getResult(0), fusableProduct(element.extras[0], scale * *factor));
     if (attn::FetchOp fetch = program.diagonalLoad(); fetch && !(flat && fetch.getSaturates()))
       score.assume(fetch, diagonals.read(tile, element));
     for (auto [value, known] : llvm::zip(saturated, atCorner))

@@ -106,9 +106,7 @@ private:
         isPlain = isPlain & ~b.any(visited.bases.isHuge());
       auto addPlain = [&] {
         Expr found = weights.weightsOf(visited, visited.bases, false).weight;
-        sums = elementwise({sums, found}, [](ImplicitLocOpBuilder &b, ValueRange v) -> Value {
-          return arith::AddFOp::create(b, v[0], v[1], arith::FastMathFlags::contract);
-        });
+        sums = fusableSum(sums, found);
         // Sunk past the branch, that sum could not join a product of the score.
         tile::PinOp::create(b, sums);
         ofFullTiles = b.f32(0);

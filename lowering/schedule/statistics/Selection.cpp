@@ -126,9 +126,6 @@ Expr Selection::choose(const Expr &k, Store store) {
   Expr tiesLeft = max(ties - share(0, level).first, 0);
   auto [rank, chosen] = share(1, above + min(level, tiesLeft));
   Expr hasNan = b.lanes() < 0, earlierLanes = (1 << b.lanes()) - 1;
-  auto bitsOf = [&](const Expr &lanes) {
-    return b.reduce(Combiner::Or, select(lanes, earlierLanes + 1, 0));
-  };
   auto count = [](const Expr &bits) { return emit<math::CtPopOp>(bits); };
   auto list = [&](bool breaksTies) {
     forCells({&rank, &tiesLeft, &hasNan}, [&](const Expr &cell, const Expr &bits) {
@@ -136,11 +133,11 @@ Expr Selection::choose(const Expr &k, Store store) {
       Expr key = keyOf(bits), isVisible = unequal(bits, kHidden);
       Expr isChosen = isVisible & ((key ^ INT32_MIN) >= (threshold ^ INT32_MIN));
       if (breaksTies) {
-        Expr isLevel = isVisible & equal(key, threshold), tied = bitsOf(isLevel);
+        Expr isLevel = isVisible & equal(key, threshold), tied = b.ballot(isLevel);
         isChosen = isChosen & (~isLevel | (count(tied & earlierLanes) < tiesLeft));
         tiesLeft = tiesLeft - count(tied);
       }
-      Expr taken = bitsOf(isChosen);
+      Expr taken = b.ballot(isChosen);
       store(rank + count(taken & earlierLanes), cell, isChosen);
       rank = rank + count(taken);
     });

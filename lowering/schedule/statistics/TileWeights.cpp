@@ -160,15 +160,12 @@ SmallVector<Expr *> TileWeights::Walk::state() {
 
 // Every warp looks at the same places, so all agree.
 void TileWeights::Walk::loadBatch() {
-  auto bitsOf = [&](const Expr &lanes) {
-    return b.reduce(Combiner::Or, select(lanes, 1 << b.warpLanes(), 0));
-  };
   Expr numbers = first + b.warpLanes();
   batch = placeOf(select(numbers < count, numbers, 0));
   Expr hasPairs = (numbers < count) & (min(batch.queries.count, batch.keys.count) > 0);
   Exprs classes = weights.classesOf(batch, hasPairs);
-  left = bitsOf(classes[0]);
-  partial = bitsOf(classes[1]);
+  left = b.ballot(classes[0]);
+  partial = b.ballot(classes[1]);
 }
 
 void TileWeights::Walk::findNext() {

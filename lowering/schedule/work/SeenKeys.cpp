@@ -35,7 +35,7 @@ struct KeyTile {
             return Inliner(b, program, program.mask, site, site.pair(site.head, v[0], v[1]))
                 .results();
           });
-          bits = bits | b.reduce(Combiner::Or, select(seen[0], 1 << b.lanes(), 0));
+          bits = bits | b.ballot(seen[0]);
           step = step + 1;
         });
   }

@@ -68,15 +68,12 @@ void TileSearch::addSummaryKernel(ModuleOp module, StringRef name, Kernel::Stage
 void TileSearch::search(KernelBuilder &b, const TilePlace &place, const Expr &row,
                         const Expr &first, const Expr &end, const Visitor &visitor) const {
   auto goesOn = [&] { return visitor.goesOn ? visitor.goesOn() : b.boolean(true); };
-  auto bitsOf = [&](const Expr &lanes) {
-    return b.reduce(Combiner::Or, select(lanes, 1 << b.lanes(), 0));
-  };
   std::function<void(size_t, const Expr &)> searchFrom = [&](size_t level, const Expr &firstTile) {
     int64_t width = levels[level].inner.block / levels.front().inner.block;
     Expr range = firstTile / width + b.lanes(), live = range * width < end;
     Exprs holds = TileBounds{program, levels[level]}.of(b, place, row, range, live);
-    Expr held = visitor.held ? bitsOf(holds[0]) : Expr();
-    forBits(b, bitsOf(live & holds[1] & goesOn()), visitor.carried, [&](const Expr &bit) {
+    Expr held = visitor.held ? b.ballot(holds[0]) : Expr();
+    forBits(b, b.ballot(live & holds[1] & goesOn()), visitor.carried, [&](const Expr &bit) {
       Expr tile = firstTile + bit * width;
       auto lookCloser = [&] { level > 0 ? searchFrom(level - 1, tile) : visitor.undecided(tile); };
       if (!visitor.held)
