@@ -140,6 +140,7 @@ add_library(attnc_lowering STATIC
   schedule/program/Pairs.cpp
   schedule/program/Program.cpp
   schedule/program/RowLoads.cpp
+  schedule/program/RowProducts.cpp
   schedule/program/ScoreTables.cpp
   schedule/program/Sequence.cpp
   schedule/program/Softmax.cpp

@@ -5,6 +5,7 @@
 #include "lowering/routes/Routes.h"
 #include "lowering/routes/SideRoute.h"
 #include "lowering/schedule/program/RowPeaks.h"
+#include "lowering/schedule/work/Plan.h"
 
 namespace attnc {
 namespace {
@@ -152,7 +153,11 @@ void addBooleanRoute(Scheduled &main, ModuleOp module, ModuleOp boolean) {
                   {ofPeaks(Field::Stride, 1), (1 < survey.queries) * 4}});
   FormulaId findings = (survey.findings * isTaken).in(host);
   route.forEachKernel([&](tile::KernelOp kernel, Kernel &record, bool isOfSide) {
-    gate(kernel, record, isOfSide, findings, host[Quantity::ScaleBits].in(host));
+    // The survey's first kernel does this one's work, which spares a launch that overlaps nothing.
+    if (record.name == kResetKernel)
+      record.blocks = (Host(host, record.blocks) * (1 - isTaken)).in(host);
+    else
+      gate(kernel, record, isOfSide, findings, host[Quantity::ScaleBits].in(host));
   });
   route.finish(survey.addKernels(*main.kernels, isTaken, host));
 }

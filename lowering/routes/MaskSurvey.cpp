@@ -2,6 +2,7 @@
 
 #include "lowering/schedule/program/Matrices.h"
 #include "lowering/schedule/program/RowLoads.h"
+#include "lowering/schedule/program/RowProducts.h"
 
 namespace attnc {
 namespace {
@@ -18,6 +19,8 @@ constexpr double kVast = 0x1p100;
 
 Expr bitsOf(const Expr &x) { return x.bitcast(x.builder().getI32Type()); }
 Expr floatOf(const Expr &bits) { return bits.bitcast(bits.builder().getF32Type()); }
+
+Expr nanAsInfinity(const Expr &x) { return select(isNan(x), HUGE_VAL, x); }
 
 /// Turns a float's bits into an integer with the same order, and back.
 Expr flipNegative(const Expr &bits) { return bits ^ ((bits >> 31) & INT32_MAX); }
@@ -42,12 +45,12 @@ Expr allowedByPeak(const Expr &peak) {
 
 constexpr int64_t kKeysAtOnce = 32 * kWarpThreads;
 
-/// What the score adds in one query's row, as ordered integers.
+/// What the score adds in one query's row, and -inf for hidden keys.
 struct RowEntries {
   KernelBuilder &b;
   const Program &program;
   const Site &site;
-  Expr query, hidden;
+  Expr query;
 
   /// Of kKeysAtOnce keys, in a few tiles. Where it can, a lane loads 8 bytes of them at once.
   Exprs from(const Expr &first) const {
@@ -99,8 +102,7 @@ private:
     Inliner score(b, program, program.score, site, arguments);
     if (fetch)
       score.assume(fetch, fetched);
-    Expr entry = score.result();
-    return select(isVisible, flipNegative(bitsOf(select(isNan(entry), HUGE_VAL, entry))), hidden);
+    return select(isVisible, score.result(), -HUGE_VAL);
   }
 };
 
@@ -162,16 +164,16 @@ void MaskSurvey::surveyRow(KernelBuilder &b, const Expr &unit) const {
     return (first < keys.length) & (min(allowed, allowedByGap(valueOf(top), valueOf(next))) > 0);
   };
   b.whileLoop({&first, &top, &next}, goesOn, [&] {
-    Exprs entries = RowEntries{b, program, site, query, lowest}.from(first);
+    Exprs entries = RowEntries{b, program, site, query}.from(first);
     auto largest = [&](function_ref<Expr(const Expr &)> of) {
       Expr all = of(entries[0]);
       for (const Expr &entry : llvm::drop_begin(entries))
-        all = max(all, of(entry));
-      return b.reduce(Combiner::Max, all);
+        all = emit<arith::MaximumFOp>(all, of(entry));
+      return b.reduce(Combiner::Max, flipNegative(bitsOf(nanAsInfinity(all))));
     };
     Expr previous = std::exchange(top, max(top, largest(std::identity())));
-    auto belowTop = [&](const Expr &x) { return select(x < top, x, lowest); };
-    next = max(max(next, belowTop(previous)), largest(belowTop));
+    auto belowTop = [&](const Expr &x) { return select(x < valueOf(top), x, -HUGE_VAL); };
+    next = max(max(next, select(previous < top, previous, lowest)), largest(belowTop));
     first = first + kKeysAtOnce;
   });
 
@@ -192,21 +194,14 @@ void MaskSurvey::surveyRow(KernelBuilder &b, const Expr &unit) const {
 void MaskSurvey::measure(KernelBuilder &b, Role matrix, const Expr &warp, const Expr &warps) const {
   HostOperand tensor = b.host[matrix];
   Host bands = ceilDiv(tensor.size(2), kWarpRows);
-  int64_t columns = program.headDim(), step = std::min(columns, 256 / program.elementBytes());
-  Type type = b.getType<tile::RegType>(kWarpRows, step, program.dtype(), b.mmaLayout());
   Expr unit = warp, largest = b.i32(0);
   auto addBand = [&] {
     Expr column = unit / b.arg32(bands), heads = b.arg32(tensor.size(1));
     Expr row = unit % b.arg32(bands) * kWarpRows + b.rows(kWarpRows);
     Expr rows = rowAddress(b, matrix, Sequence::load(b, column / heads, {}), column % heads, row);
-    Expr sums = b.splat(b.f32(0), kWarpRows, 1);
-    auto addColumns = [&](const Expr &first) {
-      Expr part(b, tile::LoadRowsOp::create(b, type, rows + (first * program.elementBytes()).i64(),
-                                            row < b.arg32(tensor.size(2)), columns - first));
-      sums = sums + b.reduceRows(Combiner::Add, part.f32() * part.f32());
-    };
-    b.forRange(0, columns, {&sums}, addColumns, step);
-    largest = max(largest, b.reduce(Combiner::Max, bitsOf(select(isNan(sums), HUGE_VAL, sums))));
+    Expr sums =
+        dotRows(b, program, program.headDim(), rows, row < b.arg32(tensor.size(2)), {0}).front();
+    largest = max(largest, b.reduce(Combiner::Max, bitsOf(nanAsInfinity(sums))));
     unit = unit + warps;
   };
   b.whileLoop(
@@ -223,6 +218,7 @@ std::vector<Kernel> MaskSurvey::addKernels(ModuleOp module, const Host &isTaken,
   KernelBuilder start(module, prefix + "_start", host);
   start.role("findings", 1, 1, std::nullopt, [&](const Expr &) {
     tile::StartNextKernelOp::create(start);
+    start.store(start.i32(0), start.arg64(host[Quantity::WorkspaceAddress]), true);
     // The least sum of squares covers what may underflow.
     for (Finding which : {kAllowedScore, kQuerySquares, kKeySquares})
       start.store(start.f32(which == kAllowedScore ? kVast : 0x1p-100),

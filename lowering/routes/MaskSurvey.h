@@ -20,7 +20,7 @@ public:
   /// Of what it finds.
   Host findings;
 
-  /// They run in calls where `isTaken` is 1.
+  /// They run in calls where `isTaken` is 1. The first also zeroes the ticket counter.
   std::vector<Kernel> addKernels(ModuleOp module, const Host &isTaken, Formulas &host) const;
   /// The verdict, from the address of the findings and the bits of the scale. It is false for the
   /// address 0.

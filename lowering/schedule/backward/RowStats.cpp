@@ -1,5 +1,6 @@
 #include "lowering/schedule/backward/RowStats.h"
 
+#include "lowering/schedule/program/RowProducts.h"
 #include "lowering/schedule/program/Softmax.h"
 
 #include <numbers>
@@ -229,44 +230,18 @@ Deltas::Queries Deltas::columnsOf(KernelBuilder &b, const Sequence &sequence, co
   return {sequence, head, first + lane, steps};
 }
 
-/// O's dot product with dO, and with itself if there is dropout. Any order of columns will do, so
-/// each thread loads 8 bytes and a quad a whole sector.
+/// O's dot product with dO, and with itself if there is dropout.
 static std::pair<Expr, Expr> dotWithGradient(KernelBuilder &b, const Program &program,
                                              const Sequence &sequence, const Expr &head,
                                              const Expr &row) {
-  int64_t perWord = 8 / program.elementBytes(), bits = 8 * program.elementBytes();
-  int64_t words = program.vHeadDim() / perWord,
-          columns = std::min<int64_t>(llvm::divideCeilSigned(words, 8) * 8, 64);
-  Exprs inputs = {rowAddress(b, Role::Out, sequence, head, row),
-                  rowAddress(b, Role::DOut, sequence, head, row),
-                  unlessPadding(b, sequence.q, row, row < sequence.q.length),
-                  b.iota(tile::Index::ThreadColumn, columns, b.mmaLayout()),
-                  b.iota(tile::Index::ColumnStep, columns, b.mmaLayout())};
-  Expr total = b.splat(b.f32(0), kMmaRows, 4), squares = program.hasDropout() ? total : Expr();
-  auto addProducts = [&](const Expr &first) {
-    Exprs products = map(inputs, [&](ArrayRef<Expr> v) {
-      Expr ofThread = first + v[3] / 2, step = v[4] + v[4] % 2 * 3;
-      Expr isReal = words % columns == 0 ? v[2] : v[2] & (ofThread + step < words);
-      auto load = [&](const Expr &start) {
-        return b.loadInput(start + (ofThread * 8).i64() + (step * 8).i64(), isReal, b.i64(0));
-      };
-      Expr x = load(v[0]), y = load(v[1]), sum = b.f32(0), square = sum;
-      for (int64_t index = 0; index < perWord; ++index) {
-        auto element = [&](const Expr &word) {
-          return (word >> (bits * index)).to(b.getIntegerType(bits)).bitcast(program.dtype()).f32();
-        };
-        sum = fma(element(x), element(y), sum);
-        square = squares.isNull() ? square : fma(element(x), element(x), square);
-      }
-      return squares.isNull() ? Exprs{sum} : Exprs{sum, square};
-    });
-    total = total + b.reduceRows(tile::Combiner::Add, products[0], 4);
-    if (!squares.isNull())
-      squares = squares + b.reduceRows(tile::Combiner::Add, products[1], 4);
-  };
-  b.forRange(0, words, {&total, &squares}, addProducts, columns);
-  return {b.reduceRows(tile::Combiner::Add, total),
-          squares.isNull() ? squares : b.reduceRows(tile::Combiner::Add, squares)};
+  SmallVector<size_t> others = {1};
+  if (program.hasDropout())
+    others.push_back(0);
+  Exprs dots = dotRows(b, program, program.vHeadDim(),
+                       {rowAddress(b, Role::Out, sequence, head, row),
+                        rowAddress(b, Role::DOut, sequence, head, row)},
+                       unlessPadding(b, sequence.q, row, row < sequence.q.length), others);
+  return {dots[0], program.hasDropout() ? dots[1] : Expr()};
 }
 
 Kernel Deltas::buildKernel(ModuleOp module, const Program &program, ArrayRef<Host> counters,
