@@ -128,29 +128,30 @@ def packed(shape: Shape, shortest: int, causal: bool = False) -> Problem:
     return Problem(qkv, {name: partial(attend, m) for name, m in modules.items()} | {"fa2": fa2})
 
 
-def dropout(shape: Shape) -> Problem:
+def dropout(shape: Shape, causal: bool = True) -> Problem:
     qkv = shape.inputs()
-    options: dict[str, Any] = {"is_causal": True, "dropout_p": 0.1}
+    options: dict[str, Any] = {"is_causal": causal, "dropout_p": 0.1}
     return Problem(qkv, {"attnc": ours(*qkv, **options)}, pytorch("cudnn fa2", *qkv, **options))
 
 
-def padded(shape: Shape, additive: bool = False) -> Problem:
-    """A causal mask over sequences that are padded on the right, as a dense tensor."""
+def padded(shape: Shape, low: float | None = None) -> Problem:
+    """A causal mask over sequences that are padded on the right. With `low` it is additive."""
     qkv, keys = shape.inputs(), torch.arange(shape.length)
     lengths = torch.linspace(shape.length // 3, shape.length, shape.batch)
     mask = visible = (keys < lengths[:, None, None, None]) & (keys <= keys[:, None])
-    if additive:
-        mask = torch.where(visible, 0, torch.finfo(shape.dtype).min).to(shape.dtype)
+    if low:
+        mask = torch.where(visible, 0, low).to(shape.dtype)
     lines = {"attnc": ours(*qkv, attn_mask=mask)} | pytorch("cudnn efficient", *qkv, attn_mask=mask)
-    return Problem(qkv, lines, {"attnc_plain": ours(*qkv, attn_mask=visible)} if additive else {})
+    return Problem(qkv, lines, {"attnc_plain": ours(*qkv, attn_mask=visible)} if low else {})
 
 
-def biased(shape: Shape) -> Problem:
+def biased(shape: Shape, dtype: torch.dtype = torch.bfloat16) -> Problem:
     """A learned bias for each pair and head, which the batch shares."""
     qkv = shape.inputs()
-    bias = torch.randn(1, shape.heads, shape.length, shape.length, dtype=shape.dtype)
+    bias = torch.randn(1, shape.heads, shape.length, shape.length, dtype=dtype)
     options = {"attn_mask": bias.requires_grad_()}
-    lines = {"attnc": ours(*qkv, **options)} | pytorch("efficient", *qkv, **options)
+    peers = pytorch("efficient" if dtype == shape.dtype else "", *qkv, **options)
+    lines = {"attnc": ours(*qkv, **options)} | peers
     return Problem([*qkv, bias], lines, {"attnc_plain": ours(*qkv)})
 
 
@@ -185,6 +186,15 @@ def distances(shape: Shape) -> Learned:
     return [table], lambda s, b, h, q, kv: s + table[h, (q - kv).clamp(0, 256)]
 
 
+def alibi(shape: Shape) -> Learned:
+    slopes = torch.logspace(-1, -8, shape.heads, base=2)
+    return [], lambda s, b, h, q, kv: s + slopes[h] * (kv - q)
+
+
+def soft_cap(_: Shape) -> Learned:
+    return [], lambda s, b, h, q, kv: 30 * torch.tanh(s / 30)
+
+
 def learned(shape: Shape, make: Callable[[Shape], Learned]) -> Problem:
     qkv, (leaves, score) = shape.inputs(), make(shape)
 
@@ -211,6 +221,7 @@ class Case:
 
 causal = partial(plain, causal=True)
 GPT_OSS, LONG = Shape(1, 64, 8192, 64, 8), Shape(1, 16, 8192, 128)
+PADDED, SMALL_HEADS = Shape(4, 32, 2048, 128), Shape(1, 32, 8192, 64)
 CASES = [
     Case("models", "vit_b16", plain, Shape(256, 12, 197, 64)),
     Case("models", "dinov2_257", plain, Shape(128, 16, 257, 64)),
@@ -234,8 +245,10 @@ CASES = [
     ),
     Case("models", "gpt2_dropout", dropout, Shape(16, 12, 1024, 64)),
     Case("models", "fp32_2k", plain, Shape(4, 16, 2048, 64, dtype=torch.float32)),
-    Case("models", "padding_bool", padded, Shape(4, 32, 2048, 128)),
-    Case("models", "padding_additive", partial(padded, additive=True), Shape(4, 32, 2048, 128)),
+    Case("models", "padding_bool", padded, PADDED),
+    Case(
+        "models", "padding_additive", partial(padded, low=torch.finfo(torch.bfloat16).min), PADDED
+    ),
     Case("models", "swin_bias", biased, Shape(4096, 4, 64, 32)),
     Case("models", "triangle_384", biased, Shape(384, 4, 384, 32)),
     Case("models", "triangle_768", biased, Shape(768, 4, 768, 32)),
@@ -245,4 +258,17 @@ CASES = [
     Case("learned", "learned_gates", partial(learned, make=gates), LONG),
     Case("learned", "learned_temperature", partial(learned, make=temperature), LONG),
     Case("learned", "learned_distances", partial(learned, make=distances), LONG),
+    Case("families", "llama_tp8_8k", causal, Shape(1, 8, 8192, 128, 1)),
+    Case("families", "llama_3x2k", causal, Shape(3, 32, 2048, 128, 8)),
+    Case("families", "llama_16k", causal, Shape(1, 32, 16384, 128, 8)),
+    Case("families", "qwen_2x6k", causal, Shape(2, 28, 6144, 128, 4)),
+    Case("families", "gemma_d256_2x4k", causal, Shape(2, 16, 4096, 256, 4)),
+    Case("families", "bert_dropout", partial(dropout, causal=False), Shape(16, 12, 1024, 64)),
+    Case("families", "padding_1e9", partial(padded, low=-1e9), PADDED),
+    Case(
+        "families", "pair_bias_fp32", partial(biased, dtype=torch.float32), Shape(4, 16, 2048, 64)
+    ),
+    Case("families", "learned_gates_d64", partial(learned, make=gates), SMALL_HEADS),
+    Case("families", "alibi_d64", partial(learned, make=alibi), SMALL_HEADS),
+    Case("families", "soft_cap_d64", partial(learned, make=soft_cap), SMALL_HEADS),
 ]
