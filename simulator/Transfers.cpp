@@ -337,15 +337,19 @@ Action stageSums(tile::StageSumsOp op) {
 
 Action sendSums(tile::SendSumsOp op) {
   return always([bytes = op.getBlockBytes()](WarpGroup &group, Array &, Operands v) {
-    if (!v[2]->scalar())
+    if (!v[3]->scalar())
       return;
     Allocation &staging = allocationOf(group, v[0]->scalar());
     int64_t count = bytes / 4, first = group.index * count;
     if (group.read(staging, first).isUnfenced)
       fail(ATTNC_DEVICE_ERROR, "sends ", staging.name(first), " without a fence");
-    char *sum = memoryOf(group, true).write(v[1]->scalar(), bytes, 16);
+    char *sum = memoryOf(group, true).write(v[2]->scalar(), bytes, 16);
+    int64_t columns = v[1]->scalar(), width = count / tile::kSumsBlock;
+    if (columns <= 0 || columns > width || columns % 8 != 0)
+      fail(ATTNC_DEVICE_ERROR, "sends ", columns, " of the ", width, " columns of its sums");
     for (int64_t index = 0; index < count; ++index, sum += sizeof(float))
-      storeAs(sum, loadAs<float>(sum) + std::bit_cast<float>(staging.words[first + index]));
+      if (index % width < columns)
+        storeAs(sum, loadAs<float>(sum) + std::bit_cast<float>(staging.words[first + index]));
   });
 }
 

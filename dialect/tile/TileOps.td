@@ -334,9 +334,12 @@ def Tile_StageSumsOp : Tile_Op<"stage_sums", [Orders]> {
 
 def Tile_SendSumsOp : Tile_Op<"send_sums", [Orders]> {
   let summary = "`cp.reduce.async.bulk`: adds the group's staged sums, after a fence, to a block";
-  let arguments = (ins Tile_WordsType:$staging, I64:$address, I1:$condition);
+  let description = [{
+    Only the first `columns` are added, which must be a multiple of 8.
+  }];
+  let arguments = (ins Tile_WordsType:$staging, I32:$columns, I64:$address, I1:$condition);
   let assemblyFormat = [{
-    $staging `to` $address `if` $condition attr-dict `:` qualified(type($staging))
+    $columns `of` $staging `to` $address `if` $condition attr-dict `:` qualified(type($staging))
   }];
   let extraClassDeclaration = [{
     /// The group's share of `staging`.

@@ -9,6 +9,23 @@ namespace {
 using attn::Axis;
 using tile::kMmaRows;
 
+/// Whether a pair's score needs no loop, no f64, and no load of its own.
+bool hasLightScore(const Program &program) {
+  using attn::Dependence;
+  Dependence dependence(*program.score);
+  auto isHeavy = [&](Value value) {
+    Operation *op = value.getDefiningOp();
+    if (isa<attn::FetchOp>(op) &&
+        llvm::is_contained({ReadShape::Pair, ReadShape::Other}, shapeOf(program, op)))
+      return true;
+    return (op->getNumRegions() > 0 || value.getType().isF64()) &&
+           dependence.any(value, Dependence::OnQuery | Dependence::OnKey | Dependence::OnScore);
+  };
+  return program.isSoftmax() && !program.hasDropout() &&
+         llvm::none_of(*program.score,
+                       [&](Operation &op) { return llvm::any_of(op.getResults(), isHeavy); });
+}
+
 class Planner {
 public:
   explicit Planner(const Program &program)
@@ -77,13 +94,22 @@ private:
     return {};
   }
 
+  /// Up to head size 64, two warpgroups can share the MMA for dQ only in tiles of 128 queries.
+  /// Where those would spill, two blocks of one warpgroup still beat a second pass.
+  std::optional<BackwardPass> forSmallHeads() const {
+    BackwardPass fused = kindsOverKeys(program).front();
+    if (!fused.addsDq || std::max(depth, vDepth) > 64 || !(program.score || program.hasDropout()))
+      return std::nullopt;
+    if (!program.hasDropout() && maskBlock(program, Axis::Kv) % 128 == 0)
+      if (std::optional<BackwardPass> pass = search(fused, {0, 128, 2, 8}, comfortableReserve()))
+        return pass;
+    fused.dropsByFactors = !program.score;
+    return search(fused, {64, 64, 2, 4}, comfortableReserve());
+  }
+
   BackwardPass firstPass(const Tiles &wanted) const {
-    // At small heads, one block's dropout then runs beside the other's MMAs, and nothing spills.
-    if (BackwardPass fused = kindsOverKeys(program).front();
-        fused.addsDq && program.hasDropout() && !program.score && std::max(depth, vDepth) <= 64 &&
-        wanted == Tiles())
-      if (std::optional<BackwardPass> pass = search(fused, {64, 64, 2, 4}, comfortableReserve()))
-        return *pass;
+    if (std::optional<BackwardPass> pass = wanted == Tiles() ? forSmallHeads() : std::nullopt)
+      return *pass;
     for (int64_t reserve : {comfortableReserve(), kLeastReserve})
       if (std::optional<BackwardPass> pass =
               search(kindsOverKeys(program, kWgmmaBackward), wanted, reserve))
@@ -102,9 +128,9 @@ private:
   }
 
   bool suits(const BackwardPass &pass) const {
-    // With a score function beside both gradients, wider tiles spill.
+    // With most score functions beside both gradients, wider tiles spill.
     if (program.score && pass.givesFirst && pass.givesSecond && pass.columns() > 96 &&
-        !(pass.addsDq && BiasTiles::isAllOfScore(program)))
+        !(pass.addsDq && (BiasTiles::isAllOfScore(program) || hasLightScore(program))))
       return false;
     // So do the widest ones with a long score beside the sums of learned gradients.
     constexpr size_t kLongScore = 64;
@@ -151,7 +177,7 @@ private:
     int64_t columnBlock = wanted.blockN ? 0 : maskBlock(program, across(axis));
     bool hasRoomForThree = std::max(depth, vDepth) <= 64 && !kinds.front().addsDq;
     // There a tile's gradients lag by a step, which holds its stage for longer.
-    if (axis == Axis::Kv && LearnedRoute::onWgmma(program).startsWithQueries())
+    if (axis == Axis::Kv && !kinds.front().addsDq && gradientsLag(program, axis))
       hasRoomForThree = std::max(depth, vDepth) <= 128;
     // One stage and one warpgroup are last resorts.
     for (int32_t stages : candidates(wanted.stages, hasRoomForThree ? 3 : 2, 1))

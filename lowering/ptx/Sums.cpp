@@ -80,14 +80,15 @@ void ThreadEmitter::emitStageSums(tile::StageSumsOp stage) {
 
 /// Each warp sends its own run, so a group never has to meet.
 void ThreadEmitter::emitSendSums(tile::SendSumsOp send) {
-  int64_t bytes = send.getBlockBytes(), runBytes = bytes / kWarpgroupWarps;
-  Expr run = warpInGroup() * runBytes;
+  int64_t bytes = send.getBlockBytes();
+  Expr run = warpInGroup() * (bytes / kWarpgroupWarps);
   auto branch = scf::IfOp::create(b, scalar(send.getCondition()), /*withElseRegion=*/false);
   OpBuilder::InsertionGuard guard(b);
   b.setInsertionPointToStart(branch.thenBlock());
   (Ptx(b).electOne() << "\n\t@one cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 ["
                      << scalar(send.getAddress()) + run.i64() << "], ["
-                     << groupsBlock(send.getStaging(), bytes) + run << "], " << runBytes
+                     << groupsBlock(send.getStaging(), bytes) + run << "], "
+                     << scalar(send.getColumns()) * (tile::kWarpRows * 4)
                      << "; cp.async.bulk.commit_group; }")
       .ordered();
 }

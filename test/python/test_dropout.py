@@ -46,16 +46,17 @@ def test_the_bits_are_as_documented_for_any_tiles_and_offsets(device, tiles):
         np.testing.assert_array_equal(bits, documented(bits.shape, 0.3, q_offset, kv_offset))
 
 
-@pytest.mark.parametrize("tiles", [{}, {"arch": 80}], ids=str)
-def test_the_backward_pass_has_those_bits_too(device, tiles):
+@pytest.mark.parametrize(("v_dim", "tiles"), [(64, {}), (72, {}), (72, {"arch": 80})], ids=str)
+def test_the_backward_pass_has_those_bits_too(device, v_dim, tiles):
     """With equal scores, dV for a one-hot dO shows them."""
-    q, k = (np.zeros((2, 2, n, 8), np.float16) for n in (70, 152))
-    dout = np.broadcast_to(np.eye(70, 72, dtype=np.float16), (2, 2, 70, 72))
-    v = np.zeros((2, 2, 152, 72), np.float16)
+    queries = v_dim - 2
+    q, k = (np.zeros((2, 2, n, 8), np.float16) for n in (queries, 152))
+    dout = np.broadcast_to(np.eye(queries, v_dim, dtype=np.float16), (2, 2, queries, v_dim))
+    v = np.zeros((2, 2, 152, v_dim), np.float16)
     for q_offset, kv_offset in OFFSETS:
         keywords = {"q_offset": q_offset, "kv_offset": kv_offset, **STATE, **tiles}
         dv = device.gradients(example("full"), q, k, v, dout, dropout=0.3, **keywords)["dv"]
-        bits = dv[..., :70].swapaxes(2, 3) > 0
+        bits = dv[..., :queries].swapaxes(2, 3) > 0
         np.testing.assert_array_equal(bits, documented(bits.shape, 0.3, q_offset, kv_offset))
 
 

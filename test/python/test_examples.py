@@ -49,6 +49,9 @@ TRAINING += [
         for name in ("full", "prefix_lm", "sliding_window")
         for size in (40, 96)
     ),
+    *((name, "--head-dim 64") for name in ("dense_bias", "t5_buckets")),
+    *((name, "--head-dim 64 --dropout") for name in ("full", "alibi")),
+    *((name, "--head-dim 128 --deterministic") for name in ("causal", "documents", "prefix_lm")),
     ("causal", "--head-dim 64 --deterministic"),
     ("alibi", "--head-dim 128 --deterministic"),
     ("causal", "--head-dim 128 --dropout"),

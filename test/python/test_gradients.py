@@ -80,6 +80,23 @@ def test_every_batch_against_every_split_count(device, batch, deterministic):
         assert_accurate_gradients(gradients, *references)
 
 
+@pytest.mark.parametrize("arch", [90, 80])
+@pytest.mark.parametrize("group", [6, 7, 8])
+def test_splits_divide_a_keys_heads_where_they_can(device, group, arch):
+    inputs = qkv(1, 2 * group, 200, 140, 64, kv_heads=2)
+    attend = program("def mask(b, h, q, kv): return kv <= q - 20 * (h % 5)")
+    references = reference_gradients(attend, *inputs)
+    for splits in (2, 3, 4, 6, 7, 8, 12, 14):
+        gradients = device.gradients(attend, *inputs, splits=splits, arch=arch)
+        assert_accurate_gradients(gradients, *references)
+
+
+def test_grouped_heads_in_bands_of_which_the_last_is_wider(device):
+    batch, kv_len = (5, 2100) if device.name == "cuda" else (1, 600)
+    inputs = qkv(batch, 14, 70, kv_len, 16, kv_heads=7)
+    device.check_gradients(example("causal"), *inputs, align="end")
+
+
 @pytest.mark.parametrize("name", ["full", "block_table"])
 @pytest.mark.parametrize(("q_len", "kv_len", "dim"), [(1500, 100, 128), (9, 4500, 256)])
 def test_few_long_rows_are_split_unasked(device, name, q_len, kv_len, dim):

@@ -49,6 +49,13 @@ def test_a_pair_bias_under_a_mask_with_offsets_for_each_sequence(device, dim, dt
     device.check_gradients(attend, *inputs, t=normal(1, 400, 304), grad="t", **offsets)
 
 
+@pytest.mark.parametrize("mask", ["", CAUSAL])
+def test_a_shared_bias_that_is_too_large_for_l2(device, mask):
+    """Work then goes head by head through all sequences."""
+    attend, t = pair_bias(dtype="f32", mask=mask), normal(1, 4, 1024, 1024)
+    device.check(attend, *qkv(3, 4, 150, 140, 32, kv_heads=2), t=t, grad=["t"])
+
+
 def test_only_dq_varies_between_runs_with_a_pair_bias(gpu):
     """Blocks take several items here, and copies of the bias race with its readers if they can."""
     q, k, v = (gpu.put(x) for x in qkv(2, 8, 1032, 1032, 64))

@@ -65,6 +65,13 @@ def test_a_huge_fill_among_many_ordinary_tiles(device):
     assert_weights_sum_to_1(device, program(source), *qkv(6, 8, 600, 70, 16))
 
 
+def test_a_huge_fill_in_more_tiles_than_there_are_blocks(device):
+    """Under a mask the blocks then take pairs of tiles, of which each head has an odd number."""
+    source = "def score(s, b, h, q, kv): return s - 1e30 if q % 64 == h else s\n" + CAUSAL
+    batch = 11 if device.name == "cuda" else 1
+    assert_weights_sum_to_1(device, program(source), *qkv(batch, 9, 300, 40, 16))
+
+
 def test_a_huge_fill_in_a_packed_batch_with_dropout_and_a_loss_on_lse(device):
     inputs, tables = packed([70, 0, 130], [90, 5, 200])
     attend = program(CAUSAL + "def score(s, b, h, q, kv): return s - 1e30 if kv < 40 else s")

@@ -106,14 +106,15 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
 
   Deltas deltas(program, route, host, workspace);
   const Plan &first = route.startsWithQueries() ? plans.all.back() : plans.all[0];
-  Host mostSplits = passes.empty() ? 1 : Splitting(program, passes.front(), first, 0, host).splits;
+  Host mostSplits =
+      passes.empty() ? 1 : Splitting(program, passes.front(), first, 0, host).splits.count;
   LearnedSums learned(program, route, measurementsOf(program, route, first, mostSplits, host), host,
                       workspace);
   std::optional<RowTotals> totals;
   if (route.startsWithQueries()) {
     Splitting splitting(program, passes.front(), first, 0, host);
-    totals.emplace(program, learned, deltas, first.outer, splitting.splits, splitting.reservedTiles,
-                   host, workspace);
+    totals.emplace(program, learned, deltas, first.outer, splitting.splits.count,
+                   splitting.reservedTiles, host, workspace);
   }
 
   // A call has either stored tiles or the sums of passes in the rest of the workspace.
@@ -170,9 +171,14 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
     Splitting splitting(program, pass, plan, dqBytes, host);
     partsBytes = max(partsBytes, splitting.place(partsAddress));
 
+    // A tile of keys that meets several heads streams the queries of them all.
+    std::optional<Host> takesBands;
+    if (pass.holdsKeys())
+      takesBands = 1 < splitting.splits.headsOfPart;
     WorkOrder order(plan, host,
-                    HeadTiles{plan.outer}.heads(host) * splitting.splits *
-                        pass.sliceCount(program));
+                    HeadTiles{plan.outer}.heads(host) * splitting.splits.count *
+                        pass.sliceCount(program),
+                    takesBands);
     order.require(variant, host);
     BackwardWork work{program,
                       pass,
@@ -189,7 +195,11 @@ Host addBackwardKernels(ModuleOp module, const Program &program, const BackwardC
       kernels.push_back(pass.schedule->build(module, work, host));
       if (dq && pass.addsDq)
         splitting.parts.push_back(*dq);
-      kernels.push_back(buildRoundingKernel(module, program, splitting.parts, host));
+      Host hasManyParts = kPartsAtOnce < splitting.splits.count;
+      for (bool isForMany : {false, true})
+        addIf(isForMany ? hasManyParts : 1 - hasManyParts, kernels, host, [&] {
+          kernels.push_back(buildRoundingKernel(module, program, splitting.parts, host, isForMany));
+        });
     });
     if (totals && !pass.holdsKeys()) {
       kernels.push_back(totals->buildCorrectingKernel(module));

@@ -19,6 +19,14 @@ inline LearnedRoute learnedRouteOf(const Program &program, const BackwardSchedul
                                      : LearnedRoute::general(program);
 }
 
+/// Whether a pass on wgmma that leaves dQ to another gains by multiplying a tile's gradients in the
+/// next tile's turn. The sums of learned gradients leave too little time for the plain order.
+inline bool gradientsLag(const Program &program, attn::Axis axis) {
+  return LearnedRoute::onWgmma(program).startsWithQueries() ||
+         (axis == attn::Axis::Kv && !program.score && !program.hasDropout() &&
+          std::max(program.headDim(), program.vHeadDim()) <= 128);
+}
+
 /// A block holds a tile of K and V while Q and dO stream past, or the other way round. Of each
 /// two, the first makes the scores and the second makes dP.
 struct BackwardPass {
@@ -43,6 +51,8 @@ struct BackwardPass {
   bool stagesDq = true;
   /// Whether it runs MainLoopWide.cpp.
   bool isWide = false;
+  /// Whether it has the registers for Dropout::asFactors.
+  bool dropsByFactors = false;
 
   bool holdsKeys() const { return axis == attn::Axis::Kv; }
   int64_t warpgroups() const { return schedule->warpgroups(tiles); }
@@ -101,6 +111,12 @@ struct BackwardConfig {
   Instructions needs() const { return stored ? kWarpSpecialised : passes.front().schedule->needs; }
 };
 
+/// The parts of a tile's work. Each takes some of the tile's query heads, and one of the runs into
+/// which the tiles of each head are divided.
+struct Splits {
+  Host count, runs, headsOfPart;
+};
+
 /// Where a pass finds its work, and leaves what is not finished.
 struct BackwardWork {
   const Program &program;
@@ -108,8 +124,9 @@ struct BackwardWork {
   const Plan &plan;
   /// Its columns count heads, then splits, then slices.
   const WorkOrder &order;
-  /// The parts of each tile's work, and the address of the ticket counter.
-  Host splits, counter;
+  Splits splits;
+  /// The address of the ticket counter.
+  Host counter;
   const Deltas &deltas;
   const LearnedSums &learned;
   /// For split work, of the gradients that it keeps in registers.

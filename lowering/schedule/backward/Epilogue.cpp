@@ -13,7 +13,7 @@ void storeGradients(KernelBuilder &b, const BackwardWork &work, const WorkItem &
                of.addressOf(b, item.sequence, head, firstRow, item.part) +
                    (slice * (of.slices.width / tile::kSumsBlock * tile::kSumsBlockBytes)).i64());
   };
-  b.when(b.arg32(work.splits) > 1, {}, storeParts, [&] {
+  b.when(b.arg32(work.splits.count) > 1, {}, storeParts, [&] {
     for (const GradientSums &of : work.parts)
       storeGradient(b, work.program, of.gradient, item.sequence, head, firstRow, of.slices, slice,
                     sumsOf(of), staging);

@@ -30,6 +30,8 @@ struct GradientSums {
   /// `row` is a multiple of 16, and counts within the sequence.
   Expr addressOf(KernelBuilder &b, const Sequence &sequence, const Expr &head, const Expr &row,
                  const Expr &part = 0) const;
+  /// Those of a panel that count. The rest is padding, which may hold anything.
+  Expr columnsIn(KernelBuilder &b, const Expr &panel) const;
   /// Zeroes the band of 64 rows at this address.
   void clear(KernelBuilder &b, const Expr &band) const;
   /// For a warpgroup's tile, or a block of one.
@@ -49,9 +51,11 @@ void storeGradient(KernelBuilder &b, const Program &program, Role gradient,
                    const Sequence &sequence, const Expr &head, const Expr &firstRow,
                    const Slices &slices, const Expr &slice, const Expr &sums, Value staging);
 
+/// More parts than this come with few bands, so a block must load that many at once.
+constexpr int64_t kPartsAtOnce = 3;
 /// For each of `all`, adds up the parts in order and stores the gradient.
 Kernel buildRoundingKernel(ModuleOp module, const Program &program, ArrayRef<GradientSums> all,
-                           Formulas &host);
+                           Formulas &host, bool hasManyParts = false);
 
 } // namespace attnc
 

@@ -45,7 +45,8 @@ void BackwardLoop::prepare(Tile &tile) const {
   readColumns(tile.pairs);
   gradients.logits.prepare(tile.pairs);
   tile.pairs.loadedColumns = early;
-  tile.dropout = {program, tile.pairs, stream};
+  tile.dropout = pass.dropsByFactors ? Dropout::asFactors(program, tile.pairs, stream)
+                                     : Dropout(program, tile.pairs, stream);
 }
 
 ScoreGradients::Result BackwardLoop::differentiate(const Tile &tile, const Expr &qk,

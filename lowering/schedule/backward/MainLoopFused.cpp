@@ -79,7 +79,7 @@ private:
       isReal = isReal &
                (firstQuery + block / work.dq->panels() * tile::kMmaRows < item.sequence.q.length);
     tile::SendSumsOp::create(
-        b, shared.dqStaging,
+        b, shared.dqStaging, work.dq->columnsIn(b, block % work.dq->panels()),
         work.dq->addressOf(b, item.sequence, item.head, firstQuery) + offset.i64(), isReal);
   }
 

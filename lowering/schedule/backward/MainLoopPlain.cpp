@@ -30,10 +30,10 @@ private:
     }
   }
 
-  /// The sums of learned gradients leave a warpgroup too little time for the plain order. A lag
-  /// holds two stages at once.
+  /// A lag holds two stages at once.
   bool gradientsMayLag() const {
-    return work.totals && pass.tiles.stages > 1 && (!pass.givesSecond || pass.secondStages > 1);
+    return gradientsLag(program, pass.axis) && pass.tiles.stages > 1 &&
+           (!pass.givesSecond || pass.secondStages > 1);
   }
 
   struct Pending {

@@ -123,7 +123,8 @@ private:
     if (!sums.isNull())
       tile::StageSumsOp::create(b, sums, shared.dqStaging);
     tile::FenceProxyOp::create(b);
-    tile::SendSumsOp::create(b, shared.dqStaging, at, b.boolean(true));
+    tile::SendSumsOp::create(b, shared.dqStaging, work.dq->columnsIn(b, panel), at,
+                             b.boolean(true));
   }
 
   void takeTiles(const WorkItem &item, const Expr &end) override {

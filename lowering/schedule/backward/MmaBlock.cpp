@@ -7,19 +7,18 @@ using tile::kSumsBlock;
 void MmaBlock::run() {
   WorkOrder::Place place = work.order.place(b, b.blockId());
   int64_t slices = pass.sliceCount(program);
-  Expr splits = b.arg32(work.splits), group = b.arg32(groupSize(b.host)),
-       own = place.column / slices / splits;
+  Expr runs = b.arg32(work.splits.runs), heads = b.arg32(work.splits.headsOfPart);
   slice = slices == 1 ? b.i32(0) : place.column % slices;
-  WorkItem held = work.order.item(b, place, pass.holdsKeys() ? own * group : own);
-  held.kvHead = pass.holdsKeys() ? own : own / group;
-  held.part = place.column / slices % splits;
+  WorkItem held = work.order.item(b, place, place.column / slices / runs * heads);
+  held.kvHead = held.head / b.arg32(groupSize(b.host));
+  held.part = place.column / slices % b.arg32(work.splits.count);
 
   b.when(held.rows > 0, {}, [&] {
     start(held);
-    b.forRange(held.head, held.head + (pass.holdsKeys() ? group : b.i32(1)), {&first, &second},
+    b.forRange(held.head, held.head + (pass.holdsKeys() ? heads : b.i32(1)), {&first, &second},
                [&](const Expr &head) {
                  item = work.order.forHead(b, place, held, head);
-                 item.takePart(splits);
+                 item.takePart(runs);
                  takeItem();
                });
     finish(held);

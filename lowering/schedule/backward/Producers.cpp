@@ -6,14 +6,14 @@ void BackwardProducers::push(const Expr &number, const WorkItem &item) const {
   // Splitting it in shared memory saves the few registers that a loading warp has.
   auto split = [&] {
     WorkItem whole = queue[number], changed;
-    whole.takePart(b.arg32(work.splits));
+    whole.takePart(b.arg32(work.splits.runs));
     changed.skipped = whole.skipped;
     changed.tiles = whole.tiles;
     b.sync(0, 1); // every lane has read it
     queue.amend(number, changed);
   };
   queue.push(number, item, [&] {
-    b.when(b.arg32(work.splits) > 1, {}, split);
+    b.when(b.arg32(work.splits.runs) > 1, {}, split);
     WorkItem written = queue[number];
     shared.ofProgram.tables.fill(queue.slot(number), plan.siteOf(written.sequence, written.head));
   });
@@ -53,13 +53,13 @@ void BackwardProducers::schedule(const Host &blocks) const {
     Expr index = b.i32(0), isLast = b.boolean(false), rank = b.i32(0);
     auto takeHead = [&] {
       WorkOrder::Place place = order.place(b, ticket);
-      Expr splits = b.arg32(work.splits), group = b.arg32(groupSize(b.host)),
+      Expr splits = b.arg32(work.splits.count), heads = b.arg32(work.splits.headsOfPart),
            own = place.column / splits;
-      Expr head = holdsKeys ? own * group + index : own;
+      Expr head = holdsKeys ? place.column / b.arg32(work.splits.runs) * heads + index : own;
       place.rank = select(index > 0, rank, place.rank);
       WorkItem item = order.item(b, place, head);
-      isLast = holdsKeys ? (index + 1 >= group) | (item.rows <= 0) : b.boolean(true);
-      item.kvHead = holdsKeys ? own : own / group;
+      isLast = holdsKeys ? (index + 1 >= heads) | (item.rows <= 0) : b.boolean(true);
+      item.kvHead = holdsKeys ? own : own / b.arg32(groupSize(b.host));
       item.isLast = isLast.i32();
       item.part = place.column % splits;
       item.skipped = b.i32(0);

@@ -19,23 +19,28 @@ public:
     // Most calls have no marks, so one wave of blocks looks for them.
     Host count = deltas.tiles.count(b.host);
     Host blocks =
-        deltas.sumsAllRows ? count : min(count, kResidents * b.host[Quantity::Multiprocessors]);
+        deltas.sumsAllRows ? count : min(count, residents * b.host[Quantity::Multiprocessors]);
+    // Under a causal mask, a pair of tiles takes as long as any other.
+    Host takesPairs = program.mask ? blocks < count : 0;
     b.role("compute", 1, tile::kWarpgroupWarps, std::nullopt, [&](const Expr &) {
       b.joinChain();
-      // From the last, since later queries tend to see more keys.
-      Expr last = b.arg32(count - 1) - b.blockId();
-      auto visit = [&](const Expr &number) {
-        HeadTiles::Tile tile = deltas.tiles.locate(b, number);
+      Expr paired = b.arg32(takesPairs), stride = b.arg32(blocks);
+      auto placeAt = [&](const Expr &turn) {
+        return (((turn >> paired) * stride + b.blockId()) << paired) + (turn & paired);
+      };
+      auto visit = [&](const Expr &turn) {
+        HeadTiles::Tile tile = deltas.tiles.locate(b, tileAt(placeAt(turn), paired));
         item = {tile.sequence, tile.firstRow, tile.rows, tile.head};
         b.when(item.rows > 0, {}, [&] { sumRows(); });
       };
       if (deltas.sumsAllRows)
-        return visit(last);
-      Expr stride = b.arg32(blocks), turns = last / stride + 1;
+        return visit(b.i32(0));
+      Expr turns = b.arg32(ceilDiv(count, blocks << takesPairs) << takesPairs);
       auto visitMarked = [&](const Expr &first) {
-        Expr turn = first + b.warpLanes();
-        forBits(b, b.ballot(deltas.isMarked(b, last - turn * stride, turn < turns)), {},
-                [&](const Expr &bit) { visit(last - (first + bit) * stride); });
+        Expr turn = first + b.warpLanes(), place = placeAt(min(turn, turns - 1));
+        Expr isReal = (turn < turns) & (place < b.arg32(count));
+        forBits(b, b.ballot(deltas.isMarked(b, tileAt(place, paired), isReal)), {},
+                [&](const Expr &bit) { visit(first + bit); });
       };
       b.forRange(0, turns, {}, visitMarked, kWarpThreads);
     });
@@ -44,6 +49,20 @@ public:
 
 private:
   const RowSumsWork &work;
+
+  /// From the last, since later queries tend to see more keys. Where `paired` is 1, each head's
+  /// tiles come from both of its ends in turn.
+  Expr tileAt(const Expr &place, const Expr &paired) {
+    Expr slots = b.arg32(deltas.tiles.tiling.slots(b.host)),
+         number = b.arg32(deltas.tiles.count(b.host) - 1) - place;
+    Expr column = number / slots, slot = number % slots;
+    slot = select(unequal(slot & paired, 0), slots - 1 - (slot >> 1), slot >> paired);
+    if (std::optional<Host> byHeads = work.plans[0]->goesByHeads) {
+      Expr sequences = b.arg32(select(*byHeads, b.host[Quantity::Batch], 1));
+      column = column % sequences * b.arg32(b.host[Quantity::Heads]) + column / sequences;
+    }
+    return column * slots + slot;
+  }
 
   Deltas::Queries queries() override {
     return {item.sequence, item.head, item.firstRow, b.rows(kMmaRows)};

@@ -21,7 +21,7 @@ struct RowSumsWork {
   const BlockTable &blockTable;
 };
 
-/// It follows the kernel that writes the deltas, and runs on mma.sync on every architecture.
+/// It follows the kernel that writes the deltas.
 Kernel buildRowSumsKernel(ModuleOp module, const RowSumsWork &work, Formulas &host);
 /// For lists whose tiles have so many `keys`.
 Kernel buildListedRowSumsKernel(ModuleOp module, const Program &program, const Deltas &deltas,

@@ -1,5 +1,7 @@
 #include "lowering/schedule/backward/RowSumsKernel.h"
 
+#include "lowering/schedule/guards/RowWalk.h"
+
 #include <numbers>
 
 namespace attnc {
@@ -8,22 +10,25 @@ using std::numbers::log2e;
 using tile::Combiner;
 using tile::kMmaRows;
 
-RowSumsKernel::Layout::Layout(const Program &program, int64_t mostColumns)
+RowSumsKernel::Layout::Layout(const Program &program, int64_t mostColumns, bool hasWgmma)
     : columns(std::min(kMmaRows, mostColumns)) {
-  // That leaves room for the rest of shared memory on every architecture.
-  constexpr int64_t kMostTileBytes = 80 << 10;
+  // These leave room for the rest of shared memory: on every architecture, and for two blocks.
+  constexpr int64_t kMostTileBytes = 80 << 10, kMostOnWgmma = 96 << 10, kFewestOnWgmma = 32;
   int64_t rowBytes = 0;
   for (int64_t size : {program.headDim(), program.vHeadDim()})
     rowBytes += llvm::divideCeilSigned(size, 64) * 64 * program.elementBytes();
-  holdsInShared = (kMmaRows + columns) * rowBytes <= kMostTileBytes;
-  while (columns * rowBytes > kMostTileBytes)
+  onWgmma = hasWgmma && !program.dtype().isF32() &&
+            (kMmaRows + kFewestOnWgmma) * rowBytes <= kMostOnWgmma;
+  holdsInShared = onWgmma || (kMmaRows + columns) * rowBytes <= kMostTileBytes;
+  while (onWgmma ? (kMmaRows + columns) * rowBytes > kMostOnWgmma
+                 : columns * rowBytes > kMostTileBytes)
     columns /= 2;
 }
 
 RowSumsKernel::RowSumsKernel(ModuleOp module, const Program &program, const Deltas &deltas,
                              int64_t mostColumns, Formulas &host)
     : b(module, "backward_row_sums", host), program(program), deltas(deltas),
-      layout(program, mostColumns),
+      layout(program, mostColumns, b.kernel.mayUse(Instructions::Wgmma)),
       held{{{b, program, Role::Q, kMmaRows, layout.holdsInShared},
             {b, program, Role::DOut, kMmaRows, layout.holdsInShared}}},
       streams{{{b, program, Role::K, 1, layout.columns, held[0].depth.all},
@@ -31,7 +36,13 @@ RowSumsKernel::RowSumsKernel(ModuleOp module, const Program &program, const Delt
       tables(b, program, 1),
       diagonals(b, program, {1, tile::kWarpgroupWarps, kMmaRows, layout.columns}),
       logits(b, program, Direction::Backward, attn::Axis::Q, tables, diagonals) {
-  b.kernel.setResidents(kResidents);
+  // Four blocks leave a thread too few registers for anything but plain attention.
+  if (layout.onWgmma)
+    residents = program.score || program.hasDropout() || program.maskReadsTensors() ? 3 : 4;
+  while (residents > 2 && tile::SharedLayout(b.kernel).bytes >
+                              program.target.sharedLimitFor(static_cast<int32_t>(residents)))
+    --residents;
+  b.kernel.setResidents(residents);
 }
 
 void RowSumsKernel::load(const MmaStream &stream, Role, const KeyTile &tile) {
@@ -70,17 +81,29 @@ void RowSumsKernel::sumRows() {
     logits.prepare(tile);
     Dropout dropout(program, tile);
     b.awaitCopies();
+    if (layout.onWgmma)
+      tile::FenceProxyOp::create(b);
     b.syncGroup();
+    std::array<Value, 2> pending;
+    for (size_t which = 0; which < 2 && layout.onWgmma; ++which)
+      pending[which] =
+          b.matmul({held[which].buffer(), b.i32(0)}, {streams[which].buffer, b.i32(0)}, true);
     auto multiply = [&](size_t which) {
+      if (layout.onWgmma)
+        return b.wait(pending[which]);
       return held[which].multiply(sequence, own.head, own.first + own.steps, tile.rows.isReal,
                                   streams[which], 0);
     };
     auto stat = [&](Expr RowStats::*which) { return stats.*which; };
     auto [p, weights] = ScoreGradients::sharesOf(logits, tile, {multiply(0), stats.isHuge, stat});
     mass = mass + b.reduceRows(Combiner::Add, p, 4);
-    weighted =
-        weighted + b.reduceRows(Combiner::Add,
-                                select(equal(p, 0), 0, weights * dropout.apply(multiply(1))), 4);
+    Expr terms = weights * dropout.apply(multiply(1));
+    auto ofVisible = [&] { return b.reduceRows(Combiner::Add, select(equal(p, 0), 0, terms), 4); };
+    // Under the softmax a hidden pair's term is 0 already, unless its value is not finite.
+    Expr own = program.isSoftmax() ? b.reduceRows(Combiner::Add, terms, 4) : ofVisible();
+    if (program.isSoftmax())
+      b.when(b.any(isNotFinite(own)), {&own}, [&] { own = ofVisible(); });
+    weighted = weighted + own;
   });
   b.awaitCopies();
   store(lse, b.reduceRows(Combiner::Add, mass),

@@ -15,17 +15,19 @@ public:
   virtual ~RowSumsKernel() = default;
 
 protected:
-  static constexpr int64_t kResidents = 2;
   struct Layout {
-    Layout(const Program &program, int64_t mostColumns);
+    Layout(const Program &program, int64_t mostColumns, bool hasWgmma);
     int64_t columns;
-    bool holdsInShared;
+    bool holdsInShared, onWgmma;
   };
 
   KernelBuilder b;
   const Program &program;
   const Deltas &deltas;
   Layout layout;
+  /// A block waits for each tile that it loads, and only the others on its multiprocessor cover
+  /// that.
+  int64_t residents = 2;
   /// It has tile::kMmaRows rows, of one head unless it says otherwise.
   WorkItem item;
 

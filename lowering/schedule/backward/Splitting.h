@@ -13,7 +13,7 @@ struct Splitting {
 
   /// Of the gradients that the pass keeps in registers. They have no address until `place`.
   SmallVector<GradientSums, 3> parts;
-  Host splits;
+  Splits splits;
   /// Tiles of partial sums: enough for every smaller call too, which may be split further.
   Host reservedTiles;
 

@@ -160,6 +160,26 @@ Dropout::Dropout(const Program &program, const Pairs &pairs, const Stream &strea
       [&] { return draw(pairs, stream.key.isNull() ? deriveStream(b, pairs.rows.site) : stream); });
 }
 
+Dropout Dropout::asFactors(const Program &program, const Pairs &pairs, const Stream &stream) {
+  if (!program.hasDropout() || !mayShareDraws(pairs))
+    return {program, pairs, stream};
+  KernelBuilder &b = *pairs.builder;
+  Expr ones = b.splat(b.f32(1), pairs.rows.count(), pairs.columns);
+  auto bySquares = [&] {
+    return Exprs{select(areKept(pairs, drawSquares(pairs, stream)), ones, 0)};
+  };
+  auto byPairs = [&] { return Exprs{pairs.keep(drawEachPair(pairs, stream, kSquare), ones, 0)}; };
+  Dropout dropout;
+  dropout.factors = b.choose(isAligned(pairs), bySquares, byPairs).front();
+  return dropout;
+}
+
+Expr Dropout::apply(const Expr &tile) const {
+  if (!factors.isNull())
+    return tile * factors;
+  return kept.empty() ? tile : pairs.keep(kept, tile, 0);
+}
+
 Expr Dropout::factor(KernelBuilder &b, const Program &program) {
   if (!program.hasDropout())
     return b.f32(1);

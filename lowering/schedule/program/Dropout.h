@@ -20,8 +20,12 @@ public:
   /// Draws a tile's bits, which needs no scores. The tile holds consecutive rows of one head.
   Dropout(const Program &program, const Pairs &pairs, const Stream &stream = {});
 
+  /// The same with a factor of 0 or 1 for each pair, which takes a tile of registers. Bits are
+  /// packed and tested by the integer units, which have half the rate of those that multiply.
+  static Dropout asFactors(const Program &program, const Pairs &pairs, const Stream &stream);
+
   /// With zeros for what is dropped.
-  Expr apply(const Expr &tile) const { return kept.empty() ? tile : pairs.keep(kept, tile, 0); }
+  Expr apply(const Expr &tile) const;
   /// Whether it keeps the pairs at these positions.
   static Expr keeps(KernelBuilder &b, const Site &site, const Expr &q, const Expr &kv);
   /// 1 / (1 - p), by which results are yet to be multiplied.
@@ -30,6 +34,7 @@ public:
 private:
   Pairs pairs;
   Pairs::Bits kept;
+  Expr factors;
 };
 
 /// For a loop that drops from a tile only once. It holds the draws and not their bits, which saves

@@ -17,9 +17,37 @@ static Tiling tilingOf(const Program &program, attn::Axis axis, const Tiles &til
   return {axis, axis == attn::Axis::Q ? tiles.blockM : tiles.blockN, program.storage()};
 }
 
+/// 1 if the score reads a tensor of pairs that sequences share, that heads do not, and that would
+/// leave L2 before the next sequence comes.
+static std::optional<Host> sharesLargeBias(const Program &program, Formulas &host) {
+  using attn::Dependence;
+  constexpr int64_t kFewestBytes = 16 << 20;
+  if (!program.score || program.isPacked())
+    return std::nullopt;
+  Dependence dependence(*program.score);
+  for (attn::FetchOp fetch : program.scoreLoads(attn::Access::Rows)) {
+    if (!dependence.all(fetch, Dependence::OnHead | Dependence::OnQuery | Dependence::OnKey))
+      continue;
+    HostOperand tensor = host.parameter(program.parameterIndex(fetch.getTensor()));
+    Host bytes = declarationOf(fetch).getType().getIntOrFloatBitWidth() / 8, suits = 1;
+    for (auto [dimension, index] : llvm::enumerate(fetch.getIndices())) {
+      auto at = static_cast<int64_t>(dimension);
+      Host size = select(0 < tensor.stride(at), tensor.size(at), 1);
+      bytes = min(bytes, kFewestBytes) * min(size, kFewestBytes);
+      if (dependence.any(index, Dependence::OnBatch))
+        suits = suits * (size < 2);
+      else if (dependence.any(index, Dependence::OnHead))
+        suits = suits * (1 < size);
+    }
+    return suits * (kFewestBytes - 1 < bytes);
+  }
+  return std::nullopt;
+}
+
 Plan::Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, Formulas &host)
     : isNeeded(program.mask || program.isPacked()), outer(tilingOf(program, rowAxis, tiles)),
-      inner(tilingOf(program, across(rowAxis), tiles)), rows(outer.slots(host)) {}
+      inner(tilingOf(program, across(rowAxis), tiles)), rows(outer.slots(host)),
+      goesByHeads(sharesLargeBias(program, host)) {}
 
 Plan::Plan(const Program &program, attn::Axis rowAxis, const Tiles &tiles, bool takesBits,
            Formulas &host, Regions &memory)

@@ -47,6 +47,8 @@ struct Plan {
   /// Whether kernels visit a row's tiles from the last. Under a causal mask a bias tends to favour
   /// that tile, and the softmax is cheapest once it has met its running maximum.
   bool descends = false;
+  /// 1 if work should take all sequences of a head before the next head. Absent if it never should.
+  std::optional<Host> goesByHeads;
 
   /// 1 while a plan that the caller keeps is filled, else 0.
   static Host isKept(Formulas &host) { return host[Quantity::WorkspaceAddress] < 1; }
@@ -107,6 +109,7 @@ void findSeenKeys(KernelBuilder &b, const Program &program, const Plan &plan, co
 Kernel buildSeenKeysKernel(ModuleOp module, const Program &program, const Plan &plan,
                            const Host &isNeeded, Formulas &host);
 
+constexpr llvm::StringLiteral kResetKernel = "reset_tickets";
 /// Zeroes the ticket counter, in calls where `isNeeded` is 1.
 Kernel buildResetKernel(ModuleOp module, const Host &isNeeded, Formulas &host);
 

@@ -399,7 +399,7 @@ void addPlanKernels(ModuleOp module, StringRef prefix, const Program &program, c
 }
 
 Kernel buildResetKernel(ModuleOp module, const Host &isNeeded, Formulas &host) {
-  KernelBuilder b(module, "reset_tickets", host);
+  KernelBuilder b(module, kResetKernel, host);
   b.role("counter", 1, 1, std::nullopt, [&](const Expr &) {
     tile::StartNextKernelOp::create(b);
     b.store(b.i32(0), b.arg64(host[Quantity::WorkspaceAddress]), true);

@@ -71,11 +71,21 @@ Expr Tickets::next(KernelBuilder &b, Expr ticket, const Expr &count) const {
   return takeOr(b, ticket + b.arg32(blocks));
 }
 
-Sweep::Sweep(const Host &columns, const Host &rows, bool balances, Formulas &host)
+Sweep::Sweep(const Host &columns, const Host &rows, bool balances, Formulas &host,
+             const std::optional<Host> &takesBands)
     : columns(columns), rows(rows), balances(balances) {
   constexpr int64_t kTailWaves = 2;
-  if (balances)
-    tailColumns = min(columns, ceilDiv(host[Quantity::Multiprocessors] * kTailWaves, rows));
+  if (!balances)
+    return;
+  Host multiprocessors = host[Quantity::Multiprocessors];
+  tailColumns = min(columns, ceilDiv(multiprocessors * kTailWaves, rows));
+  if (!takesBands)
+    return;
+  // Bands of at least 1.4 waves measured best.
+  Host bands = max(min(cells() / (multiprocessors * 7 / 5), columns), 1);
+  Host width = max(columns / bands, 1);
+  bandColumns = select(*takesBands, width, 1);
+  tailColumns = select(*takesBands, columns - (bands - 1) * width, tailColumns);
 }
 
 std::pair<Expr, Expr> Sweep::cellOf(KernelBuilder &b, const Expr &ticket) const {
@@ -83,21 +93,33 @@ std::pair<Expr, Expr> Sweep::cellOf(KernelBuilder &b, const Expr &ticket) const 
   if (!balances)
     return {column, row};
   Expr inTail = ticket - b.arg32((columns - tailColumns) * rows), width = b.arg32(tailColumns);
+  if (bandColumns) {
+    width = select(inTail < 0, b.arg32(*bandColumns), width);
+    Expr first = select(inTail < 0, column - column % width, b.arg32(columns - tailColumns));
+    Expr inBand = ticket - first * b.arg32(rows);
+    return {first + inBand % width, inBand / width};
+  }
   return {select(inTail < 0, column, b.arg32(columns - tailColumns) + inTail % width),
           select(inTail < 0, row, inTail / width)};
 }
 
-WorkOrder::WorkOrder(const Plan &plan, Formulas &host, const Host &columnsPerSequence)
+WorkOrder::WorkOrder(const Plan &plan, Formulas &host, const Host &columnsPerSequence,
+                     const std::optional<Host> &takesBands)
     : plan(plan), columnsPerSequence(columnsPerSequence),
       sweep(columnsPerSequence * (plan.outer.storage.packed ? 1 : host[Quantity::Batch]), plan.rows,
-            plan.isNeeded, host) {
+            plan.isNeeded, host, takesBands) {
   items = sweep.cells();
   takesWaves = host[Quantity::Multiprocessors] < items;
 }
 
 WorkOrder::Place WorkOrder::place(KernelBuilder &b, const Expr &ticket) const {
   auto [column, rank] = sweep.cellOf(b, ticket);
-  return {column / b.arg32(columnsPerSequence), column % b.arg32(columnsPerSequence), rank};
+  if (!plan.goesByHeads)
+    return {column / b.arg32(columnsPerSequence), column % b.arg32(columnsPerSequence), rank};
+  Expr byHeads = b.arg32(*plan.goesByHeads) > 0;
+  Expr base = b.arg32(select(*plan.goesByHeads, b.host[Quantity::Batch], columnsPerSequence));
+  Expr slow = column / base, fast = column % base;
+  return {select(byHeads, fast, slow), select(byHeads, slow, fast), rank};
 }
 
 WorkItem WorkOrder::item(KernelBuilder &b, const Place &place, const Expr &head,

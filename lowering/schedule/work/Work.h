@@ -32,8 +32,8 @@ struct WorkItem {
 
   /// Narrows it to one of `runs` nearly equal runs of its tiles.
   void takeRun(const Expr &run, const Expr &runs);
-  /// To the run of its `part`. The parts rotate, for heads with few tiles each.
-  void takePart(const Expr &parts) { takeRun((part + head) % parts, parts); }
+  /// To the run of its `part`. The runs rotate, for heads with few tiles each.
+  void takePart(const Expr &runs) { takeRun((part + head) % runs, runs); }
 
   /// A multiple of 4, for vector loads.
   static int64_t wordsOf(bool isListed) { return isListed ? 28 : 24; }
@@ -73,7 +73,10 @@ private:
 /// few waves go row by row together.
 class Sweep {
 public:
-  Sweep(const Host &columns, const Host &rows, bool balances, Formulas &host);
+  /// Where `takesBands` is 1, a column streams too much for L2, and blocks share it only while they
+  /// keep in step. Bands of columns then go row by row, so that neighbouring rows start together.
+  Sweep(const Host &columns, const Host &rows, bool balances, Formulas &host,
+        const std::optional<Host> &takesBands = std::nullopt);
 
   Host cells() const { return columns * rows; }
   /// A ticket's column and row.
@@ -81,6 +84,7 @@ public:
 
 private:
   Host columns, rows, tailColumns;
+  std::optional<Host> bandColumns;
   bool balances;
 };
 
@@ -88,7 +92,9 @@ private:
 /// of one sequence, or of the packed batch, for one head or some such share of the work.
 class WorkOrder {
 public:
-  WorkOrder(const Plan &plan, Formulas &host, const Host &columnsPerSequence);
+  /// `takesBands` is as in Sweep.
+  WorkOrder(const Plan &plan, Formulas &host, const Host &columnsPerSequence,
+            const std::optional<Host> &takesBands = std::nullopt);
 
   Host items;
   /// 1 if some block may take a second item, else 0.
