@@ -43,8 +43,8 @@ Rounds::Rounds(const Plan &byQueries, const Host &unfinishedBytes, bool mayDecli
     return;
   }
   // Part of a head may hold too little work, as under a narrow window. And each row gives about
-  // three long MMAs, of which a round needs 1.4 waves.
-  Host isFull = 7 * host[Quantity::Multiprocessors] < 15 * groups.each * heads.each * allSlots + 1;
+  // three long MMAs, of which a round needs two waves.
+  Host isFull = 2 * host[Quantity::Multiprocessors] < 3 * groups.each * heads.each * allSlots + 1;
   arePreferred = (slots.rounds < 2) * (least < room + 1) *
                  max(max(isFull, count() < 2), host[Quantity::StoredTileCapIsGiven]);
 }
