@@ -1,9 +1,7 @@
 """Reads the CSV that scoreboard.sh prints, and makes the manual's tables from it.
 
-A file may hold several runs, each of which starts with the header. Where a run's times are not
-known, a row gives a ratio instead: the rate 1.20 in the unit "x cudnn" means 1.20 times cuDNN's
-speed. If such a row names no case, it is the mean of its group. A row in
-the unit "MiB" gives the call's peak memory.
+A file may hold several runs, each of which starts with the header. A row in the unit "MiB" gives
+the call's peak memory.
 """
 
 import csv
@@ -33,7 +31,6 @@ class Result:
     group: str
     case: str
     times: dict[tuple[str, str], float] = field(default_factory=dict)
-    stated: dict[tuple[str, str, str], float] = field(default_factory=dict)
     mebibytes: dict[tuple[str, str], float] = field(default_factory=dict)
 
     def time(self, direction: str, peer: str) -> float | None:
@@ -47,9 +44,7 @@ class Result:
         found = {}
         for direction in DIRECTIONS:
             ours, theirs = (self.time(direction, p) for p in (column.ours, column.theirs))
-            if stated := self.stated.get((direction, column.ours, column.theirs)):
-                found[direction] = stated
-            elif ours and theirs:
+            if ours and theirs:
                 found[direction] = theirs / ours
         return found
 
@@ -66,8 +61,6 @@ def read(text: str) -> list[Result]:
             result.times[direction, peer] = float(ms)
         if unit == "MiB" and rate:
             result.mebibytes[direction, peer] = float(rate)
-        if unit.startswith("x "):
-            result.stated[direction, peer, unit.removeprefix("x ")] = float(rate)
     return list(results.values())
 
 
@@ -106,7 +99,7 @@ class Comparison:
         by_case = defaultdict(list)
         for wanted in self.cases:
             for result in results:
-                if result.case and wanted in (result.group, result.case) and coverage(result):
+                if wanted in (result.group, result.case) and coverage(result):
                     by_case[result.case].append(result)
         return [max(runs, key=coverage) for runs in by_case.values()]
 
@@ -118,9 +111,6 @@ class Comparison:
             for direction in DIRECTIONS
             if (ratios := [row[direction] for row in rows if direction in row])
         }
-        for result in results:
-            if not result.case and result.group in self.cases:
-                means |= result.ratios(column)
         if not means:
             cases = ", ".join(self.cases)
             raise ValueError(f"no run times {column.ours} beside {column.theirs} on {cases}")
@@ -146,7 +136,8 @@ class Comparison:
             peaks = [f"{row.mebibytes['backward', self.timed]:.0f}" for row in rows]
             for line, cell in zip([*lines, last], ["Backward, MiB", *peaks, ""], strict=True):
                 line.append(cell)
-        return markdown(*lines, last) if len(self.cases) == 1 else markdown(*lines)
+        has_means = len(self.cases) == 1 and any(last[1:])
+        return markdown(*lines, last) if has_means else markdown(*lines)
 
 
 def summary(title: str, comparisons: list[Comparison], results: list[Result]) -> str:
@@ -174,6 +165,7 @@ EIGHT_BITS = (
 BY_CASE = {
     "models": Comparison("The calls of models", ("models",), (BEST, PLAIN), 3, shows_memory=True),
     "learned": Comparison("Learned scores", ("learned",), (PLAIN,), shows_memory=True),
+    "families": Comparison("Related calls", ("families",), (BEST, PLAIN), 3, shows_memory=True),
     "dense": Comparison("Dense attention", ("dense",), (CUDNN, FA3)),
     "other": Comparison("Other sizes", ("other",), (CUDNN, FA3)),
     "flex": Comparison("Masks and scores", ("flex",), (FLEX, FA3)),
@@ -190,11 +182,17 @@ BUSY = {
     )
 }
 COSTS = {
+    "memory": Comparison(
+        "The workspace's bound",
+        ("dense", "other"),
+        (Column("Against 1 GiB of stored tiles", "attnc", "attnc_1gib"),),
+        shows_memory=True,
+    ),
     "beyond": Comparison(
         "Weights, statistics and tangents",
         ("weights", "statistics", "pooled", "choosing", "tangents"),
         (Column("As a multiple of the baseline's time", "baseline", "attnc"),),
-    )
+    ),
 }
 PLANNED = Column("Against FA3", "attnc_plan", BEST_FA3)
 STEP = (
@@ -215,13 +213,14 @@ DETERMINISTIC = Comparison(
     (Column("Mean", "attnc", "attnc_deterministic"),),
 )
 HEADLINE = [
+    Comparison("The calls of models, against the best peer", ("models",), (BEST,)),
     Comparison("Dense, against cuDNN", ("dense",), (CUDNN,)),
     Comparison("Dense, against FlashAttention-3", ("dense",), (FA3,)),
     Comparison("Masks and scores, against FlexAttention", ("flex",), (FLEX,)),
     Comparison("Head size 512, against FlexAttention", ("wide",), (FLEX,)),
     replace(
         SERVING["serving"],
-        title="An engine's calls, against FlashAttention-3, on an H100",
+        title="An engine's calls, against FlashAttention-3",
         columns=(PLANNED,),
     ),
 ]

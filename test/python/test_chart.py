@@ -58,6 +58,14 @@ def test_times_become_ratios_and_geometric_means(tables):
     ]
 
 
+def test_a_table_without_a_whole_column_has_no_row_of_means(tables):
+    cases = {"first": {"attnc": (1,), "flex": (2,)}, "second": {"attnc": (1,), "fa3": (3,)}}
+    assert tables.BY_CASE["flex"].table(tables.read(run("flex", cases))).splitlines()[2:] == [
+        "| first | 1.00 | 2.00x | |",
+        "| second | 1.00 | | 3.00x |",
+    ]
+
+
 def test_a_row_takes_all_its_times_from_one_run(tables):
     dense = {"attnc": (1, 2), "cudnn": (9, 9), "fa3": (9, 9)}
     paged = {"attnc": (2,), "cudnn": (3,), "fa3": (4,), "attnc_paged": (2.5,)}
