@@ -4,7 +4,17 @@ import random
 
 import numpy as np
 import pytest
-from support import generator, packed, paged, qkv, ragged, slow
+from support import (
+    assert_within_rule,
+    dtype_of,
+    generator,
+    packed,
+    paged,
+    qkv,
+    ragged,
+    rounded,
+    slow,
+)
 from weighings import CASES, CAUSAL
 
 import attnc
@@ -70,3 +80,19 @@ def test_a_mixture(device, seed):
     if "page_table" not in options:
         device.check_gradients(attend, *inputs, grad=pick([(), tuple(bound)]), **keywords)
         device.check_tangents(attend, *inputs, tangents=bound, **keywords)
+
+
+@pytest.mark.parametrize("seed", [1963, 5258, 7002, 8550, 11729])
+def test_a_few_gated_rows_meet_the_rule_over_many_draws(device, seed):
+    """In one draw, a single weight's rounding decides a row's error, and plain's can be luckier."""
+    attend, inputs, bound, options, _ = draw(seed)
+    keywords, dtype, outputs = bound | options, dtype_of(inputs[0]), []
+    for _ in range(64):
+        references = (
+            attend.reference(*inputs, plain=plain, dtype=dtype, **keywords)[0]
+            for plain in (False, True)
+        )
+        outputs.append([device.run(attend, *inputs, **keywords)[0], *references])
+        normal = generator(seed, len(outputs)).standard_normal
+        inputs = [rounded(normal(x.shape, np.float32), dtype) for x in inputs]
+    assert_within_rule("output", *np.stack(outputs, 1), factor=2)

@@ -100,10 +100,10 @@ void RowSumsKernel::sumRows() {
     Expr terms = weights * dropout.apply(multiply(1));
     auto ofVisible = [&] { return b.reduceRows(Combiner::Add, select(equal(p, 0), 0, terms), 4); };
     // Under the softmax a hidden pair's term is 0 already, unless its value is not finite.
-    Expr own = program.isSoftmax() ? b.reduceRows(Combiner::Add, terms, 4) : ofVisible();
+    Expr ofTile = program.isSoftmax() ? b.reduceRows(Combiner::Add, terms, 4) : ofVisible();
     if (program.isSoftmax())
-      b.when(b.any(isNotFinite(own)), {&own}, [&] { own = ofVisible(); });
-    weighted = weighted + own;
+      b.when(b.any(isNotFinite(ofTile)), {&ofTile}, [&] { ofTile = ofVisible(); });
+    weighted = weighted + ofTile;
   });
   b.awaitCopies();
   store(lse, b.reduceRows(Combiner::Add, mass),
