@@ -40,12 +40,19 @@ double savingOf(const attnc_compile_options &request) {
   // Such heads have a schedule of their own only in 16 bits.
   if (size > 256)
     return 0;
-  // Without quantising, keys in 8 bits are widened in the kernel.
+  bool isFp8 = request.quantize == ATTNC_QUANTIZE_FP8, hasFp8Q = isFloat8(request.q_dtype);
+  // Without quantising, keys in 8 bits are widened in the kernel, and queries in a copy.
+  if (isFloat8(request.kv_dtype) && size >= 128) {
+    if (isFp8 && hasFp8Q)
+      return 0.43;
+    if (!isFp8 && !hasFp8Q && size < 256)
+      return 0.13;
+  }
   if (isFloat8(request.kv_dtype) || size == 256)
     return 0.22;
   if (size < 128)
     return 0;
-  return request.quantize == ATTNC_QUANTIZE_FP8 ? 0.07 : 0.05;
+  return isFp8 ? 0.07 : 0.05;
 }
 
 /// Whether to add the split-KV kernels. It reads no table of lengths, which could be on a GPU.

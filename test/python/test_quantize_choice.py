@@ -62,6 +62,24 @@ def test_a_prefill_from_a_cache_in_e4m3_gains_sooner():
     assert quantises(example("causal"), q, k.to(torch.float8_e4m3fn), quantize="fp8", arch=90)
 
 
+@pytest.mark.parametrize(
+    ("quantize", "q_dtype", "shape", "kv_heads", "wanted"),
+    [
+        ("fp8", torch.float8_e4m3fn, (1, 24, 8192), 24, True),
+        ("fp8", torch.float8_e4m3fn, (8, 16, 4096), 16, True),
+        ("fp8", torch.float8_e4m3fn, (256, 16, 1024), 1, False),
+        ("fp8", torch.bfloat16, (8, 16, 4096), 16, False),
+        ("int8", torch.bfloat16, (4, 16, 4096), 4, False),
+        ("int8", torch.bfloat16, (2, 16, 8192), 4, True),
+    ],
+)
+def test_keys_in_e4m3_gain_by_the_mode_and_by_q(quantize, q_dtype, shape, kv_heads, wanted):
+    batch, _, length = shape
+    q = meta(*shape, 128, dtype=q_dtype)
+    k = meta(batch, kv_heads, length, 128, dtype=torch.float8_e4m3fn)
+    assert quantises(example("causal"), q, k, quantize=quantize, arch=90) == wanted
+
+
 @pytest.mark.parametrize("always", [None, False, True])
 def test_only_the_simulator_insists_by_default(device, always):
     inputs = [device.put(x) for x in qkv(1, 2, 100, 100, 64)]
