@@ -154,6 +154,7 @@ CUDNN = Column("Against cuDNN", "attnc", "cudnn")
 FA3 = Column("Against FA3", "attnc", "fa3")
 FLEX = Column("Against FlexAttention", "attnc", "flex")
 DENSE = Column("Against dense attnc", "attnc", "attnc_dense")
+FLA = Column("Against fla-core", "attnc", "fla")
 BEST = Column("Against the best peer", "attnc", BEST_PEER)
 PLAIN = Column("Against plain attnc", "attnc", "attnc_plain")
 EIGHT_BITS = (
@@ -171,7 +172,7 @@ BY_CASE = {
     "flex": Comparison("Masks and scores", ("flex",), (FLEX, FA3)),
     "wide": Comparison("Head size 512", ("wide",), (FLEX,)),
     "offsets": Comparison("Keys and values with offsets", ("offsets",), (CUDNN,)),
-    "sparse": Comparison("Fine-grained sparsity", ("sparse", "sparse_related"), (DENSE, FA3)),
+    "sparse": Comparison("Fine-grained sparsity", ("sparse", "sparse_related"), (DENSE, FA3, FLA)),
     "8-bit": Comparison("8 bits", ("bits", "bits_related"), EIGHT_BITS),
 }
 BUSY = {
