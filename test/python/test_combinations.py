@@ -14,6 +14,7 @@ from support import (
     ragged,
     rounded,
     slow,
+    truth_and_plain,
 )
 from weighings import CASES, CAUSAL
 
@@ -87,12 +88,13 @@ def test_a_few_gated_rows_meet_the_rule_over_many_draws(device, seed):
     """In one draw, a single weight's rounding decides a row's error, and plain's can be luckier."""
     attend, inputs, bound, options, _ = draw(seed)
     keywords, dtype, outputs = bound | options, dtype_of(inputs[0]), []
+
+    def reference(plain):
+        return attend.reference(*inputs, plain=plain, dtype=dtype, **keywords)[0]
+
     for _ in range(64):
-        references = (
-            attend.reference(*inputs, plain=plain, dtype=dtype, **keywords)[0]
-            for plain in (False, True)
-        )
-        outputs.append([device.run(attend, *inputs, **keywords)[0], *references])
+        found = device.run(attend, *inputs, **keywords)[0]
+        outputs.append([found, *truth_and_plain(inputs[0], reference)])
         normal = generator(seed, len(outputs)).standard_normal
         inputs = [rounded(normal(x.shape, np.float32), dtype) for x in inputs]
     assert_within_rule("output", *np.stack(outputs, 1), factor=2)
